@@ -40,4 +40,17 @@ ATTENTILE_DEVICE uint32_t pack_pair(float first, float second) {
   return word;
 }
 
+// sums + 0 * word, for each Element of a word: NaN where that is not finite.
+template <typename Element>
+ATTENTILE_DEVICE uint32_t add_times_zero(uint32_t sums, uint32_t word) {
+  if constexpr (std::is_same_v<Element, Float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sums) : "r"(word), "r"(0));
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(sums) : "r"(word), "r"(0));
+  } else {
+    sums = __float_as_uint(fmaf(__uint_as_float(word), 0, __uint_as_float(sums)));
+  }
+  return sums;
+}
+
 }  // namespace attentile::cuda

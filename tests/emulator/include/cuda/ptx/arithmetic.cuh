@@ -27,4 +27,15 @@ uint32_t pack_pair(float first, float second) {
   return std::bit_cast<uint32_t>(pair);
 }
 
+template <typename Element>
+uint32_t add_times_zero(uint32_t sums, uint32_t word) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return __float_as_uint(fmaf(__uint_as_float(word), 0, __uint_as_float(sums)));
+  } else {
+    const float2 totals = unpack_pair<Element>(sums);
+    const float2 terms = unpack_pair<Element>(word);
+    return pack_pair<Element>(fmaf(terms.x, 0, totals.x), fmaf(terms.y, 0, totals.y));
+  }
+}
+
 }  // namespace attentile::cuda
