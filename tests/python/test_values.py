@@ -202,8 +202,6 @@ def test_garbage_outside_a_sequence(family, draw, capacity, ranges, features, qu
 
 @pytest.mark.parametrize("hide_with", ["mask", "key_ranges"])
 def test_garbage_in_a_gap_between_visible_keys(family, draw, hide_with):
-    if not family.ignores_every_hidden_key:
-        pytest.skip(f"{family.name} reads the hidden keys between a sequence's visible ones")
     key = torch.arange(150, device=family.device)
     hidden = (key >= 50) & (key < 90)
     hiding = {"mask": ~hidden, "key_ranges": draw.int32([[0, 50], [90, 150]] * 35)}

@@ -62,10 +62,16 @@ ATTENTILE_DEVICE bool keeps(const ScoreModifiers& modifiers, const DropoutRow<ui
   return row.bits(static_cast<uint32_t>(key)) >= modifiers.dropout_threshold;
 }
 
+// -inf without sinks.
+ATTENTILE_DEVICE float sink_of(const ScoreModifiers& modifiers, int item, int head) {
+  const Numbers& sinks = modifiers.sinks;
+  return sinks.present() ? read_number(sinks, sinks.offset(item, head, 0)) : -kInfinity;
+}
+
 // A row with one key and no sink has a weight of exactly 1, so its logit's gradient is only the
 // LSE's. The two terms that cancel would leave more rounding than float32 allows, and are left out.
 ATTENTILE_DEVICE bool has_fixed_weight(const ScoreModifiers& modifiers, Range<int> keys) {
-  return keys.size() == 1 && !modifiers.sinks.present();
+  return keys.size() == 1 && !modifiers.sinks.present() && !modifiers.partial_rows;
 }
 
 // A finished row, with its sink counted.
@@ -81,14 +87,11 @@ struct RowResult {
 ATTENTILE_DEVICE RowResult finish_row(const ScoreModifiers& modifiers, int item, int head,
                                       float reference, float sum) {
   float share = sum == 0 ? 0 : 1;
-  if (modifiers.sinks.present()) {
-    const float sink = read_number(modifiers.sinks, modifiers.sinks.offset(item, head, 0));
-    if (sink != -kInfinity) {
-      const float largest = fmaxf(reference, sink);
-      share *= expf(reference - largest);
-      sum = sum * share + expf(sink - largest);
-      reference = largest;
-    }
+  if (const float sink = sink_of(modifiers, item, head); sink != -kInfinity) {
+    const float largest = fmaxf(reference, sink);
+    share *= expf(reference - largest);
+    sum = sum * share + expf(sink - largest);
+    reference = largest;
   }
   if (sum == 0) return {0, 0, 0};
   return {reference, sum, __fdividef(share * modifiers.dropout_gain, sum)};

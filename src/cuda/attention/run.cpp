@@ -1,5 +1,6 @@
 #include "cuda/attention/run.hpp"
 
+#include "cuda/attention/exact/call.hpp"
 #include "cuda/attention/passes.hpp"
 #include "cuda/sm80/attention/run.hpp"
 #include "cuda/sm90/attention/run.hpp"
@@ -34,6 +35,24 @@ void run_slices(const GpuAttentionPlan& plan, const CommonGpuPlan& common,
   }
 }
 
+// `whole` has the caller's own problem and tensors.
+void launch_exact_route(const Slice& whole) {
+  const CommonGpuPlan& plan = whole.plan;
+  const Geometry geometry =
+      plan.items == whole.problem.batch.count() ? whole.geometry() : Geometry{};
+  const exact::Call call{whole.problem,
+                         whole.data,
+                         whole.modifiers(),
+                         whole.pages,
+                         geometry.mask.hulls,
+                         geometry.bias.hulls,
+                         whole.problem.packed_sequences > 0 ? whole.frame->outcome : nullptr,
+                         whole.alarm(),
+                         whole.scratch<QueryRecord>(plan.records_offset),
+                         whole.scratch<Range<int>>(plan.group_keys_offset)};
+  (plan.hopper ? exact::launch_sm90 : exact::launch_sm80)(call, plan.exact_blocks, whole.stream);
+}
+
 }  // namespace
 
 void run_attention(const GpuAttentionPlan& plan, const AttentionData& data, std::byte* workspace,
@@ -52,6 +71,10 @@ void run_attention(const GpuAttentionPlan& plan, const AttentionData& data, std:
     if (staging.direction == Staging::Direction::out) {
       copy_out(staging.copy, data.*operand, staged.*operand, queue.stream);
     }
+  }
+  if (plan.common) {
+    launch_exact_route(
+        {plan.given, *plan.common, data, workspace, queue.stream, {}, 0, frame, pages});
   }
   check_if_asked(queue);
 }

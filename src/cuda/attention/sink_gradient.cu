@@ -2,7 +2,9 @@
 // The sums are taken in a fixed order.
 #include "cuda/attention/passes.hpp"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/alarm.cuh"
 #include "cuda/tile/numbers.cuh"
+#include "cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda {
 namespace {
@@ -16,13 +18,8 @@ struct SinkParameters {
   float* sums;  // for each head
   int items, heads, blocks_per_head;
   bool first_slice;
+  Alarm alarm;
 };
-
-ATTENTILE_DEVICE float warp_total(float value) {
-  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(kWholeWarp, value, distance);
-  return value;
-}
 
 // A block for each head.
 __global__ void __launch_bounds__(kThreads)
@@ -62,6 +59,7 @@ __global__ void attention_sink_gradient(const __grid_constant__ SinkParameters p
       write_number(gradient, gradient.offset(0, head, 0), parameters.sums[head]);
   }
   total = warp_total(total);
+  check_finite(parameters.alarm, total);
   if (shared_by_heads && threadIdx.x == 0) write_number(gradient, 0, total);
 }
 
@@ -76,7 +74,8 @@ void launch_sink_gradient(const Slice& slice) {
                                   slice.items(),
                                   slice.query_heads(),
                                   static_cast<int>(slice.plan.blocks_per_head),
-                                  slice.index == 0};
+                                  slice.index == 0,
+                                  slice.alarm()};
   launch_kernel<attention_sink_sums>(parameters.heads, kThreads, slice.stream, parameters);
   if (slice.index + 1 == slice.outer.count()) {
     launch_kernel<attention_sink_gradient>(1, kWarpThreads, slice.stream, parameters);

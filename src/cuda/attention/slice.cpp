@@ -67,7 +67,8 @@ ScoreModifiers Slice::modifiers() const {
           .dropout_threshold = dropout_threshold(problem.dropout_p),
           .dropout_gain = static_cast<float>(dropout_gain(problem.dropout_p)),
           .first_item = numbering.batch_offset(outer, index),
-          .item_step = numbering.batch[plan.batch_axis]};
+          .item_step = numbering.batch[plan.batch_axis],
+          .partial_rows = problem.partial_rows};
 }
 
 }  // namespace attentile::cuda

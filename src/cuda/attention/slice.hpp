@@ -10,6 +10,7 @@
 #include "core/query_block.hpp"
 #include "core/strided.hpp"
 #include "core/varlen/frame.hpp"
+#include "cuda/runtime/alarm.hpp"
 #include "plan/attention/gpu_common_plan.hpp"
 #include "plan/attention/problem.hpp"
 
@@ -31,6 +32,8 @@ struct ScoreModifiers {
   // Item i of this launch is item first_item + i * item_step of the whole batch.
   int64_t first_item;
   int64_t item_step;
+
+  bool partial_rows;  // as in the problem
 };
 
 struct Slice {
@@ -66,6 +69,12 @@ struct Slice {
     if (!layout.present()) return {};
     return {pointer, strides(layout), static_cast<int>(columns)};
   }
+
+  ResultRows result_rows(void* pointer, const Layout& layout, int64_t columns) const {
+    return {rows(pointer, layout, columns), alarm()};
+  }
+
+  Alarm alarm() const { return {scratch<unsigned long long>(plan.alarm_offset)}; }
 
   template <typename T>
   T* scratch(int64_t offset) const {

@@ -2,6 +2,7 @@
 // tasks that blocks shared, unless those were a cluster. See docs/serving.md.
 #pragma once
 
+#include "cuda/decode/exact.cuh"
 #include "cuda/decode/partial.cuh"
 #include "cuda/decode/schedule.cuh"
 #include "cuda/decode/warp_rows.cuh"
@@ -14,6 +15,35 @@
 namespace attentile::cuda::decode {
 namespace {  // each family compiles its own
 
+// The pieces of a task that one thread joins. A piece is the columns of one Partial.
+class Pieces {
+ public:
+  ATTENTILE_DEVICE static Pieces in_block(const DecodeTiles& tiles) {
+    return {tiles, threadIdx.x, kThreads};
+  }
+
+  // The blocks take turns at eight pieces.
+  ATTENTILE_DEVICE static Pieces in_cluster(const Parameters& call, const DecodeTiles& tiles,
+                                            const Segment& segment) {
+    constexpr unsigned kRun = 8;
+    const unsigned first = (threadIdx.x / kRun * call.cluster + segment.units.begin) * kRun;
+    return {tiles, first + threadIdx.x % kRun, static_cast<unsigned>(kThreads * call.cluster)};
+  }
+
+  ATTENTILE_DEVICE int row() const { return piece_ / row_pieces_; }
+  ATTENTILE_DEVICE int column() const { return piece_ % row_pieces_ * Partial::kWidth; }
+  ATTENTILE_DEVICE bool within(const Task& task) const { return piece_ < task.rows * row_pieces_; }
+  ATTENTILE_DEVICE void advance() { piece_ += step_; }
+
+ private:
+  ATTENTILE_DEVICE Pieces(const DecodeTiles& tiles, unsigned first, unsigned step)
+      : row_pieces_(tiles.columns / Partial::kWidth), piece_(first), step_(step) {}
+
+  unsigned row_pieces_;
+  unsigned piece_;
+  unsigned step_;
+};
+
 // One block's pass over its part of one task.
 template <typename Tier>
 class SegmentPass {
@@ -24,8 +54,9 @@ class SegmentPass {
                                const Segment& segment)
       : call_(call), tiles_(tiles), segment_(segment), task_(segment.task) {}
 
-  // The first copies start before anything else is set up.
-  ATTENTILE_DEVICE void run() {
+  // The first copies start before anything else is set up. Returns false if a result that this
+  // thread wrote may not be finite.
+  ATTENTILE_DEVICE bool run() {
     if (call_.cluster > 0 && call_.cache.paged()) prefetch_pages();
     const Range<int> keys = segment_.keys_among(keys_of_task(), tiles_);
     KeyLoader<Tier> loader(call_, tiles_, task_, keys);
@@ -43,6 +74,7 @@ class SegmentPass {
     __syncthreads();
     join_warps();
     call_.cluster > 1 ? join_cluster() : __syncthreads();
+    return finite_;
   }
 
  private:
@@ -52,8 +84,6 @@ class SegmentPass {
   ATTENTILE_DEVICE int warp_first_row() const {
     return own_warp() * DecodeTiles::kWarpRows & (tile_rows() - 1);
   }
-  // A piece is the columns of one Partial.
-  ATTENTILE_DEVICE unsigned row_pieces() const { return tiles_.columns / Partial::kWidth; }
 
   static ATTENTILE_DEVICE char* queries() { return &dynamic_shared_memory<char>(); }
   ATTENTILE_DEVICE char* stage_data(int stage) const {
@@ -127,11 +157,11 @@ class SegmentPass {
   // which other threads still read.
   ATTENTILE_DEVICE int block_totals() const { return tiles_.columns + 2; }
 
-  ATTENTILE_DEVICE void join_warps() const {
+  ATTENTILE_DEVICE void join_warps() {
 #pragma unroll 1
-    for (unsigned piece = threadIdx.x; piece < task_.rows * row_pieces(); piece += kThreads) {
-      const int row = piece / row_pieces();
-      const int column = piece % row_pieces() * Partial::kWidth;
+    for (Pieces piece = Pieces::in_block(tiles_); piece.within(task_); piece.advance()) {
+      const int row = piece.row();
+      const int column = piece.column();
       Partial total;
       total.absorb<DecodeTiles::kWarps>(DecodeTiles::kWarps >> row_shift(), [&](int part) {
         return Partial::read(shared_partial(row + part * tile_rows()), tiles_.columns, column);
@@ -142,26 +172,23 @@ class SegmentPass {
         total.write(partial_row(call_, tiles_, blockIdx.x, segment_.units.begin == 0, row),
                     tiles_.columns, column);
       } else {
-        total.write_results<Element>(call_, task_, row, column);
+        finite_ &= total.write_results<Element>(call_, task_, row, column);
       }
     }
   }
 
-  // The blocks take turns at eight pieces.
-  ATTENTILE_DEVICE void join_cluster() const {
-    constexpr unsigned kRun = 8;
+  ATTENTILE_DEVICE void join_cluster() {
     share_in_cluster();
-    const unsigned first = (threadIdx.x / kRun * call_.cluster + segment_.units.begin) * kRun;
 #pragma unroll 1
-    for (unsigned piece = first + threadIdx.x % kRun; piece < task_.rows * row_pieces();
-         piece += kThreads * call_.cluster) {
-      const int row = piece / row_pieces();
-      const int column = piece % row_pieces() * Partial::kWidth;
+    for (Pieces piece = Pieces::in_cluster(call_, tiles_, segment_); piece.within(task_);
+         piece.advance()) {
+      const int row = piece.row();
+      const int column = piece.column();
       Partial total;
       total.absorb<DecodeTiles::kMaxCluster>(call_.cluster, [&](int block) {
         return Partial::read(in_block(shared_partial(row), block), block_totals(), column);
       });
-      total.write_results<Element>(call_, task_, row, column);
+      finite_ &= total.write_results<Element>(call_, task_, row, column);
     }
     wait_for_cluster();
   }
@@ -170,7 +197,22 @@ class SegmentPass {
   const DecodeTiles& tiles_;
   const Segment& segment_;
   const Task& task_;
+  bool finite_ = true;
 };
+
+// For a whole warp, after all its passes, so that this takes none of their registers.
+__device__ __attribute__((noinline)) void redo_shares(const Parameters& call) {
+  for (Schedule schedule(call, call.tiles); !schedule.done();) {
+    const Segment segment = schedule.next();
+    if (call.cluster <= 1 && !segment.whole()) continue;
+#pragma unroll 1
+    for (Pieces piece = call.cluster > 1 ? Pieces::in_cluster(call, call.tiles, segment)
+                                         : Pieces::in_block(call.tiles);
+         __any_sync(kWholeWarp, piece.within(segment.task)); piece.advance()) {
+      redo_pieces(call, segment.task, piece.within(segment.task), piece.row(), piece.column());
+    }
+  }
+}
 
 // float32 has no register to spare, so another compiler may spill a few.
 template <typename Tier, typename = SpillPolicy<std::is_same_v<typename Tier::Element, float>>>
@@ -178,16 +220,21 @@ __global__ void __launch_bounds__(kThreads, 2)
     attend_shares(const __grid_constant__ Parameters call) {
   const DecodeTiles tiles = Tier::tiles_of(call);
   wait_for_earlier_kernels();
+  bool finite = true;
   for (Schedule schedule(call, tiles); !schedule.done();) {
-    SegmentPass<Tier>(call, tiles, schedule.next()).run();
+    finite &= SegmentPass<Tier>(call, tiles, schedule.next()).run();
   }
+  if (!__all_sync(kWholeWarp, finite)) [[unlikely]]
+    redo_shares(call);
 }
 
 // The grid is the first kernel's. The blocks that went on with a task share out its joining, and
 // find their shares while the first kernel still runs. Threads that would be idle form teams, so
-// that the loads of many parts are in flight at once.
+// that the loads of many parts are in flight at once. The bound on its registers lets it share a
+// multiprocessor with the first kernel.
 template <typename Element>
-__global__ void __launch_bounds__(kThreads) join_shares(const __grid_constant__ Parameters call) {
+__global__ void __launch_bounds__(kThreads, 5)
+    join_shares(const __grid_constant__ Parameters call) {
   constexpr int kBatch = 2;
   // What follows in the stream relies on this kernel's ending after the first.
   if (blockIdx.x == 0) return wait_for_earlier_kernels();
@@ -224,7 +271,10 @@ __global__ void __launch_bounds__(kThreads) join_shares(const __grid_constant__ 
       });
     }
     total.add_up(warp_pieces);
-    if (piece < end && member == 0) total.write_results<Element>(call, segment.task, row, column);
+    const bool writer = piece < end && member == 0;
+    const bool finite = !writer || total.write_results<Element>(call, segment.task, row, column);
+    if (!__all_sync(kWholeWarp, finite)) [[unlikely]]
+      redo_pieces(call, segment.task, writer, row, column);
   }
 }
 

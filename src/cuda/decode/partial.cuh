@@ -77,8 +77,9 @@ struct Partial {
     for (float& value : weighted) value *= factor;
   }
 
+  // Returns false if any of them may not be finite.
   template <typename Element>
-  ATTENTILE_DEVICE void write_results(const Parameters& call, const Task& task, int row,
+  ATTENTILE_DEVICE bool write_results(const Parameters& call, const Task& task, int row,
                                       int column) const {
     const auto [head, query] = task.place(call, row);
     const RowResult result = finish_row(call.modifiers, task.item, head, reference, sum);
@@ -99,13 +100,9 @@ struct Partial {
       }
     }
 
-    if (column != 0) return;
-    if (call.lse.present())
-      call.lse.at(task.item, head, query) = result.reference + result.log_sum();
-    if (call.row_stats.present()) {
-      call.row_stats.at(task.item, head, query, 0) = result.reference;
-      call.row_stats.at(task.item, head, query, 1) = result.log_sum();
-    }
+    if (column == 0 && (call.lse.present() || call.row_stats.present()))
+      task.write_statistics(call, row, result.reference, result.log_sum());
+    return isfinite((weighted[0] + weighted[1]) + (weighted[2] + weighted[3]) + result.sum);
   }
 };
 

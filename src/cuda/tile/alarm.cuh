@@ -12,7 +12,11 @@ namespace attentile::cuda {
 template <typename Element>
 class FiniteCheck {
  public:
-  ATTENTILE_DEVICE void add(uint32_t word) { marks_ = add_times_zero<Element>(marks_, word); }
+  template <typename... Words>
+  ATTENTILE_DEVICE void add(Words... words) {
+    ((marks_ = add_times_zero<Element>(marks_, words)), ...);
+  }
+
   ATTENTILE_DEVICE bool failed() const { return marks_ != 0; }
 
  private:
@@ -24,6 +28,10 @@ inline constexpr unsigned long long kRaisedAlarm = 0xa7'7e'31'c5'9d'0b'00'00;
 inline constexpr unsigned long long kAlarmAnswers = 0xffff;
 
 ATTENTILE_DEVICE void raise_alarm(Alarm alarm) { *alarm.word = kRaisedAlarm; }
+
+ATTENTILE_DEVICE void check_finite(Alarm alarm, float result) {
+  if (!isfinite(result)) raise_alarm(alarm);
+}
 
 ATTENTILE_DEVICE bool is_raised(Alarm alarm) {
   return (*static_cast<volatile unsigned long long*>(alarm.word) & ~kAlarmAnswers) == kRaisedAlarm;

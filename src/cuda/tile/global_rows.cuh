@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/strided.hpp"
+#include "cuda/tile/alarm.cuh"
 #include "cuda/tile/register_tile.cuh"
 
 namespace attentile::cuda {
@@ -21,11 +22,12 @@ ATTENTILE_DEVICE void exchange(uint32_t& low, uint32_t& high, int lane_bit) {
 // threads of a row trade words first, so that each writes 16 bytes at a time.
 template <typename Element, int kColumns>
 requires(sizeof(Element) == 2) ATTENTILE_DEVICE
-    void store_rows(const GlobalRows& target, const RowSpan& rows,
+    void store_rows(const ResultRows& target, const RowSpan& rows,
                     const Accumulator<kColumns>& source, const float (&factors)[kThreadRows],
                     int first_column = 0) {
   static_assert(kColumns % 32 == 0);
   const int own_column = first_column + lane_index() % 4 * 8;
+  FiniteCheck<Element> check;
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
     Element* const row =
@@ -42,17 +44,22 @@ requires(sizeof(Element) == 2) ATTENTILE_DEVICE
       exchange(vector.z, vector.w, 1);
       exchange(vector.x, vector.z, 2);
       exchange(vector.y, vector.w, 2);
-      if (column < columns_left) *reinterpret_cast<uint4*>(row + column) = vector;
+      if (column < columns_left) {
+        *reinterpret_cast<uint4*>(row + column) = vector;
+        check.add(vector.x, vector.y, vector.z, vector.w);
+      }
     }
   }
+  if (check.failed()) raise_alarm(target.alarm);
 }
 
 // In float32 those four threads fill a sector of 32 bytes as they are.
 template <std::same_as<float> Element, int kColumns>
-ATTENTILE_DEVICE void store_rows(const GlobalRows& target, const RowSpan& rows,
+ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
                                  const Accumulator<kColumns>& source,
                                  const float (&factors)[kThreadRows], int first_column = 0) {
   const int own_column = first_column + thread_first_column();
+  FiniteCheck<float> check;
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
     float* const row =
@@ -61,9 +68,25 @@ ATTENTILE_DEVICE void store_rows(const GlobalRows& target, const RowSpan& rows,
 #pragma unroll
     for (int column = 0; column < kColumns; column += 8) {
       const float2 pair{source.at(r, column) * factors[r], source.at(r, column + 1) * factors[r]};
-      if (column < columns_left) *reinterpret_cast<float2*>(row + column) = pair;
+      if (column < columns_left) {
+        *reinterpret_cast<float2*>(row + column) = pair;
+        check.add(__float_as_uint(pair.x), __float_as_uint(pair.y));
+      }
     }
   }
+  if (check.failed()) raise_alarm(target.alarm);
+}
+
+// For results that leave by way of shared memory.
+template <typename Element, int kColumns>
+ATTENTILE_DEVICE void check_rows(const ResultRows& target, const RowSpan& rows,
+                                 const Fragments<Element, kColumns>& source) {
+  FiniteCheck<Element> checks[kThreadRows];
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) checks[i % kThreadRows].add(source.words[i]);
+  const int rows_left = rows.count - thread_row(0);
+  if ((checks[0].failed() && rows_left > 0) || (checks[1].failed() && rows_left > 8))
+    raise_alarm(target.alarm);
 }
 
 // For one warp, from a tile of 16-bit elements in shared memory.

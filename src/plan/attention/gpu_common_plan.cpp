@@ -9,6 +9,7 @@
 #include "core/geometry.hpp"
 #include "core/query_block.hpp"
 #include "core/varlen/frame.hpp"
+#include "plan/attention/query_record.hpp"
 
 namespace attentile {
 namespace {
@@ -52,6 +53,20 @@ int64_t count_head_groups(const AttentionProblem& problem, int64_t items, const 
     groups += fewest;
   }
   return groups;
+}
+
+void plan_exact_route(const AttentionProblem& problem, const GpuInfo& gpu, CommonGpuPlan& plan,
+                      WorkspaceLayout& workspace) {
+  plan.exact_blocks = gpu.multiprocessors * CommonGpuPlan::kExactBlocksPerMultiprocessor;
+  plan.hopper = gpu.compute_capability == 90;
+  plan.alarm_offset = workspace.reserve({sizeof(uint64_t)});
+  if (problem.pass == Pass::forward) return;
+  const int64_t items = problem.batch.count();
+  const auto groups = ceil_div<int64_t>(problem.queries, QueryRecord::kGroup);
+  plan.records_offset =
+      workspace.reserve({items, problem.query_heads, problem.queries, sizeof(QueryRecord)});
+  plan.group_keys_offset =
+      workspace.reserve({items, problem.query_heads, groups, sizeof(Range<int>)});
 }
 
 }  // namespace
@@ -106,6 +121,7 @@ CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuInfo&
   plan.items = problem.batch.sizes[plan.batch_axis];
   plan.mask_scan = plan_scan(layouts.mask, problem, plan, workspace);
   plan.bias_scan = plan_scan(layouts.bias, problem, plan, workspace);
+  plan_exact_route(problem, gpu, plan, workspace);
   if (problem.pass == Pass::forward) return plan;
 
   plan.head_groups = count_head_groups(problem, plan.items, gpu);

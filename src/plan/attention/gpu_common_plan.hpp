@@ -39,6 +39,14 @@ struct CommonGpuPlan {
   std::optional<ScanPlan> mask_scan;
   std::optional<ScanPlan> bias_scan;
 
+  // The exact route, which redoes the results that are not finite.
+  static constexpr int kExactBlocksPerMultiprocessor = 4;
+  int exact_blocks = 0;
+  bool hopper = false;
+  int64_t alarm_offset = 0;
+  int64_t records_offset = 0;  // this and the next only in the backward pass
+  int64_t group_keys_offset = 0;
+
   // The rest is for the backward pass. Kernels write dK and dV once for each of this many groups of
   // neighbouring query heads; it is a multiple of both the key and the value heads.
   int64_t head_groups = 0;

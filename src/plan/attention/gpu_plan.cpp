@@ -49,12 +49,13 @@ class Planner {
       : problem_(problem), gpu_(gpu), forced_family_(forced_family), operands_(problem) {}
 
   GpuAttentionPlan plan() {
-    plan_.staged = problem_;
+    plan_.given = plan_.staged = problem_;
     plan_.staged.key_features = padded_columns(problem_.key_features, problem_.type());
     plan_.staged.value_features = padded_columns(problem_.value_features, problem_.type());
     const bool has_queries =
         problem_.batch.count() > 0 && problem_.query_heads > 0 && problem_.queries > 0;
     if (has_queries) plan_.common = plan_common_passes(problem_, gpu_, workspace_);
+    if (plan_.common && forced_family_ == "sm80") plan_.common->hopper = false;
     if (problem_.pass == Pass::forward) {
       if (has_queries) plan_forward();
     } else if (has_queries && problem_.keys > 0) {

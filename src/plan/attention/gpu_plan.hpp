@@ -23,6 +23,7 @@ struct StagedOperand {
 };
 
 struct GpuAttentionPlan {
+  AttentionProblem given;
   // The problem as the kernels see it: with padded feature sizes, and the layouts of stand-ins.
   AttentionProblem staged;
   std::vector<StagedOperand> copies;

@@ -90,6 +90,8 @@ struct AttentionProblem {
   int64_t query_offset = 0;  // a batch item's in layouts.query_offsets replaces it
   Band band;
   bool deterministic = false;
+  // Backward only: out and row_stats are those of rows that have more keys than this call.
+  bool partial_rows = false;
   // If above 0, the tokens are this many sequences, and GPU tiles follow their frame.
   int64_t packed_sequences = 0;
 

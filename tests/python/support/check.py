@@ -93,7 +93,7 @@ def check(
 
     with poisoned_allocations():
         actual = evaluate(fused)
-    plain = functools.partial(formula, dropout_gains=_dropout_gains(q, k, v, options))
+    plain = functools.partial(formula, dropout_gains=dropout_gains(q, k, v, options))
     expected = evaluate(plain, torch.float64)
     unfused = functools.cache(lambda: evaluate(plain, q.dtype))
 
@@ -122,7 +122,7 @@ def check(
     return actual
 
 
-def _dropout_gains(q, k, v, options):
+def dropout_gains(q, k, v, options):
     """Which weights the seed drops, found from a call in which every weight is otherwise equal."""
     chance = options.get("dropout_p")
     if not chance:
@@ -153,6 +153,27 @@ def _input_sizes(arguments, expected, given):
         "dsinks": per_logit,
     }
     return {name: rows * size for name, size in per_row.items()}
+
+
+def results_and_gradients(function, arguments, given, wide=False):
+    """By name, for attention or the formula. `given` has the gradients of some results."""
+    leaves = {
+        name: (each.double() if wide else each).detach().requires_grad_()
+        for name, each in arguments.items()
+        if name in DIFFERENTIABLE and each is not None
+    }
+    torch.manual_seed(_DROPOUT_SEED)
+    results = function(**arguments | leaves)
+    if not isinstance(results, dict):
+        names = ["out", *(name for name in ("lse", "weights") if arguments.get(f"return_{name}"))]
+        results = dict(zip(names, results if len(names) > 1 else [results], strict=True))
+    gradients = torch.autograd.grad(
+        [results[name] for name in given],
+        list(leaves.values()),
+        [each.to(results[name].dtype) for name, each in given.items()],
+    )
+    named = {f"d{name}": each for name, each in zip(leaves, gradients, strict=True)}
+    return {name: each.detach() for name, each in results.items()} | named
 
 
 def with_gradients(function, inputs, grad_out):

@@ -36,8 +36,6 @@ class Family:
     max_features: float = math.inf
     other_objections: Callable = lambda features, options: []
     differentiates_weights: bool = True
-    # Whether NaN in a hidden key is harmless even between two keys that the sequence does use.
-    ignores_every_hidden_key: bool = True
     shared_kilobytes: int | None = None  # imitates a card with less shared memory
     gpu: bool = False  # whether GPU kernels run; the emulator's do so on the CPU's tensors
 
@@ -83,7 +81,6 @@ _GPU = Family(
     gpu=True,
     dtypes=(*HALF_TYPES, torch.float32),
     max_features=512,
-    ignores_every_hidden_key=False,
 )
 
 # What a user gets on each device.

@@ -11,7 +11,7 @@ namespace attentile::cuda::lockstep {
 struct ForwardParameters {
   Inputs inputs;
   Sm80Launch launch;
-  GlobalRows out;
+  ResultRows out;
   Strided<float> lse;
   Strided<float> row_stats;
 };
@@ -146,7 +146,7 @@ void launch_forward(const Slice& slice, const Sm80AttentionPlan& plan) {
   const ForwardParameters parameters{
       {slice, plan},
       launch,
-      slice.rows(slice.data.out, layouts.out, slice.problem.value_features),
+      slice.result_rows(slice.data.out, layouts.out, slice.problem.value_features),
       slice.view<float>(slice.data.lse, layouts.lse),
       slice.view<float>(slice.data.row_stats, layouts.row_stats)};
   launch_listed<Forward, sm80_tiles::kForward, kProducts>(slice, launch.tiles, launch.blocks(),

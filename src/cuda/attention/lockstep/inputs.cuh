@@ -18,6 +18,7 @@ struct Inputs {
   int query_heads;
   int heads_per_key_head;
   int heads_per_value_head;
+  Alarm alarm;
 
   // Backward only.
   OperandTensor grad_out;

@@ -12,8 +12,8 @@ namespace attentile::cuda::lockstep {
 struct KeyGradientParameters {
   Inputs inputs;
   Sm80Launch launch;
-  GlobalRows grad_k;
-  GlobalRows grad_v;
+  ResultRows grad_k;
+  ResultRows grad_v;
   QuerySums query_sums;
 };
 
@@ -208,7 +208,7 @@ class KeyGradients {
     parameters_.query_sums.add(grad_q, first_query >> 4, QueryGrid::first_column());
   }
 
-  ATTENTILE_DEVICE void store(const GlobalRows& target, const MatrixOf<ResultGrid>& gradient,
+  ATTENTILE_DEVICE void store(const ResultRows& target, const MatrixOf<ResultGrid>& gradient,
                               float factor) const {
     if (!target.present()) return;
 #pragma unroll
@@ -237,8 +237,8 @@ void launch_key_gradients(const Slice& slice, const Sm80AttentionPlan& plan) {
   const KeyGradientParameters parameters{
       {slice, plan},
       launch,
-      slice.rows(slice.data.grad_k, problem.layouts.grad_k, problem.key_features),
-      slice.rows(slice.data.grad_v, problem.layouts.grad_v, problem.value_features),
+      slice.result_rows(slice.data.grad_k, problem.layouts.grad_k, problem.key_features),
+      slice.result_rows(slice.data.grad_v, problem.layouts.grad_v, problem.value_features),
       {slice, plan.sums_queries}};
   launch_listed<KeyGradients, sm80_tiles::kKeyGradients, kProducts>(slice, launch.tiles,
                                                                     launch.blocks(), parameters);

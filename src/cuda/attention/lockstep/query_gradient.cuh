@@ -2,6 +2,7 @@
 // queries, so the result is the same on every run.
 #pragma once
 
+#include "cuda/attention/lockstep/delta_residuals.cuh"
 #include "cuda/attention/lockstep/launches.hpp"
 #include "cuda/attention/lockstep/query_tile.cuh"
 
@@ -10,7 +11,8 @@ namespace attentile::cuda::lockstep {
 struct QueryGradientParameters {
   Inputs inputs;
   Sm80Launch launch;
-  GlobalRows grad_q;
+  ResultRows grad_q;
+  Strided<const float> grad_lse;
 };
 
 template <typename Element, typename Shape>
@@ -66,6 +68,17 @@ class QueryGradient {
     wait_for_copies<1>();
     __syncthreads();
 
+#pragma unroll 1
+    for (bool first = true;; first = false) {
+      DeltaResiduals residuals;
+      sweep(residuals);
+      if (!first || !corrects_deltas(residuals)) break;
+    }
+    store_results();
+  }
+
+ private:
+  ATTENTILE_DEVICE void sweep(DeltaResiduals& residuals) {
     grad_q_.clear();
     int stage = 0;
     Step step = work_.first_step(shared_.facts);
@@ -92,7 +105,12 @@ class QueryGradient {
         restore_magnitudes<Element, Grid>(scores, shared_.query_magnitudes, shared_.key_magnitudes);
         restore_magnitudes<Element, Grid>(gradients, shared_.grad_out_magnitudes,
                                           shared_.value_magnitudes);
-        tile.differentiate(scores, gradients);
+        tile.differentiate(scores, gradients, [&](int r, int column, float weight, float gradient) {
+          if constexpr (kIsSplit<Element>) {
+            residuals.add(r, weight, gradient,
+                          column_entry(shared_.key_magnitudes.from(0), column));
+          }
+        });
         const WarpFragments<Element, Grid::kSlabs, Shape::kPassing> left(
             gradients, shared_.key_magnitudes.from(0));
         add_weighted_rows(grad_q_, left, shared_.keys().over_rows(),
@@ -101,10 +119,24 @@ class QueryGradient {
       step = next;
     }
     wait_for_all_copies();
-    store_results();
   }
 
- private:
+  // For the whole block.
+  ATTENTILE_DEVICE bool corrects_deltas(DeltaResiduals& residuals) {
+    if constexpr (kIsSplit<Element>) {
+      static_assert(Grid::kSlabs == 1 && Grid::kAcross == 1);
+      if (inputs_.modifiers.partial_rows) return false;
+      const int row = Grid::first_row();
+      RowSpan rows = work_.rows();
+      rows.first += row;
+      const int columns = smaller(inputs_.k.columns - work_.first_column(), int{Shape::kFeatures});
+      return __syncthreads_or(residuals.correct(shared_.facts[row / kFactQueries],
+                                                row % kFactQueries, rows, inputs_,
+                                                parameters_.grad_lse, grad_q_.slabs[0], columns));
+    }
+    return false;
+  }
+
   ATTENTILE_DEVICE void store_results() {
     const float scale = inputs_.modifiers.scale;
 #pragma unroll
@@ -131,7 +163,9 @@ void launch_query_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
   const QueryGradientParameters parameters{
       {slice, plan},
       launch,
-      slice.rows(slice.data.grad_q, slice.problem.layouts.grad_q, slice.problem.key_features)};
+      slice.result_rows(slice.data.grad_q, slice.problem.layouts.grad_q,
+                        slice.problem.key_features),
+      slice.view<const float>(slice.data.grad_lse, slice.problem.layouts.grad_lse)};
   launch_listed<QueryGradient, sm80_tiles::kQueryGradient, kProducts>(slice, launch.tiles,
                                                                       launch.blocks(), parameters);
 }

@@ -13,7 +13,7 @@ struct ConversionParameters {
   int blocks_per_head;
   int heads;
   int queries;
-  GlobalRows grad_q;
+  ResultRows grad_q;
   float scale;
 };
 
@@ -51,7 +51,7 @@ void launch_query_sum_conversion(const Slice& slice) {
       static_cast<int>(slice.plan.blocks_per_head),
       slice.query_heads(),
       static_cast<int>(problem.queries),
-      slice.rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
+      slice.result_rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
       static_cast<float>(problem.scale)};
   const int threads = ceil_div(parameters.grad_q.columns, kPanelColumns) * kGroupThreads;
   with_element(problem.type(), [&]<typename Element>() {

@@ -36,11 +36,11 @@ class ScoreMatrix {
     });
   }
 
-  ATTENTILE_DEVICE void write(MatrixOf<Grid>& matrix) const {
+  ATTENTILE_DEVICE void write(MatrixOf<Grid>& matrix, Alarm alarm) const {
     static_assert(!kTransposed);
     with_type([&]<typename T>() {
       if (is_aligned<T>(Vector<T>::kWidth)) {
-        const GlobalRows target{first<T>(), {0, 0, row_stride_}, Grid::kColumns};
+        const ResultRows target{{first<T>(), {0, 0, row_stride_}, Grid::kColumns}, alarm};
 #pragma unroll
         for (int slab = 0; slab < Grid::kSlabs; ++slab) {
           store_rows<T>(target, slab_span({0, 0, 0, rows_}, slab * kSlabRows), matrix.slabs[slab],
@@ -49,7 +49,9 @@ class ScoreMatrix {
         return;
       }
       matrix.for_each([&](float& value, int slab, int r, int column) {
-        if (exists(slab, r, column)) *at<T>(slab, r, column) = static_cast<T>(value);
+        if (!exists(slab, r, column)) return;
+        *at<T>(slab, r, column) = static_cast<T>(value);
+        check_finite(alarm, value);
       });
     });
   }

@@ -147,8 +147,11 @@ class ScoreTile {
   }
 
   // Turns Q K^T into the weights before dropout, and dO V^T into the gradient of scale * Q K^T.
-  ATTENTILE_DEVICE void differentiate(Scores& scores, Scores& gradients) const {
+  // on_logit(r, column, weight, gradient) hears of each logit's own gradient, before the softcap's.
+  template <typename OnLogit>
+  ATTENTILE_DEVICE void differentiate(Scores& scores, Scores& gradients, OnLogit on_logit) const {
     centre_gradients(gradients);
+    Scores centred = gradients;
     float gain = modifiers_.scale * kLog2E;
     if (Facts::kGeneral || kIsSplit<Element> || flags_ != kTileLive ||
         !facts_.plain.covers(first_key_, kKeys)) {
@@ -164,7 +167,13 @@ class ScoreTile {
       const float weight = scores.at(slab, r, column);
       // A hidden score's slope may be NaN, and so may the products of a wide kernel's padding.
       gradient = Facts::kGeneral && weight == 0 ? 0 : weight * gradient;
+      on_logit(r, column, weight,
+               Facts::kGeneral && weight == 0 ? 0 : weight * centred.at(slab, r, column));
     });
+  }
+
+  ATTENTILE_DEVICE void differentiate(Scores& scores, Scores& gradients) const {
+    differentiate(scores, gradients, [](int, int, float, float) {});
   }
 
  private:

@@ -103,7 +103,7 @@ class BiasGradient {
     if (parameters_.sums.data != nullptr) {
       store_partial_sum();
     } else {
-      own_tile().part_of(parameters_.grad_bias).write(sum_);
+      own_tile().part_of(parameters_.grad_bias).write(sum_, inputs_.alarm);
     }
   }
 

@@ -77,7 +77,7 @@ class Weights {
       } else {
         scores.clear();
       }
-      if (writes) tile.part_of(parameters_.weights).write(scores);
+      if (writes) tile.part_of(parameters_.weights).write(scores, inputs_.alarm);
     }
     wait_for_all_copies();
     if (!writes) add_dots_to_deltas();

@@ -27,6 +27,7 @@ struct BiasGradientParameters {
   int heads_per_key_head;
   int heads_per_value_head;
   Numbers gradient;
+  Alarm alarm;
   bool whole_vectors;  // in the gradient's rows
 
   ATTENTILE_DEVICE const QueryBlock* blocks_of(const Corner& corner) const {
@@ -156,7 +157,8 @@ ATTENTILE_DEVICE void store(Scores& total, const BiasGradientParameters& paramet
                             const RowSpan& rows, int first_key) {
   const Numbers& gradient = parameters.gradient;
   if (parameters.whole_vectors) {
-    const GlobalRows target{gradient.data, gradient.strides, parameters.geometry.keys};
+    const ResultRows target{{gradient.data, gradient.strides, parameters.geometry.keys},
+                            parameters.alarm};
     return store_rows<Element>(target, rows, total, {1, 1}, first_key);
   }
   const int row = thread_row(0);
@@ -166,6 +168,7 @@ ATTENTILE_DEVICE void store(Scores& total, const BiasGradientParameters& paramet
   total.for_each([&](float& sum, int r, int column) {
     if (row + 8 * r < rows.count && key + column < parameters.geometry.keys) {
       first[8 * r * gradient.strides.row + column * gradient.column] = sum;
+      check_finite(parameters.alarm, sum);
     }
   });
 }
@@ -225,6 +228,7 @@ void launch_bias_gradient(const Slice& slice, const Sm90BiasGradientLaunch& laun
       static_cast<int>(problem.query_heads / problem.key_heads),
       static_cast<int>(problem.query_heads / problem.value_heads),
       gradient,
+      slice.alarm(),
       layout.column == 1 && layout.alignment == 16 && steps * size_of(layout.type) % 16 == 0};
   const bool large = larger(problem.key_features, problem.value_features) > kPanelColumns;
   with_kernel<2>(problem.type(), large ? 1 : 0, [&]<typename Element, int kIndex>() {

@@ -251,6 +251,7 @@ class ForwardConsumer {
       fence_shared_writes();
       __syncwarp();
       release(shared_.row_rings[group_], round);
+      check_rows(parameters_.results.out, rows, rounded);
     } else {
       store_rows<Element>(parameters_.results.out, rows, output_,
                           {results[0].factor, results[1].factor});

@@ -12,12 +12,13 @@ namespace attentile::cuda::sm90 {
 
 struct ForwardResults {
   CUtensorMap out_map;
-  GlobalRows out;
+  ResultRows out;
   Strided<float> lse;
   Strided<float> row_stats;
 
   explicit ForwardResults(const Slice& slice)
-      : out(slice.rows(slice.data.out, slice.problem.layouts.out, slice.problem.value_features)),
+      : out(slice.result_rows(slice.data.out, slice.problem.layouts.out,
+                              slice.problem.value_features)),
         lse(slice.view<float>(slice.data.lse, slice.problem.layouts.lse)),
         row_stats(slice.view<float>(slice.data.row_stats, slice.problem.layouts.row_stats)) {
     out_map = encode_tensor_map(

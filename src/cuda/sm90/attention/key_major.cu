@@ -281,7 +281,7 @@ class KeyMajorConsumer {
     earlier_block_ = next_block;
   }
 
-  static ATTENTILE_DEVICE void store(const GlobalRows& target, const RowSpan& rows,
+  static ATTENTILE_DEVICE void store(const ResultRows& target, const RowSpan& rows,
                                      const Gradient& gradient, float factor) {
     if (!target.present()) return;
     Accumulator<round_up(Shared::kFeatures, 32)> padded;

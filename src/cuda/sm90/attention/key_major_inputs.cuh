@@ -14,8 +14,8 @@ struct KeyMajorInputs {
   Geometry geometry;
   ScoreModifiers modifiers;
   WorkSource source;
-  GlobalRows grad_k;
-  GlobalRows grad_v;
+  ResultRows grad_k;
+  ResultRows grad_v;
   const QueryBlock* blocks;
   int blocks_per_head;
   int query_heads;
@@ -31,10 +31,10 @@ struct KeyMajorInputs {
         geometry(slice.geometry()),
         modifiers(slice.modifiers()),
         source{launch.schedule, start_counter(slice, launch)},
-        grad_k(slice.rows(slice.data.grad_k, slice.problem.layouts.grad_k,
-                          slice.problem.key_features)),
-        grad_v(slice.rows(slice.data.grad_v, slice.problem.layouts.grad_v,
-                          slice.problem.value_features)),
+        grad_k(slice.result_rows(slice.data.grad_k, slice.problem.layouts.grad_k,
+                                 slice.problem.key_features)),
+        grad_v(slice.result_rows(slice.data.grad_v, slice.problem.layouts.grad_v,
+                                 slice.problem.value_features)),
         blocks(slice.query_blocks()),
         blocks_per_head(static_cast<int>(slice.plan.blocks_per_head)),
         query_heads(slice.query_heads()),

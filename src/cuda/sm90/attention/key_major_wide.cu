@@ -123,7 +123,7 @@ class WideConsumer {
     const RowSpan rows{done.item, done.head_group, done.keys.begin, done.keys.size()};
     __syncwarp();
     shared_.work_ring.release(round_ - 1);
-    const GlobalRows& target = kForKeys ? inputs_.grad_k : inputs_.grad_v;
+    const ResultRows& target = kForKeys ? inputs_.grad_k : inputs_.grad_v;
     const float factor = kForKeys ? inputs_.modifiers.scale : 1;
     if (target.present()) store_rows<Element>(target, rows, gradient_, {factor, factor});
   }

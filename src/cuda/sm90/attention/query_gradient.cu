@@ -10,7 +10,7 @@ namespace {
 
 struct QueryGradientParameters {
   QueryMajorInputs inputs;
-  GlobalRows grad_q;
+  ResultRows grad_q;
   const QueryBlock* blocks;
   int blocks_per_head;
 };
@@ -131,7 +131,7 @@ void launch_query_gradient(const Slice& slice, const Sm90Launch& launch) {
   const AttentionProblem& problem = slice.problem;
   const QueryGradientParameters parameters{
       {slice, launch, sm90_tiles::kQueryGradientTiles[launch.tiles]},
-      slice.rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
+      slice.result_rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
       slice.query_blocks(),
       static_cast<int>(slice.plan.blocks_per_head)};
   with_kernel<sm90_tiles::kQueryGradientTiles.size()>(

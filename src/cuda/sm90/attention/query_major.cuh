@@ -5,6 +5,7 @@
 #include <climits>
 #include <cstdint>
 
+#include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/sm90/attention/launches.hpp"
 #include "cuda/sm90/attention/logits.cuh"
 #include "cuda/sm90/attention/query_work.cuh"
@@ -201,6 +202,7 @@ struct QueryMajorPipeline {
       if (index >= inputs.source.schedule.size()) {
         work.key_tiles = 0;
         work_ring.publish(round);
+        let_next_kernel_start();
         return;
       }
       describe(work, inputs, index);

@@ -11,7 +11,7 @@ namespace {
 struct ConversionParameters {
   const QueryBlock* blocks;
   QuerySums sums;
-  GlobalRows grad_q;
+  ResultRows grad_q;
   int blocks_per_head;
   int heads;
   int queries;
@@ -25,6 +25,7 @@ __global__ void attention_query_sum_conversion(
     const __grid_constant__ ConversionParameters parameters) {
   const int block = gridDim.x - 1 - blockIdx.x;
   const int panel = threadIdx.x / kGroupThreads;
+  let_next_kernel_start();
   wait_for_earlier_kernels();
   QuerySums::Tile tile = parameters.sums.read(block, panel);
   const uint64_t blind = parameters.blocks[block].blind;
@@ -43,7 +44,7 @@ void launch_query_sum_conversion(const Slice& slice) {
   const ConversionParameters parameters{
       slice.query_blocks(),
       QuerySums(slice),
-      slice.rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
+      slice.result_rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
       static_cast<int>(slice.plan.blocks_per_head),
       slice.query_heads(),
       static_cast<int>(problem.queries),

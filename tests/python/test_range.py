@@ -1,0 +1,120 @@
+"""A result of softmax attention that is finite in its type comes out finite, and accurate."""
+
+import math
+
+import pytest
+import torch
+
+import attentile
+from support.accuracy import assert_accurate, distance, norm
+from support.check import check, results_and_gradients
+from support.oracle import formula
+
+pytestmark = pytest.mark.also_unforced
+
+
+def _both(family, inputs, grad_out, **options):
+    """What the library gives, and what float64 does."""
+    if family.objections(inputs[0], inputs[2], options):
+        pytest.skip(f"{family.name} declines this call")
+    arguments = dict(zip("qkv", inputs, strict=True)) | options
+    given = {"out": grad_out}
+    actual = results_and_gradients(attentile.attention, arguments, given)
+    return actual, results_and_gradients(formula, arguments, given, True)
+
+
+@pytest.mark.parametrize("queries", [2, 140])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e35), (torch.float32, 2e37)])
+def test_huge_values_and_one_key_far_above_the_rest(family, draw, queries, dtype, size):
+    q, k, v = draw.qkv(queries, 1024, batch=(1,), heads=(1, 1), dtype=dtype)
+    q, k = torch.zeros_like(q), torch.zeros_like(k)
+    q[..., 0], k[..., 700, 0] = 10, 1
+    check(family, q, k, (v + 8) * size, scale=1.0, return_lse=True, wanted=["v"])
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.parametrize("factor", [1e9, 1e-9])
+@pytest.mark.parametrize("features", [2, 64])
+def test_each_feature_of_float32_values_is_accurate(family, draw, queries, factor, features):
+    q, k, v = draw.qkv(queries, 90, features=(64, features), dtype=torch.float32)
+    v[..., 1] *= factor
+    grad_out = draw.normal(*q.shape[:-1], features, dtype=torch.float32)
+    grad_out[..., 1] /= factor
+    actual, expected = _both(family, (q, k, v), grad_out)
+    others = torch.arange(features) != 1
+    for name, result in actual.items():
+        for part in (others, ~others) if name in ("out", "dv") else (slice(None),):
+            assert_accurate(
+                name, result[..., part], expected[name][..., part], gradient=name != "out"
+            )
+
+
+def test_features_of_float32_queries_and_keys_may_differ_in_size(family, draw):
+    q, k, v = draw.qkv(70, 90, batch=(1,), dtype=torch.float32)
+    q[..., 3] *= 1e9
+    k[..., 3] *= 1e-9
+    actual, expected = _both(family, (q, k, v), draw.like(q))
+    for name, result in actual.items():
+        for part in (slice(3, 4), slice(4, None)):
+            assert_accurate(
+                name, result[..., part], expected[name][..., part], gradient=name != "out"
+            )
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.parametrize("outlier", [1e12, math.inf])
+def test_one_outlier_in_float32_values_spares_the_other_features(family, draw, queries, outlier):
+    q, k, v = draw.qkv(queries, 90, batch=(1,), dtype=torch.float32)
+    v[..., 40, 0] = outlier
+    actual, expected = _both(family, (q, k, v), draw.like(q))
+    for part in (slice(0, 1), slice(1, None)):
+        assert_accurate("out", actual["out"][..., part], expected["out"][..., part])
+
+
+def test_float16_gradients_of_logits_may_pass_the_top(family, draw):
+    q, k, v = draw.qkv(70, 70, batch=(1,), heads=(2, 2), dtype=torch.float16)
+    grad_out = (4096 * draw.like(q).float()).half()
+    actual, expected = _both(family, (q / 16, k / 16, v * 8), grad_out, causal=True)
+    for name, result in actual.items():
+        assert_accurate(name, result, expected[name], gradient=name != "out")
+
+
+@pytest.mark.parametrize("shared_by", ["heads", "batch", "second batch axis"])
+def test_float16_parts_of_a_gradient_may_pass_the_top(family, draw, shared_by):
+    q, k, v = draw.qkv(400, 4, batch=(), heads=(1, 1), dtype=torch.float16)
+    shape = {"heads": (8,), "batch": (8, 1), "second batch axis": (2, 1, 1)}[shared_by]
+    if shared_by == "second batch axis":
+        q, k, v = (each.expand(1, 3, *each.shape).contiguous() for each in (q, k, v))
+    signed = torch.tensor([1000, -992]).repeat(shape[0] // 2).view(*shape, 1, 1).to(q)
+    q = (q * torch.ones_like(signed)).contiguous()
+    actual, expected = _both(family, (q, k, v / 64), signed.expand_as(q))
+    assert_accurate("dv", actual["dv"], expected["dv"], gradient=True)
+    assert actual["dk"].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"softcap": 100.0}, {"return_lse": True, "sinks": 14.0}],
+    ids=["plain", "softcap", "sinks"],
+)
+@pytest.mark.parametrize(("features", "offsets"), [(256, (0.5, 2, 3)), (64, (0, 8, 8))], ids=str)
+def test_float32_inputs_with_large_means(family, draw, features, offsets, options):
+    """The gradient of q is then a small difference of large terms."""
+    inputs = draw.qkv(256, 256, batch=(1,), heads=(1, 1), features=features, dtype=torch.float32)
+    inputs = [each + offset for each, offset in zip(inputs, offsets, strict=True)]
+    options = {"causal": True} | options
+    if "sinks" in options:
+        options["sinks"] = inputs[0].new_full((1,), options["sinks"] * offsets[0])
+    grad_out = draw.like(inputs[0])
+    actual, expected = _both(family, inputs, grad_out, **options)
+    arguments = dict(zip("qkv", inputs, strict=True)) | options
+    unfused = results_and_gradients(formula, arguments, {"out": grad_out})
+    bound = max(4e-6 * norm(expected["dq"]), 2 * distance(unfused["dq"], expected["dq"]))
+    assert distance(actual["dq"], expected["dq"]) <= bound
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tiny_values(family, draw, queries, dtype):
+    q, k, v = draw.qkv(queries, 300, dtype=dtype)
+    check(family, q, k, v * 1e-36, wanted=["v"])
