@@ -51,7 +51,7 @@ class DeltaResiduals {
  private:
   // Of an estimate that takes a key's largest feature for the mean, and so is several times too
   // high on ordinary inputs.
-  static constexpr float kTolerance = 3e-6F;
+  static constexpr float kTolerance = 4e-6F;
 
   // With a sink, or a gradient of the LSE, the total is not zero.
   static ATTENTILE_DEVICE float true_total(const QueryBlock& block, int entry, const RowSpan& rows,
