@@ -131,7 +131,7 @@ Staging stage_zeros(const Layout& layout, const MatrixShape& shape) {
   for (int axis = 0; axis < shape.batch.axes; ++axis)
     add(shape.batch.sizes[axis], layout.batch[axis]);
   packer.add(0, 0);
-  return {"it is a sum of nothing", Staging::Direction::out, 0, packer.finish()};
+  return {"it is all zeros", Staging::Direction::out, 0, packer.finish()};
 }
 
 }  // namespace attentile

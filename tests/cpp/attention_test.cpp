@@ -161,6 +161,7 @@ std::vector<Scenario> option_scenarios() {
       {"alibi",
        [](Call& call) {
          call.args.alibi_slopes = call.uniform({2, 4}, ATTENTILE_ABSENT, 0, 0.1);
+         call.gradients.alibi_slopes = call.result({2, 4});
        }},
       {"softcap", [](Call& call) { call.args.softcap = 1.5; }},
       {"float32_sinks", [](Call& call) { set_sinks(call, ATTENTILE_FLOAT32); }},

@@ -88,6 +88,7 @@ TEST(CppHeader, EveryOptionMatchesTheOracle) {
   args.key_ranges = call.uniform({kQueries, 2}, ATTENTILE_INT32, 0, kKeys);
   args.mask = call.uniform({kKeys}, ATTENTILE_BOOL, 0, 4);
   args.alibi_slopes = call.uniform({4}, ATTENTILE_FLOAT32, 0, 0.1);
+  gradients.alibi_slopes = call.result({4}, ATTENTILE_FLOAT32);
   call.set_input(args.bias, gradients.bias, {kQueries, kKeys});
   call.set_input(args.sinks, gradients.sinks, {4});
   call.drop_out(0.2);
@@ -116,7 +117,8 @@ TEST(CppHeader, EveryOptionMatchesTheOracle) {
                                     .k = typed(gradients.k),
                                     .v = typed(gradients.v),
                                     .bias = typed(gradients.bias),
-                                    .sinks = typed(gradients.sinks)});
+                                    .sinks = typed(gradients.sinks),
+                                    .alibi_slopes = typed(gradients.alibi_slopes)});
 
   std::vector<std::byte> workspace(forward.workspace_bytes());
   forward.run({.workspace = workspace});

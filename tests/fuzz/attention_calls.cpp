@@ -51,6 +51,7 @@ attentile_attention_gradients& prepare_training(Call& call, attentile_attention_
   call.maybe_like(gradients.v, args.v);
   call.maybe_like(gradients.bias, args.bias);
   call.maybe_like(gradients.sinks, args.sinks);
+  call.maybe_like(gradients.alibi_slopes, args.alibi_slopes);
   return gradients;
 }
 

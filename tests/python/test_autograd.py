@@ -52,13 +52,6 @@ def test_unneeded_gradients_are_not_made(draw):
     assert k.nbytes not in sizes
 
 
-def test_alibi_slopes_get_no_gradient(draw):
-    q, k, v, slopes = leaves(*draw.qkv(), draw.normal(4))
-    attentile.attention(q, k, v, alibi_slopes=slopes).sum().backward()
-    assert slopes.grad is None
-    assert q.grad.any()
-
-
 def test_second_derivative_is_refused(draw):
     inputs = leaves(*draw.qkv())
     out = causal(*inputs)

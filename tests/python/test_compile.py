@@ -39,7 +39,7 @@ class _Calls(TorchDispatchMode):
 def test_opcheck(draw, all_options, layout):
     q, k, v = leaves(*map(LAYOUTS[layout], draw.qkv(20, 30, features=(32, 16))))
     chosen = options.example("everything", draw, q, k) if all_options else {"deterministic": True}
-    for name in {"bias", "sinks"} & chosen.keys():
+    for name in {"bias", "sinks", "alibi_slopes"} & chosen.keys():
         chosen[name].requires_grad_()
     with _Calls() as calls:
         results = attentile.attention(q, k, v, **chosen)

@@ -84,7 +84,7 @@ def _compare(function, oracle, tensors, *, order="contiguous", group=None, wante
         return shard(tensor, dim=token_axes[name], order=order, group=group)
 
     floating = [name for name, each in tensors.items() if each.is_floating_point()]
-    wanted = wanted or [name for name in floating if name != "alibi_slopes"]
+    wanted = wanted or floating
     whole = tensors | {name: tensors[name].double() for name in floating}
     local = {name: own(name, each) for name, each in tensors.items()}
     for given in (whole, local):

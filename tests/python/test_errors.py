@@ -103,7 +103,7 @@ def test_bad_gradient(draw, message, spoil):
     inputs = (*draw.qkv(), *[None] * 7)
     options = Options(scale=None, dropout_p=0.0, causal=False, query_offset=None)
     out, _, _, row_stats = torch.ops.attentile.attention(*inputs, *options)
-    wanted = [True, True, True, False, False]
+    wanted = [True, True, True, False, False, False]
     with pytest.raises((ValueError, TypeError), match=message):
         torch.ops.attentile.attention_backward(
             *inputs, out, row_stats, spoil(out), None, None, *options, wanted

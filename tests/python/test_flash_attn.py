@@ -58,6 +58,7 @@ def test_dense(draw, theirs, ours):
 
 def test_packed_qkv_and_the_lse(draw):
     qkv, slopes = draw.normal(2, 30, 3, 4, 16), draw.normal(2, 4, dtype=torch.float32).abs()
+    slopes.requires_grad_()
     out, lse, probabilities = flash_attn.flash_attn_qkvpacked_func(
         qkv, causal=True, alibi_slopes=slopes, return_attn_probs=True
     )
@@ -66,6 +67,8 @@ def test_packed_qkv_and_the_lse(draw):
     assert probabilities is None
     assert_accurate("out", swapped(out), expected["out"])
     assert_accurate("lse", lse, expected["lse"], out.dtype)
+    found, truth = (torch.autograd.grad(each.sum(), slopes)[0] for each in (lse, expected["lse"]))
+    assert_accurate("dslopes", found, truth, out.dtype, gradient=True)
 
 
 def test_varlen(draw):

@@ -32,8 +32,8 @@ def test_mask_and_bias_broadcast(family, draw, option, shape):
     check(family, *draw.qkv(), return_lse=True, **{option: tensor})
 
 
-@pytest.mark.per_device("cpu")
-@pytest.mark.parametrize("shape", [(2, 4, 70, 1), (4, 1, 1), (1, 1)], ids=str)
+@pytest.mark.per_device
+@pytest.mark.parametrize("shape", [(2, 4, 70, 1), (1, 4, 70, 1), (4, 1, 1), (1, 1)], ids=str)
 def test_a_bias_that_shifts_whole_rows_has_a_gradient_only_through_sinks(family, draw, shape):
     inputs, bias = draw.qkv(), draw.normal(*shape)
     assert not check(family, *inputs, bias=bias, return_weights=True)["dbias"].any()

@@ -60,6 +60,20 @@ def test_bias_gradient_sums_over_every_axis(family, shape, dtype):
         assert_same_bits([first["dbias"]], [second["dbias"]])
 
 
+@each_type((torch.float32, torch.bfloat16))
+@pytest.mark.parametrize("shape", ["ABH", "A1H", "B1", "H", ""])
+def test_slope_gradient_sums_over_every_axis(family, shape, dtype):
+    draw = Source(family.device, dtype)
+    sizes = {"A": 2, "B": 3, "H": 4, "1": 1}
+    q, k, v = draw.qkv(136, 200, batch=(2, 3), features=32)
+    slopes = draw.normal(*(sizes[axis] for axis in shape), dtype=torch.float32).abs() / 16
+    options = {"alibi_slopes": slopes, "causal": True, "wanted": ["alibi_slopes"]}
+    if first := check(family, q, k, v, **options):
+        assert torch.equal(
+            first["dalibi_slopes"], check(family, q, k, v, **options)["dalibi_slopes"]
+        )
+
+
 @each_type((torch.bfloat16,))
 @pytest.mark.parametrize("features", [24, 72, 96, (40, 120), 128], ids=str)
 def test_query_gradients_summed_over_long_rows(family, features, dtype):

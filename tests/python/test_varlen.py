@@ -41,6 +41,7 @@ OPTIONS = {
     "deterministic": lambda draw: {"deterministic": True, "window": (None, 30)},
     "alibi": lambda draw: {"alibi_slopes": slopes(draw, 4)},
     "alibi-shifted": lambda draw: {"alibi_slopes": slopes(draw, 4), "query_offset": -3},
+    "alibi-all-heads": lambda draw: {"alibi_slopes": slopes(draw, 5, 1), "causal": True},
     "alibi-each": lambda draw: {
         "alibi_slopes": slopes(draw, 5, 4),
         "query_offset": draw.int32([-5, 0, 2, 70, 9]),

@@ -79,6 +79,7 @@ typedef struct attentile_attention_gradients {
   attentile_tensor v;
   attentile_tensor bias;
   attentile_tensor sinks;
+  attentile_tensor alibi_slopes;
 } attentile_attention_gradients;
 
 /* `args` is the forward call's, with `out` and `row_stats` as that call wrote them. Its `lse` and

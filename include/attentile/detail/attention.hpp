@@ -117,6 +117,7 @@ struct AttentionInputGradients {
   std::optional<MutableTensorView> v{};
   std::optional<MutableTensorView> bias{};
   std::optional<MutableTensorView> sinks{};
+  std::optional<MutableTensorView> alibi_slopes{};
 };
 
 namespace detail {
@@ -133,6 +134,7 @@ inline attentile_attention_gradients to_c(const AttentionResultGradients& given,
   gradients.v = to_c(wanted.v);
   gradients.bias = to_c(wanted.bias);
   gradients.sinks = to_c(wanted.sinks);
+  gradients.alibi_slopes = to_c(wanted.alibi_slopes);
   return gradients;
 }
 

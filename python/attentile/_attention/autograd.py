@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attentile._attention import entries
-from attentile._attention.entries import DIFFERENTIABLE, Backward, Forward, Inputs, Options
+from attentile._attention.entries import Backward, Forward, Inputs, Options, differentiable_of
 from attentile._dispatch import (
     define_derivative,
     define_operator,
@@ -16,7 +16,6 @@ from attentile._dispatch import (
 )
 from attentile._native.entry import Entry, Tensors
 
-_GRADIENT_COUNT = len(DIFFERENTIABLE)
 OPTION_SCHEMA = (
     "float? scale, float dropout_p, bool causal, SymInt? query_offset, SymInt? window_left, "
     "SymInt? window_right, float softcap, bool? deterministic, bool return_lse, bool return_weights"
@@ -53,7 +52,7 @@ class Passes:
             backward,
             f"({inputs}, Tensor out, Tensor row_stats, Tensor grad_out, Tensor? grad_lse, "
             f"Tensor? grad_weights, {option_schema}, bool[] wanted) "
-            "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+            "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
             self._split_backward,
         )
         define_derivative(self._forward_operator, self._save_for_operator, self._operator_gradients)
@@ -63,7 +62,7 @@ class Passes:
         """Returns out, lse and weights. Those that the options do not ask for are of no use."""
         if needs_dispatcher(inputs):
             return self._forward_operator(*inputs, *options)[:3]  # type: ignore[no-any-return]
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs[:_GRADIENT_COUNT]):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
             return _apply(*inputs, options, self)  # type: ignore[no-any-return]
         return self.forward(inputs, Forward(options, False))[:3]
 
@@ -71,7 +70,7 @@ class Passes:
         """The library's description of the forward pass, and of the backward if there is one."""
         wanted = tuple(
             torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
-            for tensor in inputs[:_GRADIENT_COUNT]
+            for tensor in differentiable_of(inputs)
         )
         call = Forward(options, any(wanted))
         texts = [self.forward.explain(inputs, call)]
@@ -91,7 +90,7 @@ class Passes:
             grad_out = torch.zeros_like(saved[self._input_count])
         tensors = (*saved, grad_out, *others)
         needed = ctx.needs_input_grad
-        wanted = needed[:_GRADIENT_COUNT]
+        wanted = differentiable_of(needed)
         if not any(wanted):
             return (None,) * len(needed)
         # Under create_graph the operator leaves a node that refuses a second derivative.
@@ -100,7 +99,7 @@ class Passes:
             found = [each if want else None for each, want in zip(results, wanted, strict=True)]
         else:
             found = self._backward(tensors, _backward_call(ctx.options, wanted))
-        return *found, *[None] * (len(needed) - _GRADIENT_COUNT)
+        return entries.at_their_inputs(found, len(needed))
 
     def _split_forward(self, *arguments: Any) -> tuple[Tensors, Forward]:
         options = self._make_options(*arguments[self._input_count :])

@@ -1,6 +1,7 @@
 """attentile_attention and attentile_attention_backward: their structs and their results."""
 
 import ctypes
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from attentile._native.entry import Entry
 
 
 class Inputs(NamedTuple):
-    """The tensors that both passes read. The differentiable ones come first."""
+    """The tensors that both passes read."""
 
     q: Tensor
     k: Tensor
@@ -26,7 +27,10 @@ class Inputs(NamedTuple):
     dropout_seed: Tensor | None = None
 
 
-DIFFERENTIABLE = Inputs._fields[:5]
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "alibi_slopes")
+_DIFFERENTIABLE_PLACES = [Inputs._fields.index(name) for name in DIFFERENTIABLE]
+# Picks them from a sequence that begins as Inputs does.
+differentiable_of = operator.itemgetter(*_DIFFERENTIABLE_PLACES)
 
 FORWARD_INPUTS = [f"args.{name}" for name in Inputs._fields]
 FORWARD_RESULTS = ["args.out", "args.lse", "args.weights", "args.row_stats"]
@@ -39,6 +43,14 @@ BACKWARD_INPUTS = [
     "gradients.weights",
 ]
 BACKWARD_RESULTS = [f"gradients.{name}" for name in DIFFERENTIABLE]
+
+
+def at_their_inputs(gradients: Sequence[Any], count: int) -> tuple[Any, ...]:
+    """The reverse of `differentiable_of`, with None for the rest of `count` arguments."""
+    placed = [None] * count
+    for place, gradient in zip(_DIFFERENTIABLE_PLACES, gradients, strict=True):
+        placed[place] = gradient
+    return tuple(placed)
 
 
 class Options(NamedTuple):
@@ -67,7 +79,10 @@ class Args(ctypes.Structure):
 
 
 class Gradients(ctypes.Structure):
-    _fields_ = (("size", ctypes.c_size_t), *fields(TensorView, "out lse weights q k v bias sinks"))
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        *fields(TensorView, "out lse weights q k v bias sinks alibi_slopes"),
+    )
 
 
 def set_score_options(args: Any, options: Options) -> None:
@@ -135,7 +150,10 @@ class Backward(NamedTuple):
 
 
 def backward_specs(inputs: Sequence[Tensor], call: Backward) -> list[Spec | None]:
-    return [dense_like(inputs[i]) if wanted else None for i, wanted in enumerate(call.wanted)]
+    return [
+        dense_like(each) if wanted else None
+        for each, wanted in zip(differentiable_of(inputs), call.wanted, strict=True)
+    ]
 
 
 def set_backward_options(block: Any, call: Backward) -> None:

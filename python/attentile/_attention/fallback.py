@@ -64,7 +64,7 @@ def _logits(scores: Tensor, inputs: Inputs, options: Options) -> Tensor:
     if inputs.bias is not None:
         scores = scores + inputs.bias
     if inputs.alibi_slopes is not None:
-        slopes = inputs.alibi_slopes.detach().to(scores.dtype)
+        slopes = inputs.alibi_slopes.to(scores.dtype)
         scores = scores - slopes[..., None, None] * ahead.abs()
 
     conditions = [] if inputs.mask is None else [inputs.mask]

@@ -51,7 +51,7 @@ def attention(
         key_ranges: int32, broadcasts to `[..., Hq, L, 2]`; each query keeps `lo <= j < hi`.
         mask: bool, broadcasts to `[..., Hq, L, S]`; True keeps.
         bias: added to the logits; broadcasts to `[..., Hq, L, S]`; q's type or float32.
-        alibi_slopes: `[Hq]` or `[B, Hq]`; subtracts `slope * abs(p - j)`. It gets no gradient.
+        alibi_slopes: `[Hq]` or `[B, Hq]`; subtracts `slope * abs(p - j)`.
         softcap: caps the scaled product, before the bias, as `softcap * tanh(s / softcap)`.
         sinks: `[Hq]`; one more logit in each row's denominator, with no value.
         dropout_p: the chance that a weight is dropped; seeded from PyTorch's generator.

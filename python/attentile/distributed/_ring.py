@@ -47,7 +47,8 @@ def ring_attention(
         group: a process group; by default, the world.
         order: how the tokens were shared out; see `shard`. "zigzag" balances causal work.
         key_ranges: for this rank's queries, as positions in the whole sequence.
-        sinks: the same on every rank. Each gets the gradient that its own queries cause.
+        alibi_slopes: the same on every rank. Each gets the gradient that its own queries cause.
+        sinks: likewise.
         compare_ranks: whether to check first that all ranks make the same call.
     """
     given = {name: value for name, value in locals().items() if name != "group"}
@@ -175,13 +176,13 @@ def _forward(ring: _Ring, inputs: Inputs) -> tuple[Tensor, Tensor]:
 def _backward(
     ring: _Ring, inputs: Inputs, wanted: Sequence[bool], out: Tensor, lse: Tensor, grad_out: Tensor
 ) -> list[Tensor | None]:
-    """The gradient of each of entries.DIFFERENTIABLE that is wanted."""
+    """The gradient of each input that is wanted."""
     # Given the statistics of whole rows, a block's backward pass yields its share of each gradient.
     dead = lse == -math.inf
     row_stats = torch.stack([lse.masked_fill(dead, 0), lse.masked_fill(~dead, 0)], dim=-1)
     sums = {
         name: dense_like(tensor)._replace(dtype=wide_type(out.dtype)).empty(tensor).zero_()
-        for name, tensor, needed in zip(entries.DIFFERENTIABLE, inputs, wanted, strict=False)
+        for name, tensor, needed in zip(Inputs._fields, inputs, wanted, strict=True)
         if needed and tensor is not None
     }
     travelling = [name for name in ("k", "v") if name in sums]
@@ -204,7 +205,7 @@ def _backward(
         dense_like(tensor).empty(tensor).copy_(sums[name])
         if tensor is not None and name in sums
         else None
-        for name, tensor in zip(entries.DIFFERENTIABLE, inputs, strict=False)
+        for name, tensor in zip(Inputs._fields, inputs, strict=True)
     ]
 
 
@@ -235,7 +236,7 @@ class _RingAttention(torch.autograd.Function):
             raise UnsupportedError(f"{_NAME}: second derivatives are not supported")
         *inputs, out, lse = ctx.saved_tensors
         found = _backward(ctx.ring, Inputs(*inputs), ctx.needs_input_grad[1:], out, lse, grad_out)
-        return None, *found, *[None] * (len(inputs) - len(found))
+        return None, *found
 
 
 _apply: Any = _RingAttention.apply

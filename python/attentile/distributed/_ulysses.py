@@ -41,7 +41,8 @@ def ulysses_attention(
     Args:
         group: a process group; by default, the world.
         key_ranges: for this rank's queries, as positions in the whole sequence.
-        sinks: the same on every rank. Each gets the gradient for the heads that it computes.
+        alibi_slopes: the same on every rank. Each gets the gradient for the heads that it computes.
+        sinks: likewise.
         compare_ranks: whether to check first that all ranks make the same call.
     """
     given = {name: value for name, value in locals().items() if name != "group"}

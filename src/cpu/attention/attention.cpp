@@ -39,6 +39,7 @@ void write_zero_gradients(const AttentionProblem& problem, const AttentionData& 
               problem.value_features);
   write_zeros(layouts.grad_bias, data.grad_bias, batch, heads, problem.queries, problem.keys);
   write_zeros(layouts.grad_sinks, data.grad_sinks, batch, heads, 1, 1);
+  write_zeros(layouts.grad_alibi_slopes, data.grad_alibi_slopes, batch, heads, problem.queries, 1);
 }
 
 // A tensor with no elements may have null data, which nothing may be added to.
@@ -49,13 +50,6 @@ AttentionProblem without_strides_from_null(AttentionProblem problem, const Atten
       },
       problem.layouts, data);
   return problem;
-}
-
-// Adding one number to a whole row changes only its LSE and a sink's share. Without those the terms
-// of the bias's gradient cancel, and summing them would leave only their roundings.
-bool bias_gradient_vanishes(const AttentionOperands<Layout>& layouts) {
-  return layouts.grad_bias.present() && layouts.grad_bias.column == 0 && !layouts.sinks.present() &&
-         !layouts.grad_lse.present();
 }
 
 using Kernel = void (*)(const AttentionCall&);
@@ -71,14 +65,11 @@ Kernel kernel_for(const CpuAttentionPlan& plan) {
 void run_attention(const AttentionProblem& problem, const CpuAttentionPlan& plan,
                    const AttentionData& data, std::byte* workspace, const Threads& threads,
                    const CacheIndex& cache) {
+  write_zeros(problem.layouts.zero_grad_bias, data.zero_grad_bias, problem.batch,
+              problem.query_heads, problem.queries, 1);
   if (plan.blocks > 0) {
-    AttentionProblem rest = without_strides_from_null(problem, data);
-    if (bias_gradient_vanishes(problem.layouts)) {
-      write_zeros(problem.layouts.grad_bias, data.grad_bias, problem.batch, problem.query_heads,
-                  problem.queries, problem.keys);
-      rest.layouts.grad_bias = {};
-    }
-    kernel_for(plan)({rest, plan, data, workspace, threads, cache});
+    kernel_for(plan)(
+        {without_strides_from_null(problem, data), plan, data, workspace, threads, cache});
   } else if (problem.pass == Pass::backward) {
     write_zero_gradients(problem, data);
   }

@@ -168,10 +168,12 @@ template <typename Real>
 void run(const AttentionCall& call) {
   const auto& layouts = call.problem.layouts;
   find_row_terms<Real>(call);
-  if (layouts.grad_q.present() || layouts.grad_k.present() || layouts.grad_v.present()) {
+  if (layouts.grad_q.present() || layouts.grad_k.present() || layouts.grad_v.present() ||
+      layouts.grad_alibi_slopes.present()) {
     call.plan.team.parts == 1 ? run_whole_teams<Real>(call) : run_teams_in_rounds<Real>(call);
   }
   if (layouts.grad_bias.present()) BiasGradient<Real>(call).run();
+  if (layouts.grad_alibi_slopes.present()) write_slope_gradient<Real>(call);
   if (layouts.grad_sinks.present()) find_sink_gradients<Real>(call);
 }
 

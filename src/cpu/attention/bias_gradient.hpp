@@ -1,4 +1,4 @@
-// The gradient of the bias, in a pass of its own. Each work item owns a patch of that gradient and
+// The gradients of the bias and of ALiBi's slopes. Each work item owns a patch of a gradient and
 // visits every score that the patch was broadcast to, so no sum is shared or larger than a patch.
 #pragma once
 
@@ -116,5 +116,31 @@ class BiasGradient {
   BiasAxis query_blocks_;
   BiasAxis key_runs_;
 };
+
+// Adds up the terms that the pass over q, k and v left for each row.
+template <typename Real>
+void write_slope_gradient(const AttentionCall& call) {
+  const Layout& layout = call.problem.layouts.grad_alibi_slopes;
+  const BatchSplit batch(call.problem.batch, [&](int axis) { return layout.batch[axis] == 0; });
+  const BiasAxis all_heads{layout.head != 0, call.problem.query_heads};
+  const BiasAxis all_queries{layout.row != 0, call.problem.queries};
+  for (int64_t index = 0; index < batch.outer_count() * all_heads.patches() * all_queries.patches();
+       ++index) {
+    int64_t patch = index;
+    const Span queries = all_queries.take(patch);
+    const Span heads = all_heads.take(patch);
+    double sum = 0;
+    for (int64_t inner = 0; inner < batch.inner_count(); ++inner) {
+      const int64_t item = batch.item(patch, inner);
+      for (int64_t head = heads.begin; head < heads.end; ++head) {
+        for (int64_t query = queries.begin; query < queries.end; ++query) {
+          sum += slope_term_at(call, item, head, query);
+        }
+      }
+    }
+    const Operand result = ATTENTILE_OPERAND(call, grad_alibi_slopes, batch.item(patch, 0));
+    write_first(static_cast<Real>(sum), result.row(heads.begin, queries.begin));
+  }
+}
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

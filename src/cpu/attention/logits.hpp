@@ -72,6 +72,8 @@ class Logits {
     if (!visibility.keys().empty()) pack_queries();
   }
 
+  const Alibi<Real>& alibi() const { return alibi_; }
+
   // Fills a panel, from a copy of the keys; hidden keys get -inf. With a softcap, `cap_slopes`
   // receives the derivative of each logit by its scaled product, unless it is null.
   void compute(Tile keys, Strip<Real> panel, Real* cap_slopes = nullptr) const {

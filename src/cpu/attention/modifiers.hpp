@@ -65,7 +65,7 @@ void add_bias(const Block& block, const Operand& bias, Strip<Real> strip) {
       });
 }
 
-// score - slope * |position - key|, whose derivative is 1. The slopes get no gradient.
+// score - slope * |position - key|, whose derivative is 1.
 template <typename Real>
 class Alibi {
  public:
@@ -83,19 +83,35 @@ class Alibi {
   bool present() const { return present_; }
 
   void apply(Strip<Real> strip) const {
-    // Measured from the tile, so that a long distance rounds the same way in every strip.
+    const auto distance_to = distances(strip);
+    const Vector<Real> falls = -load(slopes_ + strip.first_row);
+    strip.transform(strip.keys, [=](int64_t key, Vector<Real> scores) {
+      return multiply_add(falls, distance_to(key), scores);
+    });
+  }
+
+  // What the gradients of a strip's logits add to that of each row's slope.
+  Vector<Real> slope_gradients(Strip<Real> gradients) const {
+    const auto distance_to = distances(gradients);
+    Vector<Real> sum{};
+    for (int64_t key = gradients.keys.begin; key < gradients.keys.end; ++key) {
+      sum = multiply_add(load(gradients.at(key)), distance_to(key), sum);
+    }
+    return -sum;
+  }
+
+ private:
+  // A function from a key to its distances. They are measured from the tile, so that a long one
+  // rounds the same way in every strip.
+  auto distances(Strip<Real> strip) const {
     const int64_t origin = strip.keys.begin / kCpuTileKeys * kCpuTileKeys;
     Vector<Real> positions{};
     for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
       positions[lane] = static_cast<Real>(positions_[strip.first_row + lane] - origin);
     }
-    const Vector<Real> falls = -load(slopes_ + strip.first_row);
-    strip.transform(strip.keys, [=](int64_t key, Vector<Real> scores) {
-      return multiply_add(falls, absolute(positions - static_cast<Real>(key - origin)), scores);
-    });
+    return [=](int64_t key) { return absolute(positions - static_cast<Real>(key - origin)); };
   }
 
- private:
   bool present_ = false;
   int64_t positions_[kCpuMaxBlockRows] = {};
   Real slopes_[kCpuMaxBlockRows] = {};

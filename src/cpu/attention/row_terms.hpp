@@ -80,6 +80,9 @@ void find_row_terms(const AttentionCall& call) {
       Real term = terms[row];
       if (grad_lse.present()) term -= *block.row_of(grad_lse, row).as<Real>();
       row_term_at<Real>(call, block.item(), block.head(row), block.query(row)) = term;
+      if (call.problem.layouts.grad_alibi_slopes.present()) {
+        slope_term_at(call, block.item(), block.head(row), block.query(row)) = 0;
+      }
     }
   });
 }
@@ -110,8 +113,7 @@ void find_sink_gradients(const AttentionCall& call) {
   for_each_item(call.threads, call.plan.threads, sinks, [&](int64_t /*worker*/, int64_t sink) {
     double sum = 0;
     for (int64_t head = sink; head < heads; head += sinks) sum += sink_gradient<Real>(call, head);
-    const Real lanes[kLanes<Real>] = {static_cast<Real>(sum)};
-    write_run<Real>(lanes, 1, 1, grad_sinks.row(sink, 0));
+    write_first(static_cast<Real>(sum), grad_sinks.row(sink, 0));
   });
 }
 

@@ -11,10 +11,18 @@
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
+inline int64_t row_number(const AttentionCall& call, int64_t item, int64_t head, int64_t query) {
+  return (item * call.problem.query_heads + head) * call.problem.queries + query;
+}
+
 template <typename Real>
 Real& row_term_at(const AttentionCall& call, int64_t item, int64_t head, int64_t query) {
-  const int64_t row = (item * call.problem.query_heads + head) * call.problem.queries + query;
-  return workspace_at<Real>(call, call.plan.row_terms)[row];
+  return workspace_at<Real>(call, call.plan.row_terms)[row_number(call, item, head, query)];
+}
+
+// A row's share of the gradient of its ALiBi slope.
+inline double& slope_term_at(const AttentionCall& call, int64_t item, int64_t head, int64_t query) {
+  return workspace_at<double>(call, call.plan.slope_terms)[row_number(call, item, head, query)];
 }
 
 // The weights of a block for the keys in `window`, from the statistics that the forward pass saved.
@@ -55,7 +63,9 @@ class ScoreGradients {
         pitch_(round_up(block.rows(), kCpuRowGranule) + kCpuFeatureGranule),
         weights_(scratch_at<Real>(call_, worker, call_.plan.scratch.scores)),
         gradients_(scratch_at<Real>(call_, worker, call_.plan.scratch.grad_scores)),
-        grad_out_(scratch_at<Real>(call_, worker, call_.plan.scratch.grad_out)) {
+        grad_out_(scratch_at<Real>(call_, worker, call_.plan.scratch.grad_out)),
+        adds_slope_terms_(wanted == GradientOf::scaled_products &&
+                          call_.problem.layouts.grad_alibi_slopes.present()) {
     if (wanted == GradientOf::scaled_products && call_.problem.softcap != 0) {
       cap_slopes_ = scratch_at<Real>(call_, worker, call_.plan.scratch.cap_slopes);
     }
@@ -102,6 +112,7 @@ class ScoreGradients {
       if (saved_.dropout.present()) saved_.dropout.apply(gradients(row, keys));
       differentiate_softmax(weights(row, keys), gradients(row, keys));
       if (saved_.dropout.present()) saved_.dropout.apply(weights(row, keys));
+      if (adds_slope_terms_) add_slope_terms(gradients(row, keys));
       if (cap_slopes_ != nullptr) {
         Softcap<Real>::differentiate(gradients(row, keys), cap_slopes_ + vector * kLanes<Real>);
       }
@@ -118,6 +129,15 @@ class ScoreGradients {
     block_.for_each_column_of<Real>(
         grad_weights_, strip.first_row, strip.keys,
         [=](int64_t key, Vector<Real> term) { store(strip.at(key), load(strip.at(key)) + term); });
+  }
+
+  void add_slope_terms(Strip<Real> gradients) const {
+    const Vector<Real> terms = saved_.logits.alibi().slope_gradients(gradients);
+    const int64_t first = gradients.first_row;
+    for (int64_t row = first; row < smaller(first + kLanes<Real>, block_.rows()); ++row) {
+      slope_term_at(call_, block_.item(), block_.head(row), block_.query(row)) +=
+          terms[row - first];
+    }
   }
 
   void differentiate_softmax(Strip<Real> logits, Strip<Real> gradients) const {
@@ -140,6 +160,7 @@ class ScoreGradients {
   Real* weights_;
   Real* gradients_;
   Real* grad_out_;
+  bool adds_slope_terms_;
   Real* cap_slopes_ = nullptr;
   Real row_terms_[kCpuMaxBlockRows] = {};
   Span tile_keys_;

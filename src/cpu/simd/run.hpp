@@ -106,6 +106,12 @@ void write_run(const Real* source, int64_t count, Real factor, Run run) {
   });
 }
 
+template <typename Real>
+void write_first(Real value, Run run) {
+  const Real lanes[kLanes<Real>] = {value};
+  write_run<Real>(lanes, 1, 1, run);
+}
+
 // Calls visit(i, vector) for each i below `count`, with element i of runs[lane] in each lane.
 template <typename Real, typename Stored, typename Visit>
 ATTENTILE_INLINE void for_each_column_as(const Run* runs, int64_t count, const Visit& visit) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/attention/attention.hpp"
+#include "cpu/simd/run.hpp"
 #include "plan/varlen/bind.hpp"
 
 namespace attentile::cpu {
@@ -27,6 +28,18 @@ void lay_out(const varlen::Frame& frame) {
   }
 }
 
+template <typename Wide>
+void write_slope_totals(const varlen::Frame& frame, const varlen::SlopeGradient& gradient) {
+  const Numbers& result = gradient.result;
+  const baseline::Run elements{static_cast<std::byte*>(result.data), result.type, 1};
+  for (int sequence = 0; sequence < frame.count; ++sequence) {
+    for (int head = 0; head < gradient.heads; ++head) {
+      baseline::write_first(static_cast<Wide>(gradient.total<Wide>(frame, sequence, head)),
+                            elements.from(result.offset(sequence, head, 0)));
+    }
+  }
+}
+
 }  // namespace
 
 void run_varlen(const ValidatedVarlen& call, const CpuVarlenPlan& plan, std::byte* workspace,
@@ -46,6 +59,10 @@ void run_varlen(const ValidatedVarlen& call, const CpuVarlenPlan& plan, std::byt
   for_each_item(threads, workers, workers, [&](int64_t /*worker*/, int64_t item) {
     varlen::deliver_results(bound.frame, bound.results, share(item));
   });
+  if (bound.slope_gradient.shares == nullptr) return;
+  plan.frame.dense.type() == ElementType::float64
+      ? write_slope_totals<double>(bound.frame, bound.slope_gradient)
+      : write_slope_totals<float>(bound.frame, bound.slope_gradient);
 }
 
 }  // namespace attentile::cpu

@@ -1,4 +1,5 @@
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/numbers.cuh"
 #include "cuda/tile/prefix_sum.cuh"
 #include "cuda/varlen/passes.hpp"
 
@@ -71,6 +72,23 @@ void launch_moves(const Frame& frame, const RowMoves& moves, void* stream) {
                                          MoveParameters{frame, moves});
 }
 
+struct SlopeParameters {
+  Frame frame;
+  varlen::SlopeGradient gradient;
+};
+
+// A thread for each slope.
+__global__ void __launch_bounds__(kThreads)
+    varlen_slope_totals(const __grid_constant__ SlopeParameters parameters) {
+  const varlen::SlopeGradient& gradient = parameters.gradient;
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index / gradient.heads >= parameters.frame.count) return;
+  const auto sequence = static_cast<int>(index / gradient.heads);
+  const auto head = static_cast<int>(index % gradient.heads);
+  write_number(gradient.result, gradient.result.offset(sequence, head, 0),
+               static_cast<float>(gradient.total<float>(parameters.frame, sequence, head)));
+}
+
 }  // namespace
 
 void launch_frame_layout(const Frame& frame, void* stream) {
@@ -86,6 +104,12 @@ void launch_gather(const Frame& frame, const RowMoves& inputs, void* stream) {
 
 void launch_delivery(const Frame& frame, const RowMoves& results, void* stream) {
   launch_moves<true>(frame, results, stream);
+}
+
+void launch_slope_totals(const Frame& frame, const varlen::SlopeGradient& gradient, void* stream) {
+  if (gradient.shares == nullptr) return;
+  const int64_t blocks = ceil_div<int64_t>(int64_t{frame.count} * gradient.heads, kThreads);
+  launch_kernel<varlen_slope_totals>(blocks, kThreads, stream, SlopeParameters{frame, gradient});
 }
 
 }  // namespace attentile::cuda

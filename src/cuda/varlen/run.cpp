@@ -16,6 +16,7 @@ void run_varlen(const ValidatedVarlen& call, const GpuVarlenPlan& plan, std::byt
   launch_gather(bound.frame, bound.inputs, queue.stream);
   run_attention(plan.dense, bound.dense, workspace + plan.frame.bytes, queue, &bound.frame);
   launch_delivery(bound.frame, bound.results, queue.stream);
+  launch_slope_totals(bound.frame, bound.slope_gradient, queue.stream);
   check_if_asked(queue);
 }
 

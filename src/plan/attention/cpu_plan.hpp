@@ -84,6 +84,7 @@ struct CpuAttentionPlan {
   // Offsets in the workspace, whose start holds each worker's scratch.
   int64_t split_totals = 0;
   int64_t row_terms = 0;
+  int64_t slope_terms = 0;  // float64
   int64_t team_sums = 0;
   int64_t workspace_bytes = 0;
 };

@@ -18,6 +18,10 @@ struct Operand {
 // The matrices of a call.
 struct Operands {
   Operand q, k, v, out, bias, grad_out, grad_q, grad_k, grad_v, grad_bias, grad_sinks;
+  Operand grad_alibi_slopes{"the gradient of alibi_slopes", &Layouts::grad_alibi_slopes,
+                            &AttentionData::grad_alibi_slopes, bias.shape};
+  Operand zero_grad_bias{grad_bias.name, &Layouts::zero_grad_bias, &AttentionData::zero_grad_bias,
+                         bias.shape};
 
   explicit Operands(const AttentionProblem& p)
       : q{"q", &Layouts::q, &AttentionData::q, {p.batch, p.query_heads, p.queries, p.key_features}},
@@ -62,6 +66,7 @@ class Planner {
     } else {
       plan_empty_backward();
     }
+    zero(operands_.zero_grad_bias);
     plan_.workspace_bytes = workspace_.bytes();
     return std::move(plan_);
   }
@@ -101,8 +106,8 @@ class Planner {
 
   // With no score there is no gradient, but for the sinks', which any query gives them.
   void plan_empty_backward() {
-    for (const Operand* gradient :
-         {&operands_.grad_q, &operands_.grad_k, &operands_.grad_v, &operands_.grad_bias}) {
+    for (const Operand* gradient : {&operands_.grad_q, &operands_.grad_k, &operands_.grad_v,
+                                    &operands_.grad_bias, &operands_.grad_alibi_slopes}) {
       zero(*gradient);
     }
     if (!plan_.common) return zero(operands_.grad_sinks);

@@ -31,7 +31,7 @@ struct GpuAttentionPlan {
 
   std::optional<CommonGpuPlan> common;  // absent if the call has no query
   std::optional<Sm90AttentionPlan> sm90;
-  // All the kernels, or after Hopper's only those of the weights and the bias's gradient.
+  // All the kernels, or after Hopper's only those of plan_sm80_score_results.
   std::optional<Sm80AttentionPlan> sm80;
   std::string sm90_declined;
   int64_t workspace_bytes = 0;

@@ -38,6 +38,8 @@ struct AttentionOperands {
   T grad_v{};
   T grad_bias{};
   T grad_sinks{};
+  T grad_alibi_slopes{};  // query head; among packed sequences it may have a row for each query
+  T zero_grad_bias{};     // stands in for grad_bias if that is known to be all zeros
 };
 
 // Calls visit(name, a.q, b.q, ...), then the same for k, and so on.
@@ -65,6 +67,8 @@ void for_each_operand(Visit&& visit, Operands&... each) {
   visit("the gradient of v", each.grad_v...);
   visit("the gradient of bias", each.grad_bias...);
   visit("the gradient of sinks", each.grad_sinks...);
+  visit("the gradient of alibi_slopes", each.grad_alibi_slopes...);
+  visit("the gradient of bias (zeros)", each.zero_grad_bias...);
 }
 
 using AttentionData = AttentionOperands<void*>;

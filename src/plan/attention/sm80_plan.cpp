@@ -74,16 +74,18 @@ class Planner {
         problem_.keys > 0) {
       plan.weights = query_major(sm80_tiles::kWeights, 1);
     }
-    if (layouts_.grad_bias.present()) plan.bias_gradient = bias_gradient();
+    if (layouts_.grad_bias.present()) plan.bias_gradient = bias_gradient(layouts_.grad_bias);
+    if (layouts_.grad_alibi_slopes.present()) {
+      plan.slope_gradient = bias_gradient(layouts_.grad_alibi_slopes);
+    }
     return plan;
   }
 
-  Sm80BiasGradientLaunch bias_gradient() {
+  Sm80BiasGradientLaunch bias_gradient(const Layout& layout) {
     Sm80BiasGradientLaunch plan;
     // A panel wider than the rows would multiply zeros.
     plan.tiles = first_fit(sm80_tiles::kBiasGradient, round_up<int64_t>(features(), kPanelColumns));
     const Sm80Tiles& tiles = sm80_tiles::kBiasGradient.at(static_cast<size_t>(plan.tiles));
-    const Layout& layout = layouts_.grad_bias;
     const auto assign = [&](int ScoreTiles::*axis, int64_t count, int64_t stride) {
       ScoreTiles& side = stride == 0 ? plan.summed : plan.owned;
       side.*axis = static_cast<int>(count);
@@ -203,6 +205,14 @@ std::string describe_query_major(const char* name, const List& list,
                 : "";
 }
 
+std::string describe_bias_gradient(const char* name,
+                                   const std::optional<Sm80BiasGradientLaunch>& launch) {
+  if (!launch) return {};
+  return concatenate(name, launch->sums_offset ? " (partial sums): " : ": ",
+                     describe_tiles(sm80_tiles::kBiasGradient, launch->tiles, "queries", "keys",
+                                    launch->blocks()));
+}
+
 }  // namespace
 
 std::string sm80_objection(const GpuInfo& gpu) {
@@ -263,11 +273,8 @@ std::string describe(const Sm80AttentionPlan& plan) {
     text += describe_tiles(sm80_tiles::kKeyGradients, launch->tiles, "keys", "queries",
                            launch->blocks());
   }
-  if (const auto& launch = plan.bias_gradient) {
-    text += launch->sums_offset ? "dBias (partial sums): " : "dBias: ";
-    text += describe_tiles(sm80_tiles::kBiasGradient, launch->tiles, "queries", "keys",
-                           launch->blocks());
-  }
+  text += describe_bias_gradient("dBias", plan.bias_gradient);
+  text += describe_bias_gradient("dSlopes", plan.slope_gradient);
   return text;
 }
 

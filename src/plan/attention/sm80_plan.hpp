@@ -61,6 +61,7 @@ struct Sm80AttentionPlan {
   std::optional<Sm80Launch> key_gradients;
   bool sums_queries = false;  // the kernel of the keys' gradients adds up dQ too
   std::optional<Sm80BiasGradientLaunch> bias_gradient;
+  std::optional<Sm80BiasGradientLaunch> slope_gradient;
 };
 
 // Why these kernels cannot run on the card; empty if they can. They take any problem.
@@ -71,7 +72,8 @@ Sm80AttentionPlan plan_sm80_attention(const AttentionProblem& problem, const Gpu
                                       bool portable_only, CommonGpuPlan& common,
                                       WorkspaceLayout& workspace);
 
-// Only the returned weights and the bias's gradient, to run after another family's kernels.
+// Only the returned weights and the gradients of the bias and the slopes, to run after another
+// family's kernels.
 Sm80AttentionPlan plan_sm80_score_results(const AttentionProblem& problem, const GpuInfo& gpu,
                                           const CommonGpuPlan& common, WorkspaceLayout& workspace);
 

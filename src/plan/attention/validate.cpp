@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <utility>
 
 #include "core/failure.hpp"
 #include "plan/attention/options.hpp"
@@ -60,6 +61,7 @@ AttentionOperands<Use> uses_of(Pass pass, const Args& args, const Gradients& gra
   uses.grad_v = {&gradients.v, 3, Access::write};
   uses.grad_bias = {&gradients.bias, 3, Access::write};
   uses.grad_sinks = {&gradients.sinks, 1, Access::write};
+  uses.grad_alibi_slopes = {&gradients.alibi_slopes, 1, Access::write};
   return uses;
 }
 
@@ -156,6 +158,7 @@ void check_shapes(const Arguments& given, const Shape& batch, const AttentionPro
   require_gradient_of(given.grad_v, given.v);
   require_gradient_of(given.grad_bias, given.bias);
   require_gradient_of(given.grad_sinks, given.sinks);
+  require_gradient_of(given.grad_alibi_slopes, given.alibi_slopes);
 }
 
 void read_score_options(const Args& args, const Arguments& given, AttentionProblem& problem) {
@@ -178,6 +181,13 @@ void read_geometry(const Args& args, const Arguments& given, AttentionProblem& p
   problem.band = given.query_offsets.present()
                      ? placed.band
                      : without_idle_sides(placed, problem.queries, problem.keys);
+}
+
+// Adding one number to a whole row changes only its LSE and a sink's share. Without those the terms
+// of the bias's gradient cancel, and summing them would leave only their roundings.
+bool bias_gradient_vanishes(const AttentionOperands<Layout>& layouts) {
+  return layouts.grad_bias.present() && layouts.grad_bias.column == 0 && !layouts.sinks.present() &&
+         !layouts.grad_lse.present();
 }
 
 }  // namespace
@@ -225,6 +235,10 @@ void ValidatedAttention::validate(Pass pass) {
       },
       uses, given, problem_.layouts, data_);
   problem_.batch = merge_batch_axes(batch, {layouts.data(), count});
+  if (bias_gradient_vanishes(problem_.layouts)) {
+    std::swap(problem_.layouts.grad_bias, problem_.layouts.zero_grad_bias);
+    std::swap(data_.grad_bias, data_.zero_grad_bias);
+  }
 }
 
 }  // namespace attentile

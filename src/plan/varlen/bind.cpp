@@ -50,6 +50,14 @@ BoundFrame bind_frame(const ValidatedVarlen& call, const FramePlan& plan, std::b
   bound.dense.key_ranges = frame.key_ranges;
   bound.dense.query_offsets = frame.alibi.query_offsets;
   if (frame.alibi.slopes != nullptr) bound.dense.alibi_slopes = frame.alibi.slopes;
+  if (const int64_t heads = plan.dense.layouts.grad_alibi_slopes.row; heads != 0) {
+    const Layout& result = tokens.layouts.grad_alibi_slopes;
+    bound.dense.grad_alibi_slopes = workspace + plan.row_slope_gradients;
+    bound.slope_gradient = {
+        bound.dense.grad_alibi_slopes,
+        static_cast<int>(heads),
+        {call.data().grad_alibi_slopes, {result.batch[0], result.head, 0}, 0, result.type}};
+  }
   for (const MovedOperand& operand : plan.operands) {
     varlen::RowMoves& list = operand.is_result ? bound.results : bound.inputs;
     varlen::RowMove& move = list.moves[list.count++] = operand.move;

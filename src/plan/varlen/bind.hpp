@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/varlen/slope_gradient.hpp"
 #include "plan/varlen/plan.hpp"
 #include "plan/varlen/validate.hpp"
 
@@ -13,6 +14,7 @@ struct BoundFrame {
   varlen::RowMoves inputs;
   varlen::RowMoves results;
   AttentionData dense;
+  varlen::SlopeGradient slope_gradient{};
 };
 
 BoundFrame bind_frame(const ValidatedVarlen& call, const FramePlan& plan, std::byte* workspace);

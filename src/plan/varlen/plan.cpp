@@ -41,6 +41,7 @@ class FramePlanner {
     plan_.dense.keys = dense_rows(plan_.keys);
     describe_geometry();
     describe_alibi();
+    describe_slope_gradient();
     move_operands();
 
     plan_.sequences = workspace_.reserve({problem_.sequences, sizeof(varlen::Sequence)});
@@ -96,6 +97,16 @@ class FramePlanner {
     const int64_t heads = given_.query_heads;
     layouts.alibi_slopes = {.type = type, .alignment = kVectorBytes, .head = 1, .row = heads};
     plan_.row_slopes = workspace_.reserve({rows, heads, size_of(type)});
+  }
+
+  // If each sequence has its own, the dense problem gives every row's share of it.
+  void describe_slope_gradient() {
+    Layout& gradient = plan_.dense.layouts.grad_alibi_slopes;
+    if (gradient.batch[0] == 0) return;
+    const ElementType type = wide_type(given_.type());
+    const int64_t heads = gradient.head == 0 ? 1 : given_.query_heads;
+    gradient = {.type = type, .alignment = kVectorBytes, .head = heads > 1 ? 1 : 0, .row = heads};
+    plan_.row_slope_gradients = workspace_.reserve({plan_.dense.queries, heads, size_of(type)});
   }
 
   void move_operands() {

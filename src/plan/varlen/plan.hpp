@@ -39,6 +39,7 @@ struct FramePlan {
   int64_t key_ranges = 0;
   int64_t row_offsets = 0;  // for ALiBi
   int64_t row_slopes = 0;
+  int64_t row_slope_gradients = 0;
   int64_t bytes = 0;  // the dense plan's workspace follows
 };
 

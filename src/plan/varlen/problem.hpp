@@ -9,7 +9,7 @@ namespace attentile {
 
 struct VarlenProblem {
   // All the tokens as one batch item. Its band is each sequence's own, and the batch strides of its
-  // query offsets and slopes lead from one sequence to the next.
+  // query offsets, slopes and slopes' gradient lead from one sequence to the next.
   AttentionProblem tokens;
   int64_t sequences = 0;
   int64_t longest_queries = 0;

@@ -84,6 +84,7 @@ ValidatedAttention validate_dense(const Args& given, const Gradients* given_grad
   require_like("the gradient of q", gradients.q, given.q, given.q);
   require_like("the gradient of k", gradients.k, given.k, given.k);
   require_like("the gradient of v", gradients.v, given.v, given.v);
+  gradients.alibi_slopes = {};
   return {&args, &gradients};
 }
 
@@ -126,8 +127,10 @@ ValidatedVarlen::ValidatedVarlen(const Args* args, const attentile_sequences* se
                                  const Gradients* gradients)
     : args_(read_attention_args(args)),
       sequences_(read_sized_struct(sequences, kSequencesFormat)),
+      grad_alibi_slopes_(read_attention_gradients(gradients).alibi_slopes),
       dense_(validate_dense(args_, gradients)) {
   validate();
+  read_slope_gradient();
 }
 
 void ValidatedVarlen::validate() {
@@ -194,6 +197,18 @@ void ValidatedVarlen::read_positions() {
   const PlacedBand placed = place_attention_band(args_, 0);
   tokens.band = placed.band;
   tokens.query_offset = placed.query_offset;
+}
+
+void ValidatedVarlen::read_slope_gradient() {
+  const Argument gradient("the gradient of alibi_slopes", &grad_alibi_slopes_);
+  if (!gradient.present()) return;
+  check_view(gradient);
+  require_device_of(gradient, {"q", &args_.q});
+  require_gradient_of(gradient, {"alibi_slopes", &args_.alibi_slopes});
+  if (gradient.empty()) return;
+  memory_.add(gradient, Access::write);
+  problem_.tokens.layouts.grad_alibi_slopes = layout_of(gradient, {problem_.sequences}, 1);
+  data_.grad_alibi_slopes = gradient.view().data;
 }
 
 void ValidatedVarlen::check_offsets(

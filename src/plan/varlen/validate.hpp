@@ -36,9 +36,11 @@ class ValidatedVarlen {
   void validate();
   void read_sequences();
   void read_positions();
+  void read_slope_gradient();
 
   attentile_attention_args args_;
   attentile_sequences sequences_;
+  attentile_tensor grad_alibi_slopes_{};
   ValidatedAttention dense_;
   VarlenProblem problem_;
   AttentionData data_;

@@ -82,7 +82,7 @@ void AttentionCase::drop_out(double probability) {
 void AttentionCase::poison_results() const {
   for (const attentile_tensor& tensor :
        {args.out, args.lse, args.row_stats, args.weights, gradients.q, gradients.k, gradients.v,
-        gradients.bias, gradients.sinks}) {
+        gradients.bias, gradients.sinks, gradients.alibi_slopes}) {
     Arena::poison(tensor);
   }
 }
@@ -101,7 +101,7 @@ void AttentionCase::expect_results(const AttentionTruth& truth) const {
   expect_close("the gradient of q", gradients.q, truth.grad_q, 2 * tolerance);
   expect_close("the gradient of k", gradients.k, truth.grad_k, 2 * tolerance);
   expect_close("the gradient of v", gradients.v, truth.grad_v, 2 * tolerance);
-  // A float64 call may have these two in float32.
+  // A float64 call may have these in float32.
   const auto tolerance_for = [&](const attentile_tensor& gradient) {
     return 2 * std::max(tolerance, tolerance_of(gradient.dtype));
   };
@@ -109,6 +109,8 @@ void AttentionCase::expect_results(const AttentionTruth& truth) const {
                tolerance_for(gradients.bias));
   expect_close("the gradient of sinks", gradients.sinks, truth.grad_sinks,
                tolerance_for(gradients.sinks));
+  expect_close("the gradient of alibi_slopes", gradients.alibi_slopes, truth.grad_alibi_slopes,
+               tolerance_for(gradients.alibi_slopes));
   EXPECT_TRUE(arena.gaps_are_untouched());
 }
 

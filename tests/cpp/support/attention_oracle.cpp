@@ -56,7 +56,8 @@ class Oracle {
               .grad_k = Array(k_.shape),
               .grad_v = Array(v_.shape),
               .grad_bias = Array(bias_.shape),
-              .grad_sinks = Array(sinks_.shape)};
+              .grad_sinks = Array(sinks_.shape),
+              .grad_alibi_slopes = Array(slopes_.shape)};
     if (rows.size() == 1) rows.insert(rows.begin(), 1);  // the head axis
     for_each_index(rows, [&](const Sizes& row) {
       batch_.assign(row.begin(), row.end() - 2);
@@ -98,6 +99,8 @@ class Oracle {
     return query_ + keys_ - size_from_end(q_, 1);
   }
 
+  double distance_to(int64_t key) const { return std::abs(static_cast<double>(position() - key)); }
+
   bool sees(int64_t key) {
     if (args_.causal != 0 && key > position()) return false;
     if (args_.has_window_left != 0 && key < position() - args_.window_left) return false;
@@ -131,9 +134,7 @@ class Oracle {
       link.cap_slope = 1 - capped * capped;
     }
     if (given(bias_)) link.logit += bias_.at(column(link.key));
-    if (given(slopes_)) {
-      link.logit -= slopes_.at(head()) * std::abs(static_cast<double>(position() - link.key));
-    }
+    if (given(slopes_)) link.logit -= slopes_.at(head()) * distance_to(link.key);
     if (args_.dropout_p > 0) {
       const bool kept = args_.dropout_p < 1 && returned_weights_.at(column(link.key)) != 0;
       link.dropout_factor = kept ? 1 / (1 - args_.dropout_p) : 0;
@@ -181,6 +182,10 @@ class Oracle {
     for (const Link& link : links) {
       const double grad_logit = link.probability * (link.grad_probability + shared);
       if (given(bias_)) truth_.grad_bias.values[bias_.offset(column(link.key))] += grad_logit;
+      if (given(slopes_)) {
+        truth_.grad_alibi_slopes.values[slopes_.offset(head())] -=
+            grad_logit * distance_to(link.key);
+      }
       const double grad_product = grad_logit * link.cap_slope * scale_;
       add_scaled(q.in(truth_.grad_q), grad_product, link.k.in(k_));
       add_scaled(link.k.in(truth_.grad_k), grad_product, q.in(q_));

@@ -15,6 +15,7 @@ struct AttentionTruth {
   Array grad_v;
   Array grad_bias;
   Array grad_sinks;
+  Array grad_alibi_slopes;
 };
 
 // All tensors are in host memory. With dropout, args.weights must hold a forward call's result:

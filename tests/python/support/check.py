@@ -13,7 +13,7 @@ from support.oracle import formula
 from support.poison import poisoned_allocations
 from support.tensors import Source
 
-DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "alibi_slopes")
 _DROPOUT_SEED = 1234
 
 
@@ -151,8 +151,19 @@ def _input_sizes(arguments, expected, given):
         "dv": of["out"] * math.sqrt(value_features),
         "dbias": per_logit,
         "dsinks": per_logit,
+        "dalibi_slopes": per_logit * _usual_distance(arguments, expected["weights"]),
     }
     return {name: rows * size for name, size in per_row.items()}
+
+
+def _usual_distance(arguments, weights):
+    """From a query to a key, each counted as the square of its weight is."""
+    queries, keys = weights.shape[-2:]
+    offset = arguments.get("query_offset")
+    offset = torch.as_tensor(keys - queries if offset is None else offset, device=weights.device)
+    index = functools.partial(torch.arange, device=weights.device)
+    distances = offset[..., None, None, None] + index(queries)[:, None] - index(keys)
+    return norm(weights * distances) / (norm(weights) or 1)
 
 
 def with_gradients(function, inputs, grad_out):

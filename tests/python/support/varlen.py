@@ -57,16 +57,15 @@ def _given_gradients(q, *results):
 
 def evaluate(function, q, k, v, *offsets, wide=False, **options):
     """Both results and every gradient, by name."""
-    inputs = {"q": q, "k": k, "v": v, "sinks": options.pop("sinks", None)}
+    learned = {name: options[name] for name in ("sinks", "alibi_slopes") if name in options}
+    inputs = {"q": q, "k": k, "v": v, **learned}
     inputs = {
         name: (each.double() if wide else each).detach().requires_grad_()
         for name, each in inputs.items()
         if each is not None
     }
-    sinks = inputs.get("sinks")
-    out, lse = function(
-        *list(inputs.values())[:3], *offsets, sinks=sinks, return_lse=True, **options
-    )
+    options |= {name: inputs.get(name) for name in learned}
+    out, lse = function(*list(inputs.values())[:3], *offsets, return_lse=True, **options)
     given = _given_gradients(q, out, lse)
     if out.requires_grad:
         gradients = torch.autograd.grad(
@@ -97,7 +96,7 @@ def check_packed(*arguments, function=attentile.attention_varlen, **options):
             name,
             result,
             expected[name],
-            arguments[0].dtype,
+            max(arguments[0].dtype, result.dtype, key=lambda each: torch.finfo(each).eps),
             gradient=name.startswith("d"),
             conditioning=sink_conditioning if name == "dsinks" else None,
         )

@@ -100,6 +100,22 @@ class ScoreTile {
         scores, [](int, int, int, float) {}, [&] { read_bias(scores); });
   }
 
+  // Calls visit(value, distance), with the query's position minus the key's. Distances are measured
+  // from the corner of a cell, so that long ones round the same way whatever the kernel's tiles.
+  template <typename Visit>
+  ATTENTILE_DEVICE void for_each_distance(Scores& values, Visit visit) const {
+    static_assert(Scan::kCell % kKeys == 0);
+    const int query = first_query_ % Scan::kCell;
+    const int key = first_key_ % Scan::kCell;
+    const auto corner = static_cast<float>(alibi_offset(inputs_.geometry, item_, first_query_) +
+                                           (first_query_ - query) - (first_key_ - key));
+    const auto own = static_cast<float>(query + query_offset(0, 0, 0) - key - key_offset(0, 0, 0));
+    values.for_each([&](float& value, int slab, int r, int column) {
+      const int down = slab * kSlabRows + r * 8 - column;
+      visit(value, corner + (own + (kTransposed ? -down : down)));
+    });
+  }
+
   // From the statistics that the forward pass saved; before dropout.
   ATTENTILE_DEVICE void logits_to_weights(Scores& scores) const {
     subtract_references(scores);
@@ -245,20 +261,10 @@ class ScoreTile {
     });
   }
 
-  // Distances are measured from the corner of a cell, so that long ones round the same way whatever
-  // the kernel's tiles.
   ATTENTILE_DEVICE void apply_alibi(Scores& scores) const {
-    static_assert(Scan::kCell % kKeys == 0);
-    const int query = first_query_ % Scan::kCell;
-    const int key = first_key_ % Scan::kCell;
-    const auto corner = static_cast<float>(alibi_offset(inputs_.geometry, item_, first_query_) +
-                                           (first_query_ - query) - (first_key_ - key));
-    const auto own = static_cast<float>(query + query_offset(0, 0, 0) - key - key_offset(0, 0, 0));
     const float slope = alibi_slope(modifiers_, item_, head_, first_query_);
-    scores.for_each([&](float& logit, int slab, int r, int column) {
-      const int down = slab * kSlabRows + r * 8 - column;
-      logit = add_alibi(logit, slope, corner + (own + (kTransposed ? -down : down)));
-    });
+    for_each_distance(
+        scores, [&](float& logit, float distance) { logit = add_alibi(logit, slope, distance); });
   }
 
   ATTENTILE_DEVICE void subtract_references(Scores& scores) const {

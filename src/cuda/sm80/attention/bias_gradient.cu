@@ -1,5 +1,6 @@
 // The bias's gradient: that of the logits, summed over the axes where the bias broadcasts. A block
 // owns one tile of it and visits that tile's terms in a fixed order, so no atomic sum is needed.
+// The gradient of ALiBi's slopes is the same sum, with each term times minus its distance.
 #include "cuda/attention/lockstep/live_steps.cuh"
 #include "cuda/attention/lockstep/score_tile.cuh"
 #include "cuda/sm80/attention/launches.hpp"
@@ -24,7 +25,7 @@ struct BiasGradientParameters {
   ScoreTiles owned;
   ScoreTiles summed;
   int parts;
-  Numbers grad_bias;
+  Numbers gradient;
   PartialSums sums;
 };
 
@@ -48,8 +49,8 @@ struct KeptWeights<float, Grid> : MatrixOf<Grid> {
   ATTENTILE_DEVICE explicit KeptWeights(MatrixOf<Grid>& weights) : MatrixOf<Grid>(weights) {}
 };
 
-template <typename Element, typename Shape>
-class BiasGradient {
+template <typename Element, typename Shape, bool kOfSlopes>
+class LogitGradientSum {
   static constexpr int kQueries = Shape::kKept;
   static constexpr int kKeys = Shape::kPassing;
   using Grid = typename Shape::Grid;
@@ -74,7 +75,7 @@ class BiasGradient {
     TermFacts terms[2];
   };
 
-  ATTENTILE_DEVICE BiasGradient(Shared& shared, const Parameters& parameters)
+  ATTENTILE_DEVICE LogitGradientSum(Shared& shared, const Parameters& parameters)
       : shared_(shared),
         parameters_(parameters),
         inputs_(parameters.inputs),
@@ -92,7 +93,7 @@ class BiasGradient {
     TilePlace place = next_place();
     if (place.flags != 0) {
       start_term(place, 0);
-      keep_bias();
+      if constexpr (!kOfSlopes) keep_bias();
     }
     sum_.clear();
     for (int parity = 0; place.flags != 0; parity ^= 1) {
@@ -103,7 +104,7 @@ class BiasGradient {
     if (parameters_.sums.data != nullptr) {
       store_partial_sum();
     } else {
-      own_tile().part_of(parameters_.grad_bias).write(sum_);
+      own_tile().part_of(parameters_.gradient).write(sum_);
     }
   }
 
@@ -193,8 +194,12 @@ class BiasGradient {
     shared_.panels.multiply(scores, true, stage_, queries(at), keys(at),
                             [&] { shared_.panels.start(stage_, grad_out(at), values(at)); });
     restore_magnitudes<Element, Grid>(scores, term.query_magnitudes, term.key_magnitudes);
-    tile.make_logits(
-        scores, [](int, int, int, float) {}, [&] { add_kept_bias(scores); });
+    if constexpr (kOfSlopes) {
+      tile.make_logits(scores);
+    } else {
+      tile.make_logits(
+          scores, [](int, int, int, float) {}, [&] { add_kept_bias(scores); });
+    }
     tile.logits_to_weights(scores);
     KeptWeights<Element, Grid> weights(scores);
 
@@ -204,6 +209,10 @@ class BiasGradient {
     });
     restore_magnitudes<Element, Grid>(gradients, term.grad_out_magnitudes, term.value_magnitudes);
     tile.centre_gradients(gradients);
+    if constexpr (kOfSlopes) {
+      tile.for_each_distance(gradients,
+                             [](float& gradient, float distance) { gradient *= -fabsf(distance); });
+    }
     sum_.for_each([&](float& sum, int slab, int r, int column) {
       const float weight = weights.at(slab, r, column);
       if (weight != 0) sum = fmaf(weight, gradients.at(slab, r, column), sum);
@@ -229,13 +238,18 @@ class BiasGradient {
   Scores sum_;
 };
 
+template <typename Element, typename Shape>
+using BiasGradient = LogitGradientSum<Element, Shape, false>;
+template <typename Element, typename Shape>
+using SlopeGradient = LogitGradientSum<Element, Shape, true>;
+
 struct TotalParameters {
   PartialSums sums;
   ScoreTiles owned;
   int parts;
   int queries;
   int keys;
-  Numbers grad_bias;
+  Numbers gradient;
 };
 
 constexpr int kTotalThreads = 128;
@@ -246,7 +260,7 @@ __global__ void __launch_bounds__(kTotalThreads)
     attention_bias_gradient_total(const __grid_constant__ TotalParameters parameters) {
   __shared__ double warp_totals[kTotalThreads / kWarpThreads];
   const PartialSums& sums = parameters.sums;
-  const Numbers& gradient = parameters.grad_bias;
+  const Numbers& gradient = parameters.gradient;
   const ScoreTiles own = parameters.owned.at(blockIdx.x);
   const int first_query = own.queries * sums.rows;
   const int column = threadIdx.x;
@@ -284,13 +298,13 @@ struct SliceRole {
   bool first = true;
   bool last = true;
 
-  explicit SliceRole(const Slice& slice) {
+  SliceRole(const Slice& slice, const Layout& gradient) {
     int64_t rest = slice.index;
     for (int axis = slice.outer.axes - 1; axis >= 0; --axis) {
       const int64_t size = slice.outer.sizes[axis];
       const int64_t place = rest % size;
       rest /= size;
-      if (slice.problem.layouts.grad_bias.batch[axis] != 0) {
+      if (gradient.batch[axis] != 0) {
         part = part * size + place;
       } else {
         first &= place == 0;
@@ -300,31 +314,41 @@ struct SliceRole {
   }
 };
 
-}  // namespace
-
-void launch_bias_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
+template <template <typename, typename> class Block>
+void launch_sum(const Slice& slice, const Sm80AttentionPlan& plan,
+                const Sm80BiasGradientLaunch& launch, void* data, const Layout& layout) {
   const AttentionProblem& problem = slice.problem;
-  const Sm80BiasGradientLaunch& launch = *plan.bias_gradient;
   const Sm80Tiles& tiles = sm80_tiles::kBiasGradient[launch.tiles];
   const auto queries = static_cast<int>(problem.queries);
   const auto keys = static_cast<int>(problem.keys);
-  const SliceRole role(slice);
+  const SliceRole role(slice, layout);
   PartialSums sums{nullptr, smaller(tiles.kept, queries), smaller(tiles.passing, keys),
                    !role.first};
   if (launch.sums_offset) {
     sums.data = slice.scratch<float>(*launch.sums_offset) +
                 role.part * launch.blocks() * sums.rows * sums.columns;
   }
-  const Numbers gradient = slice.numbers(slice.data.grad_bias, problem.layouts.grad_bias);
+  const Numbers gradient = slice.numbers(data, layout);
   const BiasGradientParameters parameters{{slice, plan}, launch.owned, launch.summed,
                                           launch.parts,  gradient,     sums};
-  launch_listed<BiasGradient, sm80_tiles::kBiasGradient>(slice, launch.tiles, launch.blocks(),
-                                                         parameters);
+  launch_listed<Block, sm80_tiles::kBiasGradient>(slice, launch.tiles, launch.blocks(), parameters);
   if (launch.sums_offset && role.last) {
     launch_kernel<attention_bias_gradient_total>(
         launch.owned.count(), kTotalThreads, slice.stream,
         TotalParameters{sums, launch.owned, launch.parts, queries, keys, gradient});
   }
+}
+
+}  // namespace
+
+void launch_bias_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
+  launch_sum<BiasGradient>(slice, plan, *plan.bias_gradient, slice.data.grad_bias,
+                           slice.problem.layouts.grad_bias);
+}
+
+void launch_slope_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
+  launch_sum<SlopeGradient>(slice, plan, *plan.slope_gradient, slice.data.grad_alibi_slopes,
+                            slice.problem.layouts.grad_alibi_slopes);
 }
 
 }  // namespace attentile::cuda::sm80

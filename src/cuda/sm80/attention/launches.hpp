@@ -8,5 +8,6 @@ namespace attentile::cuda::sm80 {
 
 void launch_weights(const Slice& slice, const Sm80AttentionPlan& plan);
 void launch_bias_gradient(const Slice& slice, const Sm80AttentionPlan& plan);
+void launch_slope_gradient(const Slice& slice, const Sm80AttentionPlan& plan);
 
 }  // namespace attentile::cuda::sm80

@@ -28,6 +28,7 @@ void run(const Slice& slice, const Sm80AttentionPlan& plan) {
   if (plan.weights && forward) launch_weights(slice, plan);
   if (plan.sums_queries) lockstep::launch_query_sum_conversion(slice);
   if (plan.bias_gradient) launch_bias_gradient(slice, plan);
+  if (plan.slope_gradient) launch_slope_gradient(slice, plan);
 }
 
 }  // namespace attentile::cuda::sm80
