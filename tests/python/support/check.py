@@ -13,7 +13,7 @@ from support.oracle import formula
 from support.poison import poisoned_allocations
 from support.tensors import Source
 
-DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "alibi_slopes")
 _DROPOUT_SEED = 1234
 
 
@@ -151,6 +151,7 @@ def _input_sizes(arguments, expected, given):
         "dv": of["out"] * math.sqrt(value_features),
         "dbias": per_logit,
         "dsinks": per_logit,
+        "dalibi_slopes": per_logit * _usual_distance(arguments, expected["weights"]),
     }
     return {name: rows * size for name, size in per_row.items()}
 
@@ -174,6 +175,16 @@ def results_and_gradients(function, arguments, given, wide=False):
     )
     named = {f"d{name}": each for name, each in zip(leaves, gradients, strict=True)}
     return {name: each.detach() for name, each in results.items()} | named
+
+
+def _usual_distance(arguments, weights):
+    """From a query to a key, each counted as the square of its weight is."""
+    queries, keys = weights.shape[-2:]
+    offset = arguments.get("query_offset")
+    offset = torch.as_tensor(keys - queries if offset is None else offset, device=weights.device)
+    index = functools.partial(torch.arange, device=weights.device)
+    distances = offset[..., None, None, None] + index(queries)[:, None] - index(keys)
+    return norm(weights * distances) / (norm(weights) or 1)
 
 
 def with_gradients(function, inputs, grad_out):
