@@ -49,7 +49,8 @@ void launch_exact_route(const Slice& whole) {
                          whole.problem.packed_sequences > 0 ? whole.frame->outcome : nullptr,
                          whole.alarm(),
                          whole.scratch<QueryRecord>(plan.records_offset),
-                         whole.scratch<Range<int>>(plan.group_keys_offset)};
+                         whole.scratch<Range<int>>(plan.group_keys_offset),
+                         whole.scratch<double>(plan.slope_shares_offset)};
   (plan.hopper ? exact::launch_sm90 : exact::launch_sm80)(call, plan.exact_blocks, whole.stream);
 }
 

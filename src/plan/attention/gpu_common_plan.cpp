@@ -67,6 +67,10 @@ void plan_exact_route(const AttentionProblem& problem, const GpuInfo& gpu, Commo
       workspace.reserve({items, problem.query_heads, problem.queries, sizeof(QueryRecord)});
   plan.group_keys_offset =
       workspace.reserve({items, problem.query_heads, groups, sizeof(Range<int>)});
+  if (problem.layouts.grad_alibi_slopes.present()) {
+    plan.slope_shares_offset =
+        workspace.reserve({items, problem.query_heads, problem.queries, sizeof(double)});
+  }
 }
 
 }  // namespace

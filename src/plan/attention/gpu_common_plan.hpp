@@ -44,8 +44,9 @@ struct CommonGpuPlan {
   int exact_blocks = 0;
   bool hopper = false;
   int64_t alarm_offset = 0;
-  int64_t records_offset = 0;  // this and the next only in the backward pass
+  int64_t records_offset = 0;  // this and the next two only in the backward pass
   int64_t group_keys_offset = 0;
+  int64_t slope_shares_offset = 0;
 
   // The rest is for the backward pass. Kernels write dK and dV once for each of this many groups of
   // neighbouring query heads; it is a multiple of both the key and the value heads.

@@ -22,6 +22,7 @@ struct Call {
   // Backward only: one for each query of each head, and the keys that each group of those sees.
   QueryRecord* records;
   Range<int>* group_keys;
+  double* slope_shares;  // for each query, if the slopes have a gradient
 };
 
 inline constexpr int kThreads = 128;

@@ -61,6 +61,9 @@ struct DenseQuery {
   }
   ATTENTILE_DEVICE FeatureRow lse() const { return ATTENTILE_QUERY_ROW(lse, 1); }
   ATTENTILE_DEVICE FeatureRow grad_lse() const { return ATTENTILE_QUERY_ROW(grad_lse, 1); }
+  ATTENTILE_DEVICE FeatureRow grad_slope() const {
+    return ATTENTILE_QUERY_ROW(grad_alibi_slopes, 1);
+  }
   ATTENTILE_DEVICE FeatureRow row_stats() const { return ATTENTILE_QUERY_ROW(row_stats, 2); }
   ATTENTILE_DEVICE FeatureRow weights() const {
     return ATTENTILE_QUERY_ROW(weights, call.problem.keys);

@@ -42,35 +42,6 @@ class SharedItems {
   const Layout& gradient_;
 };
 
-ATTENTILE_DEVICE bool sees(const DenseQuery& query, const QueryRecord& record, int key) {
-  return record.keys.covers(key, 1) && shows(query, key);
-}
-
-// What one visible key of one query adds to the gradients.
-class ScoreTerms {
- public:
-  ATTENTILE_DEVICE ScoreTerms(const DenseQuery& query, const QueryRecord& record, int key)
-      : query_(query), record_(record), key_(key), logit_(logit_of(query, key)) {}
-
-  ATTENTILE_DEVICE double dropped_weight() const { return weight() * query_.dropout_gain(key_); }
-  ATTENTILE_DEVICE double logit_gradient() const {
-    return weight() * (weight_gradient(query_, key_) - record_.delta);
-  }
-  ATTENTILE_DEVICE double product_gradient() const {
-    return logit_gradient() * logit_.derivative * query_.modifiers().scale;
-  }
-
- private:
-  ATTENTILE_DEVICE double weight() const {
-    return double{weight_of(logit_.logit, record_.reference)} * record_.normaliser;
-  }
-
-  const DenseQuery& query_;
-  const QueryRecord& record_;
-  int key_;
-  Capped logit_;
-};
-
 ATTENTILE_DEVICE void redo_query_gradients(const Call& call) {
   const AttentionProblem& problem = call.problem;
   const SharedItems items(call, problem.layouts.grad_q);
@@ -94,13 +65,8 @@ ATTENTILE_DEVICE void redo_query_gradients(const Call& call) {
       items.matrices(), problem.query_heads, problem.queries,
       [&](int64_t matrix, int head, int first) {
         const DenseQuery own{call, items.item(matrix, 0), head, first + lane_index()};
-        bool bad = own.exists();
-        if (bad) {
-          const QueryRecord record = record_of(own);
-          const bool truly_nan = isnan(record.delta) && (sees(own, record, record.keys.begin) ||
-                                                         sees(own, record, record.keys.end - 1));
-          bad = !truly_nan && !is_finite(own.grad_q());
-        }
+        const bool bad =
+            own.exists() && !is_truly_nan(own, record_of(own)) && !is_finite(own.grad_q());
         for_each_lane_with(bad, [&](int lane) { redo(matrix, head, first + lane); });
       });
 }
@@ -259,6 +225,12 @@ ATTENTILE_DEVICE void redo_gradients(const Call& call) {
                     if (!sees(query, record, key)) return 0.0;
                     return isnan(record.delta) ? record.delta
                                                : ScoreTerms(query, record, key).logit_gradient();
+                  });
+  }
+  if (layouts.grad_alibi_slopes.present()) {
+    redo_elements(call, call.data.grad_alibi_slopes, layouts.grad_alibi_slopes, 1,
+                  [](const DenseQuery& query, const QueryRecord&, int) {
+                    return query.call.slope_shares[number_of(query)];
                   });
   }
   if (layouts.grad_sinks.present()) {

@@ -12,8 +12,12 @@ ATTENTILE_DEVICE int64_t head_number(const DenseQuery& query) {
   return query.item * query.call.problem.query_heads + query.head;
 }
 
+ATTENTILE_DEVICE int64_t number_of(const DenseQuery& query) {
+  return head_number(query) * query.call.problem.queries + query.index;
+}
+
 ATTENTILE_DEVICE QueryRecord& record_of(const DenseQuery& query) {
-  return query.call.records[head_number(query) * query.call.problem.queries + query.index];
+  return query.call.records[number_of(query)];
 }
 
 // The keys that any query of this one's group sees.
@@ -63,20 +67,84 @@ ATTENTILE_DEVICE bool needs_exact_record(const DenseQuery& query, const QueryRec
   return query.grad_weights().present() || !query.grad_q().present() || !is_finite(query.grad_q());
 }
 
+ATTENTILE_DEVICE bool sees(const DenseQuery& query, const QueryRecord& record, int key) {
+  return record.keys.covers(key, 1) && shows(query, key);
+}
+
+// A quick look, which says that the gradient of some logit of the row is rightly NaN.
+ATTENTILE_DEVICE bool is_truly_nan(const DenseQuery& query, const QueryRecord& record) {
+  return isnan(record.delta) &&
+         (sees(query, record, record.keys.begin) || sees(query, record, record.keys.end - 1));
+}
+
+// What one visible key of one query adds to the gradients.
+class ScoreTerms {
+ public:
+  ATTENTILE_DEVICE ScoreTerms(const DenseQuery& query, const QueryRecord& record, int key)
+      : query_(query), record_(record), key_(key), logit_(logit_of(query, key)) {}
+
+  ATTENTILE_DEVICE double dropped_weight() const { return weight() * query_.dropout_gain(key_); }
+  ATTENTILE_DEVICE double logit_gradient() const {
+    return weight() * (weight_gradient(query_, key_) - record_.delta);
+  }
+  ATTENTILE_DEVICE double product_gradient() const {
+    return logit_gradient() * logit_.derivative * query_.modifiers().scale;
+  }
+
+ private:
+  ATTENTILE_DEVICE double weight() const {
+    return double{weight_of(logit_.logit, record_.reference)} * record_.normaliser;
+  }
+
+  const DenseQuery& query_;
+  const QueryRecord& record_;
+  int key_;
+  Capped logit_;
+};
+
+// A slope has far too many terms for one lane, so each query's are added up here.
+ATTENTILE_DEVICE void write_slope_share(const DenseQuery& query) {
+  const QueryRecord record = record_of(query);
+  double share = 0;
+  if (!record.keys.empty()) {
+    for_visible_keys(query, [&](int key, bool visible) {
+      const auto distance = static_cast<double>(query.position() - key);
+      if (visible) share -= fabs(distance) * ScoreTerms(query, record, key).logit_gradient();
+      return __any_sync(kWholeWarp, isnan(share)) != 0;
+    });
+  }
+  share = warp_total(share);
+  if (lane_index() == 0) query.call.slope_shares[number_of(query)] = share;
+}
+
+ATTENTILE_DEVICE void write_group(const Call& call, int64_t item, int head, int first) {
+  const DenseQuery own{call, item, head, first + lane_index()};
+  QueryRecord record = saved_record(own);
+  for_each_lane_with(needs_exact_record(own, record), [&](int lane) {
+    const QueryRecord exact = exact_record({call, item, head, first + lane});
+    if (lane == lane_index()) record = exact;
+  });
+  if (own.exists()) record_of(own) = record;
+  const Range<int> keys = warp_hull(record.keys);
+  if (lane_index() == 0) group_keys_of(own) = keys;
+
+  if (!own.grad_slope().present()) return;
+  bool wants_share = own.exists() && !isfinite(own.grad_slope()[0]);
+  if (wants_share && is_truly_nan(own, record)) {
+    call.slope_shares[number_of(own)] = NAN;
+    wants_share = false;
+  }
+  __syncwarp();
+  for_each_lane_with(wants_share, [&](int lane) {
+    write_slope_share({call, item, head, first + lane});
+  });
+}
+
 ATTENTILE_DEVICE void write_records(const Call& call) {
   const AttentionProblem& problem = call.problem;
-  for_each_run_of_rows(problem.batch.count(), problem.query_heads, problem.queries,
-                       [&](int64_t item, int head, int first) {
-                         const DenseQuery own{call, item, head, first + lane_index()};
-                         QueryRecord record = saved_record(own);
-                         for_each_lane_with(needs_exact_record(own, record), [&](int lane) {
-                           const QueryRecord exact = exact_record({call, item, head, first + lane});
-                           if (lane == lane_index()) record = exact;
-                         });
-                         if (own.exists()) record_of(own) = record;
-                         const Range<int> keys = warp_hull(record.keys);
-                         if (lane_index() == 0) group_keys_of(own) = keys;
-                       });
+  for_each_run_of_rows(
+      problem.batch.count(), problem.query_heads, problem.queries,
+      [&](int64_t item, int head, int first) { write_group(call, item, head, first); });
 }
 
 }  // namespace attentile::cuda::exact
