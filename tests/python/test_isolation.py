@@ -79,7 +79,7 @@ def check_isolation(family, draw, inputs, operand, token, garbage=math.nan, **op
             exempt[name] = scores.sum_to_size(result.shape) > 0
         elif name not in exempt:  # one number for each head
             exempt[name] = torch.zeros_like(result, dtype=torch.bool)
-            exempt[name][..., : q.shape[-3] // k.shape[-3]] = True
+            exempt[name][..., : q.shape[-3] // k.shape[-3]] = touched.any()
         kept = ~exempt[name]
         assert_accurate(name, result[kept], expected[name][kept], q.dtype, gradient=name[0] == "d")
     if math.isnan(garbage):

@@ -71,7 +71,7 @@ ATTENTILE_DEVICE float sink_of(const ScoreModifiers& modifiers, int item, int he
 // A row with one key and no sink has a weight of exactly 1, so its logit's gradient is only the
 // LSE's. The two terms that cancel would leave more rounding than float32 allows, and are left out.
 ATTENTILE_DEVICE bool has_fixed_weight(const ScoreModifiers& modifiers, Range<int> keys) {
-  return keys.size() == 1 && !modifiers.sinks.present() && !modifiers.partial_rows;
+  return keys.size() == 1 && modifiers.weights_sum_to_one;
 }
 
 // A finished row, with its sink counted.

@@ -68,7 +68,7 @@ ScoreModifiers Slice::modifiers() const {
           .dropout_gain = static_cast<float>(dropout_gain(problem.dropout_p)),
           .first_item = numbering.batch_offset(outer, index),
           .item_step = numbering.batch[plan.batch_axis],
-          .partial_rows = problem.partial_rows};
+          .weights_sum_to_one = !problem.layouts.sinks.present() && !problem.partial_rows};
 }
 
 }  // namespace attentile::cuda

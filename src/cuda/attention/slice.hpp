@@ -33,7 +33,7 @@ struct ScoreModifiers {
   int64_t first_item;
   int64_t item_step;
 
-  bool partial_rows;  // as in the problem
+  bool weights_sum_to_one;  // over the call's keys: there is no sink, and rows are whole
 };
 
 struct Slice {

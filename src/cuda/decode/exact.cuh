@@ -98,7 +98,7 @@ ATTENTILE_DEVICE void redo_pieces(const Parameters& call, const Task& task, bool
     const ExactQuery query(call, task, chosen);
     exact::ColumnSums sums(column, served ? call.v.features : 0);
     const exact::Softmax softmax = exact::attend(query, sums, __any_sync(kWholeWarp, statistics));
-    sums.write(query.out());
+    sums.repair(query.out());
     if (statistics) task.write_statistics(call, row, softmax.reference, softmax.log_sum());
     bad &= !served;
   }

@@ -233,7 +233,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 // that the loads of many parts are in flight at once. The bound on its registers lets it share a
 // multiprocessor with the first kernel.
 template <typename Element>
-__global__ void __launch_bounds__(kThreads, 5)
+__global__ void __launch_bounds__(kThreads, 4)
     join_shares(const __grid_constant__ Parameters call) {
   constexpr int kBatch = 2;
   // What follows in the stream relies on this kernel's ending after the first.

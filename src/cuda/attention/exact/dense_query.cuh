@@ -6,6 +6,8 @@
 
 namespace attentile::cuda::exact {
 
+inline constexpr int kWarps = kThreads / kWarpThreads;
+
 // `item` numbers the whole batch.
 ATTENTILE_DEVICE FeatureRow row_of(const Call& call, void* data, const Layout& layout, int64_t item,
                                    int head, int row, int64_t size) {
@@ -18,23 +20,42 @@ ATTENTILE_DEVICE FeatureRow row_of(const Call& call, void* data, const Layout& l
 // Shares `count` tasks out among the grid's warps.
 template <typename Run>
 ATTENTILE_DEVICE void for_each_task(int64_t count, Run run) {
-  constexpr int kWarps = kThreads / kWarpThreads;
 #pragma unroll 1
-  for (int64_t task = int64_t{threadIdx.x / kWarpThreads} * gridDim.x + blockIdx.x; task < count;
+  for (int64_t task = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpThreads; task < count;
        task += int64_t{gridDim.x} * kWarps) {
     run(task);
   }
 }
 
-// A task for each run of 32 rows of each head. Calls run(item, head, first_row).
-template <typename Run>
-ATTENTILE_DEVICE void for_each_run_of_rows(int64_t items, int64_t heads, int64_t rows, Run run) {
-  const int64_t runs = ceil_div<int64_t>(rows, kWarpThreads);
+// Neighbouring rows of one head, a lane to each.
+struct RowRun {
+  int64_t item;
+  int head;
+  Range<int> rows;
+
+  ATTENTILE_DEVICE int own_row() const { return rows.begin + lane_index(); }
+  ATTENTILE_DEVICE bool has_own_row() const { return own_row() < rows.end; }
+};
+
+template <typename Visit>
+ATTENTILE_DEVICE void for_each_run(int64_t items, int64_t heads, int64_t rows, int length,
+                                   Visit visit) {
+  const int64_t runs = ceil_div<int64_t>(rows, length);
   for_each_task(items * heads * runs, [&](int64_t task) {
     const int64_t matrix = task / runs;
-    run(matrix / heads, static_cast<int>(matrix % heads),
-        static_cast<int>(task % runs * kWarpThreads));
+    const auto first = static_cast<int>(task % runs * length);
+    visit(RowRun{matrix / heads,
+                 static_cast<int>(matrix % heads),
+                 {first, smaller(first + length, static_cast<int>(rows))}});
   });
+}
+
+// A warp redoes its rows one after another, so runs are short where that keeps more warps busy.
+template <typename Visit>
+ATTENTILE_DEVICE void for_each_run(int64_t items, int64_t heads, int64_t rows, Visit visit) {
+  const int64_t share = items * heads * rows / (2 * kWarps * gridDim.x);
+  for_each_run(items, heads, rows, static_cast<int>(clamped<int64_t>(share, 1, kWarpThreads)),
+               visit);
 }
 
 #define ATTENTILE_QUERY_ROW(name, size) \

@@ -51,7 +51,7 @@ inline __device__ __attribute__((noinline)) double dot(FeatureRow a, FeatureRow 
   if (a.in_vectors() && b.in_vectors()) {
     a.with_type([&]<typename Element>() {
       using Elements = Vector<Element>;
-#pragma unroll 2
+#pragma unroll 4
       for (; done + Elements::kWidth <= a.size; done += Elements::kWidth) {
         const Elements x = static_cast<const Elements*>(a.data)[done / Elements::kWidth];
         const Elements y = static_cast<const Elements*>(b.data)[done / Elements::kWidth];
@@ -80,17 +80,26 @@ class ColumnSums {
 
   // Every lane brings one row, which may be absent, and its factor.
   ATTENTILE_DEVICE void add(const FeatureRow& row, double factor) {
+    constexpr int kBatch = 8;  // rows whose loads are in flight together
     const auto own = reinterpret_cast<uintptr_t>(row.data);
     row.with_type([&]<typename Element>() {
-#pragma unroll 2
-      for (int lane = 0; lane < kWarpThreads; ++lane) {
-        const auto* const terms =
-            reinterpret_cast<const Element*>(__shfl_sync(kWholeWarp, own, lane));
-        const double weight = __shfl_sync(kWholeWarp, factor, lane);
+#pragma unroll 1
+      for (int first = 0; first < kWarpThreads; first += kBatch) {
+        Element terms[kBatch][kWidth];
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          if (terms != nullptr && i < count_)
-            sums_[i] += weight * static_cast<float>(terms[(first_ + i) * row.step]);
+        for (int j = 0; j < kBatch; ++j) {
+          const auto* const source =
+              reinterpret_cast<const Element*>(__shfl_sync(kWholeWarp, own, first + j));
+          const int count = source == nullptr ? 0 : count_;
+#pragma unroll
+          for (int i = 0; i < kWidth; ++i)
+            terms[j][i] = i < count ? source[(first_ + i) * row.step] : Element{};
+        }
+#pragma unroll
+        for (int j = 0; j < kBatch; ++j) {
+          const double weight = __shfl_sync(kWholeWarp, factor, first + j);
+#pragma unroll
+          for (int i = 0; i < kWidth; ++i) sums_[i] += weight * static_cast<float>(terms[j][i]);
         }
       }
     });
@@ -113,6 +122,15 @@ class ColumnSums {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       if (i < count_) target.write(first_ + i, static_cast<float>(sums_[i]));
+    }
+  }
+
+  // Leaves the target's finite elements as they are.
+  ATTENTILE_DEVICE void repair(const FeatureRow& target) const {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      if (i < count_ && !isfinite(target[first_ + i]))
+        target.write(first_ + i, static_cast<float>(sums_[i]));
     }
   }
 

@@ -45,15 +45,15 @@ ATTENTILE_DEVICE void redo_output(const DenseQuery& query) {
 
 ATTENTILE_DEVICE void redo_outputs(const Call& call) {
   const AttentionProblem& problem = call.problem;
-  for_each_run_of_rows(
-      problem.batch.count(), problem.query_heads, problem.queries,
-      [&](int64_t item, int head, int first) {
-        const DenseQuery own{call, item, head, first + lane_index()};
-        // With no values, only the statistics and the weights can show a fault.
-        const bool bad = own.in_a_sequence() && !is_plainly_nan(own) &&
-                         (problem.value_features == 0 || !is_finite(own.out()));
-        for_each_lane_with(bad, [&](int lane) { redo_output({call, item, head, first + lane}); });
-      });
+  for_each_run(problem.batch.count(), problem.query_heads, problem.queries, [&](const RowRun& run) {
+    const DenseQuery own{call, run.item, run.head, run.own_row()};
+    // With no values, only the statistics and the weights can show a fault.
+    const bool bad = run.has_own_row() && own.in_a_sequence() && !is_plainly_nan(own) &&
+                     (problem.value_features == 0 || !is_finite(own.out()));
+    for_each_lane_with(bad, [&](int lane) {
+      redo_output({call, run.item, run.head, run.rows.begin + lane});
+    });
+  });
 }
 
 }  // namespace attentile::cuda::exact

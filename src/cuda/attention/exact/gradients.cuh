@@ -61,17 +61,15 @@ ATTENTILE_DEVICE void redo_query_gradients(const Call& call) {
       }
     });
   };
-  for_each_run_of_rows(
-      items.matrices(), problem.query_heads, problem.queries,
-      [&](int64_t matrix, int head, int first) {
-        const DenseQuery own{call, items.item(matrix, 0), head, first + lane_index()};
-        const bool bad =
-            own.exists() && !is_truly_nan(own, record_of(own)) && !is_finite(own.grad_q());
-        for_each_lane_with(bad, [&](int lane) { redo(matrix, head, first + lane); });
-      });
+  for_each_run(items.matrices(), problem.query_heads, problem.queries, [&](const RowRun& run) {
+    const DenseQuery own{call, items.item(run.item, 0), run.head, run.own_row()};
+    const bool bad =
+        run.has_own_row() && !is_truly_nan(own, record_of(own)) && !is_finite(own.grad_q());
+    for_each_lane_with(bad, [&](int lane) { redo(run.item, run.head, run.rows.begin + lane); });
+  });
 }
 
-// The gradient of k, or else of v. A warp takes 32 keys of one head.
+// The gradient of k, or else of v.
 class KeyGradients {
  public:
   ATTENTILE_DEVICE KeyGradients(const Call& call, bool of_keys)
@@ -81,13 +79,11 @@ class KeyGradients {
         items_(call, layout_) {}
 
   ATTENTILE_DEVICE void redo() const {
-    for_each_run_of_rows(
-        items_.matrices(), heads(), call_.problem.keys, [&](int64_t matrix, int head, int first) {
-          const int key = first + lane_index();
-          bool bad = key < call_.problem.keys && !is_finite(row(matrix, head, key));
-          bad = without_true_nans(bad, matrix, head, first);
-          for_each_lane_with(bad, [&](int lane) { redo_row(matrix, head, first + lane); });
-        });
+    for_each_run(items_.matrices(), heads(), call_.problem.keys, [&](const RowRun& run) {
+      const bool bad = run.has_own_row() && !is_finite(row(run.item, run.head, run.own_row()));
+      for_each_lane_with(without_true_nans(bad, run),
+                         [&](int lane) { redo_row(run.item, run.head, run.rows.begin + lane); });
+    });
   }
 
  private:
@@ -126,10 +122,11 @@ class KeyGradients {
   }
 
   // A key that a query with NaN weights sees is rightly NaN, which takes no arithmetic to find.
-  ATTENTILE_DEVICE bool without_true_nans(bool bad, int64_t matrix, int head, int first) const {
+  ATTENTILE_DEVICE bool without_true_nans(bool bad, const RowRun& run) const {
+    const int first = run.rows.begin;
     unsigned left = __ballot_sync(kWholeWarp, bad);
     if (left == 0) return false;
-    for_each_group(matrix, head, {first, first + kWarpThreads},
+    for_each_group(run.item, run.head, run.rows,
                    [&](const DenseQuery& query, const QueryRecord& record) {
                      unsigned spoiled = 0;
                      if (of_keys_ ? isnan(record.delta) : isnan(record.normaliser)) {

@@ -117,34 +117,39 @@ ATTENTILE_DEVICE void write_slope_share(const DenseQuery& query) {
   if (lane_index() == 0) query.call.slope_shares[number_of(query)] = share;
 }
 
-ATTENTILE_DEVICE void write_group(const Call& call, int64_t item, int head, int first) {
-  const DenseQuery own{call, item, head, first + lane_index()};
-  QueryRecord record = saved_record(own);
+ATTENTILE_DEVICE void write_records(const Call& call, const RowRun& run) {
+  const auto query_of = [&](int lane) {
+    return DenseQuery{call, run.item, run.head, run.rows.begin + lane};
+  };
+  const DenseQuery own = query_of(lane_index());
+  QueryRecord record = run.has_own_row() ? saved_record(own) : QueryRecord{};
   for_each_lane_with(needs_exact_record(own, record), [&](int lane) {
-    const QueryRecord exact = exact_record({call, item, head, first + lane});
+    const QueryRecord exact = exact_record(query_of(lane));
     if (lane == lane_index()) record = exact;
   });
-  if (own.exists()) record_of(own) = record;
-  const Range<int> keys = warp_hull(record.keys);
-  if (lane_index() == 0) group_keys_of(own) = keys;
+  if (run.has_own_row()) record_of(own) = record;
 
   if (!own.grad_slope().present()) return;
-  bool wants_share = own.exists() && !isfinite(own.grad_slope()[0]);
+  bool wants_share = run.has_own_row() && !isfinite(own.grad_slope()[0]);
   if (wants_share && is_truly_nan(own, record)) {
     call.slope_shares[number_of(own)] = NAN;
     wants_share = false;
   }
   __syncwarp();
-  for_each_lane_with(wants_share, [&](int lane) {
-    write_slope_share({call, item, head, first + lane});
-  });
+  for_each_lane_with(wants_share, [&](int lane) { write_slope_share(query_of(lane)); });
 }
 
 ATTENTILE_DEVICE void write_records(const Call& call) {
   const AttentionProblem& problem = call.problem;
-  for_each_run_of_rows(
-      problem.batch.count(), problem.query_heads, problem.queries,
-      [&](int64_t item, int head, int first) { write_group(call, item, head, first); });
+  const int64_t items = problem.batch.count();
+  for_each_run(items, problem.query_heads, problem.queries,
+               [&](const RowRun& run) { write_records(call, run); });
+  for_each_run(items, problem.query_heads, problem.queries, QueryRecord::kGroup,
+               [&](const RowRun& run) {
+                 const DenseQuery own{call, run.item, run.head, run.own_row()};
+                 const Range<int> keys = warp_hull(own.keys());
+                 if (lane_index() == 0) group_keys_of(own) = keys;
+               });
 }
 
 }  // namespace attentile::cuda::exact

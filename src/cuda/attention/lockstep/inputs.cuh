@@ -58,9 +58,12 @@ struct Shape {
   using Resident = ResidentProduct<Element, Grid, kKept, kPassing, kFeatures, kThreads>;
 };
 
+template <typename Block>
+inline constexpr int kResidentBlocksOf = 1;
+
 // A Block has the types Shared and Parameters, is made from them, and has run().
 template <typename Block, typename SpillPolicy>
-__global__ void __launch_bounds__(Block::kThreads, 1)
+__global__ void __launch_bounds__(Block::kThreads, kResidentBlocksOf<Block>)
     attention_lockstep(const __grid_constant__ typename Block::Parameters parameters) {
   extern __shared__ __align__(1024) unsigned char lockstep_bytes[];
   Block(*reinterpret_cast<typename Block::Shared*>(lockstep_bytes), parameters).run();

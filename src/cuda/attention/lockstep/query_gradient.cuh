@@ -13,6 +13,7 @@ struct QueryGradientParameters {
   Sm80Launch launch;
   ResultRows grad_q;
   Strided<const float> grad_lse;
+  bool partial_rows;
 };
 
 template <typename Element, typename Shape>
@@ -125,7 +126,7 @@ class QueryGradient {
   ATTENTILE_DEVICE bool corrects_deltas(DeltaResiduals& residuals) {
     if constexpr (kIsSplit<Element>) {
       static_assert(Grid::kSlabs == 1 && Grid::kAcross == 1);
-      if (inputs_.modifiers.partial_rows) return false;
+      if (parameters_.partial_rows) return false;
       const int row = Grid::first_row();
       RowSpan rows = work_.rows();
       rows.first += row;
@@ -157,6 +158,11 @@ class QueryGradient {
   WarpMatrix<Grid::kSlabs, Shape::kFeatures> grad_q_;
 };
 
+// Left alone, ptxas takes so many registers for this one that only two blocks fit.
+template <typename Shape>
+inline constexpr int kResidentBlocksOf<QueryGradient<float, Shape>> =
+    Shape::kTiles.products() == Products::wgmma&& Shape::kFeatures == 64 ? 3 : 1;
+
 template <Products kProducts>
 void launch_query_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
   const Sm80Launch& launch = *plan.query_gradient;
@@ -165,7 +171,8 @@ void launch_query_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
       launch,
       slice.result_rows(slice.data.grad_q, slice.problem.layouts.grad_q,
                         slice.problem.key_features),
-      slice.view<const float>(slice.data.grad_lse, slice.problem.layouts.grad_lse)};
+      slice.view<const float>(slice.data.grad_lse, slice.problem.layouts.grad_lse),
+      slice.problem.partial_rows};
   launch_listed<QueryGradient, sm80_tiles::kQueryGradient, kProducts>(slice, launch.tiles,
                                                                       launch.blocks(), parameters);
 }
