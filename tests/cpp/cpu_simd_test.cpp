@@ -32,7 +32,7 @@ class CpuSimd : public testing::Test {
   }
 
  private:
-  KernelFloatMode mode_;
+  FloatMode mode_{Denormals::flushed};
 };
 
 using Reals = testing::Types<float, double>;

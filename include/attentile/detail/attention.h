@@ -83,7 +83,8 @@ typedef struct attentile_attention_gradients {
 } attentile_attention_gradients;
 
 /* `args` is the forward call's, with `out` and `row_stats` as that call wrote them. Its `lse` and
- * `weights` are ignored. */
+ * `weights` are ignored. For one share of the gradients of attention over more keys, give the whole
+ * call's `out`, and {its lse, 0} as each row's statistics. */
 ATTENTILE_API attentile_status attentile_attention_backward(
     const attentile_attention_args* args, const attentile_attention_gradients* gradients,
     const attentile_context* context);

@@ -1,10 +1,11 @@
-// What one block of rows adds to the gradients of q, k and v, before the scale.
+// What one block of rows adds to the gradients of q, k and v, with the gain and before the scale.
 #pragma once
 
 #include <cstdint>
 
 #include "cpu/attention/block.hpp"
 #include "cpu/attention/score_gradients.hpp"
+#include "cpu/runtime/float_mode.hpp"
 #include "cpu/simd/product.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -24,9 +25,13 @@ class RowMatrix {
   RowMatrix(Real* data, int64_t features, int64_t pitch)
       : data_(data), features_(features), pitch_(pitch) {}
 
-  void read(const Block& block, const Operand& tensor) {
+  void read(const Block& block, const Operand& tensor, Real factor) {
     for (int64_t row = 0; row < block.rows(); ++row) {
-      read_run(block.row_of(tensor, row), features_, data_ + row * pitch_);
+      Real* const target = data_ + row * pitch_;
+      read_run(block.row_of(tensor, row), features_, target);
+      for (int64_t index = 0; factor != 1 && index < features_; index += kLanes<Real>) {
+        store(target + index, load(target + index) * factor);
+      }
     }
     finite_ = all_finite(data_, block.rows(), features_, pitch_);
   }
@@ -54,13 +59,14 @@ class RowMatrix {
 template <typename Real>
 class BackwardBlock {
  public:
-  BackwardBlock(const Block& block, int64_t worker, BlockSums<Real> sums)
+  BackwardBlock(const Block& block, int64_t worker, BlockSums<Real> sums, Real gain)
       : block_(block),
         call_(block.call()),
         plan_(call_.plan),
         features_(call_.problem.key_features),
+        gain_(gain),
         sums_(sums),
-        scores_(block, {0, call_.problem.keys}, worker, GradientOf::scaled_products),
+        scores_(block, {0, call_.problem.keys}, worker, GradientOf::scaled_products, gain),
         queries_(scratch_at<Real>(call_, worker, plan_.scratch.query_rows), features_,
                  plan_.key_pitch),
         grad_out_(scratch_at<Real>(call_, worker, plan_.scratch.grad_out_rows),
@@ -71,14 +77,16 @@ class BackwardBlock {
   void run(int64_t key_part) {
     const Span tiles = tiles_of(scores_.keys());
     if (tiles.empty()) return;
-    queries_.read(block_, ATTENTILE_OPERAND(call_, q, block_.item()));
-    grad_out_.read(block_, ATTENTILE_OPERAND(call_, grad_out, block_.item()));
+    queries_.read(block_, ATTENTILE_OPERAND(call_, q, block_.item()), 1);
+    grad_out_.read(block_, ATTENTILE_OPERAND(call_, grad_out, block_.item()), gain_);
+    const FloatMode mode(Denormals::flushed);
     for (int64_t first = tiles.begin; first < tiles.end; first += kTilesPerSegment) {
       fill_zeros(grad_q_, round_up(block_.rows(), kPanelRows<Real>) * features_);
       for (int64_t tile = first; tile < smaller(first + kTilesPerSegment, tiles.end); ++tile) {
         if (tile % plan_.team.parts == key_part && scores_.start_tile(tile)) run_tile();
       }
       if (sums_.grad_q.data != nullptr) flush_grad_q();
+      scores_.flush_row_sums(largest_key_);
     }
   }
 
@@ -88,8 +96,7 @@ class BackwardBlock {
 
   void run_tile() {
     const Span tile = scores_.tile_keys();
-    const bool keys_finite = all_finite(scores_.key_tile().template row<Real>(tile.begin),
-                                        tile.size(), features_, plan_.key_pitch);
+    const bool keys_finite = measure_keys();
     bool edge = false;
     for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
       const Span seen = scores_.compute_panel(row);
@@ -104,14 +111,27 @@ class BackwardBlock {
     }
   }
 
+  // Keeps largest_key_ up to date, and returns true only if the tile's keys are all finite.
+  bool measure_keys() {
+    const Span keys = scores_.tile_keys();
+    const Tile tile = scores_.key_tile();
+    Real sizes[kCpuTileKeys];
+    sum_magnitudes(keys.size(), features_, sizes,
+                   [&](int64_t index) { return tile.row<Real>(keys.begin + index); });
+    Vector<Real> largest = splat(largest_key_);
+    for (int64_t index = 0; index < keys.size(); index += kLanes<Real>) {
+      largest = at_least(largest, load(sizes + index));  // which passes over NaN
+    }
+    for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
+      largest_key_ = larger<Real>(largest_key_, largest[lane]);
+    }
+    return all_finite(sizes, 1, keys.size(), 0);
+  }
+
   template <Gaps kGaps>
   void add_to_grad_q(int64_t first_row, Span seen) const {
-    const Tile keys = scores_.key_tile();
-    const Strip<Real> gradients = scores_.gradients(first_row, seen);
-    multiply_panel<kGaps>(LeftFactor<Real>{keys.row<Real>(seen.begin), 1, keys.pitch},
-                          RightFactor<Real>{gradients.data, gradients.pitch}, features_,
-                          seen.size(),
-                          AddTo<Real>{grad_q_ + first_row * features_, kPanelRows<Real>});
+    add_weighted_keys<kGaps>(scores_.key_tile(), scores_.gradients(first_row, seen), features_,
+                             grad_q_);
   }
 
   void add_to_grad_k_and_v(Span keys) const {
@@ -149,8 +169,7 @@ class BackwardBlock {
 
   void flush_grad_q() const {
     block_.unpack_panels(grad_q_, features_, [&](int64_t row, int64_t feature, Vector<Real> x) {
-      const int64_t head = block_.head(row) - block_.head(0);
-      sums_.grad_q.at(0, feature)(head * call_.problem.queries + block_.query(row), 0, x);
+      sums_.grad_q.at(0, feature)(block_.row_among_heads(row), 0, x);
     });
   }
 
@@ -158,6 +177,8 @@ class BackwardBlock {
   const AttentionCall& call_;
   const CpuAttentionPlan& plan_;
   int64_t features_;
+  Real gain_;
+  Real largest_key_ = 0;
   BlockSums<Real> sums_;
   ScoreGradients<Real> scores_;
   RowMatrix<Real> queries_;

@@ -5,7 +5,9 @@
 #include "cpu/attention/backward_block.hpp"
 #include "cpu/attention/batch_split.hpp"
 #include "cpu/attention/bias_gradient.hpp"
+#include "cpu/attention/gain.hpp"
 #include "cpu/attention/kernels.hpp"
+#include "cpu/attention/residual.hpp"
 #include "cpu/attention/row_terms.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -29,8 +31,9 @@ template <typename Real>
 class Team {
  public:
   // `buffer` picks one of the plan's sets of sums.
-  Team(const AttentionCall& call, int64_t index, int64_t buffer)
+  Team(const AttentionCall& call, BackwardAttempt<Real>& attempt, int64_t index, int64_t buffer)
       : call_(call),
+        attempt_(attempt),
         problem_(call.problem),
         team_(call.plan.team),
         batch_(problem_.batch, [this](int axis) { return team_.shares_axis[axis]; }),
@@ -53,8 +56,46 @@ class Team {
                    });
   }
 
-  // Blocks are dealt to the parts by where their gradient of q lies, so parts never share one.
   void accumulate(int64_t worker, int64_t query_part, int64_t key_part) const {
+    for_each_block(query_part, [&](const Block& block, const BlockSums<Real>& sums) {
+      BackwardBlock<Real>(block, worker, sums, attempt_.gain()).run(key_part);
+    });
+  }
+
+  // Once the part's blocks have met all the keys.
+  void correct(int64_t worker, int64_t query_part) const {
+    if (!problem_.layouts.grad_q.present()) return;
+    for_each_block(query_part, [&](const Block& block, const BlockSums<Real>& sums) {
+      ResidualCorrection<Real>(call_, worker, sums.grad_q).run(block);
+    });
+  }
+
+  void write(int64_t part) const {
+    for_each_share(part, [&](const Gradient& gradient, AddTo<Real> sums, int64_t rows, Run first) {
+      const Run column{first.data, first.type, gradient.layout.row};
+      if (!all_finite(sums.data, rows, gradient.features, sums.pitch)) attempt_.report_overflow();
+      const SplitScale<Real> scale(gradient.scale, -attempt_.exponent());
+      Real factor = scale.of_queries * scale.of_sums;
+      if (!__builtin_isnormal(factor)) {  // then it takes two steps
+        factor = scale.of_sums;
+        for (int64_t index = 0; index < rows * sums.pitch; index += kLanes<Real>) {
+          store(sums.data + index, load(sums.data + index) * scale.of_queries);
+        }
+      }
+      for (int64_t row = 0; row < rows; ++row) {
+        attempt_.write(sums.at(row, 0).data, gradient.features, factor,
+                       {column.from(row).data, first.type, first.stride});
+      }
+    });
+  }
+
+ private:
+  using Gradient = GradientSums<Real>;
+
+  // Calls visit(block, sums). Blocks are dealt to the parts by where their gradient of q lies, so
+  // parts never share one.
+  template <typename Visit>
+  void for_each_block(int64_t query_part, const Visit& visit) const {
     const CpuAttentionPlan& plan = call_.plan;
     for (int64_t member = 0; member < batch_.inner_count(); ++member) {
       const int64_t slot = batch_.slot(problem_.layouts.grad_q, member).index;
@@ -67,31 +108,11 @@ class Team {
                                    if_wanted(gradients_[2])};
         for (int64_t index = 0; index < plan.query_blocks; ++index) {
           if ((group * plan.query_blocks + index) % team_.parts != query_part) continue;
-          const Block block(call_, batch_.item(outer_, member), first_head_ + head, index);
-          BackwardBlock<Real>(block, worker, sums).run(key_part);
+          visit(Block(call_, batch_.item(outer_, member), first_head_ + head, index), sums);
         }
       }
     }
   }
-
-  void write(int64_t part) const {
-    for_each_share(part, [](const Gradient& gradient, AddTo<Real> sums, int64_t rows, Run first) {
-      const Run column{first.data, first.type, gradient.layout.row};
-      // In two factors, since the scale itself may lie outside Real's normal range.
-      const SplitScale<Real> scale(gradient.scale);
-      for (int64_t row = 0; row < rows; ++row) {
-        Real* const values = sums.at(row, 0).data;
-        for (int64_t index = 0; index < gradient.features; index += kLanes<Real>) {
-          store(values + index, load(values + index) * scale.of_queries);
-        }
-        write_run(values, gradient.features, scale.of_sums,
-                  {column.from(row).data, first.type, first.stride});
-      }
-    });
-  }
-
- private:
-  using Gradient = GradientSums<Real>;
 
   Real* sums_in(int64_t buffer, int64_t offset) const {
     return workspace_at<Real>(call_, call_.plan.team_sums + buffer * team_.bytes + offset);
@@ -125,6 +146,7 @@ class Team {
   }
 
   const AttentionCall& call_;
+  BackwardAttempt<Real>& attempt_;
   const AttentionProblem& problem_;
   const CpuTeamLayout& team_;
   BatchSplit batch_;
@@ -134,12 +156,13 @@ class Team {
 };
 
 template <typename Real>
-void run_whole_teams(const AttentionCall& call) {
+void run_whole_teams(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
   const CpuAttentionPlan& plan = call.plan;
   for_each_item(call.threads, plan.threads, plan.team.count, [&](int64_t worker, int64_t index) {
-    const Team<Real> team(call, index, worker);
+    const Team<Real> team(call, attempt, index, worker);
     team.clear(0);
     team.accumulate(worker, 0, 0);
+    team.correct(worker, 0);
     team.write(0);
   });
 }
@@ -147,34 +170,45 @@ void run_whole_teams(const AttentionCall& call) {
 // In round r, part p takes its own queries and the keys of part p + r. The parts of a round touch
 // different sums, and the rounds together cover every pair.
 template <typename Real>
-void run_teams_in_rounds(const AttentionCall& call) {
+void run_teams_in_rounds(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
   const int64_t parts = call.plan.team.parts;
   const auto for_each_part = [&](const auto& body) {
     for_each_item(call.threads, call.plan.threads, call.plan.team.count * parts,
                   [&](int64_t worker, int64_t at) {
-                    body(Team<Real>(call, at / parts, at / parts), worker, at % parts);
+                    body(Team<Real>(call, attempt, at / parts, at / parts), worker, at % parts);
                   });
   };
   for_each_part([](const Team<Real>& team, int64_t /*worker*/, int64_t part) { team.clear(part); });
   for (int64_t round = 0; round < parts; ++round) {
     for_each_part([&](const Team<Real>& team, int64_t worker, int64_t part) {
       team.accumulate(worker, part, (part + round) % parts);
+      if (round == parts - 1) team.correct(worker, part);
     });
   }
   for_each_part([](const Team<Real>& team, int64_t /*worker*/, int64_t part) { team.write(part); });
 }
 
+// Returns whether any sum was not finite.
 template <typename Real>
-void run(const AttentionCall& call) {
+bool run_attempt(const AttentionCall& call, Attempt which) {
   const auto& layouts = call.problem.layouts;
-  find_row_terms<Real>(call);
+  BackwardAttempt<Real> attempt(which);
+  find_row_terms(call, attempt.gain());
   if (layouts.grad_q.present() || layouts.grad_k.present() || layouts.grad_v.present() ||
       layouts.grad_alibi_slopes.present()) {
-    call.plan.team.parts == 1 ? run_whole_teams<Real>(call) : run_teams_in_rounds<Real>(call);
+    call.plan.team.parts == 1 ? run_whole_teams(call, attempt) : run_teams_in_rounds(call, attempt);
   }
-  if (layouts.grad_bias.present()) BiasGradient<Real>(call).run();
-  if (layouts.grad_alibi_slopes.present()) write_slope_gradient<Real>(call);
-  if (layouts.grad_sinks.present()) find_sink_gradients<Real>(call);
+  if (layouts.grad_bias.present()) BiasGradient<Real>(call, attempt).run();
+  if (layouts.grad_alibi_slopes.present()) write_slope_gradient(call, attempt);
+  if (layouts.grad_sinks.present()) find_sink_gradients(call, attempt);
+  return attempt.needs_repair();
+}
+
+template <typename Real>
+void run(const AttentionCall& call) {
+  if (run_attempt<Real>(call, Attempt::first) && any_row_has_weights<Real>(call)) {
+    run_attempt<Real>(call, Attempt::repair);
+  }
 }
 
 }  // namespace

@@ -6,7 +6,9 @@
 
 #include "cpu/attention/batch_split.hpp"
 #include "cpu/attention/block.hpp"
+#include "cpu/attention/gain.hpp"
 #include "cpu/attention/score_gradients.hpp"
+#include "cpu/runtime/float_mode.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
@@ -28,8 +30,9 @@ struct BiasAxis {
 template <typename Real>
 class BiasGradient {
  public:
-  explicit BiasGradient(const AttentionCall& call)
+  BiasGradient(const AttentionCall& call, BackwardAttempt<Real>& attempt)
       : call_(call),
+        attempt_(attempt),
         layout_(call.problem.layouts.grad_bias),
         batch_(call.problem.batch, [this](int axis) { return layout_.batch[axis] == 0; }),
         groups_{layout_.head != 0, call.problem.query_heads / call.plan.folded_heads},
@@ -73,7 +76,8 @@ class BiasGradient {
   }
 
   void add_block(const Block& block, Span keys, int64_t worker, double* sums) const {
-    ScoreGradients<Real> scores(block, keys, worker, GradientOf::logits);
+    ScoreGradients<Real> scores(block, keys, worker, GradientOf::logits, attempt_.gain());
+    const FloatMode mode(Denormals::flushed);
     const Span tiles = tiles_of(scores.keys());
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
       if (!scores.start_tile(tile)) continue;
@@ -100,16 +104,19 @@ class BiasGradient {
     const Operand grad_bias = ATTENTILE_OPERAND(call_, grad_bias, block.item());
     const int64_t count = key_runs_.own ? keys.size() : 1;
     Real rounded[kCpuBiasKeys] = {};
+    const double inverse_gain = 1 / double{attempt_.gain()};
     for (int64_t row = 0; row < block.rows(); ++row) {
       if (sum_row(row) != row) continue;
+      if (!all_finite(sums + row * kCpuBiasKeys, 1, count, 0)) attempt_.report_overflow();
       for (int64_t key = 0; key < count; key += kLanes<double>) {
-        store_narrowed<double>(rounded + key, load(sums + row * kCpuBiasKeys + key));
+        store_narrowed<double>(rounded + key, load(sums + row * kCpuBiasKeys + key) * inverse_gain);
       }
-      write_run<Real>(rounded, count, 1, block.row_of(grad_bias, row, keys.begin));
+      attempt_.write(rounded, count, 1, block.row_of(grad_bias, row, keys.begin));
     }
   }
 
   const AttentionCall& call_;
+  BackwardAttempt<Real>& attempt_;
   const Layout& layout_;
   BatchSplit batch_;
   BiasAxis groups_;
@@ -117,9 +124,9 @@ class BiasGradient {
   BiasAxis key_runs_;
 };
 
-// Adds up the terms that the pass over q, k and v left for each row.
+// Adds up what the pass over q, k and v left for each row, less the share of its residual.
 template <typename Real>
-void write_slope_gradient(const AttentionCall& call) {
+void write_slope_gradient(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
   const Layout& layout = call.problem.layouts.grad_alibi_slopes;
   const BatchSplit batch(call.problem.batch, [&](int axis) { return layout.batch[axis] == 0; });
   const BiasAxis all_heads{layout.head != 0, call.problem.query_heads};
@@ -134,12 +141,13 @@ void write_slope_gradient(const AttentionCall& call) {
       const int64_t item = batch.item(patch, inner);
       for (int64_t head = heads.begin; head < heads.end; ++head) {
         for (int64_t query = queries.begin; query < queries.end; ++query) {
-          sum += slope_term_at(call, item, head, query);
+          const CpuRowSums& sums = row_sums_at(call, item, head, query);
+          sum += sums.slope + (sums.has_residual ? sums.residual * sums.mean_distance : 0);
         }
       }
     }
     const Operand result = ATTENTILE_OPERAND(call, grad_alibi_slopes, batch.item(patch, 0));
-    write_first(static_cast<Real>(sum), result.row(heads.begin, queries.begin));
+    attempt.write_sum(sum, result.row(heads.begin, queries.begin));
   }
 }
 

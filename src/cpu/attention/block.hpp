@@ -46,9 +46,12 @@ struct Strip {
 class Block {
  public:
   Block(const AttentionCall& call, int64_t item, int64_t first_head, int64_t query_block)
-      : call_(call), item_(item), first_head_(first_head) {
-    const int64_t first_query = query_block * call.plan.block_queries;
-    queries_ = {first_query, smaller(first_query + call.plan.block_queries, call.problem.queries)};
+      : Block(call, item, first_head,
+              Span{query_block * call.plan.block_queries,
+                   smaller((query_block + 1) * call.plan.block_queries, call.problem.queries)}) {}
+
+  Block(const AttentionCall& call, int64_t item, int64_t first_head, Span queries)
+      : call_(call), item_(item), first_head_(first_head), queries_(queries) {
     const int64_t group = call.plan.folded_heads / call.plan.folded_groups;
     for (int64_t first = 0; first < call.plan.folded_heads; first += group) {
       for (int64_t query = 0; query < queries_.size(); ++query) {
@@ -71,12 +74,19 @@ class Block {
             plan.query_blocks - 1 - index % plan.query_blocks};
   }
 
+  Block part(Span some_queries) const { return {call_, item_, first_head_, some_queries}; }
+
   const AttentionCall& call() const { return call_; }
   int64_t item() const { return item_; }
   int64_t rows() const { return rows_; }
   Span queries() const { return queries_; }
   int64_t head(int64_t row) const { return first_head_ + places_[row].head; }
   int64_t query(int64_t row) const { return queries_.begin + places_[row].query; }
+
+  // A row's place in an array of [folded head][query].
+  int64_t row_among_heads(int64_t row) const {
+    return places_[row].head * call_.problem.queries + query(row);
+  }
 
   // The head that serves this block's first group, among a tensor's `heads`.
   int64_t shared_head(int64_t heads) const {

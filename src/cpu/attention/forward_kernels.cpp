@@ -3,9 +3,11 @@
 
 #include "cpu/attention/block.hpp"
 #include "cpu/attention/decode.hpp"
+#include "cpu/attention/gain.hpp"
 #include "cpu/attention/kernels.hpp"
 #include "cpu/attention/logits.hpp"
 #include "cpu/attention/totals.hpp"
+#include "cpu/runtime/float_mode.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
@@ -13,23 +15,25 @@ namespace {
 template <typename Real>
 class OnlineSoftmax {
  public:
-  explicit OnlineSoftmax(int64_t rows) {
+  OnlineSoftmax(int64_t rows, Real gain) : gain_(gain) {
     for (int64_t row = 0; row < rows; row += kLanes<Real>) {
       store(maxima_ + row, splat(-kLargest<Real>));
     }
   }
 
   Real maximum(int64_t row) const { return maxima_[row]; }
-  Real sum(int64_t row) const { return sums_[row]; }
+  Real sum(int64_t row) const { return sums_[row]; }  // times the gain
 
-  // Turns logits into weights. Returns what the rows' earlier weights must be multiplied by.
+  // Turns logits into weights times the gain. Returns what the rows' earlier weights must be
+  // multiplied by.
   template <bool kMarkGaps>
   Vector<Real> update(Strip<Real> strip) {
     const Vector<Real> previous = load(maxima_ + strip.first_row);
     const Vector<Real> largest = largest_in(strip, previous);
+    const Real gain = gain_;
     Vector<Real> sum{};
     strip.transform(strip.keys, [&](int64_t /*key*/, Vector<Real> logits) {
-      const Vector<Real> weights = exponential(logits - largest);
+      const Vector<Real> weights = exponential(logits - largest, gain);
       sum += weights;
       return kMarkGaps ? (logits == -kInfinity<Real> ? -Vector<Real>{} : weights) : weights;
     });
@@ -50,6 +54,7 @@ class OnlineSoftmax {
     return at_least(even, odd);
   }
 
+  Real gain_;
   Real maxima_[kCpuMaxBlockRows] = {};
   Real sums_[kCpuMaxBlockRows] = {};
 };
@@ -83,9 +88,15 @@ class ForwardBlock {
       return all.begin + all.size() * at / plan_.key_splits;
     };
     const Span tiles{boundary(split), boundary(split + 1)};
-    attend_tiles<false>(tiles, totals);
-    // A hidden key's weight is 0, and 0 * NaN is NaN. That is rare enough to check for afterwards.
-    if (!totals.finite()) attend_tiles<true>(tiles, totals);
+    const auto segment_from = [&](int64_t first) {
+      return tiles.intersect({first, first + kTilesPerSegment});
+    };
+    attend_segment(segment_from(tiles.begin), totals);
+    for (int64_t tile = tiles.begin + kTilesPerSegment; tile < tiles.end;
+         tile += kTilesPerSegment) {
+      attend_segment(segment_from(tile), segment_totals_);
+      totals.merge(segment_totals_);
+    }
   }
 
   void write_weights(const FinalSoftmax<Real>& softmax) {
@@ -112,40 +123,56 @@ class ForwardBlock {
                     kLanes<Real>);
   }
 
+  void attend_segment(Span tiles, const Totals<Real>& totals) {
+    attempt_segment<Attempt::first, false>(tiles, totals);
+    if (totals.finite()) return;
+    // A hidden key's weight is 0, and 0 * NaN is NaN. That is rare enough to check for afterwards.
+    attempt_segment<Attempt::first, true>(tiles, totals);
+    if (totals.may_have_overflowed()) attempt_segment<Attempt::repair, true>(tiles, totals);
+  }
+
+  // Leaves the weighted values in sums_: as rows when decoding, and otherwise as panels.
   template <bool kCareful>
-  void attend_tiles(Span tiles, const Totals<Real>& totals) {
-    const auto segment_from = [&](int64_t first) {
-      return tiles.intersect({first, first + kTilesPerSegment});
-    };
-    attend_segment<kCareful>(segment_from(tiles.begin), totals);
-    for (int64_t tile = tiles.begin + kTilesPerSegment; tile < tiles.end;
-         tile += kTilesPerSegment) {
-      attend_segment<kCareful>(segment_from(tile), segment_totals_);
-      totals.merge(segment_totals_);
+  void add_up(Span tiles, OnlineSoftmax<Real>& softmax) {
+    const FloatMode mode(Denormals::flushed);
+    if (plan_.decode) {
+      fill_zeros(sums_, block_.rows() * plan_.value_pitch);
+      return decode_tiles<kCareful>(tiles, softmax, {sums_, plan_.value_pitch});
+    }
+    fill_zeros(sums_, round_up(block_.rows(), kPanelRows<Real>) * features_);
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      const Span keys = keys_of_tiles({tile, tile + 1}).intersect(visibility_.keys());
+      if (visibility_.sees_any(keys)) attend_tile<kCareful>(keys, softmax);
     }
   }
 
-  template <bool kCareful>
-  void attend_segment(Span tiles, const Totals<Real>& totals) {
-    OnlineSoftmax<Real> softmax(block_.rows());
-    // Decoding sums straight into the totals; otherwise the sums are panels, and are transposed.
-    const AddTo<Real> rows{totals.values(0), Totals<Real>::pitch_in(plan_)};
-    if (plan_.decode) {
-      fill_zeros(rows.data, block_.rows() * rows.pitch);
-      decode_tiles<kCareful>(tiles, softmax, rows);
-    } else {
-      fill_zeros(sums_, round_up(block_.rows(), kPanelRows<Real>) * features_);
-      for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-        const Span keys = keys_of_tiles({tile, tile + 1}).intersect(visibility_.keys());
-        if (visibility_.sees_any(keys)) attend_tile<kCareful>(keys, softmax);
-      }
-      block_.unpack_panels(sums_, features_, [=](int64_t row, int64_t feature, Vector<Real> x) {
-        store(rows.data + row * rows.pitch + feature, x);
-      });
-    }
+  template <Attempt kAttempt, bool kCareful>
+  void attempt_segment(Span tiles, const Totals<Real>& totals) {
+    const Real gain = gain_of<Real>(Pass::forward, kAttempt);
+    OnlineSoftmax<Real> softmax(block_.rows(), gain);
+    add_up<kCareful>(tiles, softmax);
+    const Real inverse_gain = 1 / gain;
+    Real factors[kCpuMaxBlockRows];
     for (int64_t row = 0; row < block_.rows(); ++row) {
       totals.maximum(row) = softmax.maximum(row);
-      totals.sum(row) = softmax.sum(row);
+      totals.sum(row) = softmax.sum(row) * inverse_gain;
+      factors[row] = softmax.sum(row) == 0 ? 0 : 1 / softmax.sum(row);
+    }
+    const AddTo<Real> rows{totals.values(0), Totals<Real>::pitch_in(plan_)};
+    const auto write = [&, rows](int64_t row, int64_t feature, Vector<Real> sum) {
+      Real* const target = rows.at(row, feature).data;
+      Vector<Real> mean = sum * factors[row];
+      if constexpr (kAttempt == Attempt::repair) {
+        if (!dropout_.present()) mean = is_finite(sum) ? within_range(mean) : mean;
+        mean = is_finite(load(target)) ? load(target) : mean;
+      }
+      store(target, mean);
+    };
+    if (!plan_.decode) return block_.unpack_panels(sums_, features_, write);
+    for (int64_t row = 0; row < block_.rows(); ++row) {
+      for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
+        write(row, feature, load(sums_ + row * plan_.value_pitch + feature));
+      }
     }
   }
 
@@ -225,6 +252,7 @@ class ForwardBlock {
   }
 
   void weigh(const FinalSoftmax<Real>& softmax, Tile keys, Strip<Real> panel) const {
+    const FloatMode mode(Denormals::flushed);
     logits_.compute(keys, panel);
     for (int64_t vector = 0; vector < block_.strips_from<Real>(panel.first_row); ++vector) {
       const Strip<Real> strip = panel.beside(vector);

@@ -19,21 +19,23 @@ struct SplitScale {
   Real of_queries = 1;
   Real of_sums = 1;
 
-  explicit SplitScale(double scale) {
+  // Of scale * 2^shift.
+  explicit SplitScale(double scale, int shift = 0) {
     // A large scale stays with the sums as far as it can, since it might overflow the queries.
     constexpr int kLargestForSums = 40;
     constexpr int kWidest = sizeof(Real) == 4 ? 120 : 1000;  // keeps the factor a normal number
     int exponent = 0;
     __builtin_frexp(scale, &exponent);
+    exponent += shift;
     exponent = exponent <= 0 ? exponent - 1 : larger(exponent - kLargestForSums, 0);
     exponent = clamped(exponent, -kWidest, kWidest);
     of_queries = scale == 0 ? 0 : static_cast<Real>(__builtin_ldexp(1.0, exponent));
-    of_sums = nearest_finite<Real>(__builtin_ldexp(scale, -exponent));
+    of_sums = nearest_finite<Real>(__builtin_ldexp(scale, shift - exponent));
   }
 };
 
 // Long dot products are taken in pieces of this many features, which keeps their error down.
-inline constexpr int64_t kPiece = 256;
+inline constexpr int64_t kPiece = 128;
 
 // target[key][row] = factor * tile[key] . rows[row], for a panel of rows from Block::pack_panels.
 template <typename Real>
@@ -155,6 +157,12 @@ class FinalSoftmax {
       const Vector<Real> weight = exponential((logits - reference) - log_sum);
       return logits == -kInfinity<Real> ? -Vector<Real>{} : weight;
     };
+  }
+
+  // Turns a strip's logits into weights.
+  void weigh(Strip<Real> strip) const {
+    const auto weight_of = weights(strip.first_row);
+    strip.transform(strip.keys, [&](int64_t /*key*/, Vector<Real> x) { return weight_of(x); });
   }
 
  private:

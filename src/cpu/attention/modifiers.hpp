@@ -90,14 +90,14 @@ class Alibi {
     });
   }
 
-  // What the gradients of a strip's logits add to that of each row's slope.
-  Vector<Real> slope_gradients(Strip<Real> gradients) const {
-    const auto distance_to = distances(gradients);
+  // For each row, the sum of a strip's numbers times their distances.
+  Vector<Real> dot_with_distances(Strip<Real> strip) const {
+    const auto distance_to = distances(strip);
     Vector<Real> sum{};
-    for (int64_t key = gradients.keys.begin; key < gradients.keys.end; ++key) {
-      sum = multiply_add(load(gradients.at(key)), distance_to(key), sum);
+    for (int64_t key = strip.keys.begin; key < strip.keys.end; ++key) {
+      sum = multiply_add(load(strip.at(key)), distance_to(key), sum);
     }
-    return -sum;
+    return sum;
   }
 
  private:

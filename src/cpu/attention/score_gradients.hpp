@@ -2,6 +2,7 @@
 //   grad_logit = weight * (grad_weight - row_term)
 //   grad_weight = dropout * (grad_out . value + grad_weights)
 //   row_term = sum over the keys of weight * grad_weight, less grad_lse
+// All three are times the gain.
 #pragma once
 
 #include <cstdint>
@@ -20,9 +21,21 @@ Real& row_term_at(const AttentionCall& call, int64_t item, int64_t head, int64_t
   return workspace_at<Real>(call, call.plan.row_terms)[row_number(call, item, head, query)];
 }
 
-// A row's share of the gradient of its ALiBi slope.
-inline double& slope_term_at(const AttentionCall& call, int64_t item, int64_t head, int64_t query) {
-  return workspace_at<double>(call, call.plan.slope_terms)[row_number(call, item, head, query)];
+inline CpuRowSums& row_sums_at(const AttentionCall& call, int64_t item, int64_t head,
+                               int64_t query) {
+  return workspace_at<CpuRowSums>(call, call.plan.row_sums)[row_number(call, item, head, query)];
+}
+
+inline CpuRowSums& row_sums_of(const Block& block, int64_t row) {
+  return row_sums_at(block.call(), block.item(), block.head(row), block.query(row));
+}
+
+// panels[row] += the keys, each times its number in a panel of scores.
+template <Gaps kGaps, typename Real>
+void add_weighted_keys(Tile keys, Strip<Real> scores, int64_t features, Real* panels) {
+  multiply_panel<kGaps>(LeftFactor<Real>{keys.row<Real>(scores.keys.begin), 1, keys.pitch},
+                        RightFactor<Real>{scores.data, scores.pitch}, features, scores.keys.size(),
+                        AddTo<Real>{panels + scores.first_row * features, kPanelRows<Real>});
 }
 
 // The weights of a block for the keys in `window`, from the statistics that the forward pass saved.
@@ -54,7 +67,7 @@ enum class GradientOf { logits, scaled_products };
 template <typename Real>
 class ScoreGradients {
  public:
-  ScoreGradients(const Block& block, Span window, int64_t worker, GradientOf wanted)
+  ScoreGradients(const Block& block, Span window, int64_t worker, GradientOf wanted, Real gain)
       : block_(block),
         call_(block.call()),
         saved_(block, window, worker),
@@ -64,6 +77,7 @@ class ScoreGradients {
         weights_(scratch_at<Real>(call_, worker, call_.plan.scratch.scores)),
         gradients_(scratch_at<Real>(call_, worker, call_.plan.scratch.grad_scores)),
         grad_out_(scratch_at<Real>(call_, worker, call_.plan.scratch.grad_out)),
+        gain_(gain),
         adds_slope_terms_(wanted == GradientOf::scaled_products &&
                           call_.problem.layouts.grad_alibi_slopes.present()) {
     if (wanted == GradientOf::scaled_products && call_.problem.softcap != 0) {
@@ -71,7 +85,7 @@ class ScoreGradients {
     }
     if (keys().empty()) return;
     block.pack_panels<Real>(ATTENTILE_OPERAND(call_, grad_out, block.item()),
-                            call_.problem.value_features, 1, grad_out_);
+                            call_.problem.value_features, gain, grad_out_);
     for (int64_t row = 0; row < block.rows(); ++row) {
       row_terms_[row] = row_term_at<Real>(call_, block.item(), block.head(row), block.query(row));
     }
@@ -100,7 +114,7 @@ class ScoreGradients {
   }
 
   // Computes both for one panel, and returns the keys that it covered. Hidden keys get -0 in both.
-  Span compute_panel(int64_t first_row) const {
+  Span compute_panel(int64_t first_row) {
     const Span keys = saved_.visibility.keys_of_panel(first_row, tile_keys_);
     if (keys.empty()) return {};
     saved_.logits.compute(key_tile_, weights(first_row, keys), cap_slopes_);
@@ -110,14 +124,30 @@ class ScoreGradients {
       const int64_t row = first_row + vector * kLanes<Real>;
       if (grad_weights_.present()) add_grad_weights(gradients(row, keys));
       if (saved_.dropout.present()) saved_.dropout.apply(gradients(row, keys));
-      differentiate_softmax(weights(row, keys), gradients(row, keys));
+      add_to(gradient_sums_ + row, differentiate_softmax(weights(row, keys), gradients(row, keys)));
+      if (adds_slope_terms_) {
+        const Alibi<Real>& alibi = saved_.logits.alibi();
+        add_to(slope_sums_ + row, -alibi.dot_with_distances(gradients(row, keys)));
+        add_to(distance_sums_ + row, alibi.dot_with_distances(weights(row, keys)));
+      }
       if (saved_.dropout.present()) saved_.dropout.apply(weights(row, keys));
-      if (adds_slope_terms_) add_slope_terms(gradients(row, keys));
       if (cap_slopes_ != nullptr) {
         Softcap<Real>::differentiate(gradients(row, keys), cap_slopes_ + vector * kLanes<Real>);
       }
     }
     return keys;
+  }
+
+  // Moves the sums over the panels so far to the rows' CpuRowSums.
+  void flush_row_sums(Real largest_key) {
+    for (int64_t row = 0; row < block_.rows(); ++row) {
+      CpuRowSums& sums = row_sums_of(block_, row);
+      sums.residual += gradient_sums_[row];
+      sums.slope += slope_sums_[row];
+      sums.mean_distance += distance_sums_[row];
+      sums.largest_key = larger<double>(sums.largest_key, largest_key);
+      gradient_sums_[row] = slope_sums_[row] = distance_sums_[row] = 0;
+    }
   }
 
  private:
@@ -126,30 +156,29 @@ class ScoreGradients {
   }
 
   void add_grad_weights(Strip<Real> strip) const {
-    block_.for_each_column_of<Real>(
-        grad_weights_, strip.first_row, strip.keys,
-        [=](int64_t key, Vector<Real> term) { store(strip.at(key), load(strip.at(key)) + term); });
+    block_.for_each_column_of<Real>(grad_weights_, strip.first_row, strip.keys,
+                                    [strip, gain = gain_](int64_t key, Vector<Real> term) {
+                                      add_to(strip.at(key), term * gain);
+                                    });
   }
 
-  void add_slope_terms(Strip<Real> gradients) const {
-    const Vector<Real> terms = saved_.logits.alibi().slope_gradients(gradients);
-    const int64_t first = gradients.first_row;
-    for (int64_t row = first; row < smaller(first + kLanes<Real>, block_.rows()); ++row) {
-      slope_term_at(call_, block_.item(), block_.head(row), block_.query(row)) +=
-          terms[row - first];
-    }
-  }
-
-  void differentiate_softmax(Strip<Real> logits, Strip<Real> gradients) const {
+  // Returns each row's sum of gradients.
+  Vector<Real> differentiate_softmax(Strip<Real> logits, Strip<Real> gradients) const {
     const auto weight_of = saved_.softmax.weights(logits.first_row);
     const Vector<Real> row_terms = load(row_terms_ + logits.first_row);
-    logits.transform(logits.keys, [=](int64_t key, Vector<Real> logit) {
+    Vector<Real> sum{};
+    logits.transform(logits.keys, [=, &sum](int64_t key, Vector<Real> logit) {
       const Vector<Real> weight = weight_of(logit);
-      const Vector<Real> gradient = weight * (load(gradients.at(key)) - row_terms);
-      store(gradients.at(key), logit == -kInfinity<Real> ? weight : gradient);
+      const Vector<Real> product = weight * (load(gradients.at(key)) - row_terms);
+      const Vector<Real> gradient = logit == -kInfinity<Real> ? weight : product;
+      store(gradients.at(key), gradient);
+      sum += gradient;
       return weight;
     });
+    return sum;
   }
+
+  static void add_to(Real* sums, Vector<Real> terms) { store(sums, load(sums) + terms); }
 
   const Block& block_;
   const AttentionCall& call_;
@@ -160,9 +189,13 @@ class ScoreGradients {
   Real* weights_;
   Real* gradients_;
   Real* grad_out_;
+  Real gain_;
   bool adds_slope_terms_;
   Real* cap_slopes_ = nullptr;
   Real row_terms_[kCpuMaxBlockRows] = {};
+  Real gradient_sums_[kCpuMaxBlockRows] = {};
+  Real slope_sums_[kCpuMaxBlockRows] = {};
+  Real distance_sums_[kCpuMaxBlockRows] = {};
   Span tile_keys_;
   Tile key_tile_{};
   Tile value_tile_{};

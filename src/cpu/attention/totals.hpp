@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/attention/block.hpp"
+#include "cpu/attention/gain.hpp"
 #include "cpu/attention/logits.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -13,8 +14,16 @@ Real exp_of(Real x) {
   return exponential(splat(x))[0];
 }
 
-// For each row the weighted values, then the largest logit and the sum of the weights. Weights are
-// relative to that logit, which is the lowest finite number in a row that has seen no key.
+// Rounding can take a mean of the largest numbers just past them.
+template <typename V>
+V within_range(V value) {
+  const V largest = splat(kLargest<ScalarOf<V>>);
+  return -at_least(-at_least(value, -largest), -largest);
+}
+
+// For each row the weighted mean of the values, then the largest logit and the sum of the weights.
+// Weights are relative to that logit, which is the lowest finite number in a row that has seen no
+// key.
 template <typename Real>
 class Totals {
  public:
@@ -34,17 +43,30 @@ class Totals {
 
   bool finite() const { return all_finite(data_, block_.rows(), features_, pitch_); }
 
+  // Whether a row's weights are numbers, while its mean is not.
+  bool may_have_overflowed() const {
+    for (int64_t row = 0; row < block_.rows(); ++row) {
+      if (sum(row) > 0 && !all_finite(values(row), 1, features_, pitch_)) return true;
+    }
+    return false;
+  }
+
   void merge(const Totals& other) const {
     for (int64_t row = 0; row < block_.rows(); ++row) {
       const Real largest = larger(maximum(row), other.maximum(row));
-      const Real ours = exp_of(maximum(row) - largest);
-      const Real theirs = exp_of(other.maximum(row) - largest);
+      const Real ours = sum(row) * exp_of(maximum(row) - largest);
+      const Real theirs = other.sum(row) * exp_of(other.maximum(row) - largest);
+      const Real whole = ours + theirs;
+      if (whole == 0) continue;
       for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
-        Real* const target = values(row) + feature;
-        store(target, load(target) * ours + load(other.values(row) + feature) * theirs);
+        const Vector<Real> first = load(values(row) + feature) * (ours / whole);
+        const Vector<Real> second = load(other.values(row) + feature) * (theirs / whole);
+        const Vector<Real> mean = first + second;
+        store(values(row) + feature,
+              is_finite(first) & is_finite(second) ? within_range(mean) : mean);
       }
       maximum(row) = largest;
-      sum(row) = sum(row) * ours + other.sum(row) * theirs;
+      sum(row) = whole;
     }
   }
 
@@ -58,15 +80,15 @@ class Totals {
     for (int64_t row = 0; row < block_.rows(); ++row) {
       Real reference = maximum(row);
       Real denominator = sum(row);
-      Real shrink = 1;
+      Real of_keys = denominator;
       if (sinks.present()) {
         const auto sink = read_first<Real>(sinks.row(block_.head(row), 0));
         reference = larger(reference, sink);
-        shrink = exp_of(maximum(row) - reference);
-        denominator = denominator * shrink + exp_of(sink - reference);
+        of_keys *= exp_of(maximum(row) - reference);
+        denominator = of_keys + exp_of(sink - reference);
       }
       const bool empty = denominator == 0;
-      write_run(values(row), features_, empty ? 0 : shrink / denominator, block_.row_of(out, row));
+      write_run(values(row), features_, empty ? 0 : of_keys / denominator, block_.row_of(out, row));
       if (!lse.present() && !stats.present() && softmax == nullptr) continue;
 
       if (empty) reference = 0;

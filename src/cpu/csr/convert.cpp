@@ -1,4 +1,4 @@
-// Moves entries between dense and sparse matrices. Values are copied, so even denormals survive.
+// Moves entries between dense and sparse matrices.
 #include <algorithm>
 
 #include "cpu/csr/kernels.hpp"

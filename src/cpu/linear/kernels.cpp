@@ -4,6 +4,8 @@
 #include "cpu/linear/decay_gradient.hpp"
 #include "cpu/linear/passes.hpp"
 #include "cpu/linear/sweep.hpp"
+#include "cpu/linear/tiny_results.hpp"
+#include "cpu/runtime/float_mode.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
@@ -11,13 +13,14 @@ namespace {
 template <typename Real>
 class RunSteps final : public StepRunner {
  public:
-  explicit RunSteps(const LinearCall& call) : call_(call) {}
+  RunSteps(const LinearCall& call, Denormals denormals) : call_(call), denormals_(denormals) {}
 
  private:
   // Calls body(item, scratch).
   void for_each(int64_t items, const auto& body) const {
     const int64_t workers = call_.plan.tiling.workers;
     for_each_item(call_.threads, workers, items, [&](int64_t worker, int64_t item) {
+      const FloatMode mode(denormals_);
       void* const scratch = call_.workspace + worker * call_.plan.scratch_bytes;
       body(item, linear::Scratch<Real>{static_cast<Real*>(scratch)});
     });
@@ -72,13 +75,22 @@ class RunSteps final : public StepRunner {
   }
 
   const LinearCall& call_;
+  Denormals denormals_;
 };
 
 template <typename Real>
 void run_as(const LinearCall& call) {
-  RunSteps<Real> runner(call);
   const CpuLinearPlan& plan = call.plan;
-  for_each_step(plan.problem, plan.tiling, call.data, call.workspace, plan.reserved, runner);
+  const auto run_with = [&](Denormals denormals) {
+    RunSteps<Real> runner(call, denormals);
+    for_each_step(plan.problem, plan.tiling, call.data, call.workspace, plan.reserved, runner);
+  };
+  // A strong decay makes denormals of ordinary inputs.
+  if (plan.problem.layouts.log_decay.present()) {
+    run_with(Denormals::flushed);
+    if (!linear::has_tiny_results<Real>(plan.problem, call.data)) return;
+  }
+  run_with(Denormals::kept);
 }
 
 }  // namespace

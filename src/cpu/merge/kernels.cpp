@@ -55,8 +55,11 @@ class RowMerger {
       });
       write_out_gradients(given, first, count);
     }
-    Real dots[kMaxMergedParts];
-    for (int part = 0; part < problem_.parts; ++part) dots[part] = sum_of_lanes(products[part]);
+    double dots[kMaxMergedParts];
+    for (int part = 0; part < problem_.parts; ++part) {
+      dots[part] = sum_of_lanes(products[part]);
+      if (!__builtin_isfinite(dots[part])) dots[part] = wide_dot(part);
+    }
     write_lse_gradients(dots);
   }
 
@@ -91,18 +94,30 @@ class RowMerger {
     }
   }
 
+  // For a product that overflows float32, as the gradients may not.
+  double wide_dot(int part) const {
+    double dot = 0;
+    for (int64_t feature = 0; feature < problem_.features; ++feature) {
+      const double given = read_first<Real>(run(layouts_.whole.out, data_.whole.out, feature));
+      dot +=
+          given * read_first<Real>(run(layouts_.parts[part].out, data_.parts[part].out, feature));
+    }
+    return dot;
+  }
+
   // `dots` are of each part's output with the result's gradient. Taking their differences first
   // keeps the gradient of a part that has nearly all the weight from cancelling to noise.
-  void write_lse_gradients(const Real* dots) const {
+  void write_lse_gradients(const double* dots) const {
     const Layout& given = layouts_.whole.lse;
     for (int part = 0; part < problem_.parts; ++part) {
       const Layout& layout = layouts_.gradients[part].lse;
       if (!layout.present()) continue;
-      Real lead = given.present() ? scalar(given, data_.whole.lse) : 0;
+      double lead = given.present() ? scalar(given, data_.whole.lse) : 0;
       for (int other = 0; other < problem_.parts; ++other) {
         lead += weights_[other] * (dots[part] - dots[other]);
       }
-      scalar(layout, data_.gradients[part].lse) = live_[part] ? weights_[part] * lead : 0;
+      scalar(layout, data_.gradients[part].lse) =
+          live_[part] ? static_cast<Real>(weights_[part] * lead) : 0;
     }
   }
 

@@ -20,7 +20,7 @@ struct ItemQueue {
 void drain(int64_t begin, int64_t end, void* task_data) noexcept {
   if (begin >= end) return;
   auto& queue = *static_cast<ItemQueue*>(task_data);
-  const KernelFloatMode mode;
+  const FloatMode mode(Denormals::kept);
   for (int64_t item = queue.next++; item < queue.items; item = queue.next++) {
     queue.function(queue.context, begin, item);
   }

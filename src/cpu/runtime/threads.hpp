@@ -16,7 +16,7 @@ struct Threads {
 using ItemFunction = void (*)(const void* context, int64_t worker, int64_t item) noexcept;
 
 // Calls `function` once for each item, lowest first, on at most min(workers, items) workers, which
-// are numbered from 0. It runs with denormals flushed to zero and rounding to nearest.
+// are numbered from 0. It runs in a FloatMode that keeps denormals.
 void run_items(const Threads& threads, int64_t workers, int64_t items, ItemFunction function,
                const void* context);
 

@@ -52,16 +52,17 @@ ATTENTILE_INLINE V exp2_slope(V x) {
   }
 }
 
-// e^x for x up to 88. It is exactly 1 at 0, and 0 where it would be denormal; NaN stays NaN.
+// e^x for x up to 88. It is exactly 1 at 0, and 0 where it would be denormal; NaN stays NaN. The
+// result is times `gain`, a power of two, which a loop folds into the constants.
 template <typename V>
-ATTENTILE_INLINE V exponential(V x) {
+ATTENTILE_INLINE V exponential(V x, ScalarOf<V> gain = 1) {
   const auto [power, fraction] = split_exponential(x);
   if constexpr (sizeof(ScalarOf<V>) == 4) {
     // One term fewer than exp2_slope, which must also be accurate relative to a small result.
-    return power * polynomial(fraction, 1.0F, 0.693147004F, 0.240222424F, 0.0555073358F,
-                              0.00967151299F, 0.00132647273F);
+    return power * polynomial(fraction, gain, gain * 0.693147004F, gain * 0.240222424F,
+                              gain * 0.0555073358F, gain * 0.00967151299F, gain * 0.00132647273F);
   } else {
-    return power * multiply_add(exp2_slope(fraction), fraction, splat(1.0));
+    return power * multiply_add(exp2_slope(fraction), fraction * gain, splat(gain));
   }
 }
 

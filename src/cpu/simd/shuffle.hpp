@@ -46,4 +46,24 @@ ATTENTILE_INLINE Vector<Real> sum_each(Vector<Real>* vectors) {
   }
 }
 
+// sums[row] = the sum of the magnitudes in row_at(row), which is padded to whole vectors with
+// zeros. `sums` is written in whole vectors.
+template <typename Real, typename RowAt>
+void sum_magnitudes(int64_t rows, int64_t columns, Real* sums, const RowAt& row_at) {
+  for (int64_t first = 0; first < rows; first += kLanes<Real>) {
+    const Real* sources[kLanes<Real>];
+    for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
+      sources[lane] = row_at(smaller(first + lane, rows - 1));
+    }
+    Vector<Real> totals[kLanes<Real>] = {};
+    for (int64_t column = 0; column < columns; column += kLanes<Real>) {
+      ATTENTILE_UNROLL
+      for (int lane = 0; lane < kLanes<Real>; ++lane) {
+        totals[lane] += absolute(load(sources[lane] + column));
+      }
+    }
+    store(sums + first, sum_each<Real>(totals));
+  }
+}
+
 }  // namespace attentile::cpu::ATTENTILE_ISA

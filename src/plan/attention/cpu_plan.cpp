@@ -226,10 +226,8 @@ CpuAttentionPlan make_plan(const AttentionProblem& problem, const CpuInfo& cpu, 
   if (problem.pass == Pass::backward) {
     plan.row_terms =
         workspace.reserve({problem.batch.count(), problem.query_heads, problem.queries, element});
-    if (problem.layouts.grad_alibi_slopes.present()) {
-      plan.slope_terms = workspace.reserve(
-          {problem.batch.count(), problem.query_heads, problem.queries, sizeof(double)});
-    }
+    plan.row_sums = workspace.reserve(
+        {problem.batch.count(), problem.query_heads, problem.queries, sizeof(CpuRowSums)});
     // A team in one part is finished by the worker that starts it, which then reuses the sums.
     const int64_t at_once =
         plan.team.parts == 1 ? std::min(plan.threads, plan.team.count) : plan.team.count;

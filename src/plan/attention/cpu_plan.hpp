@@ -47,6 +47,15 @@ struct CpuScratchLayout {
   int64_t bytes = 0;
 };
 
+// What the backward pass adds up over the keys of a row.
+struct CpuRowSums {
+  double residual;       // the logits' gradients, less what they should add up to
+  double slope;          // the gradient of ALiBi's slope
+  double mean_distance;  // from the query, by the weights
+  double largest_key;    // no key's magnitudes add up to more
+  bool has_residual;     // false unless the row's statistics are those of these keys alone
+};
+
 // A team is the batch items and heads that add to the same gradients of q, k or v.
 struct CpuTeamLayout {
   bool shares_axis[kMaxBatchAxes] = {};  // whether a team spans this batch axis
@@ -84,7 +93,7 @@ struct CpuAttentionPlan {
   // Offsets in the workspace, whose start holds each worker's scratch.
   int64_t split_totals = 0;
   int64_t row_terms = 0;
-  int64_t slope_terms = 0;  // float64
+  int64_t row_sums = 0;
   int64_t team_sums = 0;
   int64_t workspace_bytes = 0;
 };
