@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from attentile._attention.sdpa import scaled_dot_product_attention
 
@@ -51,3 +53,17 @@ def _install() -> None:
     _undo.callback(kernels._destroy)
     for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
         kernels.impl(name, scaled_dot_product_attention, key)
+
+    # A reentrant checkpoint would not notice if it were recomputed with PyTorch's dropout.
+    reentrant: Any = CheckpointFunction
+    apply = reentrant.apply
+    _undo.callback(delattr, reentrant, "apply")
+    reentrant.apply = lambda function, *rest: apply(_overridden(function), *rest)
+
+
+def _overridden(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        with override_sdpa():
+            return function(*arguments)
+
+    return run

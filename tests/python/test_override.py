@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import attentile
 from support.check import assert_same_bits, with_gradients
@@ -88,3 +88,23 @@ def test_compiled_code_follows_it(draw):
     with attentile.override_sdpa():
         compiled(*inputs)
     assert graphs == [False, True]
+
+
+def test_a_checkpoint_is_never_recomputed_with_other_dropout(draw):
+    def attend(q, k, v):
+        return imported_earlier(q, k, v, dropout_p=0.5)
+
+    def gradient(function):
+        torch.manual_seed(0)
+        leaf = v.detach().requires_grad_()
+        with attentile.override_sdpa():
+            out = function(q, k, leaf)
+        out.sum().backward()
+        return leaf.grad
+
+    q, k, v = draw.qkv(70, 60, heads=(2, 2))
+    expected = gradient(attend)
+    assert torch.equal(gradient(lambda *x: checkpoint(attend, *x, use_reentrant=True)), expected)
+    with pytest.raises(CheckpointError):
+        gradient(lambda *x: checkpoint(attend, *x, use_reentrant=False))
+    assert not _runs_here(attend, q, k, v)
