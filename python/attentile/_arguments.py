@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attentile._dispatch import refuse_tangents
 from attentile._errors import ArgumentError, ArgumentTypeError
+from attentile._storage import check_storage
 
 _INT64_LIMIT = 1 << 63
 
@@ -34,15 +36,23 @@ def check_tensors(
         else:
             continue
         raise ArgumentTypeError(f"{operation}: {names[index]} {problem}")
+    # Otherwise the first to read them is an Entry, which checks for itself.
+    if torch._C._is_any_autocast_enabled():
+        check_storage(operation, names, values)
 
 
 def real(operation: str, name: str, value: Any) -> float:
-    if type(value) is float:
-        return value
+    """Never -0.0, which as the key of a remembered call would be taken for 0.0."""
+    return (value if type(value) is float else signed_real(operation, name, value)) + 0.0
+
+
+def signed_real(operation: str, name: str, value: Any) -> float:
+    if isinstance(value, (float, numbers.Real, torch.SymFloat, torch.SymInt)):
+        return float(value)
     # PyTorch's functions take a tensor of no axes for a number, unless it needs a gradient.
-    if isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)) or (
-        isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad
-    ):
+    if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
+        refuse_tangents(operation, (value,))
+        check_storage(operation, (name,), (value,))
         return float(value)
     raise ArgumentTypeError(
         f"{operation}: {name} is of type {type(value).__name__}; expected a number"

@@ -9,9 +9,9 @@ from torch.autograd import forward_ad, profiler
 
 from attentile._errors import UnsupportedError
 from attentile._native.entry import Entry, Options, Tensors
+from attentile._storage import PLAIN_TYPES
 
 _LIBRARY = torch.library.Library("attentile", "DEF")
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _count_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
@@ -111,3 +111,42 @@ def refuse_second_derivative(operation: str, backward_operator: Any) -> None:
         raise UnsupportedError(f"{operation}: second derivatives are not supported")
 
     torch.library.register_autograd(backward_operator, refuse, lib=_LIBRARY)
+
+
+def without_derivative(operation: str, result: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """A copy of the result. A backward pass from it towards any of the sources raises."""
+    copy: Tensor = torch.ops.attentile.without_derivative(result, sources, operation)
+    return copy
+
+
+def _define_refusal() -> None:
+    """The refusal is an operator, as a compiler traces the backward pass before anyone runs it."""
+
+    def refuse(_: Tensor, operation: str) -> None:
+        raise UnsupportedError(
+            f"{operation}: there is no backward pass, but an input needs a gradient; "
+            "detach the inputs or the result"
+        )
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+        ctx.kinds, ctx.operation = [(x.shape, x.dtype) for x in inputs[1]], inputs[2]
+
+    def backward(ctx: Any, given: Tensor) -> tuple[Any, ...]:
+        never = torch.ops.attentile.refuse_derivative(given, ctx.operation)
+        return None, [never.to(dtype).expand(shape) for shape, dtype in ctx.kinds], None
+
+    def copy(result: Tensor, *_: Any) -> Tensor:
+        return result.clone()
+
+    for name, parameters, run, fake in (
+        ("without_derivative", "Tensor result, Tensor[] sources", copy, copy),
+        ("refuse_derivative", "Tensor gradient", refuse, lambda given, _: given.new_empty(())),
+    ):
+        schema = f"{name}({parameters}, str operation) -> Tensor"
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"attentile::{name}", fake, lib=_LIBRARY)
+    define_derivative(torch.ops.attentile.without_derivative.default, save, backward)
+
+
+_define_refusal()

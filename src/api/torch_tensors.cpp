@@ -1,6 +1,6 @@
 // Lets the Python package repeat a call without reading each tensor's attributes in Python, which
 // would take longer than all the rest. It links neither Python nor PyTorch: the package passes the
-// two functions that it needs. The public header does not declare it.
+// functions that it needs. The public header does not declare it.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -32,6 +32,9 @@ struct Slot {
 struct Pattern {
   void* (*tuple_item)(void* tuple, ptrdiff_t index);
   int (*export_tensor)(void* tensor, ExportedTensor* exported);
+  int32_t (*storage_bytes)(void* handle, int64_t* bytes);
+  int32_t (*storage_offset)(void* handle, int64_t* elements);
+  int64_t handle_offset;  // within a tensor's Python object
   const void* none;
   int32_t device_type;  // DLPack's
   int32_t device_index;
@@ -68,6 +71,21 @@ bool is_like(const ExportedTensor& tensor, const attentile_tensor& view, const P
   return true;
 }
 
+// PyTorch lets a storage be freed or shrunk under its tensors, whose strides are never negative.
+bool lies_in_storage(void* object, const ExportedTensor& tensor, const Pattern& pattern) {
+  void* const handle = static_cast<std::byte*>(object) + pattern.handle_offset;
+  int64_t bytes = 0;
+  int64_t last = 0;
+  if (pattern.storage_bytes(handle, &bytes) != 0 || pattern.storage_offset(handle, &last) != 0) {
+    return false;
+  }
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return true;
+    last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  return (last + 1) * (tensor.type_bits / 8) <= bytes;
+}
+
 }  // namespace
 
 // If a tuple of tensors is like those that the block describes, writes them into it and returns 1.
@@ -85,6 +103,7 @@ extern "C" ATTENTILE_API int attentile_torch_fill_block(void* tensors, const voi
     ExportedTensor tensor{};
     if (pattern.export_tensor(item, &tensor) != 0 ||
         !is_like(tensor, view, pattern, slot.growing_axis) ||
+        !lies_in_storage(item, tensor, pattern) ||
         (index < pattern.fixed_strides &&
          !std::equal(view.strides, view.strides + view.rank, tensor.strides))) {
       return 0;

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import attentile
 from attentile._cache import function
@@ -102,12 +103,60 @@ def test_explain_appends_nothing(family, draw):
     assert same(caches.k, caches.holding(caches.lengths)[0])
 
 
-def test_autograd_sees_the_append_and_no_derivative(draw):
+@pytest.mark.parametrize("in_pytorch", [False, True])
+@pytest.mark.parametrize(
+    ("lengths", "table", "words"),
+    [
+        ([3, 3], [[2, 0], [2, 1]], "sequences 0 and 1 both append to slot 3 of page 2"),
+        ([7, 1], [[0, 3], [3, 1]], "sequences 0 and 1 both append to slot 1 of page 3"),
+        ([6, 0], [[1, 1], [2, 3]], None),
+        ([0, 3], [[1, 0], [1, 2]], None),
+    ],
+)
+def test_two_appends_to_one_slot(draw, monkeypatch, lengths, table, words, in_pytorch):
+    monkeypatch.setenv("ATTENTILE_CHECK", "1")
+    if in_pytorch:
+        monkeypatch.setattr(function, "falls_back", lambda q: True)
+        monkeypatch.setattr(function._shortcut, "run", lambda *_: None)
+    q, k, v = draw.qkv(3, 3)
+    pools = draw.normal(2, 4, 2, 8, 64)
+    before = pools.clone()
+    step = functools.partial(attentile.attention_with_cache, q, *pools, draw.int32(lengths))
+    if words is None:
+        step(k=k, v=v, page_table=draw.int32(table))
+        assert (pools != before).any(-1).sum() == 2 * k[..., 0].numel()
+        return
+    with pytest.raises(ValueError, match=f"page_table makes {words}"):
+        step(k=k, v=v, page_table=draw.int32(table))
+    assert torch.equal(pools, before)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_it_runs_on_a_query_that_needs_a_gradient_until_the_backward_pass(draw, compiled):
+    torch.compiler.reset()
+    attend = attentile.attention_with_cache
+    attend = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
+    q, k, v = draw.qkv(1, 32)
+    caches = Caches(k, v, [9, 20])
+    step = functools.partial(caches.attend, **caches.next_tokens(1), return_lse=True)
+    expected = step(q)
+    for index in range(2):
+        result = step(q.requires_grad_(), attend)[index]
+        assert torch.equal(result, expected[index])
+        with pytest.raises(NotImplementedError, match="attention_with_cache: there is no backward"):
+            result.mul_(2).sum().backward()
+    with torch.no_grad():
+        assert not step(q)[0].requires_grad
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        step(forward_ad.make_dual(q, q))
+
+
+def test_autograd_sees_the_append(draw):
     q, k, v = draw.qkv(1, 32)
     caches = Caches(k, v, [9, 20])
     for queries in (q, q, q.clone().requires_grad_()):
         version = caches.v._version
-        assert not caches.attend(queries, **caches.next_tokens(1)).requires_grad
+        caches.attend(queries, **caches.next_tokens(1))
         assert caches.v._version > version
     with torch.inference_mode():
         inside = Caches(k, v, [9, 20])

@@ -19,6 +19,7 @@ import attentile
 from attentile import distributed
 from attentile._bench.memory import peak_bytes
 from attentile.distributed import _ring, ring_attention, shard, ulysses_attention
+from attentile.distributed._ranks import Ranks
 from support import linear
 from support.accuracy import assert_accurate
 from support.families import HALF_TYPES, each_type
@@ -368,6 +369,37 @@ def test_refusals(world):
 def test_without_a_process_group(function):
     with pytest.raises(ValueError, match="init_process_group"):
         function(**_qkv())
+
+
+def _freed(function):
+    arguments = _qkv(tokens=(8, 8))
+    out = function(**{name: each.requires_grad_() for name, each in arguments.items()})
+    arguments["k"].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"k spans .* bytes and its storage holds 0"):
+        function(**arguments)
+    if function is ring_attention:
+        with pytest.raises(ValueError, match="backward: k spans"):
+            out.sum().backward()
+
+
+@each_function
+@pytest.mark.parametrize("world", ["2-gloo"], indirect=True)
+def test_freed_storage_is_refused(world, function):
+    world.run(_freed, function)
+
+
+@each_function
+def test_a_group_without_a_cpu_back_end_compares_calls_on_the_device_of_q(function):
+    def gather(_, message):
+        raise LookupError(message.device)
+
+    with (
+        mock.patch.object(Ranks, "of", return_value=Ranks(None, 0, 2)),
+        mock.patch.object(Ranks, "gather", gather),
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        pytest.raises(LookupError, match="meta"),
+    ):
+        function(**{name: each.to("meta") for name, each in _qkv(tokens=(8, 8)).items()})
 
 
 def _positions(order):

@@ -22,6 +22,7 @@ def run(inputs: Inputs, options: dense.Options) -> Sequence[Any]:
     appended = 0 if inputs.k is None else inputs.k.shape[2]
     lengths = inputs.cache_lengths.reshape(-1).expand(count).tolist()
     slots = [_slots(inputs, options, item, length, appended) for item, length in enumerate(lengths)]
+    _check_appends(slots, lengths)
     for cache, new in ((inputs.k_cache, inputs.k), (inputs.v_cache, inputs.v)):
         for item, (outer, row) in enumerate(slots if new is not None else []):
             first = lengths[item]
@@ -46,6 +47,19 @@ def run(inputs: Inputs, options: dense.Options) -> Sequence[Any]:
         )
         out[item], lse[item], _ = fallback.run(own, options)
     return out, lse
+
+
+def _check_appends(slots: Sequence[tuple[Tensor, Tensor]], lengths: Sequence[int]) -> None:
+    writers: dict[tuple[int, int], int] = {}
+    for item, ((pages, rows), first) in enumerate(zip(slots, lengths, strict=True)):
+        for slot in zip(pages[first:].tolist(), rows[first:].tolist(), strict=True):
+            if slot in writers:
+                raise ArgumentError(
+                    f"attention_with_cache: page_table makes sequences {writers[slot]} and {item} "
+                    f"both append to slot {slot[1]} of page {slot[0]}; "
+                    "expected a slot for each token"
+                )
+            writers[slot] = item
 
 
 def _own(tensor: Tensor | None, item: int, inner_axes: int) -> Any:

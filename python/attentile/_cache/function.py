@@ -12,7 +12,7 @@ from attentile._attention.fallback import applies as falls_back
 from attentile._attention.function import read_options
 from attentile._cache import entries, fallback
 from attentile._cache.entries import Inputs
-from attentile._dispatch import needs_dispatcher
+from attentile._dispatch import needs_dispatcher, refuse_tangents, without_derivative
 from attentile._errors import ArgumentError, ArgumentTypeError
 from attentile._explain import current_report
 from attentile._native.shortcut import Shortcut
@@ -42,7 +42,7 @@ def attention_with_cache(
     """Appends `k` and `v` to each sequence's cache, if they are given, and attends to the cache.
 
     Lengths and pages are read on the device, so one CUDA graph serves every step. Nothing past a
-    sequence's length affects the results, which carry no gradient.
+    sequence's length affects the results. A backward pass through them raises.
 
     Args:
         q: `[B, Hq, L, D]`, with any strides. The last query sits at the sequence's last key.
@@ -110,11 +110,12 @@ def _run(inputs: Inputs, options: Options) -> Sequence[Any]:
         specs = entries.forward.result_specs(inputs, options)
         return [None if spec is None else spec.empty(inputs.q).zero_() for spec in specs]
 
+    refuse_tangents(_NAME, inputs)
     results: Sequence[Any]
     with torch.no_grad():
         if elsewhere:
-            return fallback.run(inputs, options)
-        if not needs_dispatcher(inputs):
+            results = fallback.run(inputs, options)
+        elif not needs_dispatcher(inputs):
             results = entries.forward(inputs, options)
         elif inputs.k is None:
             results = entries.reading_operator(*inputs, *options)
@@ -123,6 +124,11 @@ def _run(inputs: Inputs, options: Options) -> Sequence[Any]:
     if inputs.k is not None and not torch.compiler.is_compiling():
         # So that autograd notices if it has saved a cache for some other backward pass.
         torch._C._increment_version((inputs.k_cache, inputs.v_cache))
+    sources = [each for each in inputs if each is not None and each.requires_grad]
+    if sources and torch.is_grad_enabled():
+        return [
+            without_derivative(_NAME, each, sources) for each in results[: 1 + options.return_lse]
+        ]
     return results
 
 

@@ -13,6 +13,7 @@ from attentile._errors import ArgumentError, ArgumentTypeError
 from attentile._explain import current_report
 from attentile._linear import autograd, entries, fallback
 from attentile._linear.entries import FEATURE_MAPS, Inputs, Options
+from attentile._saving import register_for_loading
 
 _NAME = "linear_attention"
 
@@ -22,6 +23,9 @@ class LinearState(NamedTuple):
 
     kv: Tensor  # [..., Hkv, D, Dv]
     k_sum: Tensor  # [..., Hkv, D]
+
+
+register_for_loading(LinearState, "attentile", "attentile._linear.function")
 
 
 def linear_attention(

@@ -7,6 +7,7 @@ the last one with its options does not even build a signature: the library compa
 """
 
 import ctypes
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -25,6 +26,7 @@ from attentile._native.library import (
     library,
 )
 from attentile._native.pattern import Pattern
+from attentile._storage import bytes_held, bytes_spanned, check_storage
 
 Options = TypeVar("Options", bound=Hashable)
 Tensors = Sequence[Tensor | None]
@@ -52,6 +54,7 @@ class Plan(NamedTuple):
     workspace_bytes: int
     device: torch.device
     gpu: int | None
+    spans: Sequence[int]  # the bytes of each input that is given
 
 
 class Entry(Generic[Options]):
@@ -92,6 +95,10 @@ class Entry(Generic[Options]):
         self.copy_block = self._words_type.from_buffer_copy
         self._struct_offsets = [getattr(block, struct).offset for struct in members]
         self._inputs = [path.split(".") for path in inputs]
+        self._input_names = [
+            f"the gradient of {field}" if struct == "gradients" else field
+            for struct, field in self._inputs
+        ]
         self._results = [path.split(".") for path in results]
         self._input_words = [word_of(*path) for path in self._inputs]
         self.input_offsets = [word * _WORD for word in self._input_words]
@@ -122,16 +129,19 @@ class Entry(Generic[Options]):
 
     def _call_by_signature(self, inputs: Tensors, options: Options) -> list[Any]:
         parts: list[Hashable] = [options, torch.get_num_threads()]
-        pointers = []
+        pointers, held = [], []
         for index, x in enumerate(inputs):
             if x is not None:
                 pointer = x.data_ptr()
                 pointers.append((self._input_words[index], pointer))
+                held.append(bytes_held(x))
                 parts += index, pointer % _ALIGNMENT, x.shape, x.stride(), x.dtype, x.device
         signature = tuple(parts)
 
         plan = self._plans.get(signature)
         if plan is not None:
+            if any(map(operator.lt, held, plan.spans)):
+                check_storage(self.name, self._input_names, inputs)
             status, results = self._launch_with(plan, pointers)
             # ATTENTILE_KERNEL may have changed since the plan was made, and the workspace with it.
             if status != WORKSPACE_TOO_SMALL:
@@ -175,7 +185,7 @@ class Entry(Generic[Options]):
 
     def launch(self, plan: Plan, words: Any) -> tuple[int, list[Any]]:
         """Runs a copy of the plan's block that has its inputs. Returns the status and results."""
-        _, wanted, workspace_bytes, device, gpu = plan
+        _, wanted, workspace_bytes, device, gpu, _ = plan
         results: list[Any] = [None] * len(self._results)
         if gpu is not None and gpu == _current_gpu():
             empty = allocate_on_current_gpu
@@ -219,7 +229,9 @@ class Entry(Generic[Options]):
             for i, spec in enumerate(results)
             if spec
         ]
-        return Plan(bytes(block), wanted, size, device, device.index if device != _CPU else None)
+        spans = [bytes_spanned(Spec.of(x)) for x in inputs if x is not None]
+        gpu = device.index if device != _CPU else None
+        return Plan(bytes(block), wanted, size, device, gpu, spans)
 
     def _pack(
         self,
@@ -229,6 +241,7 @@ class Entry(Generic[Options]):
         as_cpu: bool = False,
     ) -> Any:
         """The block of a call, with stand-ins for pointers that have the real ones' alignment."""
+        check_storage(self.name, self._input_names, inputs)
         block = self._block_type()
         for struct, kind in self._members.items():
             getattr(block, struct).size = ctypes.sizeof(kind)

@@ -62,7 +62,11 @@ def _address(function: object) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type]
 
 
-# CPU kernels run on PyTorch's threads, since a second pool would fight them for the cores. Looking
-# the symbol up through torch._C finds it in whichever libtorch_cpu that module has loaded.
+def torch_function(name: str) -> int | None:
+    """Looking it up through torch._C finds it in whichever libtorch_cpu that module has loaded."""
+    return _address(getattr(ctypes.CDLL(torch._C.__file__), name))
+
+
+# CPU kernels run on PyTorch's threads, since a second pool would fight them for the cores.
 PARALLEL_FOR = _address(library.attentile_torch_parallel_for)
-THREAD_POOL = _address(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
+THREAD_POOL = torch_function("torch_parallel_for")

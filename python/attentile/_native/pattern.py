@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from ctypes import addressof
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from attentile._native.library import path
+from attentile._native.library import path, torch_function
 
 
 class _Slot(ctypes.Structure):
@@ -18,6 +19,9 @@ class _Pattern(ctypes.Structure):
     _fields_ = (
         ("tuple_item", ctypes.c_void_p),
         ("export_tensor", ctypes.c_void_p),
+        ("storage_bytes", ctypes.c_void_p),
+        ("storage_offset", ctypes.c_void_p),
+        ("handle_offset", ctypes.c_int64),
         ("none", ctypes.py_object),
         ("device_type", ctypes.c_int32),
         ("device_index", ctypes.c_int32),
@@ -51,8 +55,20 @@ def _find_exporter() -> int | None:
     return api.dltensor_from_py_object_no_sync if api.major_version == 1 else None
 
 
-_EXPORTER = _find_exporter()
-CAN_MATCH = _EXPORTER is not None
+def _find_handle() -> int | None:
+    """Where a tensor's Python object keeps the at::Tensor that PyTorch's C functions take."""
+    probe = torch.empty(0, device="cpu")
+    for offset in range(object.__basicsize__, torch._C.TensorBase.__basicsize__, _POINTER_BYTES):
+        if ctypes.c_void_p.from_address(id(probe) + offset).value == probe._cdata:
+            return offset
+    return None
+
+
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+_EXPORTER, _HANDLE_OFFSET = _find_exporter(), _find_handle()
+CAN_MATCH = _EXPORTER is not None and _HANDLE_OFFSET is not None
+# DLPack does not say how large a storage is.
+_STORAGE_READERS = [torch_function(f"aoti_torch_get_storage_{each}") for each in ("size", "offset")]
 _TUPLE_ITEM = ctypes.cast(ctypes.pythonapi.PyTuple_GetItem, ctypes.c_void_p).value
 _fill_block = ctypes.PyDLL(str(path)).attentile_torch_fill_block
 _fill_block.argtypes = [ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p]
@@ -86,11 +102,12 @@ class Pattern:
         first = next(x for x in inputs if x is not None)
         device = (2, first.device.index) if first.is_cuda else (1, -1)  # as DLPack numbers them
         fixed = len(inputs) if growing_axes is None else 1
-        self._fields = _Pattern(_TUPLE_ITEM, _EXPORTER, None, *device, len(inputs), fixed, slots)
+        access = (_TUPLE_ITEM, _EXPORTER, *_STORAGE_READERS, _HANDLE_OFFSET or 0)
+        self._fields = _Pattern(*access, None, *device, len(inputs), fixed, slots)
         self._address = addressof(self._fields)
 
     def fill(self, inputs: tuple[Any, ...], block: Any) -> bool:
-        """Whether the inputs match. If so, a copy of the earlier call's block now holds them."""
+        """Whether the inputs match and lie in their storage. If so, `block` now holds them."""
         try:
             return CAN_MATCH and _fill_block(inputs, self._address, addressof(block)) > 0
         except (TypeError, RuntimeError, BufferError):  # a tensor that DLPack cannot describe

@@ -1,11 +1,12 @@
 """Repeats a call that needs no gradient without looking at its arguments in Python again.
 
 Once a front end has checked a call and run it, it has a Shortcut learn it. A later call is a repeat
-if its options are equal and its tensors have the same types, devices and sizes, but for the length
-of a growing cache. The library compares those itself, through DLPack, and still validates every
-call. Whatever is no repeat, or fails, takes the usual way, which gives the errors.
+if it has the same options and its tensors have the same types, devices and sizes, but for the
+length of a growing cache. The library compares those itself, through DLPack, and still validates
+every call. Whatever is no repeat, or fails, takes the usual way, which gives the errors.
 """
 
+import marshal
 from collections.abc import Hashable, Mapping
 from typing import Any, Generic
 
@@ -13,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attentile._dispatch import PLAIN_TYPES, is_watched, needs_dispatcher
+from attentile._dispatch import is_watched, needs_dispatcher
 from attentile._explain import explaining
 from attentile._native.entry import Entry, Options, Plan, Tensors
 from attentile._native.library import WORKSPACE_TOO_SMALL
 from attentile._native.pattern import CAN_MATCH, Pattern
+from attentile._storage import PLAIN_TYPES
 
 # A call with more queries is no decoding step, and may never come again. Learning takes longer than
 # a call, so it waits until the next one has as many, as in a model's next layer.
@@ -51,6 +53,7 @@ class Shortcut(Generic[Options]):
         if _is_compiling():
             return None
         try:
+            key = exact_key(key)
             repeats = self._repeats.get(key)
             if repeats is None or is_unusual():
                 return None
@@ -68,7 +71,7 @@ class Shortcut(Generic[Options]):
                     break
             else:
                 return None
-        except (TypeError, RuntimeError):  # an unhashable option, or an odd tensor
+        except (TypeError, ValueError, RuntimeError):  # an odd option or tensor
             return None
         status, results = entry.launch(plan, words)
         if status == WORKSPACE_TOO_SMALL:
@@ -84,16 +87,17 @@ class Shortcut(Generic[Options]):
             return
         if is_unusual() or not _has_kernels(q) or not is_plain(key):
             return
-        if q.shape[-2] > _FEW_QUERIES and not self._comes_a_second_time((key, q.shape)):
+        exact = exact_key(key)
+        if q.shape[-2] > _FEW_QUERIES and not self._comes_a_second_time((exact, q.shape)):
             return
         plan = self._entry.plan_for_repeats(inputs, options)
         if plan.workspace_bytes > _MOST_WORKSPACE_BYTES:
             return
         if len(self._repeats) >= _MOST_KEYS:
             self._repeats.clear()
-        earlier = self._repeats.get(key, ())[: _MOST_REPEATS - 1]
+        earlier = self._repeats.get(exact, ())[: _MOST_REPEATS - 1]
         pattern = Pattern(inputs, self._entry.input_offsets, self._growing_axes)
-        self._repeats[key] = ((pattern, plan), *earlier)
+        self._repeats[exact] = ((pattern, plan), *earlier)
         self._latest = None, 0
 
     def _comes_a_second_time(self, call: Hashable) -> bool:
@@ -116,6 +120,11 @@ def is_unusual() -> bool:
 
 def _has_kernels(q: Tensor) -> bool:
     return q.is_cpu or (q.is_cuda and q.dtype != torch.float64)
+
+
+def exact_key(options: Any) -> bytes:
+    """Tells 8 from 8.0, which `==` does not. Most types that are not plain raise ValueError."""
+    return marshal.dumps(options, 2)  # later formats also record which objects are shared
 
 
 def is_plain(option: object) -> bool:

@@ -14,6 +14,7 @@ from attentile._native.abi import MAX_RANK
 from attentile._native.entry import Entry, Tensors
 from attentile._products import axes
 from attentile._products.axes import Dims, Roles
+from attentile._storage import bytes_held, bytes_spanned, check_storage
 
 _LARGEST_INT = 2**31 - 1
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -40,17 +41,30 @@ class Gemm(NamedTuple):
     right: _View | None
     result: _View | None
     spec: Spec  # of the result, as the caller sees it
+    names: Sequence[str]  # of the factors
+    spans: Sequence[int]  # their bytes
 
     @staticmethod
-    def of(factors: Sequence[Spec], views: Sequence[_View], spec: Spec) -> "Gemm":
+    def of(
+        names: Sequence[str], factors: Sequence[Spec], views: Sequence[_View], spec: Spec
+    ) -> "Gemm":
         left, right, result = (
             None if view == (tuple(tensor.shape), tuple(tensor.strides)) else view
             for tensor, view in zip((*factors, spec), views, strict=True)
         )
         contiguous = tuple(spec.strides) == tuple(dense(spec.shape, spec.dtype).strides)
-        return Gemm(left, right, result if contiguous else views[2], spec)
+        return Gemm(
+            left,
+            right,
+            result if contiguous else views[2],
+            spec,
+            names,
+            [bytes_spanned(each) for each in factors],
+        )
 
     def run(self, left: Tensor, right: Tensor) -> Tensor:
+        if bytes_held(left) < self.spans[0] or bytes_held(right) < self.spans[1]:
+            check_storage("batched_matmul", self.names, (left, right))
         if self.left:
             left = left.as_strided(*self.left)
         if self.right:
@@ -113,7 +127,7 @@ def _forward_gemm(x: Spec, y: Spec, dims: Dims) -> Gemm | None:
     result = _view(out, _result_roles(len(out.shape)), batch)
     if not (left and right and result):
         return None
-    return Gemm.of((x, y), (left, right.transposed(), result), out)
+    return Gemm.of(("x", "y"), (x, y), (left, right.transposed(), result), out)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -134,7 +148,7 @@ def _gradient_gemm(x: Spec, y: Spec, grad_out: Spec, dims: Dims, side: int) -> G
     if not (left and right and result):
         return None
     views = left.transposed() if side else left, right, result
-    return Gemm.of((grad_out, other), views, spec)
+    return Gemm.of(("the gradient of out", "yx"[side]), (grad_out, other), views, spec)
 
 
 @functools.cache

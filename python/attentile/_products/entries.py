@@ -1,6 +1,7 @@
 """The C functions of the three products: their structs and their results."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from attentile._layout import Spec, broadcast_shape, dense, dense_like
 from attentile._native.abi import MAX_RANK, TensorView, fields
-from attentile._native.entry import Entry
+from attentile._native.entry import Entry, Tensors
 from attentile._products import axes, blas
 from attentile._products.axes import Dims
 
@@ -53,7 +54,7 @@ def _entries(
     option_fields: Sequence[tuple[str, Any]],
     set_options: Callable[[Any, Any], None],
     out_spec: Callable[[Tensor, Tensor, Any], Spec],
-    kinds: tuple[type[Entry[Any]], type[Entry[Any]]] = (Entry, Entry),
+    kinds: Sequence[type[Entry[Any]]] = (Entry, Entry, Entry),
 ) -> Entries:
     args = _struct([*fields(TensorView, f"{inputs} out"), *option_fields])
     paths = [f"args.{each}" for each in inputs.split()]
@@ -65,7 +66,7 @@ def _entries(
         result_specs=lambda tensors, options: [out_spec(tensors[0], tensors[1], options)],
         set_options=lambda block, options: set_options(block.args, options),
     )
-    into: Entry[Any] = Entry(
+    into = kinds[1](
         name,
         structs={"args": args},
         inputs=[*paths, "args.out"],
@@ -73,7 +74,7 @@ def _entries(
         result_specs=lambda tensors, options: [],
         set_options=lambda block, options: set_options(block.args, options),
     )
-    backward = kinds[1](
+    backward = kinds[2](
         f"{name}_backward",
         structs={"args": args, "gradients": _struct(fields(TensorView, f"out {inputs}"))},
         inputs=[*paths, "gradients.out"],
@@ -105,6 +106,26 @@ def _scores_spec(q: Tensor, k: Tensor, _: ScoreOptions) -> Spec:
     return dense([*_lanes(q, k), q.shape[-2], k.shape[-2]], q.dtype)
 
 
+class _NegativeZero(float):
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+_NEGATIVE_ZERO = _NegativeZero(-0.0)
+
+
+class _ScoresEntry(Entry[ScoreOptions]):
+    """Remembers calls that fill with -0.0 apart from those that fill with 0.0."""
+
+    def __call__(self, inputs: Tensors, options: ScoreOptions) -> list[Any]:
+        if options.fill == 0 and math.copysign(1, options.fill) < 0:
+            options = options._replace(fill=_NEGATIVE_ZERO)
+        return Entry.__call__(self, inputs, options)
+
+
 scores = _entries(
     "attention_scores",
     "q k",
@@ -114,6 +135,7 @@ scores = _entries(
     ],
     _set_score_options,
     _scores_spec,
+    (_ScoresEntry, _ScoresEntry, Entry),
 )
 
 
@@ -158,5 +180,5 @@ batched = _entries(
     ],
     _set_dims,
     _batched_spec,
-    (blas.ForwardEntry, blas.BackwardEntry),
+    (blas.ForwardEntry, Entry, blas.BackwardEntry),
 )

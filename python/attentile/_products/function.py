@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from attentile._arguments import autocast, autocast_type, check_tensors, integer, real
+from attentile._arguments import autocast, autocast_type, check_tensors, integer, real, signed_real
 from attentile._attention.fallback import applies as falls_back
 from attentile._dispatch import needs_dispatcher, refuse_tangents
 from attentile._errors import ArgumentError, ArgumentTypeError
@@ -57,7 +57,7 @@ def attention_scores(
         None if scale is None else real(name, "scale", scale),
         bool(causal),
         FEATURE_MAPS.index(feature_map),
-        None if fill is None else real(name, "fill", fill),
+        None if fill is None else signed_real(name, "fill", fill),
     )
     return _run(SCORES, q, k, options, out)
 

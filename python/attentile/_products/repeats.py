@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from attentile._attention.fallback import applies as falls_back
-from attentile._dispatch import PLAIN_TYPES
-from attentile._native.shortcut import is_plain, is_unusual
+from attentile._native.shortcut import exact_key, is_plain, is_unusual
 from attentile._products import blas
 from attentile._products.axes import Dims
+from attentile._storage import PLAIN_TYPES
 
 _MOST_KEYS = 1024
 
@@ -27,7 +27,8 @@ def _key(x: Any, y: Any, given: Hashable) -> Hashable:
         return None
     if (x.requires_grad or y.requires_grad) and torch.is_grad_enabled():
         return None
-    return given, x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype, x.is_cuda, x.is_cpu
+    axes = exact_key(given)
+    return axes, x.shape, x.stride(), x.dtype, y.shape, y.stride(), y.dtype, x.is_cuda, x.is_cpu
 
 
 def run(x: Any, y: Any, given: Hashable) -> Tensor | None:
@@ -36,16 +37,16 @@ def run(x: Any, y: Any, given: Hashable) -> Tensor | None:
         return None
     try:
         gemm = _gemms.get(_key(x, y, given))
-    except (TypeError, RuntimeError):  # axes in a list, or a tensor that has no strides
+    except (ValueError, RuntimeError):  # axes of an odd type, or a tensor that has no strides
         return None
     return gemm.run(x, y) if gemm is not None and blas.suits((x, y)) else None
 
 
 def learn(x: Tensor, y: Tensor, given: Hashable, dims: Dims) -> None:
     """For a call that has succeeded."""
-    if _is_compiling() or (key := _key(x, y, given)) is None:
+    if _is_compiling() or not is_plain(given) or (key := _key(x, y, given)) is None:
         return
-    if (gemm := blas.forward_gemm(x, y, dims)) and is_plain(given) and not falls_back(x):
+    if (gemm := blas.forward_gemm(x, y, dims)) and not falls_back(x):
         if len(_gemms) >= _MOST_KEYS:
             _gemms.clear()
         _gemms[key] = gemm

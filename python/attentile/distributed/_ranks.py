@@ -61,11 +61,11 @@ def agree(
     try:
         prepared = prepare()
     except CALL_ERRORS as error:
-        _exchange(ranks, f"{_REFUSED}{error}")
+        _exchange(ranks, f"{_REFUSED}{error}", arguments["q"])
         raise
     lines = [f"the call is {operation}"]
     lines += [f"{name} is {_describe(value)}" for name, value in arguments.items()]
-    descriptions = _exchange(ranks, "\n".join(lines))
+    descriptions = _exchange(ranks, "\n".join(lines), arguments["q"])
     for rank, description in enumerate(descriptions):
         if description.startswith(_REFUSED):
             raise ArgumentError(f"{operation}: rank {rank} {description}")
@@ -91,12 +91,13 @@ def _describe(value: object) -> str:
     return f"{dtype} {list(value.shape)} on {value.device.type}{needs}"
 
 
-def _exchange(ranks: Ranks, text: str) -> list[str]:
+def _exchange(ranks: Ranks, text: str, q: object) -> list[str]:
     padded = bytearray(text.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES))
     message = torch.frombuffer(padded, dtype=torch.uint8)
     # Through the host if the group can, so that nothing waits for a GPU.
     if "cpu:" not in dist.get_backend_config(ranks.group):
-        message = message.cuda()
+        # The current device may be GPU 0 on every rank. Only a bad q leaves no better choice.
+        message = message.to(q.device if isinstance(q, Tensor) and not q.is_cpu else "cuda")
     return [bytes(row).decode(errors="replace").rstrip() for row in ranks.gather(message).tolist()]
 
 

@@ -14,6 +14,7 @@ from attentile._errors import ArgumentError, UnsupportedError
 from attentile._explain import current_report
 from attentile._layout import dense_like, wide_type
 from attentile._merge.function import merge_attention
+from attentile._storage import check_storage
 from attentile.distributed._order import Order, Run, runs_of, runs_per_rank
 from attentile.distributed._ranks import Ranks, agree, outside_graphs
 from attentile.distributed._softmax import checked_locally
@@ -96,7 +97,10 @@ class _Transfer:
             for index, each in enumerate(buffers)
             if each.numel() > 0
         ]
-        self._requests = dist.batch_isend_irecv(operations) if operations else []
+        self._requests = []
+        if operations:
+            with torch.cuda.device_of(self._sent[0]):  # NCCL batches them on the current device
+                self._requests = dist.batch_isend_irecv(operations)
 
     def wait(self) -> list[Tensor]:
         for request in self._requests:
@@ -235,6 +239,8 @@ class _RingAttention(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise UnsupportedError(f"{_NAME}: second derivatives are not supported")
         *inputs, out, lse = ctx.saved_tensors
+        names = (*Inputs._fields, "out", "the gradient of out")
+        check_storage(f"{_NAME} backward", names, (*inputs, out, grad_out))
         found = _backward(ctx.ring, Inputs(*inputs), ctx.needs_input_grad[1:], out, lse, grad_out)
         return None, *found
 

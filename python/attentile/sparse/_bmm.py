@@ -7,6 +7,7 @@ from torch import Tensor
 from attentile._arguments import autocast, autocast_type, check_tensors
 from attentile._errors import ArgumentError, ArgumentTypeError
 from attentile._products.function import batched_matmul
+from attentile._storage import check_storage
 from attentile.sparse._csr import BatchedCSR, as_operand, from_result
 from attentile.sparse._csr_autograd import to_dense, to_sparse
 from attentile.sparse._csr_entries import Matrix
@@ -39,6 +40,7 @@ def bmm(a: Any, b: Any) -> Any:
         return batched_matmul(a[(None,) * (rank - a.dim())], b[(None,) * (rank - b.dim())])
     dtype = autocast_type(left.values)
     if dtype is not None:
+        check_storage(_NAME, ("a", "b"), (left.values, right.values))
         left = Matrix(autocast(left.values, dtype), *left[1:])
         right = Matrix(autocast(right.values, dtype), *right[1:])
     if left.is_dense or right.is_dense:

@@ -10,11 +10,14 @@ from torch import Tensor
 
 from attentile._arguments import check_tensors, integer
 from attentile._errors import ArgumentError
+from attentile._saving import register_for_loading
+from attentile._storage import check_storage
 from attentile.sparse import _csr_torch
 from attentile.sparse._csr_autograd import to_dense, to_sparse
 from attentile.sparse._csr_entries import Matrix
 
 _NAME = "BatchedCSR"
+_PARTS = ("row_offsets", "columns", "values")
 
 
 class BatchedCSR:
@@ -41,7 +44,7 @@ class BatchedCSR:
         coalesced: bool = False,
     ) -> None:
         parts = (row_offsets, columns, values)
-        check_tensors(_NAME, ("row_offsets", "columns", "values"), parts, required=3)
+        check_tensors(_NAME, _PARTS, parts, required=3)
         self.shape = torch.Size([integer(_NAME, "a size in shape", size) for size in shape])
         if len(self.shape) < 2 or min(self.shape) < 0:
             raise ArgumentError(f"{_NAME}: shape is {list(shape)}; expected [..., rows, columns]")
@@ -112,6 +115,7 @@ class BatchedCSR:
 
     def to(self, *args: Any, **kwargs: Any) -> "BatchedCSR":
         """Moves it to another device, or casts its values, as `Tensor.to` does."""
+        check_storage(f"{_NAME}.to", _PARTS, (self.row_offsets, self.columns, self.values))
         values = self.values.to(*args, **kwargs)
         row_offsets, columns = self.row_offsets.to(values.device), self.columns.to(values.device)
         return BatchedCSR(row_offsets, columns, values, self.shape, coalesced=self._coalesced)
@@ -134,6 +138,9 @@ class BatchedCSR:
             f"BatchedCSR(shape={list(self.shape)}, nnz={self.nnz}, dtype={self.dtype}, "
             f"device={self.device})"
         )
+
+
+register_for_loading(BatchedCSR, "attentile.sparse", "attentile.sparse._csr")
 
 
 def as_operand(matrix: BatchedCSR) -> Matrix:

@@ -17,6 +17,7 @@ from attentile._layout import Spec, broadcast_shape, dense, wide_type
 from attentile._linear.entries import FEATURE_MAPS
 from attentile._native import entry
 from attentile._native.abi import MAX_RANK, TensorView, fields
+from attentile._storage import check_storage
 from attentile.sparse import _vnm_fallback
 from attentile.sparse._bmm import bmm
 from attentile.sparse._csr import BatchedCSR
@@ -184,6 +185,7 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, *arguments: Any) -> tuple[Any, ...]:
         q, k, offsets, columns, grad, options, wanted = arguments
+        check_storage(f"{_NAME} backward", ("q", "k", "the gradient of values"), (q, k, grad))
         wide = wide_type(q.dtype)
         shape = _grouped_shape(k, options)
         sparse = BatchedCSR(offsets, columns, grad.to(wide), shape, coalesced=True)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from attentile._arguments import autocast, autocast_type, check_tensors, integer
 from attentile._errors import ArgumentError
+from attentile._saving import register_for_loading
+from attentile._storage import check_storage
 from attentile.sparse import _vnm_autograd as calls
 from attentile.sparse._vnm_entries import Form, Matrix
 
@@ -79,6 +81,7 @@ class VNM:
 
     def to(self, *args: Any, **kwargs: Any) -> "VNM":
         """Moves it to another device, or casts its values, as `Tensor.to` does."""
+        check_storage("VNM.to", Matrix._fields[:3], _matrix(self)[:3])
         values = self.values.to(*args, **kwargs)
         positions, columns = self.positions.to(values.device), self.columns.to(values.device)
         return self._like(values, positions, columns, self.transposed)
@@ -111,6 +114,9 @@ class VNM:
         return VNM(values, positions, columns, *sizes, transposed=transposed)
 
 
+register_for_loading(VNM, "attentile.sparse", "attentile.sparse._vnm")
+
+
 def vnm_product(a: Any, b: Any) -> Tensor:
     """`a @ b` as a dense tensor, where one is a VNM and the other is a VNM, a tensor or a CSR."""
     if not all(isinstance(each, (VNM, Tensor)) for each in (a, b)):
@@ -122,6 +128,7 @@ def vnm_product(a: Any, b: Any) -> Tensor:
     left, right = _matrix(a), _matrix(b)
     dtype = autocast_type(left.values)
     if dtype is not None:
+        check_storage("bmm", ("a", "b"), (left.values, right.values))
         left, right = (Matrix(autocast(each[0], dtype), *each[1:]) for each in (left, right))
     if isinstance(a, Tensor) and a.dim() > 2 and right.values.dim() == 2 and a.is_contiguous():
         # As a linear layer does: one long product, whose gradient needs no sum over the batch.

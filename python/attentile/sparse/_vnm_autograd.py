@@ -11,6 +11,7 @@ from attentile._attention.fallback import applies as falls_back
 from attentile._errors import UnsupportedError
 from attentile._explain import current_report
 from attentile._native.entry import Entry
+from attentile._storage import check_storage
 from attentile.sparse import _vnm_entries as entries
 from attentile.sparse import _vnm_fallback as fallback
 from attentile.sparse._vnm_entries import Form, Matrix, Options, matrices_of
@@ -65,6 +66,8 @@ def _summed_product(left: Matrix, right: Matrix, like: Matrix, batch: Sequence[i
     own = like.values
     sizes = [*[1] * (len(batch) + 2 - own.dim()), *own.shape[:-2]]
     axes = [axis for axis, size in enumerate(batch) if sizes[axis] != size]
+    if axes:  # PyTorch may then copy the factors first
+        check_storage("bmm backward", ("a factor",) * 2, (left.values, right.values))
     if axes and left.positions is None and right.positions is None:
         # One long product, which also needs no matrix for each item.
         left = Matrix(_stacked(left.flipped, len(batch), axes).mT)

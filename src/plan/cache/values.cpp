@@ -1,5 +1,9 @@
 #include "plan/cache/values.hpp"
 
+#include <algorithm>
+#include <compare>
+#include <vector>
+
 #include "core/failure.hpp"
 
 namespace attentile {
@@ -27,6 +31,40 @@ void check_pages(const CacheIndex& index, int64_t item, Range<int64_t> keys) {
   }
 }
 
+// The rows of one page that a sequence appends to.
+struct Append {
+  int64_t page;
+  int64_t begin;
+  int64_t end;
+  int64_t item;
+
+  auto operator<=>(const Append&) const = default;
+};
+
+// For lengths and pages that are valid. A contiguous cache has rows of its own for each sequence.
+void check_appends_differ(const CacheIndex& index, int64_t sequences) {
+  if (!index.paged() || index.appended == 0) return;
+  std::vector<Append> appends;
+  appends.reserve(static_cast<size_t>(sequences));
+  for (int64_t item = 0; item < sequences; ++item) {
+    for (int64_t key = index.length(item); key < index.keys(item);) {
+      const auto [page, row] = index.slot(item, key);
+      const int64_t count = smaller(index.page_size - row, index.keys(item) - key);
+      appends.push_back({page, row, row + count, item});
+      key += count;
+    }
+  }
+  std::ranges::sort(appends);
+  const auto clash = std::ranges::adjacent_find(appends, [](const Append& a, const Append& b) {
+    return a.page == b.page && b.begin < a.end;
+  });
+  if (clash == appends.end()) return;
+  const Append& later = clash[1];
+  fail(Fault::invalid_argument, "page_table makes sequences ", smaller(clash->item, later.item),
+       " and ", larger(clash->item, later.item), " both append to slot ", later.begin, " of page ",
+       later.page, "; expected a slot for each token");
+}
+
 }  // namespace
 
 KeysInSight check_values(const AttentionProblem& problem, const CacheIndex& index,
@@ -49,6 +87,7 @@ KeysInSight check_values(const AttentionProblem& problem, const CacheIndex& inde
     sight.longest = larger(sight.longest, seen.size());
     sight.total += static_cast<double>(seen.size());
   }
+  check_appends_differ(index, problem.batch.sizes[0]);
   return sight;
 }
 

@@ -16,8 +16,7 @@ def _serve(rank, size, device_type, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if device_type == "cuda":
-        torch.cuda.set_device(rank)
-        torch.set_default_device("cuda")
+        torch.set_default_device(f"cuda:{rank}")  # the current device stays GPU 0
     backend = "nccl" if device_type == "cuda" else "gloo"
     timeout = datetime.timedelta(seconds=_PATIENCE_SECONDS)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
