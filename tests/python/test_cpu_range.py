@@ -10,10 +10,17 @@ import attentile
 from attentile import sparse
 from support.accuracy import assert_accurate
 from support.check import assert_same_bits, with_gradients
-from support.families import each_type
+from support.families import FORCED, each_type
 from support.oracle import formula
 
 pytestmark = pytest.mark.per_device("cpu")
+
+
+@pytest.fixture(
+    autouse=True, params=[each.name for each in FORCED if each.available and not each.gpu]
+)
+def _each_instruction_set(request, family, monkeypatch):
+    monkeypatch.setenv("ATTENTILE_KERNEL", request.param)
 
 
 def _assert_follows(function, oracle, inputs, grad_out, names):

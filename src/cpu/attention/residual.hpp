@@ -78,8 +78,8 @@ class ResidualCorrection {
   void correct(const Block& block) const {
     const Real* const means = find_mean_keys(block);
     const auto mean_of = [&](int64_t row) { return means + row * call_.plan.key_pitch; };
-    Real sizes[kCpuMaxBlockRows];
-    Real tolerated[kCpuMaxBlockRows];
+    Real sizes[kCpuMaxBlockRows] = {};
+    Real tolerated[kCpuMaxBlockRows] = {};
     sum_magnitudes(block.rows(), features_, sizes, mean_of);
     find_tolerated_errors(block, tolerated);
     for (int64_t row = 0; row < block.rows(); ++row) {
