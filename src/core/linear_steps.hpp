@@ -78,7 +78,7 @@ struct Sweep {
   StateView start;         // a part for each segment
   StateView end;           // likewise
   StateView trace;         // a part for each chunk: the state that time enters it with
-  LaneView segment_decay;  // float64, written: the share of a state that outlasts each segment
+  LaneView segment_decay;  // float64, written: the lasting_share() of each segment
 
   ATTENTILE_HOST_DEVICE bool reversed() const { return kind >= SweepKind::grad_k; }
 
@@ -182,6 +182,17 @@ struct DecayGradient {
 template <typename Real>
 ATTENTILE_HOST_DEVICE Real quotient_or_zero(Real numerator, Real denominator) {
   return denominator == 0 ? Real{0} : numerator / denominator;
+}
+
+// The share of a state that outlasts some tokens, from the product of their decays. Only a reset
+// makes it 0: a NaN that has merely faded is still visible.
+ATTENTILE_HOST_DEVICE double lasting_share(double product, bool resets) {
+  return resets ? 0 : larger(product, 0x1p-1022);
+}
+
+// A reset leaves nothing of a state, whatever that holds.
+ATTENTILE_HOST_DEVICE double faded(double state, double share) {
+  return share == 0 ? 0 : state * share;
 }
 
 }  // namespace attentile

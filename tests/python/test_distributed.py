@@ -266,6 +266,33 @@ def test_linear_types(world, dtype):
     world.run(_linear_case, "decay", dtype)
 
 
+def _spoiled_document(name):
+    """The middle document spans the ranks, and begins and ends inside one."""
+    tensors = _qkv() | {
+        "log_decay": -torch.rand(2, 2, TOKENS) / 50,
+        "grad": torch.randn(2, 8, TOKENS, 17),
+    }
+    tensors["log_decay"][..., [30, 140]] = -torch.inf
+    outside = (torch.arange(TOKENS) < 30) | (torch.arange(TOKENS) >= 140)
+
+    def both_passes():
+        *inputs, grad = (shard(each, dim=2).requires_grad_() for each in tensors.values())
+        out = distributed.linear_attention(*inputs[:3], causal=True, log_decay=inputs[3])
+        return out, *torch.autograd.grad(out, inputs, grad)
+
+    clean = both_passes()
+    tensors[name][:, :, 31:140] = torch.nan
+    spoiled, own = both_passes(), shard(outside, dim=0)
+    assert any(each.isnan().any() for each in spoiled)
+    for found, expected in zip(spoiled, clean, strict=True):
+        torch.testing.assert_close(found[:, :, own], expected[:, :, own])
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "grad"])
+def test_linear_nan_stays_in_its_document(world, name):
+    world.run(_spoiled_document, name)
+
+
 def _in_subgroups():
     group, _ = dist.new_subgroups_by_enumeration([[0, 2, 3], [1]])
     for method in ("ring", "zigzag"):

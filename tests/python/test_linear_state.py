@@ -79,7 +79,7 @@ def test_nan_reaches_the_output(draw, feature_map, spoiled):
     out = attentile.linear_attention(*inputs, causal=True, feature_map=feature_map)
     assert out[1, 0, 70, 3].isnan()
     assert out[0].isfinite().all()
-    assert out[1, 0, :64].isfinite().all()
+    assert out[1, 0, :70].isfinite().all()
 
 
 def test_both_passes_give_the_same_bits_every_time(draw):

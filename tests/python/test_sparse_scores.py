@@ -15,7 +15,7 @@ from attentile._bench import report
 from attentile._bench.measure import measure
 from attentile._bench.vnm import ScoresCase, VnmCase
 from attentile.sparse import _memory, _scores, bmm, scores
-from support.accuracy import assert_accurate
+from support.accuracy import assert_accurate, assert_same_values
 from support.csr import spread_results
 from support.families import each_type
 from support.poison import poisoned_allocations
@@ -54,9 +54,7 @@ def check_scores(q, k, *, exact=False, gradients=True, **options):
         cut = rule.get("threshold", 0.0)
         if "top_k" in rule:
             cut = full.where(expected, math.inf).amin(-1, keepdim=True)
-        # A GPU rounds elu + 1 to the inputs' type, as the unfused formula does.
-        rounding = torch.finfo(q.dtype).eps if options.get("feature_map") == "elu+1" else 0
-        close = (full - cut).abs() <= max(rounding, 2e-6) * full.abs().amax(-1, keepdim=True)
+        close = (full - cut).abs() <= 2e-6 * full.abs().amax(-1, keepdim=True)
         assert ((found == expected) | (close & visible)).all()
     assert_accurate("values", result.values, full[found])
     if gradients:
@@ -179,6 +177,33 @@ def test_infinities_in_float32_keep_their_sign(draw):
     expected = (q[:, None] * k).sum(-1)
     found = scores(q, k, top_k=5).to_dense()
     torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@each_type((torch.float16, torch.bfloat16))
+@pytest.mark.parametrize("rule", [{"top_k": 16}, {"threshold": 90.0}], ids=str)
+def test_elu_is_not_rounded_before_the_keys_are_chosen(draw, dtype, rule):
+    q, k = draw.normal(100, 64, dtype=dtype), draw.normal(300, 64, dtype=dtype)
+    found = check_scores(q, k, feature_map="elu+1", gradients=False, **rule)
+    wide = scores(q.float(), k.float(), feature_map="elu+1", **rule)
+    assert torch.equal(found.columns, wide.columns)
+
+
+@pytest.mark.parametrize("size", [1e5, 1e9, 1e18])
+@pytest.mark.parametrize("rule", [{"top_k": 5}, {"threshold": 3.0}], ids=str)
+def test_one_float32_feature_dwarfs_the_others(draw, size, rule):
+    q, k, _ = draw.qkv(70, 100, batch=(), features=20, dtype=torch.float32)
+    q[..., 3] *= size
+    k[..., 3] /= size
+    check_scores(q, k, gradients=False, **rule)
+
+
+@pytest.mark.parametrize("feature_map", [None, "relu", "elu+1"])
+@each_type((torch.float32, torch.float16))
+def test_an_infinity_among_ordinary_numbers(draw, dtype, feature_map):
+    q, k = draw.normal(40, 20, dtype=dtype), draw.normal(70, 20, dtype=dtype)
+    q[5, 3], q[6, 4], k[66, 7], k[2, 3] = math.inf, -math.inf, math.inf, -math.inf
+    found = scores(q, k, feature_map=feature_map, top_k=70).to_dense()
+    assert_same_values("scores", found, dense_scores(q, k, feature_map=feature_map)[0], dtype)
 
 
 @pytest.mark.parametrize("scale", [1e40, 1e-44])

@@ -56,17 +56,28 @@ def _save(ctx: Any, inputs: Tensors, options: Options, results: Sequence[Any]) -
 
 def _gradients(ctx: Any, wanted: Sequence[bool], grad_out: Any, *grad_state: Any) -> list[Any]:
     """The gradient of each of Inputs, or None where it is not needed."""
-    saved = ctx.saved_tensors
+    q, *others, out, denominators = ctx.saved_tensors
     wanted = tuple(wanted[: len(DIFFERENTIABLE)])
-    if grad_out is None:
-        grad_out = saved[0].new_zeros(()).expand(ctx.out_shape)
-    tensors = (*saved, grad_out, *(grad_state if ctx.options.return_state else (None, None)))
+    unused_q = None
+    if grad_out is None:  # only the state was used, which nothing in q may reach
+        unused_q, wanted = torch.zeros_like(q) if wanted[0] else None, (False, *wanted[1:])
+        q, grad_out = _zero_rows(q, q.shape), _zero_rows(q, ctx.out_shape)
+        if ctx.options.normalize:
+            out, denominators = grad_out, torch.zeros_like(denominators)
+    if not ctx.options.return_state:
+        grad_state = (None, None)
+    tensors = (q, *others, out, denominators, grad_out, *grad_state)
     # Under create_graph the operator leaves a node in the graph that refuses a second derivative.
     if torch.is_grad_enabled() or _dispatch.needs_dispatcher(tensors):
         found = _backward_operator(*tensors, *ctx.options, wanted)
     else:
         found = entries.backward(tensors, Backward(ctx.options, wanted))
-    return [*(each if wanted[i] else None for i, each in enumerate(found)), None]
+    gradients = [each if wanted[i] else None for i, each in enumerate(found)]
+    return [gradients[0] if unused_q is None else unused_q, *gradients[1:], None]
+
+
+def _zero_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return like.new_zeros(shape[-1]).expand(*shape)
 
 
 class _LinearAttention(torch.autograd.Function):

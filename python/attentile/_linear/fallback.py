@@ -8,6 +8,7 @@ from torch import Tensor
 from attentile._layout import broadcast_shape, wide_type
 from attentile._linear import entries
 from attentile._linear.entries import FEATURE_MAPS, Inputs, Options
+from attentile._masked import masked_product
 
 _CHUNK = 64
 
@@ -74,13 +75,22 @@ def _sums_and_state(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
 
 
 def _causal_chunk(state: Tensor, *chunks: Tensor) -> tuple[Tensor, Tensor]:
+    """What a reset or the order of time hides is masked, since a weight of 0 would not hide NaN."""
     q, k, v, log_decay = chunks
+    documents = (log_decay == -torch.inf).cumsum(-2)
+    sees, sees_state = (documents == documents.mT).tril(), documents == 0
     # Summed for each pair, since the difference of two running sums is NaN after a reset.
     after = torch.ones(k.shape[-2], k.shape[-2], dtype=torch.bool, device=k.device).tril(-1)
-    pair_decay = torch.where(after, log_decay, 0).cumsum(-2).exp().tril()
-    state_decay = log_decay.cumsum(-2).exp()
-    k_rows, v_rows, pairs, since_state, old = (
-        x.unsqueeze(-3) for x in (k, v, pair_decay, state_decay, state)
+    pair_decay = torch.where(after, log_decay, 0).cumsum(-2).where(sees, 0).exp()
+    state_decay = log_decay.cumsum(-2).where(sees_state, 0).exp()
+
+    k_rows, v_rows, pairs, seen, since_state, first, old = (
+        x.unsqueeze(-3) for x in (k, v, pair_decay, sees, state_decay, sees_state, state)
     )
-    sums = (q @ k_rows.mT * pairs) @ v_rows + since_state * (q @ old)
-    return sums, state * state_decay[..., -1:, :] + (k.mT * pair_decay[..., -1:, :]) @ v
+    weights = masked_product(q, k_rows.mT, out_mask=seen) * pairs
+    from_state = (since_state * (q.where(first, 0) @ old)).where(first, 0)
+    sums = masked_product(weights, v_rows, seen) + from_state
+
+    lasts = sees[..., -1:, :].mT
+    added = (k.where(lasts, 0).mT * pair_decay[..., -1:, :]) @ v.where(lasts, 0)
+    return sums, state.where(sees_state[..., -1:, :], 0) * state_decay[..., -1:, :] + added

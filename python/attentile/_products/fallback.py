@@ -4,22 +4,26 @@ import torch
 from torch import Tensor
 
 from attentile._linear.entries import FEATURE_MAPS
+from attentile._masked import masked_product
 from attentile._products import axes
 from attentile._products.axes import Dims
 from attentile._products.entries import ScoreOptions, TriangularOptions
 
 
+def _lower_triangle(like: Tensor, rows: int, columns: int) -> Tensor:
+    return like.new_ones(rows, columns, dtype=torch.bool).tril(columns - rows)
+
+
 def above_diagonal(matrix: Tensor) -> Tensor:
-    rows, columns = matrix.shape[-2:]
-    return matrix.new_ones(rows, columns, dtype=torch.bool).triu(columns - rows + 1)
+    return ~_lower_triangle(matrix, *matrix.shape[-2:])
 
 
-def _grouped_product(by_query: Tensor, by_key: Tensor) -> Tensor:
+def _grouped_product(by_query: Tensor, by_key: Tensor, **masks: Tensor | None) -> Tensor:
     if min(by_query.dim(), by_key.dim()) == 2:
-        return by_query @ by_key
+        return masked_product(by_query, by_key, **masks)
     heads = by_key.shape[-3]
     groups: Tensor = by_query.unflatten(-3, (heads, by_query.shape[-3] // max(heads, 1)))
-    return (groups @ by_key.unsqueeze(-3)).flatten(-4, -3)
+    return masked_product(groups, by_key.unsqueeze(-3), **masks).flatten(-4, -3)
 
 
 def scores(q: Tensor, k: Tensor, options: ScoreOptions) -> Tensor:
@@ -28,15 +32,18 @@ def scores(q: Tensor, k: Tensor, options: ScoreOptions) -> Tensor:
     elif options.feature_map:
         q, k = (torch.where(x < 0, x.clamp(max=0).exp(), x + 1) for x in (q, k))
     scale = max(q.shape[-1], 1) ** -0.5 if options.scale is None else options.scale
-    out = _grouped_product(q, k.mT) * scale
+    lower = _lower_triangle(q, q.shape[-2], k.shape[-2]) if options.causal else None
+    out = _grouped_product(q, k.mT, out_mask=lower) * scale
     if not options.causal or options.fill is None:
         return out
     return out.masked_fill(above_diagonal(out), options.fill)
 
 
 def triangular(p: Tensor, v: Tensor, options: TriangularOptions) -> Tensor:
-    lower = p.masked_fill(above_diagonal(p), 0)
-    return _grouped_product(lower.mT if options.transpose else lower, v)
+    lower = _lower_triangle(p, *p.shape[-2:])
+    if options.transpose:
+        p, lower = p.mT, lower.mT
+    return _grouped_product(p, v, a_mask=lower)
 
 
 def batched(x: Tensor, y: Tensor, dims: Dims) -> Tensor:

@@ -100,7 +100,8 @@ def _summarise(
     if lengths is not None:
         unused = torch.arange(keys, device=k.device) >= lengths[..., None, None]
         log_decay = log_decay.masked_fill(unused, 0)
-    return [kv, k_sum, log_decay.sum(-1)]
+    resets = (log_decay == -torch.inf).any(-1)  # a NaN beside a reset would hide it from the sum
+    return [kv, k_sum, log_decay.sum(-1).masked_fill(resets, -torch.inf)]
 
 
 def _gather(ranks: Ranks, tensors: list[Tensor]) -> list[Tensor]:
@@ -123,11 +124,17 @@ def _state_after(
             total = total + initial[index]
         for rank in range(ranks):
             if len(summaries) > 2:
-                decay = summaries[2][rank].exp()
-                total = total * decay.view(*decay.shape, *[1] * (total.dim() - decay.dim()))
+                total = _faded(total, summaries[2][rank])
             total = total + parts[rank]
         state.append(total)
     return LinearState(*state)
+
+
+def _faded(state: Tensor, log_decay: Tensor) -> Tensor:
+    """A reset leaves nothing of a state or of its gradient, whatever they hold."""
+    log_decay = log_decay.view(*log_decay.shape, *[1] * (state.dim() - log_decay.dim()))
+    resets = log_decay == -torch.inf
+    return state.masked_fill(resets, 0) * log_decay.masked_fill(resets, 0).exp()
 
 
 class _Gather(torch.autograd.Function):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attentile._masked import masked_product
 from attentile.sparse._csr_entries import PASSES, Call, Matrix, tensors
 
 
@@ -24,7 +25,8 @@ def run(operands: Sequence[Matrix], call: Call) -> Matrix:
         for each in operands:
             _check_indices(each)
     if len(operands) == 2 and not call.sparse_result:
-        return Matrix(_densified(operands[0]) @ _densified(operands[1]))
+        a, b = operands
+        return Matrix(masked_product(_densified(a), _densified(b), _stored(a), _stored(b)))
     if not call.sparse_result:
         return Matrix(_densified(operands[0]))
     shape = call.result_shape
@@ -77,6 +79,12 @@ def _densified(matrix: Matrix) -> Tensor:
         return matrix.values
     places, values = _entries(matrix)
     return values.new_zeros(math.prod(matrix.shape)).index_add(0, places, values).view(matrix.shape)
+
+
+def _stored(matrix: Matrix) -> Tensor | None:
+    if matrix.is_dense:
+        return None
+    return _densified(matrix._replace(values=torch.ones_like(matrix.values))) != 0
 
 
 def _products(a: Matrix, b: Matrix, *, shape: Sequence[int]) -> tuple[Tensor, Tensor]:

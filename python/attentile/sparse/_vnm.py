@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast, autocast_type, check_tensors, integer
-from attentile._errors import ArgumentError
+from attentile._errors import ArgumentError, ArgumentTypeError
 from attentile.sparse import _vnm_autograd as calls
+from attentile.sparse._csr import BatchedCSR
+from attentile.sparse._vnm_csr import kept_product
 from attentile.sparse._vnm_entries import Form, Matrix
 
 
@@ -134,8 +136,26 @@ def vnm_product(a: Any, b: Any) -> Tensor:
 def _with_csr(a: Any, b: Any) -> Tensor:
     from attentile.sparse._bmm import bmm  # which imports this module
 
-    out: Tensor = bmm(*(each.to_dense() if isinstance(each, VNM) else each for each in (a, b)))
-    return out
+    vnm_first = isinstance(a, VNM)
+    vnm, csr = (a, b) if vnm_first else (b, a)
+    if not isinstance(csr, BatchedCSR):
+        raise ArgumentTypeError(
+            f"sparse.bmm: {'b' if vnm_first else 'a'} is of type {type(csr).__name__}; "
+            "expected a BatchedCSR, a VNM or a dense tensor"
+        )
+
+    def multiply(dense: Tensor, values: Tensor) -> Tensor:
+        sparse = csr.with_values(values)
+        out: Tensor = bmm(dense, sparse) if vnm_first else bmm(sparse, dense)
+        return out
+
+    expanded, values = vnm.to_dense(), csr.values
+    kept = vnm.with_values(torch.ones_like(vnm.values)).to_dense()
+    dtype = autocast_type(values)
+    if dtype is None:
+        return kept_product(multiply, expanded, kept, values)
+    with torch.autocast(values.device.type, enabled=False):
+        return kept_product(multiply, autocast(expanded, dtype), kept, autocast(values, dtype))
 
 
 def _matrix(x: VNM | Tensor) -> Matrix:

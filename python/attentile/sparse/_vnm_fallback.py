@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from attentile._masked import masked_product
 from attentile.sparse._vnm_entries import Form, Matrix, Options, matrices_of
 
 
@@ -21,8 +22,11 @@ def run(name: str, tensors: Sequence[Any], options: Options) -> list[Tensor]:
     """Autograd follows these operators by itself, so a result is never sampled."""
     if name == "vnm_prune":
         return _prune(tensors[0], options.forms[1])
-    dense = [_expanded(each) for each in matrices_of(tensors, options)[:-1]]
-    return dense if name == "vnm_convert" else [dense[0] @ dense[1]]
+    operands = matrices_of(tensors, options)[:-1]
+    if name == "vnm_convert":
+        return [_expanded(operands[0])]
+    a, b = operands
+    return [masked_product(_expanded(a), _expanded(b), _kept(a), _kept(b))]
 
 
 def largest(sizes: Tensor, count: int) -> Tensor:
@@ -60,6 +64,12 @@ def _places(matrix: Matrix) -> Tensor:
     index = torch.arange(form.length(2), device=positions.device)
     slots = index // 2 * 4 + (positions[..., index // 16] >> index % 16 * 2 & 3)
     return _for_each_row(columns, positions.shape[-2], form).gather(-1, slots)
+
+
+def _kept(matrix: Matrix) -> Tensor | None:
+    if matrix.positions is None:
+        return None
+    return _expanded(matrix._replace(values=torch.ones_like(matrix.values))) != 0
 
 
 def _expanded(matrix: Matrix) -> Tensor:

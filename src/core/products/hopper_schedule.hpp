@@ -28,6 +28,10 @@ struct Extent {
   int highest_term = kNoBound;
   int highest_column = kNoBound;  // of column - row
 
+  ATTENTILE_HOST_DEVICE bool cuts_terms() const {
+    return lowest_term != -kNoBound || highest_term != kNoBound;
+  }
+
   // The terms that count for any of `count` rows.
   ATTENTILE_HOST_DEVICE Range<int> terms_of(int first_row, int count) const {
     if (first_row >= rows) return {};

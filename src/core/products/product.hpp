@@ -94,6 +94,8 @@ struct Product {
   double scale = 1;
   double second_scale = 1;
 
+  ATTENTILE_HOST_DEVICE bool cuts_terms() const { return triangle >= Triangle::left_lower; }
+
   // The terms that count for any of the rows from `first_row` to before `end_row`.
   ATTENTILE_HOST_DEVICE Range<int64_t> terms_of(int64_t first_row, int64_t end_row) const {
     return {

@@ -51,6 +51,11 @@ struct Problem {
     return item / (items.heads / key_items.heads);
   }
 
+  // What a GPU multiplies. The values of elu + 1 are float32 numbers, whatever its input is.
+  ElementType operand_type() const {
+    return feature_map == FeatureMap::elu_plus_one ? ElementType::float32 : type();
+  }
+
   // Whether the call needs the scores at all.
   ATTENTILE_HOST_DEVICE bool multiplies() const { return rows() > 0 && (!counts || top_k == 0); }
 

@@ -35,6 +35,7 @@ struct Pass {
   int64_t rows = 0;
   int64_t cells = 0;
   bool down_first = false;  // neighbouring rows, not cells, are neighbours in memory
+  bool marks_gaps = false;  // on the CPU, expands what was dropped to -0, and nothing else
 
   ATTENTILE_HOST_DEVICE int64_t tiles_down() const {
     return ceil_div<int64_t>(rows, kPassTileRows);
@@ -56,6 +57,7 @@ class PassTile {
         first_cell(tile % pass.tiles_across() * kPassTileCells),
         item_(tile / pass.tiles_across() / pass.tiles_down()),
         is_float16_(pass.dense.layout.type == ElementType::float16),
+        dropped_(pass.marks_gaps ? static_cast<Bits>(~kNan) : 0),
         pattern_(pass.sparse, pass.items, item_),
         values_(pass.sparse.values.item<Bits>(pass.items, item_)),
         dense_(pass.dense.item<Bits>(pass.items, item_)),
@@ -180,14 +182,16 @@ class PassTile {
   ATTENTILE_HOST_DEVICE void expand(int64_t row, int64_t block, int64_t group) const {
     const Format& format = pattern_.format;
     const int64_t past = smaller((group + 1) * format.m, format.width);
-    for (int64_t column = group * format.m; column < past; ++column) dense_(row, column) = 0;
+    for (int64_t column = group * format.m; column < past; ++column) dense_(row, column) = dropped_;
     for (int64_t value = group * 2; value < smaller(group * 2 + 2, format.kept()); ++value) {
-      dense_(row, pattern_.column_of_value(row, block, value)) = values_(row, value);
+      const Bits kept = values_(row, value);
+      dense_(row, pattern_.column_of_value(row, block, value)) = kept == dropped_ ? 0 : kept;
     }
   }
 
   int64_t item_;
   bool is_float16_;
+  Bits dropped_;
   Pattern pattern_;
   MatrixItem<Bits> values_;
   MatrixItem<Bits> dense_;

@@ -40,7 +40,10 @@ struct Product {
   MatrixBatch other;
   int64_t columns = 0;  // of D and O
 
-  bool dense_has_empty_rows = false;  // on the CPU: it is worth looking for them
+  // On the CPU.
+  bool dense_has_empty_rows = false;  // it is worth looking for them
+  bool dense_has_gaps = false;        // as Pass::marks_gaps leaves them
+  bool other_has_gaps = false;
 
   // On a GPU.
   int tile = 0;                  // an index into kGpuTiles
@@ -59,6 +62,18 @@ struct Product {
 
   // The matrix whose lists of columns are gathered.
   const Operand& listed() const { return chooser.sparse() ? chooser : first; }
+};
+
+// On a GPU, follows out = left right where an operand was expanded, since the zeros that stood for
+// its dropped elements turn what is not finite into NaN.
+struct Mending {
+  MatrixItems items;
+  Operand left;
+  Operand right;
+  MatrixBatch out;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t terms = 0;
 };
 
 // ---- CPU ---------------------------------------------------------------------------------------

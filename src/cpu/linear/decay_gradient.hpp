@@ -1,5 +1,6 @@
 // The gradient of log_decay in one chunk of one lane. The pairs of a key before token t and a query
 // from t on are of four kinds, by whether each lies in the chunk or outside it.
+// Pairs that a reset parts are left out of the sums, since their weight of 0 would not hide a NaN.
 #pragma once
 
 #include <cstdint>
@@ -45,17 +46,18 @@ class DecayWorker {
     decays.template read<Real>(LaneRows(sweep_.log_decay, lane_), first_, kTokens, visible_keys_);
 
     double gradients[kTokens];
-    double passing = decays.total * overlap(earlier, later);
+    double passing = decays.resets ? 0 : decays.total * overlap(earlier, later);
     for (int64_t t = 0; t < kTokens; ++t) {
       gradients[t] = passing;
-      passing += of_key[t] * decays.after[t];
+      if (decays.next_reset[t] == kTokens) passing += of_key[t] * decays.after[t];
     }
     for (int64_t i = 0; i < kTokens; ++i) {
       double weights[kTokens];
       weights[i] = queries_.factor(first_ + i);
       for (int64_t j = i; j > 0; --j) weights[j - 1] = weights[j] * decays.own[j];
-      double received = of_query[i] * decays.through[i] * weights[i];
-      for (int64_t t = 0; t <= i; ++t) {
+      const int64_t reset = decays.last_reset[i];
+      double received = reset < 0 ? of_query[i] * decays.through[i] * weights[i] : 0;
+      for (int64_t t = larger<int64_t>(reset, 0); t <= i; ++t) {
         gradients[t] += received;
         received += weights[t] * scores.row(i)[t] * agreements.row(i)[t];
       }

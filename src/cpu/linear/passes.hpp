@@ -30,7 +30,7 @@ void scan_elements(const SegmentScan& scan, const Lane& lane, LaneView StateView
       const double decay = decays != nullptr ? decays[segment] : 1;
       Real* const part = parts + segment * scan.states.part;
       for (int64_t i = 0; i < size; ++i) {
-        const double next = state[i] * decay + part[i];
+        const double next = faded(state[i], decay) + part[i];
         part[i] = static_cast<Real>(state[i]);
         state[i] = next;
       }

@@ -20,6 +20,7 @@ struct Tile {
   int64_t pitch;
 
   Real* row(int64_t index) const { return data + index * pitch; }
+  Tile from_row(int64_t index) const { return {row(index), pitch}; }
   LeftFactor<Real> left() const { return {data, pitch, 1}; }
   LeftFactor<Real> left_transposed() const { return {data, 1, pitch}; }
   void clear(int64_t rows) const { fill_zeros(data, rows * pitch); }
@@ -163,6 +164,10 @@ struct Decays {
   double through[kCount];  // of the tokens up to and with this one
   double after[kCount];    // of those that follow it
   double total = 1;
+  // Where each token's document has its reset, or -1; and the next reset, or the count.
+  int64_t last_reset[kCount];
+  int64_t next_reset[kCount];
+  bool resets = false;
 
   template <typename Real>
   void read(const LaneRows& log_decay, int64_t first, int64_t count, int64_t visible_keys) {
@@ -173,6 +178,15 @@ struct Decays {
     for (int64_t t = 0; t < count; ++t) through[t] = total *= own[t] = __builtin_exp(logs[t]);
     double rest = 1;
     for (int64_t t = count - 1; t >= 0; rest *= own[t--]) after[t] = rest;
+
+    const auto is_reset = [&](int64_t t) { return logs[t] == -kInfinity<Real>; };
+    int64_t last = -1;
+    for (int64_t t = 0; t < count; ++t) last_reset[t] = last = is_reset(t) ? t : last;
+    resets = last >= 0;
+    for (int64_t t = count - 1, next = count; t >= 0; --t) {
+      next_reset[t] = next;
+      if (is_reset(t)) next = t;
+    }
   }
 };
 

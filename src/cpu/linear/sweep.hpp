@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "core/key_range.hpp"
 #include "core/sweep_task.hpp"
 #include "cpu/linear/rows.hpp"
 
@@ -48,6 +49,7 @@ class SweepWorker {
     u_.clear(kStepTokens);
     read_state();
     double lasting = 1;
+    bool resets = false;
     const int64_t steps = ceil_div(task_.end - task_.begin, kStepTokens);
     for (int64_t n = 0; n < steps; ++n) {
       first_ = task_.begin + (sweep_.reversed() ? steps - 1 - n : n) * kStepTokens;
@@ -60,10 +62,12 @@ class SweepWorker {
       if (sweep_.emits) emit();
       if (sweep_.absorbs) absorb();
       lasting *= decays_.total;
+      resets |= decays_.resets;
     }
     write_state(sweep_.end, task_.segment);
     if (sweep_.segment_decay.present() && task_.u_slice == 0) {
-      *sweep_.segment_decay.find<double>(task_.lane, task_.segment) = lasting;
+      *sweep_.segment_decay.find<double>(task_.lane, task_.segment) =
+          lasting_share(lasting, resets);
     }
   }
 
@@ -101,14 +105,62 @@ class SweepWorker {
   void emit() {
     result_.clear(count_);
     result_.add_product(x_.left(), state_, count_, depth_, width_);
-    for (int64_t i = 0; decays() && i < count_; ++i) {
-      scale_row(result_.row(i), width_, sweep_.reversed() ? decays_.after[i] : decays_.through[i]);
-    }
+    for (int64_t i = 0; decays() && i < count_; ++i)
+      scale_row(result_.row(i), width_, from_state(i));
     if (sweep_.absorbs) {
       score();
       result_.add_product(scores_.left(), u_, count_, count_, width_);
     }
-    for (int64_t i = 0; i < count_; ++i) write_row(first_ + i, result_.row(i));
+    const bool doubtful = !all_finite(result_.data, count_, width_, result_.pitch);
+    for (int64_t i = 0; i < count_; ++i) {
+      if (doubtful && !all_finite(result_.row(i), 1, width_, 0)) redo_row(i);
+      write_row(first_ + i, result_.row(i));
+    }
+  }
+
+  // The products above multiply what a row cannot see by zero, which does not hide a NaN or an
+  // infinity. This takes only what it sees, in the same order, so that the bits are the same.
+  void redo_row(int64_t i) const {
+    const Tile<Real> result = result_.from_row(i);
+    if (first_ + i >= task_.x_end) return result.clear(1);
+    const Range<int64_t> seen = sweep_.absorbs ? seen_by(i) : Range<int64_t>{};
+    // With such a term the row is rightly NaN, so inputs that are full of them cost little.
+    const Real term = seen.covers(i, 1) ? scores_.row(i)[i] : depth_ > 0 ? *x_.row(i) : 0;
+    if (__builtin_isnan(term) != 0) return;
+    result.clear(1);
+    // A state that nothing has entered yet must not turn an infinite x into NaN.
+    if (sees_state(i) && (seen.empty() || !state_is_zero())) {
+      result.add_product(x_.from_row(i).left(), state_, 1, depth_, width_);
+      if (decays()) scale_row(result.data, width_, from_state(i));
+    }
+    if (seen.empty()) return;
+    result.add_product({scores_.row(i) + seen.begin, 0, 1}, u_.from_row(seen.begin), 1, seen.size(),
+                       width_);
+  }
+
+  // The step's tokens whose y and u reach its i-th.
+  Range<int64_t> seen_by(int64_t i) const {
+    const Range<int64_t> present{0, smaller(task_.y_end - first_, count_)};
+    if (sweep_.reversed()) return present.intersect({i, decays() ? decays_.next_reset[i] : count_});
+    return present.intersect({decays() ? decays_.last_reset[i] : 0, i + 1});
+  }
+
+  bool sees_state(int64_t i) const {
+    if (!decays_.resets) return true;
+    return sweep_.reversed() ? decays_.next_reset[i] == count_ : decays_.last_reset[i] < 0;
+  }
+
+  double from_state(int64_t i) const {
+    return sweep_.reversed() ? decays_.after[i] : decays_.through[i];
+  }
+
+  bool state_is_zero() const {
+    for (int64_t x = 0; x < depth_; ++x) {
+      for (int64_t u = 0; u < width_; ++u) {
+        if (state_.row(x)[u] != 0) return false;
+      }
+    }
+    return true;
   }
 
   void score() {
@@ -155,8 +207,17 @@ class SweepWorker {
                                                : decays_.after[j];
       scale_row(u_.row(j), width_, decay * y_factor(j));
     }
-    if (decays()) fade();
-    state_.add_product(y_.left_transposed(), u_, depth_, count_, width_,
+    Range<int64_t> lasting{0, count_};
+    if (decays_.resets) {
+      clear_state();
+      lasting = !sweep_.reversed()          ? Range<int64_t>{decays_.last_reset[count_ - 1], count_}
+                : decays_.last_reset[0] < 0 ? Range<int64_t>{0, decays_.next_reset[0]}
+                                            : Range<int64_t>{};
+    } else if (decays()) {
+      fade();
+    }
+    state_.add_product(y_.from_row(lasting.begin).left_transposed(), u_.from_row(lasting.begin),
+                       depth_, lasting.size(), width_,
                        compensates_ ? errors_.data - state_.data : 0);
   }
 
@@ -164,17 +225,22 @@ class SweepWorker {
   void fade() {
     const Real keep = decays_.total > 0.5 ? 1 : static_cast<Real>(decays_.total);
     const Vector<Real> rest = splat(static_cast<Real>(decays_.total - keep));
+    // An infinity takes no part in the small term, whose sign could make NaN of it.
+    const auto bounded = [](Vector<Real> value) {
+      return absolute(value) <= splat(kLargest<Real>) ? value : Vector<Real>{};
+    };
     for (int64_t x = 0; x < depth_; ++x) {
       Real* const row = state_.row(x);
       if (compensates_) {
         // The small part joins the errors, which the next sum takes off.
         transform(errors_.row(x), width_, [&](Vector<Real> error, int64_t column) {
-          return multiply_add(error - load(row + column), rest, error * keep);
+          return multiply_add(error - bounded(load(row + column)), rest, error * keep);
         });
         if (keep != 1) scale_row(row, width_, keep);
       } else {
-        transform(row, width_,
-                  [&](auto value, int64_t) { return multiply_add(value, rest, value * keep); });
+        transform(row, width_, [&](auto value, int64_t) {
+          return multiply_add(bounded(value), rest, value * keep);
+        });
       }
     }
   }
@@ -200,9 +266,13 @@ class SweepWorker {
     }
   }
 
-  void read_state() const {
+  void clear_state() const {
     state_.clear(depth_);
     if (compensates_) errors_.clear(depth_);
+  }
+
+  void read_state() const {
+    clear_state();
     for_each_element(sweep_.start, task_.segment, sweep_.tracks_sum,
                      [](Real* held, const Real* stored, uint64_t bytes) {
                        __builtin_memcpy(held, stored, bytes);

@@ -245,17 +245,64 @@ class Task {
         LeftFactor<Real> left = piece;
         left.data += (row - strip.begin) * piece.row_step +
                      (used.begin - terms.begin) / kPacked * piece.depth_step;
-        add_rows(left, strip, rows, used, next);
+        if (product_.cuts_terms() && !hidden_terms_are_finite(rows, used)) [[unlikely]] {
+          add_rows_apart(left, strip, rows, used, next);
+        } else {
+          add_rows(left, strip, rows, used, next);
+        }
       }
       next.finish();
     });
   }
 
+  Real* packed_right(int64_t term) const {
+    return right_ + (term - first_packed_term_) / kPacked * blocking_.pitch;
+  }
+
+  // Of the right factor, at those of `terms` that not all of the rows see.
+  bool hidden_terms_are_finite(Span rows, Span terms) const {
+    const Span first = product_.terms_of(rows.begin, rows.begin + 1);
+    const Span last = product_.terms_of(rows.end - 1, rows.end);
+    const Span hidden = terms.intersect(product_.triangle == Triangle::left_lower
+                                            ? Span{first.end / kPacked * kPacked, terms.end}
+                                            : Span{terms.begin, last.begin});
+    if (hidden.empty()) return true;
+    const Real* const values = packed_right(hidden.begin);
+    const int64_t count = ceil_div(hidden.size(), kPacked);
+    if constexpr (kPairs) {
+      return product::all_pairs_finite(values, count, columns_.size(), blocking_.pitch);
+    }
+    return all_finite(values, count, columns_.size(), blocking_.pitch);
+  }
+
+  // Gives each row only its own terms, since a zero in the left factor would not hide the others.
+  void add_rows_apart(LeftFactor<Real> left, Span strip, Span rows, Span terms,
+                      product::Prefetcher& next) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row, left.data += left.row_step) {
+      const Span seen = terms.intersect(product_.terms_of(row, row + 1));
+      if (seen.empty()) continue;
+      const auto from = [&](int64_t term) {
+        return left.data + (term - terms.begin) / kPacked * left.depth_step;
+      };
+      const Span whole{round_up(seen.begin, kPacked), seen.end / kPacked * kPacked};
+      if (!whole.empty()) {
+        add_rows({from(whole.begin), 0, left.depth_step}, strip, {row, row + 1}, whole, next);
+      }
+      if constexpr (kPairs) {
+        const auto add_half = [&](int64_t term) {
+          product::add_half_of_pair(*from(term), packed_right(term), term % 2, columns_.size(),
+                                    sums_of(strip, row));
+        };
+        if (seen.begin < whole.begin) add_half(seen.begin);
+        if (whole.end < seen.end) add_half(whole.end);
+      }
+    }
+  }
+
   void add_rows(LeftFactor<Real> left, Span strip, Span rows, Span terms,
                 product::Prefetcher& next) const {
-    const product::PackedRight<Real, kPairs> right{
-        right_ + (terms.begin - first_packed_term_) / kPacked * blocking_.pitch, blocking_.pitch,
-        &next};
+    const product::PackedRight<Real, kPairs> right{packed_right(terms.begin), blocking_.pitch,
+                                                   &next};
     const int64_t depth = ceil_div(terms.size(), kPacked);
     const int64_t direct = direct_columns(strip);
     if (direct > 0) {

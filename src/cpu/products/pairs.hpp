@@ -29,7 +29,35 @@ ATTENTILE_INLINE void store_bfloat16(BFloat16* target, V value) {
   __builtin_memcpy(target, &halves, sizeof halves);
 }
 
-// Both work in place, on floats that hold bfloat16 values.
+// The first or the second term of each pair, as a float.
+template <typename V>
+ATTENTILE_INLINE V half_of(V pairs, int64_t half) {
+  return reinterpret<V>(half == 0 ? bits_of(pairs) << 16 : bits_of(pairs) >> 16 << 16);
+}
+
+// sums += one term of `left` times the same term of each pair in `right`.
+template <typename Real>
+void add_half_of_pair(Real left, const Real* right, int64_t half, int64_t count, Real* sums) {
+  const Vector<Real> factor =
+      half_of(reinterpret<Vector<Real>>(VectorBits<Real>{} + reinterpret<uint32_t>(left)), half);
+  for (int64_t i = 0; i < count; i += kLanes<Real>) {
+    store(sums + i, multiply_add(factor, half_of(load(right + i), half), load(sums + i)));
+  }
+}
+
+// As all_finite.
+template <typename Real>
+bool all_pairs_finite(const Real* pairs, int64_t rows, int64_t columns, int64_t pitch) {
+  Vector<Real> marks{};
+  for (const Real* row = pairs; row < pairs + rows * pitch; row += pitch) {
+    for (int64_t i = 0; i < columns; i += kLanes<Real>) {
+      marks += add_pair_products(load(row + i), Vector<Real>{}, Vector<Real>{});
+    }
+  }
+  return sum_of_lanes(marks) == 0;
+}
+
+// The next two work in place, on floats that hold bfloat16 values.
 
 // The terms lie along each run, and an odd number of them is followed by a zero.
 template <typename Real>

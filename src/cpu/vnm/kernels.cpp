@@ -117,12 +117,15 @@ class Worker {
     for (int64_t panel = 0; panel * kPanelColumns < product_.columns; ++panel) {
       select(panel);
       gather(rows.first / format().v, step);
+      const bool panel_meets_gaps =
+          product_.other_has_gaps && !all_finite(panel_, kStepColumns, pitch_, pitch_);
       for (int64_t row = 0; row < rows.count; ++row) {
         read_line(other_, rows.first + row, list_weights_);
         find_offsets(rows.first + row, step, list_offsets_);
-        with_vectors<Real>(pitch_, [&]<int kVectors>() {
+        const bool leaves_gaps_out = panel_meets_gaps || meets_gaps(list_weights_, pitch_);
+        with_terms(leaves_gaps_out, [&]<int kVectors>(auto terms) {
           add_dot_products<kVectors>(panel_, list_offsets_, list_weights_,
-                                     sums_ + row * kStepValues);
+                                     sums_ + row * kStepValues, terms);
         });
       }
     }
@@ -195,7 +198,8 @@ class Worker {
     return live;
   }
 
-  // Drops a list's entries on the other rows, but for NaN, and returns its new length.
+  // Drops a list's entries on the other rows, but for those that are not finite, and returns its
+  // new length.
   int64_t keep_live(int64_t list, int64_t count, uint64_t live) {
     const int shift = __builtin_ctzll(static_cast<uint64_t>(pitch_));
     int64_t end = list;
@@ -203,15 +207,30 @@ class Worker {
       const uint32_t offset = list_offsets_[end] = list_offsets_[entry];
       const Real weight = list_weights_[end] = list_weights_[entry];
       end += static_cast<int64_t>(live >> (offset >> shift) & 1) |
-             int64_t{__builtin_isnan(weight) != 0};
+             int64_t{__builtin_isfinite(weight) == 0};
     }
     return end - list;
   }
 
-  void add_list(int64_t list, int64_t count, int64_t row) {
+  // Whether any of these weights is not finite, and may fall on a gap of the panel. What follows
+  // them in their last vector can only make the answer err towards the slower product.
+  bool meets_gaps(const Real* weights, int64_t count) const {
+    return product_.dense_has_gaps && !all_finite(weights, 1, count, 0);
+  }
+
+  // Calls run<vectors>(terms).
+  ATTENTILE_INLINE void with_terms(bool leaves_gaps_out, const auto& run) const {
     with_vectors<Real>(pitch_, [&]<int kVectors>() {
+      if (!leaves_gaps_out) return run.template operator()<kVectors>(EveryTerm{});
+      run.template operator()<kVectors>(
+          GappedTerms<Real>(product_.other_has_gaps, product_.dense_has_gaps));
+    });
+  }
+
+  void add_list(int64_t list, int64_t count, int64_t row) {
+    with_terms(meets_gaps(list_weights_ + list, count), [&]<int kVectors>(auto terms) {
       add_weighted_rows<kVectors>(panel_, list_offsets_ + list, list_weights_ + list, count,
-                                  sums_ + row * pitch_);
+                                  sums_ + row * pitch_, terms);
     });
   }
 

@@ -74,6 +74,16 @@ class WeightMaker {
     }
   }
 
+  // Of this thread's i-th token.
+  ATTENTILE_DEVICE bool resets(int i) const { return log_decay(i) == -kInfinity; }
+
+  // If the decay is NaN or positive, returns true and puts none in its place.
+  ATTENTILE_DEVICE bool drop_invalid_decay(int i) {
+    if (log_decay(i) <= 0) return false;
+    decay_bits_[i] = 0;
+    return true;
+  }
+
   // Returns log2 of the chunk's decay.
   ATTENTILE_DEVICE double make(ChunkWeights& weights) const {
     const bool reversed = sweep_.reversed();
@@ -119,14 +129,18 @@ class WeightMaker {
     return sweep_.log_decay.layout.type == ElementType::float32;
   }
 
-  // Anything below the floor gives a weight of exactly 0 too, but would spoil differences of sums.
-  ATTENTILE_DEVICE double log2_decay(int i) const {
-    constexpr float kFloor = -200;
+  ATTENTILE_DEVICE float log_decay(int i) const {
     const uint32_t bits = decay_bits_[i];
     const float narrow = std::is_same_v<Element, Float16>
                              ? __half2float(__ushort_as_half(static_cast<uint16_t>(bits)))
                              : unpack_bfloat16(bits).x;
-    const float value = decay_is_wide() ? __uint_as_float(bits) : narrow;
+    return decay_is_wide() ? __uint_as_float(bits) : narrow;
+  }
+
+  // Anything below the floor gives a weight of exactly 0 too, but would spoil differences of sums.
+  ATTENTILE_DEVICE double log2_decay(int i) const {
+    constexpr float kFloor = -200;
+    const float value = log_decay(i);
     return (value > 0 ? NAN : max_or_nan(value, kFloor)) * 1.4426950408889634;
   }
 

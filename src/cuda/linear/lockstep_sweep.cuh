@@ -13,6 +13,7 @@
 //   publish()                  between writing a panel and the products that read it
 #pragma once
 
+#include "cuda/linear/exact_sweep.cuh"
 #include "cuda/linear/scoring_group.cuh"
 #include "cuda/linear/state_group.cuh"
 #include "cuda/runtime/launch.cuh"
@@ -41,6 +42,7 @@ struct LockstepShared {
   };
   ChunkNumbers<Block::kPanels> numbers;
   ResultPlace<Element> place;
+  Doubt doubt;
 
   ATTENTILE_DEVICE const Tiles& await_tiles(int /*n*/) const {
     tiles_ready();
@@ -81,7 +83,7 @@ ATTENTILE_DEVICE void load_and_score(const Block& block, Shared& shared) {
 
   load(0, 0, kAll);
   sources.prefetch(1);
-  ScoringGroup<Products, Element, Block> scoring(block);
+  ScoringGroup<Products, Element, Block> scoring(block, shared.doubt);
   for (int n = 0; n < block.chunks; ++n) {
     constexpr int kFirstLate = 2 * kPanels - Shared::kLatePanels;
     scoring.prepare(shared.numbers);
@@ -104,6 +106,7 @@ ATTENTILE_DEVICE void load_and_score(const Block& block, Shared& shared) {
   }
   if (block.chunks > 0) shared.await_y();
   scoring.finish();
+  fast_route_done();
 }
 
 template <typename Products, typename Element, typename Block>
@@ -111,11 +114,14 @@ __global__ void __launch_bounds__(kLockstepThreads, 1)
     lockstep_sweep_kernel(const __grid_constant__ Sweep sweep) {
   using Shared = LockstepShared<Products, Element, Block>;
   auto& shared = dynamic_shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.doubt = {};
+  __syncthreads();
   const Block block(sweep);
   if (warp_index() < kGroupWarps) {
     load_and_score<Products, Element>(block, shared);
   } else {
     StateGroup<Products, Element, Block, Shared>(block, shared).run();
+    mend_if_doubtful<Element, Block>(sweep, shared);
   }
 }
 

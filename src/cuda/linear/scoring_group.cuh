@@ -15,13 +15,13 @@ class ScoringGroup {
   using Numbers = ChunkNumbers<kPanels>;
 
  public:
-  ATTENTILE_DEVICE explicit ScoringGroup(const Block& block)
+  ATTENTILE_DEVICE ScoringGroup(const Block& block, Doubt& doubt)
       : block_(block),
         sweep_(block.sweep),
+        doubt_(doubt),
         weight_maker_(sweep_, block.lane, block.visible.keys),
         rows_(static_cast<int>(smaller(block.x_end, block.end) - block.begin)),
-        holds_sum_(Block::kGeneral && sweep_.kind == SweepKind::out &&
-                   (block.owns_sum(sweep_) || (sweep_.emits && sweep_.normalizes))) {
+        holds_sum_(block.holds_key_sum()) {
     load_weights(0);
     if (holds_sum_) read_sum();
   }
@@ -35,6 +35,8 @@ class ScoringGroup {
   // After the chunk's load_weights(). A barrier must come between this and its take().
   ATTENTILE_DEVICE void prepare(Numbers& numbers) {
     if (makes_weights()) log2_decay_ += weight_maker_.make(numbers.weights);
+    if (makes_weights() && block_.decays())
+      resets_ |= weight_maker_.resets(0) || weight_maker_.resets(1);
     if (!holds_sum_) return;
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) sum_[i].write(numbers.key_sum[i], 1, 0, kSide);
@@ -75,9 +77,11 @@ class ScoringGroup {
 
   ATTENTILE_DEVICE void finish() const {
     if (holds_sum_ && block_.owns_sum(sweep_)) write_sum();
-    if (block_.decays() && sweep_.segment_decay.present() &&
-        group_thread() + block_.x_slice + block_.u_slice == 0) {
-      *sweep_.segment_decay.template find<double>(block_.lane, block_.segment) = exp2(log2_decay_);
+    if (!block_.decays() || !sweep_.segment_decay.present()) return;
+    const bool resets = __any_sync(kWholeWarp, resets_);
+    if (group_thread() + block_.x_slice + block_.u_slice == 0) {
+      *sweep_.segment_decay.template find<double>(block_.lane, block_.segment) =
+          lasting_share(exp2(log2_decay_), resets);
     }
   }
 
@@ -125,6 +129,7 @@ class ScoringGroup {
     float factor = numbers.weights.x_factor[row];
     if (block_.normalizes()) {
       float denominator = factor * row_total(share_of_total);
+      doubt_.check(denominator);
       if (sweep_.x_slices == 1) {
         denominator += static_cast<float>(sweep_.eps);
         factor = quotient_or_zero(factor, denominator);
@@ -162,15 +167,18 @@ class ScoringGroup {
     float* const target = view.find<float>(block_.lane, block_.segment);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
+      for (const float value : sum_[panel].values) doubt_.check(value);
       sum_[panel].write(target, view.layout.row, block_.first_x + panel * kSide, sweep_.x_columns);
     }
   }
 
   const Block& block_;
   const Sweep& sweep_;
+  Doubt& doubt_;
   WeightMaker<Element> weight_maker_;
   int rows_;  // of x in the segment
   bool holds_sum_;
+  bool resets_ = false;  // at any of the tokens that this thread has weighed
   double log2_decay_ = 0;
   float* denominators_ = nullptr;
   SumPanel sum_[kPanels] = {};

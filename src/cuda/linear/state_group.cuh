@@ -33,7 +33,7 @@ class StateGroup {
         write_state(ended ? sweep_.end : sweep_.trace,
                     ended ? block_.segment : (block_.begin + first) / kSide);
       }
-      if (ended) return;
+      if (ended) break;
 
       const Tiles& tiles = shared_.await_tiles(n);
       writer_.prefetch(first);
@@ -44,6 +44,9 @@ class StateGroup {
       }
       shared_.release(n);
     }
+    // What is not finite never leaves the state, so one look at the end finds it.
+    for (const Square& panel : state_) shared_.doubt.check(panel);
+    for (const float value : sum_.values) shared_.doubt.check(value);
   }
 
  private:
@@ -69,6 +72,7 @@ class StateGroup {
     if (sweep_.absorbs) {
       add(result, Products::template multiply<Over::columns>(u, shared_.scores_of(n)));
     }
+    shared_.doubt.check(result);
     write(result, n, first, numbers.result_factor);
   }
 
@@ -94,6 +98,7 @@ class StateGroup {
     Accumulator<kPanels * kSide> added;
     Products::start_absorbing(added, u, tiles.y(0));
     result.template finish<1>();
+    shared_.doubt.check(result);
     const bool rounds = writer_.may_round_first();
     if (rounds)
       writer_.round_and_write(result, first, numbers.result_factor, shared_.rounded[n % 2]);

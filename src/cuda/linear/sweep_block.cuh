@@ -46,6 +46,28 @@ struct ResultPlace {
   int64_t offset;
 };
 
+ATTENTILE_DEVICE bool is_finite(float x) { return fabsf(x) < kInfinity; }
+
+// In shared memory: whether the block has met a number that is not finite, and must go over its
+// task again.
+struct Doubt {
+  bool raised;
+
+  ATTENTILE_DEVICE void check(float value) {
+    if (!is_finite(value)) raised = true;
+  }
+
+  // One instruction for two values. Products of huge ones raise a false doubt, which costs time.
+  ATTENTILE_DEVICE void check(const Square& square) {
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < Square::kValues; i += 2) {
+      sums[i / 2 % 2] = fmaf(square.values[i], square.values[i + 1], sums[i / 2 % 2]);
+    }
+    check(sums[0] + sums[1]);
+  }
+};
+
 // A warp has its scheduler nearly to itself, so each branch costs its full latency. A plain sweep,
 // which has at most a ReLU and a scale on its result, therefore gets a kernel without them.
 inline bool is_plain(const Sweep& sweep) {
@@ -65,8 +87,8 @@ struct SweepBlock : SweepTask {
   int first_x;
   int first_u;
 
-  ATTENTILE_DEVICE explicit SweepBlock(const Sweep& whole)
-      : SweepTask(whole, blockIdx.x),
+  ATTENTILE_DEVICE explicit SweepBlock(const Sweep& whole, uint32_t index = blockIdx.x)
+      : SweepTask(whole, index),
         sweep(whole),
         chunks(ceil_div(static_cast<int>(end - begin), kSide)),
         first_x(static_cast<int>(x_slice) * kPanels * kSide),
@@ -90,6 +112,12 @@ struct SweepBlock : SweepTask {
   // Whether the normaliser's feature is in this block's products.
   ATTENTILE_DEVICE bool has_extra() const {
     return kGeneral && sweep.u_is_key_sized() && owns_sum(sweep);
+  }
+
+  // Whether it needs the sum of the keys, to write it or for its denominators.
+  ATTENTILE_DEVICE bool holds_key_sum() const {
+    return kGeneral && sweep.kind == SweepKind::out &&
+           (owns_sum(sweep) || (sweep.emits && sweep.normalizes));
   }
 
   ATTENTILE_DEVICE bool has_y_factors() const {

@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/products/plain_sum.cuh"
+#include "core/products/product.hpp"
+#include "cuda/linear/global_panel.cuh"
+#include "cuda/products/plain_sums.cuh"
 #include "cuda/tile/numbers.cuh"
 #include "cuda/tile/warp_product.cuh"
 
@@ -57,7 +59,7 @@ class ResultWriter {
       const auto factor = static_cast<float>(by);
       if (factor != 1) sums.for_each([&](float& value, int, int, int) { value *= factor; });
     };
-    const bool doubtful = holds_float32_nan(sums);
+    const bool doubtful = (sizeof(Element) == 4 || product_.cuts_terms()) && holds_nan(sums);
     scale(product_.second_scale);
     scale(product_.scale);
     if (!product_.layouts.result.vectors || product_.layouts.preimage.map != FeatureMap::none) {
@@ -67,13 +69,10 @@ class ResultWriter {
     } else {
       for_each_pass<Element, 1>(sums, [&](int first_row) { write_vectors<false>(first_row); });
     }
-    if constexpr (std::is_same_v<Element, float>) {
-      if (doubtful) redo_nans();
-    }
+    if (doubtful) redo_nans();
   }
 
-  static ATTENTILE_DEVICE bool holds_float32_nan(Sums& sums) {
-    if constexpr (!std::is_same_v<Element, float>) return false;
+  static ATTENTILE_DEVICE bool holds_nan(Sums& sums) {
     bool found = false;
     sums.for_each([&](float& value, int, int, int) { found |= is_nan(value); });
     return __any_sync(kWholeWarp, found);
@@ -164,7 +163,6 @@ class ResultWriter {
 
   // For any strides and alignment, and for gradients that pass through a feature map.
   ATTENTILE_DEVICE void write_elements(int first_row) const {
-    const MatrixLayout& result = product_.layouts.result;
 #pragma unroll 4
     for (int i = 0; i < kPassRows * Grid::kColumns; i += kWarpThreads) {
       const int row = first_row + i / Grid::kColumns;
@@ -173,33 +171,91 @@ class ResultWriter {
       if (row >= rows_ || !(computed || (product_.fills && column < columns_))) continue;
       float value = *staged<float>(i / Grid::kColumns, column);
       value = times_slope(value, row, column);
-      result_[row * result.outer + column * result.inner] = computed ? Element(value) : fill();
+      result_at(row, column) = computed ? Element(value) : fill();
     }
   }
 
   ATTENTILE_DEVICE float times_slope(float value, int row, int column) const {
     const MatrixLayout& preimage = product_.layouts.preimage;
     if (preimage.map == FeatureMap::none) return value;
-    const float x = preimage_[row * preimage.outer + column * preimage.inner];
-    return preimage.map == FeatureMap::relu ? linear::times_relu_slope(value, x)
-                                            : linear::times_elu_slope(value, x);
+    return linear::times_slope(preimage.map, value,
+                               preimage_[row * preimage.outer + column * preimage.inner]);
+  }
+
+  ATTENTILE_DEVICE Element& result_at(int row, int column) const {
+    return result_[row * product_.layouts.result.outer + column * product_.layouts.result.inner];
+  }
+
+  // `outer` is a row of the left factor or a column of the right one.
+  static ATTENTILE_DEVICE float factor_at(const std::byte* data, int64_t offset,
+                                          const MatrixLayout& layout, int outer, int term) {
+    const auto* const elements = reinterpret_cast<const Element*>(data) + offset;
+    return linear::mapped(layout.map, elements[outer * layout.outer + term * layout.inner]);
+  }
+  ATTENTILE_DEVICE float left_at(int64_t summand, int row, int term) const {
+    return factor_at(data_.left, item_.left + summand, product_.layouts.left, first_row_ + row,
+                     term);
+  }
+  ATTENTILE_DEVICE float right_at(int64_t summand, int column, int term) const {
+    return factor_at(data_.right, item_.right + summand, product_.layouts.right,
+                     first_column_ + column, term);
+  }
+
+  ATTENTILE_DEVICE Range<int> terms_of(int row, int count) const {
+    const Range<int64_t> terms = product_.terms_of(first_row_ + row, first_row_ + row + count);
+    return {static_cast<int>(terms.begin), static_cast<int>(terms.end)};
   }
 
   // Reads back what the warp wrote, so that the usual path spends no registers on this one.
   ATTENTILE_DEVICE void redo_nans() const {
-    const MatrixLayout& result = product_.layouts.result;
+    // Every row that has any term has this one. Where it is NaN the result is right as it is, so
+    // inputs that are full of NaN cost little.
+    const bool upper = product_.triangle == products::Triangle::left_upper;
+    const int common = upper ? static_cast<int>(product_.terms) - 1 : 0;
+    const bool has_row = static_cast<int>(lane_) < min(rows_, Grid::kWarpRows);
+    const bool has_terms = has_row && !terms_of(lane_, 1).empty();
+    const uint32_t rows_with_terms = __ballot_sync(kWholeWarp, has_terms);
+    const uint32_t open_rows =
+        __ballot_sync(kWholeWarp, has_row && !(has_terms && is_nan(left_at(0, lane_, common))));
+    if (open_rows == 0) return;
 #pragma unroll 1
-    for (int i = lane_; i < Grid::kWarpRows * Grid::kColumns; i += kWarpThreads) {
-      const int row = i / Grid::kColumns;
-      const int column = i % Grid::kColumns;
-      if (row >= rows_ || column >= computed_in(row)) continue;
-      float& value = result_[row * result.outer + column * result.inner];
-      if (!is_nan(value)) continue;
-      const float sum = plain_sum(product_, data_, item_, first_row_ + row, first_column_ + column);
+    for (int column = lane_; column < Grid::kColumns; column += kWarpThreads) {
+      uint32_t rows = column < columns_ ? open_rows : 0;
+      if (rows != 0 && is_nan(right_at(0, column, common))) rows &= ~rows_with_terms;
+#pragma unroll 1
+      for (int first = 0; first < Grid::kWarpRows; first += PlainSums::kRows) {
+        redo_rows(first, rows >> first & ((1U << PlainSums::kRows) - 1), column);
+      }
+    }
+  }
+
+  // `rows` has a bit for each of those, from `first` on, that may be falsely NaN in the column.
+  ATTENTILE_DEVICE void redo_rows(int first, uint32_t rows, int column) const {
+    uint32_t wanted = 0;
+#pragma unroll 1
+    for (; rows != 0; rows &= rows - 1) {
+      const int row = __ffs(static_cast<int>(rows)) - 1;
+      if (column >= computed_in(first + row)) continue;
+      if (is_nan(result_at(first + row, column))) wanted |= 1U << row;
+    }
+    static_assert(sizeof(PlainSums::Scratch) <= kWarpStagingBytes<Grid>);
+    PlainSums sums(wanted, *reinterpret_cast<PlainSums::Scratch*>(staging_));
+#pragma unroll 1
+    for (int64_t summand = 0; summand < product_.summands.count && sums.open(); ++summand) {
+      const products::Operands<int64_t> offsets = product_.summands.offsets(summand);
+      sums.add(
+          terms_of(first, PlainSums::kRows),
+          [&](int row, int term) {
+            const bool visible = first + row < rows_ && terms_of(first + row, 1).covers(term, 1);
+            return visible ? present(left_at(offsets.left, first + row, term)) : kAbsent;
+          },
+          [&](int term) { return present(right_at(offsets.right, column, term)); });
+    }
+    sums.finish([&](int row, float sum) {
       const float scaled =
           sum * static_cast<float>(product_.second_scale) * static_cast<float>(product_.scale);
-      value = times_slope(scaled, row, column);
-    }
+      result_at(first + row, column) = Element(times_slope(scaled, first + row, column));
+    });
   }
 
   const products::Product& product_;

@@ -7,7 +7,8 @@
 
 namespace attentile::cuda::kept_scores {
 
-// Rows of 16-bit elements in whole, aligned vectors. Split rows have magnitudes.
+// Rows of 16-bit elements in whole, aligned vectors. Split rows have magnitudes, which are
+// negative where a row has elements so far below its largest that the halves lose their bits.
 struct ReadyRows {
   MatrixBatch rows;
   MatrixBatch magnitudes;

@@ -1,5 +1,6 @@
 // The small kernels of sparse scores: operands for the tensor cores, and the offsets of top_k.
 #include "cuda/runtime/launch.cuh"
+#include "cuda/sparse_scores/features.cuh"
 #include "cuda/sparse_scores/launches.hpp"
 #include "cuda/tile/register_tile.cuh"
 #include "cuda/tile/split_float.cuh"
@@ -27,7 +28,7 @@ ATTENTILE_DEVICE void split_keeping_signs(float first, float second, float gain,
 }
 
 // Eight lanes take a row. A split one is read twice, the second time from the L1 cache.
-template <typename Element>
+template <typename Element, bool kSplits>
 __global__ void __launch_bounds__(kThreads)
     sparse_scores_map(const __grid_constant__ Mapping mapping) {
   constexpr int kRowLanes = 8;
@@ -39,30 +40,36 @@ __global__ void __launch_bounds__(kThreads)
     const auto source = mapping.source.item<Element>(mapping.items, item);
     const auto mapped = [&](int feature) {
       if (feature >= mapping.features) return 0.0F;
-      const auto x = static_cast<float>(source(row, feature));
-      if (mapping.map == FeatureMap::elu_plus_one) return x < 0 ? expf(x) : x + 1;
-      return mapping.map == FeatureMap::relu && x < 0 ? 0.0F : x;
+      return mapped_feature(mapping.map, static_cast<float>(source(row, feature)));
     };
     const int first = threadIdx.x % kRowLanes * 2;
     const int end = row < mapping.rows ? mapping.padded_features : 0;
     [[maybe_unused]] float gain = 1;
-    if constexpr (kIsSplit<Element>) {
+    if constexpr (kSplits) {
       float largest = 0;
+      float smallest = kInfinity;  // of those that are not zero
       for (int feature = first; feature < end; feature += 2 * kRowLanes) {
-        largest =
-            fmaxf(largest, fmaxf(finite_size(mapped(feature)), finite_size(mapped(feature + 1))));
+        for (const float each : {finite_size(mapped(feature)), finite_size(mapped(feature + 1))}) {
+          largest = fmaxf(largest, each);
+          if (each > 0) smallest = fminf(smallest, each);
+        }
       }
-      largest = row_maximum(largest);
-      const float size = split_magnitude(fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 4)));
+      const auto maximum = [](float own) {
+        own = row_maximum(own);
+        return fmaxf(own, __shfl_xor_sync(kWholeWarp, own, 4));
+      };
+      const float size = split_magnitude(maximum(largest));
+      const bool loses_bits = -maximum(-smallest) / kFaintestFeature < size;
       gain = split_gain(size);
       if (first == 0 && end > 0) {
-        mapping.target.magnitudes.item<float>(mapping.items, item)(0, row) = size;
+        mapping.target.magnitudes.item<float>(mapping.items, item)(0, row) =
+            loses_bits ? -size : size;
       }
     }
     const auto halves = mapping.target.rows.item<uint16_t>(mapping.items, item);
     for (int feature = first; feature < end; feature += 2 * kRowLanes) {
       auto* const word = reinterpret_cast<uint32_t*>(&halves(row, feature));
-      if constexpr (kIsSplit<Element>) {
+      if constexpr (kSplits) {
         split_keeping_signs(mapped(feature), mapped(feature + 1), gain, word[0], word[end / 2]);
       } else {
         *word = pack_pair<Element>(mapped(feature), mapped(feature + 1));
@@ -85,8 +92,10 @@ void launch_mapping(const Mapping& mapping, void* stream) {
   const int64_t blocks = mapping.items.count() * ceil_div<int64_t>(mapping.rows, kThreads / 8);
   if (blocks == 0) return;
   with_any_element(mapping.source.layout.type, [&]<typename Element>() {
-    launch_kernel<sparse_scores_map<Element>>(smaller(blocks, kMostBlocks), kThreads, stream,
-                                              mapping);
+    with_flag(mapping.target.magnitudes.layout.present(), [&]<bool kSplits>() {
+      launch_kernel<sparse_scores_map<Element, kSplits || kIsSplit<Element>>>(
+          smaller(blocks, kMostBlocks), kThreads, stream, mapping);
+    });
   });
 }
 

@@ -263,7 +263,12 @@ class RowKeeper {
   ATTENTILE_DEVICE void write(const RowPlace& row, int place, int column, float score) const {
     if (place >= row.length) return;
     problem_.columns.at<int32_t>(row.begin + place) = column;
-    problem_.values.at<Element>(row.begin + place) = Element(score);
+    if constexpr (kIsSplit<Element>) {  // the inputs may have had 16 bits
+      write_number({.data = problem_.values.data, .strides = {}, .type = problem_.type()},
+                   (row.begin + place) * problem_.values.stride, score);
+    } else {
+      problem_.values.at<Element>(row.begin + place) = Element(score);
+    }
   }
 
   // `end` is the place after the last of them.

@@ -17,7 +17,8 @@ bool stores_vectors(const Problem& problem) {
   const auto holds_vectors = [](const sparse_scores::ResultArray& array) {
     return array.stride == 1 && reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
   };
-  return problem.top_k == 0 && holds_vectors(problem.columns) && holds_vectors(problem.values) &&
+  return problem.top_k == 0 && problem.operand_type() == problem.type() &&
+         holds_vectors(problem.columns) && holds_vectors(problem.values) &&
          problem.capacity * 50 / problem.rows() >= problem.visible(problem.queries / 2);
 }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/ptx/unhoisted.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/sparse_scores/features.cuh"
 #include "cuda/sparse_scores/hits.cuh"
 #include "cuda/tile/tile_product.cuh"
 #include "cuda/tile/warp_roles.cuh"
@@ -23,6 +24,8 @@ struct Job {
   TileRows k;
   int64_t first_row;  // counted across the items
   int64_t work;       // its number
+  int64_t q_offset;   // of the matrices in the caller's tensors
+  int64_t k_offset;
 
   ATTENTILE_DEVICE TileRows keys_from(int key) const { return {k.source, key, {0, k.wanted.end}}; }
 };
@@ -65,23 +68,81 @@ ATTENTILE_DEVICE Job describe_job(const Search& search, int64_t work, int tile_q
   return {{rows_of(search.q, problem.items, item, features), first, {0, queries}},
           {rows_of(search.k, problem.key_items, problem.key_item(item), features), 0, {0, end}},
           item * queries + first,
-          work};
+          work,
+          problem.items.offset(problem.q.layout, item),
+          problem.key_items.offset(problem.k.layout, problem.key_item(item))};
 }
 
-// The magnitudes meet first, since a huge one and a tiny one may cancel.
-template <typename Scores>
-ATTENTILE_DEVICE void restore_sizes(Scores& scores, const TileRows& q, const TileRows& k) {
-  const auto magnitude = [](const TileRows& rows, int row) {
-    return rows.source.magnitudes[smaller(rows.first + row, rows.wanted.end - 1)];
-  };
+// Of a tile's row, or of the last that it has.
+ATTENTILE_DEVICE int row_in_matrix(const TileRows& rows, int row) {
+  return smaller(rows.first + row, rows.wanted.end - 1);
+}
+
+ATTENTILE_DEVICE int own_query(int r) {
+  return fresh_thread_index() / kWarpThreads * kSlabRows + slab_row(0, r);
+}
+
+// Calls visit(score, its place in the registers, the query's magnitude, the key's).
+template <typename Visit>
+ATTENTILE_DEVICE void for_each_split_score(Accumulator<kKeys>& scores, const Job& job,
+                                           int first_key, Visit visit) {
+  const TileRows k = job.keys_from(first_key + thread_first_column());
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
-    const int row = threadIdx.x / kWarpThreads * kSlabRows + slab_row(0, r);
-    const float unit = magnitude(q, row) * (kSplitUnit * kSplitUnit);
+    const float of_query = job.q.source.magnitudes[row_in_matrix(job.q, own_query(r))];
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
       const int key = i / 2 * 8 + i % 2;
-      scores.at(0, r, key) *= unit * magnitude(k, key + thread_first_column());
+      visit(scores.at(r, key), i / 2 * 4 + r * 2 + i % 2, of_query,
+            k.source.magnitudes[row_in_matrix(k, key)]);
+    }
+  }
+}
+
+// In ordinary arithmetic, from the caller's tensors.
+ATTENTILE_DEVICE float plain_score(const Problem& problem, const Job& job, int query, int key) {
+  const auto feature = [&](const MatrixBatch& matrix, int64_t offset) {
+    const Numbers numbers{.data = matrix.data, .strides = {}, .type = problem.type()};
+    return double{mapped_feature(problem.feature_map, read_number(numbers, offset))};
+  };
+  int64_t q = job.q_offset + query * problem.q.layout.row;
+  int64_t k = job.k_offset + key * problem.k.layout.row;
+  double sum = 0;
+#pragma unroll 1
+  for (auto left = static_cast<int>(problem.features); left > 0 && sum == sum; --left) {
+    sum = fma(feature(problem.q, q), feature(problem.k, k), sum);
+    q += problem.q.layout.column;
+    k += problem.k.layout.column;
+  }
+  return static_cast<float>(sum);
+}
+
+// The magnitudes meet first, since a huge one and a tiny one may cancel. A score that the faint
+// features of a row may decide is computed again.
+ATTENTILE_DEVICE void restore_sizes(Accumulator<kKeys>& scores, const Problem& problem,
+                                    const Job& job, int first_key) {
+  constexpr float kUnit = kSplitUnit * kSplitUnit;
+  uint32_t signs = 0;
+  for_each_split_score(scores, job, first_key, [&](float& score, int, float q, float k) {
+    signs |= __float_as_uint(q) | __float_as_uint(k);
+    score *= fabsf(q) * kUnit * fabsf(k);
+  });
+  if (signs >> 31 == 0) return;
+  uint32_t doubtful = 0;
+  for_each_split_score(scores, job, unhoisted(first_key),
+                       [&](float score, int place, float q, float k) {
+                         const bool clear = fabsf(score) > fabsf(q) * kFaintestScore * fabsf(k);
+                         if (fminf(q, k) < 0 && !clear) doubtful |= 1U << place;
+                       });
+#pragma unroll 1
+  for (; doubtful != 0; doubtful &= doubtful - 1) {
+    const int place = __ffs(static_cast<int>(doubtful)) - 1;
+    const int key = first_key + thread_first_column() + place / 4 * 8 + place % 2;
+    const float score = plain_score(problem, job, row_in_matrix(job.q, own_query(place / 2 % 2)),
+                                    row_in_matrix(job.k, key));
+#pragma unroll
+    for (int each = 0; each < Accumulator<kKeys>::kValues; ++each) {
+      if (each == place) scores.values[each] = score;
     }
   }
 }
@@ -174,7 +235,7 @@ ATTENTILE_DEVICE void search_tile(const Search& search, Tiles<Element>& shared) 
       });
       feature += kPanelColumns;
     } while (feature < features);
-    if constexpr (kIsSplit<Element>) restore_sizes(scores, job.q, job.keys_from(first_key));
+    if constexpr (kIsSplit<Element>) restore_sizes(scores.slabs[0], problem, job, first_key);
 #pragma unroll
     for (const float scale : search.scales) {
       if (scale != 1) scores.for_each([&](float& score, int, int, int) { score *= scale; });
@@ -219,7 +280,7 @@ __global__ void __launch_bounds__(kThreads, sparse_scores::gpu_resident_blocks(k
 }
 
 void launch_search(const Search& search, int64_t blocks, void* stream) {
-  with_any_element(search.problem.type(), [&]<typename Element>() {
+  with_any_element(search.problem.operand_type(), [&]<typename Element>() {
     using Shared = Tiles<Element>;
     static_assert(sizeof(Shared) <= 81 * 1024, "two blocks fit on an A100");
     launch_kernel<sparse_scores_search<Element>>(blocks, kThreads,

@@ -8,6 +8,7 @@ namespace attentile::cuda::vnm_kernels {
 
 void launch_pass(const vnm::Pass& pass, void* stream);
 void launch_expansion(const vnm::Pass& pass, void* stream);
+void launch_mending(const vnm::Mending& step, void* stream);
 
 void launch_sm90_product(const vnm::Product& product, void* stream);
 

@@ -16,6 +16,8 @@ class LaunchVnmSteps final : public vnm::Runner {
  private:
   void run(const vnm::Pass& pass) override { vnm_kernels::launch_pass(pass, stream_); }
 
+  void run(const vnm::Mending& step) override { vnm_kernels::launch_mending(step, stream_); }
+
   void run(const StridedCopy& copy, void* caller, void* packed) override {
     copy_in(copy, caller, packed, stream_);
   }

@@ -51,7 +51,8 @@ CpuPlan plan_for_cpu(const Problem& problem, const CpuInfo& cpu) {
 
 const char* obstacle(const Problem& problem, Layout layout, const MatrixItems& items,
                      int64_t rows) {
-  if (problem.type() == ElementType::float32) return "float32 is split into two float16 halves";
+  if (problem.operand_type() == ElementType::float32)
+    return "float32 is split into two float16 halves";
   if (problem.feature_map != FeatureMap::none) return "the feature map is applied once";
   WorkspaceLayout unused;
   return stage_if_needed(layout, {items.batch, items.heads, rows, problem.features},
@@ -75,11 +76,11 @@ GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
   GpuPlan plan;
   if (gpu.compute_capability != 90) plan.sm90_objection = "the GPU is not sm90";
   if (target.forced_family == "sm80") plan.sm90_objection = "ATTENTILE_KERNEL is sm80";
-  plan.tile_queries = gpu_tile_queries(problem.type());
+  plan.tile_queries = gpu_tile_queries(problem.operand_type());
   if (!problem.multiplies()) return plan;
 
   WorkspaceLayout workspace;
-  const bool split = problem.type() == ElementType::float32;
+  const bool split = problem.operand_type() == ElementType::float32;
   plan.padded_features = padded_columns(problem.features, ElementType::float16);
   const auto input = [&](const Layout& layout, const MatrixItems& items, int64_t rows) {
     GpuPlan::Input result;
@@ -88,7 +89,7 @@ GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
     result.items = distinct_items(items, {layout});
     result.rows = reserve(workspace, result.items, rows, plan.padded_features * (split ? 2 : 1),
                           ElementType::float16);
-    if (split) result.magnitudes = reserve(workspace, result.items, 1, rows, problem.type());
+    if (split) result.magnitudes = reserve(workspace, result.items, 1, rows, ElementType::float32);
     return result;
   };
   plan.q = input(problem.q.layout, problem.items, problem.queries);

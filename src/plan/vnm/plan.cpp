@@ -49,6 +49,10 @@ class DescribeSteps final : public Runner {
                         product.sharers > 1 ? ", in pairs\n" : "\n");
   }
 
+  void run(const Mending& /*mending*/) override {
+    text += "step: sum again what came out NaN, from the kept elements alone\n";
+  }
+
   void note(const char* label, const char* subject, const char* reason) override {
     const bool is_copy = std::string_view(label) == "copy";
     text += concatenate(label, ": ", subject, is_copy ? " goes through the workspace" : "",

@@ -20,6 +20,7 @@ class Runner {
   virtual void run(const Pass& pass) = 0;
   // `scratch` holds cpu_scratch_rows() for each of the workers. A GPU has neither.
   virtual void run(const Product& product, std::byte* scratch, int64_t workers) = 0;
+  virtual void run(const Mending& /*mending*/) {}
   virtual void run(const StridedCopy& /*copy*/, void* /*caller*/, void* /*packed*/) {}
   // A line for `explain`.
   virtual void note(const char* /*label*/, const char* /*subject*/, const char* /*text*/) {}

@@ -61,7 +61,7 @@ class StepWriter {
 
   // `rows` and `columns` are those of `dense`, which on a GPU may be padded.
   void expand(const MatrixItems& items, const Operand& sparse, const MatrixBatch& dense,
-              int64_t rows, int64_t columns) {
+              int64_t rows, int64_t columns, bool marks_gaps = false) {
     const MatrixBatch target = sparse.transposed ? dense.transposed() : dense;
     if (sparse.transposed) std::swap(rows, columns);
     runner_.run(Pass{PassKind::expand,
@@ -71,7 +71,8 @@ class StepWriter {
                      {},
                      rows,
                      gpu_ != nullptr ? columns : sparse.format.groups(),
-                     runs_down(target.layout)});
+                     runs_down(target.layout),
+                     marks_gaps});
   }
 
   void sample(const MatrixBatch& dense, const Operand& sparse) {
@@ -97,7 +98,7 @@ class StepWriter {
       multiply_on_cpu(left, right, result);
     } else if (!result.sparse()) {
       multiply_on_gpu(left, right, result.values);
-    } else if (gathering_columns_pays(result.format)) {
+    } else if (!a.matrix.sparse() && !b.matrix.sparse() && gathering_columns_pays(result.format)) {
       multiply_gathered_columns(left, right, result);
     } else {
       runner_.note("copy", "out", "it is picked from a dense product");
@@ -148,7 +149,8 @@ class StepWriter {
     const MatrixBatch result = temporary(items, rows, columns, type_);
     runner_.note("copy", name, matrix.sparse() ? why : "the product reads it across its strides");
     if (matrix.sparse()) {
-      expand(items, matrix, result, rows, gpu_ != nullptr ? result.layout.row : columns);
+      expand(items, matrix, result, rows, gpu_ != nullptr ? result.layout.row : columns,
+             cpu_ != nullptr);
     } else {
       runner_.run(Pass{PassKind::copy, items, {}, matrix.values, result, rows, columns});
     }
@@ -158,7 +160,9 @@ class StepWriter {
   void multiply_on_cpu(const Named& left, const Named& right, const Operand& out) {
     Product product;
     product.items = items_;
+    product.dense_has_gaps = right.matrix.sparse();
     if (out.sparse()) {
+      product.other_has_gaps = left.matrix.sparse();
       product.kind = ProductKind::sampled;
       product.first = out;
       product.other = dense_rows(left, kOneSparseMatrix);
@@ -209,6 +213,10 @@ class StepWriter {
       fit_to_hopper(product, gpu_->gpu);
     }
     runner_.run(product, nullptr, 0);
+    if (right.matrix.sparse() || (left.matrix.sparse() && product.kind == ProductKind::dense)) {
+      runner_.run(Mending{items_, left.matrix, right.matrix, out, left.matrix.seen_rows(),
+                          product.columns, left.matrix.seen_columns()});
+    }
   }
 
   // With nothing to gather, the copy engine reads it whichever way it lies.

@@ -54,3 +54,11 @@ def assert_accurate(name, actual, expected, dtype=None, *, gradient=False, condi
             bound += factor * torch.finfo(dtype).eps / 2 * input_size
     unit = magnitude or 1
     assert error <= bound, f"{name}: error {error / unit:.3g}, bound {bound / unit:.3g}"
+
+
+def assert_same_values(name, actual, expected, dtype=None, *, gradient=False):
+    """NaN and infinities are where they are expected, and the rest follows the accuracy rule."""
+    nan = expected.isnan()
+    assert torch.equal(actual.isnan(), nan), f"{name}: NaN in other places"
+    actual, expected = actual.masked_fill(nan, 0), expected.masked_fill(nan, 0)
+    assert_accurate(name, actual, expected, dtype, gradient=gradient)

@@ -1,5 +1,7 @@
 // The gradient of log_decay. A block takes one chunk of one lane. The pairs of a key before token t
 // and a query from t on are of four kinds, by whether each lies in the chunk or outside it.
+// Pairs that a reset parts are left out of the sums, since their weight of 0 would not hide a NaN.
+#include "core/key_range.hpp"
 #include "cuda/linear/chunk_weights.cuh"
 #include "cuda/linear/global_panel.cuh"
 #include "cuda/linear/launches.hpp"
@@ -21,6 +23,9 @@ struct DecayShared {
   float of_query[kSide];  // from the keys before the chunk
   float of_key[kSide];    // to the queries after it
   float warp_sums[kGroupWarps];
+  // A bit for each token.
+  uint64_t resets;
+  uint64_t invalid_decays;
 };
 
 // A state in a trace.
@@ -56,6 +61,13 @@ class DecayBlock {
     if (threadIdx.x < kWarpThreads) {
       WeightMaker<Element> maker(sweep_, lane_, visible_.keys);
       maker.load(first());
+      const uint64_t resets = token_bits(maker.resets(0), maker.resets(1));
+      // These would make the weights of the whole chunk NaN.
+      const uint64_t invalid = token_bits(maker.drop_invalid_decay(0), maker.drop_invalid_decay(1));
+      if (threadIdx.x == 0) {
+        shared_.resets = resets;
+        shared_.invalid_decays = invalid;
+      }
       maker.make(shared_.weights);
     }
     __syncthreads();
@@ -70,6 +82,13 @@ class DecayBlock {
   ATTENTILE_DEVICE int64_t first() const { return chunk_ * kSide; }
   ATTENTILE_DEVICE int key_features() const { return static_cast<int>(sweep_.u_columns); }
   ATTENTILE_DEVICE int value_features() const { return static_cast<int>(sweep_.x_columns); }
+
+  // Each lane has two tokens.
+  static ATTENTILE_DEVICE uint64_t token_bits(bool even, bool odd) {
+    const uint64_t own = uint64_t{(even ? 1U : 0U) | (odd ? 2U : 0U)} << 2 * lane_index();
+    const uint64_t high = __reduce_or_sync(kWholeWarp, static_cast<uint32_t>(own >> 32));
+    return high << 32 | __reduce_or_sync(kWholeWarp, static_cast<uint32_t>(own));
+  }
 
   // q or k.
   ATTENTILE_DEVICE Operand key_sized(bool of_keys) const {
@@ -234,9 +253,15 @@ class DecayBlock {
 
   ATTENTILE_DEVICE void finish() {
     const int token = threadIdx.x;
+    // The token's document runs from `begin` to before `end`, and may go on outside the chunk.
+    const uint64_t so_far = ~uint64_t{0} >> (kSide - 1 - token % kSide);
+    const uint64_t earlier_resets = shared_.resets & so_far;
+    const uint64_t later_resets = shared_.resets & ~so_far;
+    const int begin = earlier_resets != 0 ? kSide - 1 - __clzll(earlier_resets) : 0;
+    const int end = later_resets != 0 ? __ffsll(later_resets) - 1 : kSide;
     if (token < kSide) {  // pairs[i][t] becomes what all the keys before t give query i
-      float before = shared_.of_query[token];
-      for (int t = 0; t <= token; ++t) {
+      float before = earlier_resets == 0 ? shared_.of_query[token] : 0;
+      for (int t = begin; t <= token; ++t) {
         const float pair = shared_.pairs[token][t];
         shared_.pairs[token][t] = before;
         before += pair;
@@ -246,10 +271,15 @@ class DecayBlock {
     float gradient = 0;
     if (token < kSide && first() + token < visible_.keys) {
       for (const float sum : shared_.warp_sums) gradient += sum;
-      gradient = shared_.weights.fading.apply(gradient, 0);
+      gradient = shared_.resets == 0 ? shared_.weights.fading.apply(gradient, 0) : 0;
+      const Range<int> counted{later_resets == 0 ? begin : token, end};
       for (int other = 0; other < kSide; ++other) {
-        gradient += other < token ? shared_.of_key[other] : shared_.pairs[other][token];
+        const float term = other < token ? shared_.of_key[other] : shared_.pairs[other][token];
+        if (counted.covers(other, 1)) gradient += term;
       }
+      const bool is_reset = (shared_.resets >> token & 1) != 0;
+      if (!is_reset && shared_.invalid_decays >> begin << (kSide - end + begin) != 0)
+        gradient = NAN;
     }
     if (!step_.totals) {
       if (token < kSide && first() + token < sweep_.keys) {

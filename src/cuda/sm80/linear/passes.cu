@@ -59,8 +59,7 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ 
         if (first + i >= segments) break;
         const int at = segment(first + i);
         if (!scan.total_only) parts[at * scan.states.part] = static_cast<float>(state);
-        state =
-            decays != nullptr ? fma(state, __ldg(decays + at), double{sums[i]}) : state + sums[i];
+        state = (decays != nullptr ? faded(state, __ldg(decays + at)) : state) + sums[i];
       }
     }
     if (scan.total_only) *parts = static_cast<float>(state);

@@ -3,6 +3,7 @@
 // a chunk of its own, so that none waits for another's latencies.
 #pragma once
 
+#include "cuda/linear/exact_sweep.cuh"
 #include "cuda/linear/scoring_group.cuh"
 #include "cuda/linear/state_group.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
@@ -29,6 +30,7 @@ struct RingShared {
   };
   ChunkNumbers<kPanels> numbers[kStages];
   ResultPlace<BFloat16> place;
+  Doubt doubt;
   Ring<kStages> loaded;  // the state group releases its slots
   Ring<kStages> scored;
 
@@ -75,7 +77,7 @@ ATTENTILE_DEVICE void load_chunks(const Block& block, Shared& shared) {
 
 template <typename Products, typename Block, typename Shared>
 ATTENTILE_DEVICE void score_chunks(const Block& block, Shared& shared) {
-  ScoringGroup<Products, BFloat16, Block> scoring(block);
+  ScoringGroup<Products, BFloat16, Block> scoring(block, shared.doubt);
   for (int n = 0; n < block.chunks; ++n) {
     const int slot = shared.loaded.wait(n);
     Products::publish();  // here, as in the loading group the fence would wait for its copies
@@ -89,6 +91,7 @@ ATTENTILE_DEVICE void score_chunks(const Block& block, Shared& shared) {
     shared.scored.publish(n);
   }
   scoring.finish();
+  fast_route_done();
 }
 
 template <typename Products, typename Block>
@@ -97,6 +100,7 @@ __global__ void __launch_bounds__(kRingThreads, 1)
   using Shared = RingShared<Block::kPanels>;
   auto& shared = dynamic_shared_memory<Shared>();
   if (threadIdx.x == 0) {
+    shared.doubt = {};
     shared.loaded.init(kGroupWarps, kGroupWarps);
     shared.scored.init(kGroupWarps, kGroupWarps);
   }
@@ -113,6 +117,7 @@ __global__ void __launch_bounds__(kRingThreads, 1)
   } else {
     grow_registers<240>();
     StateGroup<Products, BFloat16, Block, Shared>(Block(sweep), shared).run();
+    mend_if_doubtful<BFloat16, Block>(sweep, shared);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/products/plain_sum.cuh"
+#include "cuda/linear/global_panel.cuh"
 
 namespace attentile::cuda::product {
 

@@ -77,7 +77,7 @@ class Summer {
         if constexpr (Block::kFloat32) sums.clear();
         add_plain_steps(sums, run.steps, column < keeping_columns, Block::kFloat32);
         if (column < keeping_columns) left_steps_ -= run.steps;
-        doubtful = Writer::holds_float32_nan(tile);
+        doubtful = Block::kFloat32 && Writer::holds_nan(tile);
         if (rarely(doubtful)) break;
         boxes.write_whole(sums, column);
         if (column < near_diagonal && column + column_step >= near_diagonal) {
@@ -92,7 +92,7 @@ class Summer {
                         column < keeping_columns);
           if (column < keeping_columns) left_steps_ -= run.steps;
         }
-        doubtful = Writer::holds_float32_nan(tile);
+        doubtful = (Block::kFloat32 || schedule_.extent.cuts_terms()) && Writer::holds_nan(tile);
       }
       if (rarely(doubtful || !parameters_.stores_boxes)) {
         boxes.wait_for_staging();
