@@ -7,6 +7,7 @@
 #include <cstring>
 #include <memory>
 
+#include "emulator/dropped_element.hpp"
 #include "emulator/machine.hpp"
 #include "emulator/warp_exchange.hpp"
 
@@ -15,6 +16,7 @@ namespace {
 
 constexpr unsigned kWholeWarp = ~0U;
 constexpr int kDepth = 16;
+constexpr double kNoTerm = 1e300;  // beyond any element
 
 // A warp's 16 rows of the left operand, and 8 columns of the right one.
 using Left = std::array<std::array<double, kDepth>, 16>;
@@ -28,8 +30,9 @@ Operands& of_lane(void* const* operands, int lane) {
 
 void place_left(Left& left, Half type, int lane, const uint32_t* words) {
   for (int i = 0; i < 8; ++i) {
+    const bool dropped = (words[i / 2] >> i % 2 * 16 & 0xffff) == kDroppedElement;
     left[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i / 4 * 8 + i % 2] =
-        half_at(type, words[i / 2], i % 2);
+        dropped ? kNoTerm : half_at(type, words[i / 2], i % 2);
   }
 }
 
@@ -38,6 +41,7 @@ void multiply(const Left& left, const Right& right, bool accumulate, auto d_of) 
   for (int row = 0; row < 16; ++row) {
     std::array<double, 8> sums{};
     for (int k = 0; k < kDepth; ++k) {
+      if (left[row][k] == kNoTerm) continue;
       for (int column = 0; column < 8; ++column) sums[column] += left[row][k] * right[k][column];
     }
     for (int column = 0; column < 8; ++column) {

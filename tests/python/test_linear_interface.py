@@ -32,6 +32,8 @@ BAD_CALLS = {
     "feature_map is 'gelu'": lambda q, k, v: {"feature_map": "gelu"},
     "eps is -1": lambda q, k, v: {"eps": -1},
     "scale is nan": lambda q, k, v: {"scale": math.nan},
+    r"scale is 1e\+40; unless q is float64": lambda q, k, v: {"scale": 1e40},
+    "scale is -1e-50; unless q is float64": lambda q, k, v: {"scale": -1e-50},
     r"initial_kv has shape \[2, 2, 1, 16\]; expected \[2, 2, 16, 16\]": lambda q, k, v: {
         "initial_state": (k[:, :, :1].float(), k[:, :, 0].float())
     },

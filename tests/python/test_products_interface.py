@@ -204,6 +204,16 @@ def test_a_repeated_call_still_notices_what_has_changed(family, draw, monkeypatc
         batched_matmul(x, y.half())
 
 
+@pytest.mark.per_device("cuda")
+@pytest.mark.card
+@pytest.mark.parametrize(("side", "terms"), [(16, 4096), (256, 16384), (2048, 4096), (16, 128)])
+def test_no_part_of_a_float16_sum_is_rounded(draw, side, terms):
+    x = torch.full((1, side, terms), 256.0, dtype=torch.float16, device=draw.device)
+    y = x.mT.clone()
+    y[:, terms // 2 :] *= -1  # each half of the sum overflows, and the whole is 0
+    assert not batched_matmul(x, y).any()
+
+
 def test_blas_is_not_used_at_a_lower_precision(draw):
     x = draw.normal(2, 8, 8, dtype=torch.float32)
     backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn

@@ -17,6 +17,8 @@ from attentile._products.axes import Dims, Roles
 
 _LARGEST_INT = 2**31 - 1
 _HALF_TYPES = (torch.float16, torch.bfloat16)
+# With few tiles and many terms cuBLAS may cut a sum into parts, which it keeps in 16 bits.
+_TILE_SIDE, _MANY_TILES, _FEW_TERMS = 128, 256, 128
 _GPU_SETTINGS: Any = torch.backends.cuda.matmul
 _CPU_SETTINGS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
@@ -40,6 +42,7 @@ class Gemm(NamedTuple):
     right: _View | None
     result: _View | None
     spec: Spec  # of the result, as the caller sees it
+    may_round_parts: bool  # on a GPU
 
     @staticmethod
     def of(factors: Sequence[Spec], views: Sequence[_View], spec: Spec) -> "Gemm":
@@ -48,7 +51,11 @@ class Gemm(NamedTuple):
             for tensor, view in zip((*factors, spec), views, strict=True)
         )
         contiguous = tuple(spec.strides) == tuple(dense(spec.shape, spec.dtype).strides)
-        return Gemm(left, right, result if contiguous else views[2], spec)
+        count, rows, columns = views[2].shape
+        tiles = count * math.ceil(rows / _TILE_SIDE) * math.ceil(columns / _TILE_SIDE)
+        may_split = tiles < _MANY_TILES and views[0].shape[2] > _FEW_TERMS
+        may_round_parts = may_split and spec.dtype in _HALF_TYPES
+        return Gemm(left, right, result if contiguous else views[2], spec, may_round_parts)
 
     def run(self, left: Tensor, right: Tensor) -> Tensor:
         if self.left:
@@ -162,8 +169,12 @@ def suits(tensors: Sequence[Tensor]) -> bool:
     return _cpu_multiplies(dtype)
 
 
+def _if_accurate(gemm: Gemm | None, x: Tensor) -> Gemm | None:
+    return None if gemm and gemm.may_round_parts and x.is_cuda else gemm
+
+
 def forward_gemm(x: Tensor, y: Tensor, dims: Dims) -> Gemm | None:
-    return _forward_gemm(Spec.of(x), Spec.of(y), dims) if suits((x, y)) else None
+    return _if_accurate(_forward_gemm(Spec.of(x), Spec.of(y), dims), x) if suits((x, y)) else None
 
 
 def _explain(result: str) -> str:
@@ -201,7 +212,9 @@ class BackwardEntry(Entry[Any]):
         gemms = {}
         for side in (0, 1) if suits(inputs) else ():
             if call.wanted[side] and (
-                gemm := _gradient_gemm(*map(Spec.of, inputs), call.options, side)
+                gemm := _if_accurate(
+                    _gradient_gemm(*map(Spec.of, inputs), call.options, side), inputs[0]
+                )
             ):
                 gemms[side] = gemm
         wanted = tuple(each and side not in gemms for side, each in enumerate(call.wanted))

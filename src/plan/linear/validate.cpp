@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <limits>
 
 #include "core/failure.hpp"
 #include "plan/validation/batch.hpp"
@@ -79,6 +80,17 @@ void read_options(const Args& args, LinearProblem& problem) {
   if (!std::isfinite(problem.eps) || problem.eps < 0) {
     fail(Fault::invalid_argument, "eps is ", problem.eps, "; expected a finite number, at least 0");
   }
+}
+
+// Rounded to the type of the sums, such a number would silently become 0 or an infinity.
+void require_within_sums(const char* name, double number, ElementType type) {
+  using Limits = std::numeric_limits<float>;
+  const double size = std::abs(number);
+  if (type == ElementType::float64 || size == 0) return;
+  if (size >= Limits::min() && size <= Limits::max()) return;
+  fail(Fault::unsupported, name, " is ", number,
+       "; unless q is float64 it must be 0 or of a size from ", Limits::min(), " to ",
+       Limits::max());
 }
 
 void check_presence(const Arguments& given, const LinearProblem& problem) {
@@ -228,6 +240,7 @@ void ValidatedLinear::validate() {
       },
       uses, given, problem_.layouts, data_);
   problem_.batch = merge_batch_axes(batch, {layouts.data(), count});
+  require_within_sums("scale", problem_.scale, problem_.type());
 }
 
 }  // namespace attentile

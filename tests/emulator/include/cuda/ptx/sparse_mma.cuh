@@ -1,11 +1,13 @@
 // Stands in for src/cuda/ptx/sparse_mma.cuh. A sparse product is two dense ones of the expanded A.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "emulator/dropped_element.hpp"
 #include "emulator/machine.hpp"
 
 namespace attentile::cuda {
@@ -30,15 +32,16 @@ struct EmulatedSparseOperand {
         for (int i = 0; i < 2; ++i) {
           const uint32_t value = of(quad + group % 4).a[group / 4 * 2 + row / 8] >> i * 16 & 0xffff;
           const int column = group * 4 + (pair >> i * 2 & 3);
-          of(quad + column % 8 / 2).dense[column / 16][column % 16 / 8 * 2 + row / 8] |=
-              value << column % 2 * 16;
+          of(quad + column % 8 / 2).dense[column / 16][column % 16 / 8 * 2 + row / 8] ^=
+              (value ^ emulator::kDroppedElement) << column % 2 * 16;
         }
       }
     }
   }
 
   EmulatedSparseOperand(const uint32_t* words, uint32_t bits, int from)
-      : a(words), metadata(bits), selector(from), dense{} {
+      : a(words), metadata(bits), selector(from) {
+    for (auto& half : dense) std::ranges::fill(half, emulator::kDroppedElement * 0x10001);
     emulator::run_in_warp(kWholeWarp, expand, this);
   }
 };
