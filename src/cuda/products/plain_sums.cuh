@@ -16,10 +16,10 @@ inline constexpr float kAbsent = -0.0F;
 ATTENTILE_DEVICE float present(float element) { return element + 0.0F; }
 ATTENTILE_DEVICE bool is_absent(float x) { return __float_as_uint(x) == __float_as_uint(kAbsent); }
 
-// A warp's sums for 16 rows, with a column for each lane.
+// A warp's sums for a few rows, with a column for each lane.
+template <int kRows>
 class PlainSums {
  public:
-  static constexpr int kRows = 16;
   struct alignas(16) Scratch {
     float left[kRows][kWarpThreads];
   };
@@ -37,7 +37,7 @@ class PlainSums {
 #pragma unroll 1
     for (int first = terms.begin; first < terms.end && open(); first += kWarpThreads) {
       const int own = first + lane_index();
-#pragma unroll 2
+#pragma unroll(kRows / 8)
       for (int row = 0; row < kRows; ++row) {
         scratch_.left[row][lane_index()] = own < terms.end ? left(row, own) : kAbsent;
       }
@@ -65,7 +65,7 @@ class PlainSums {
   // Each run of terms is summed apart, which keeps the rounding error of a long sum small.
   template <typename Right>
   ATTENTILE_DEVICE void add_loaded(Right right) {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = kRows / 4;  // fewer rows are asked for where registers are short
     float parts[kRows] = {};
 #pragma unroll 1
     for (int index = 0; index < kWarpThreads; index += kAtOnce) {

@@ -81,6 +81,7 @@ class ResultWriter {
  private:
   static constexpr int kWidth = kVectorWidth<Element>;
   static constexpr int kPasses = Grid::kWarpRows / kPassRows;
+  static constexpr int kRedoneRows = Grid::kColumns > 64 ? 8 : 16;  // as the registers allow
 
   ATTENTILE_DEVICE int computed_in(int row) const { return min(columns_, row + diagonal_ + 1); }
   ATTENTILE_DEVICE Element fill() const { return Element(static_cast<float>(product_.fill)); }
@@ -223,8 +224,8 @@ class ResultWriter {
       uint32_t rows = column < columns_ ? open_rows : 0;
       if (rows != 0 && is_nan(right_at(0, column, common))) rows &= ~rows_with_terms;
 #pragma unroll 1
-      for (int first = 0; first < Grid::kWarpRows; first += PlainSums::kRows) {
-        redo_rows(first, rows >> first & ((1U << PlainSums::kRows) - 1), column);
+      for (int first = 0; first < Grid::kWarpRows; first += kRedoneRows) {
+        redo_rows(first, rows >> first & ((1U << kRedoneRows) - 1), column);
       }
     }
   }
@@ -238,13 +239,14 @@ class ResultWriter {
       if (column >= computed_in(first + row)) continue;
       if (is_nan(result_at(first + row, column))) wanted |= 1U << row;
     }
-    static_assert(sizeof(PlainSums::Scratch) <= kWarpStagingBytes<Grid>);
-    PlainSums sums(wanted, *reinterpret_cast<PlainSums::Scratch*>(staging_));
+    using Scratch = typename PlainSums<kRedoneRows>::Scratch;
+    static_assert(sizeof(Scratch) <= kWarpStagingBytes<Grid>);
+    PlainSums<kRedoneRows> sums(wanted, *reinterpret_cast<Scratch*>(staging_));
 #pragma unroll 1
     for (int64_t summand = 0; summand < product_.summands.count && sums.open(); ++summand) {
       const products::Operands<int64_t> offsets = product_.summands.offsets(summand);
       sums.add(
-          terms_of(first, PlainSums::kRows),
+          terms_of(first, kRedoneRows),
           [&](int row, int term) {
             const bool visible = first + row < rows_ && terms_of(first + row, 1).covers(term, 1);
             return visible ? present(left_at(offsets.left, first + row, term)) : kAbsent;

@@ -12,13 +12,14 @@ using namespace vnm;
 using product::is_absent;
 using product::is_nan;
 using product::kAbsent;
-using product::PlainSums;
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpThreads;
-constexpr int kTileRows = PlainSums::kRows;
+constexpr int kTileRows = 16;
 constexpr int kTileColumns = 4096;
 constexpr int64_t kMostBlocks = 1 << 20;
+
+using PlainSums = product::PlainSums<kTileRows>;
 
 // One item of a matrix, whose type is known only at run time.
 struct Elements {
