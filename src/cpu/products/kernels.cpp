@@ -162,6 +162,7 @@ class Task {
     product::pack_right(matrix(data_.right, item_.right + offsets.right, product_.layouts.right),
                         {columns_.begin, columns_.begin + columns}, terms, right_, blocking_.pitch);
     if constexpr (kPairs) product::pair_across(right_, terms.size(), columns, blocking_.pitch);
+    doubtful_ = product_.cuts_terms() && !hidden_terms_are_finite(rows_, terms);
   }
 
   bool crosses_diagonal(Span strip, Span terms) const {
@@ -245,7 +246,7 @@ class Task {
         LeftFactor<Real> left = piece;
         left.data += (row - strip.begin) * piece.row_step +
                      (used.begin - terms.begin) / kPacked * piece.depth_step;
-        if (product_.cuts_terms() && !hidden_terms_are_finite(rows, used)) [[unlikely]] {
+        if (doubtful_ && !hidden_terms_are_finite(rows, used)) [[unlikely]] {
           add_rows_apart(left, strip, rows, used, next);
         } else {
           add_rows(left, strip, rows, used, next);
@@ -276,8 +277,8 @@ class Task {
   }
 
   // Gives each row only its own terms, since a zero in the left factor would not hide the others.
-  void add_rows_apart(LeftFactor<Real> left, Span strip, Span rows, Span terms,
-                      product::Prefetcher& next) const {
+  [[gnu::noinline]] void add_rows_apart(LeftFactor<Real> left, Span strip, Span rows, Span terms,
+                                        product::Prefetcher& next) const {
     for (int64_t row = rows.begin; row < rows.end; ++row, left.data += left.row_step) {
       const Span seen = terms.intersect(product_.terms_of(row, row + 1));
       if (seen.empty()) continue;
@@ -299,8 +300,8 @@ class Task {
     }
   }
 
-  void add_rows(LeftFactor<Real> left, Span strip, Span rows, Span terms,
-                product::Prefetcher& next) const {
+  ATTENTILE_INLINE void add_rows(LeftFactor<Real> left, Span strip, Span rows, Span terms,
+                                 product::Prefetcher& next) const {
     const product::PackedRight<Real, kPairs> right{packed_right(terms.begin), blocking_.pitch,
                                                    &next};
     const int64_t depth = ceil_div(terms.size(), kPacked);
@@ -356,6 +357,7 @@ class Task {
   bool stores_directly_;
   Matrix left_{};
   int64_t first_packed_term_ = 0;
+  bool doubtful_ = false;  // whether some rows may lack a packed term that is not finite
 };
 
 template <typename Real, bool kPairs = false>

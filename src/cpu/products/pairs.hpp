@@ -48,13 +48,13 @@ void add_half_of_pair(Real left, const Real* right, int64_t half, int64_t count,
 // As all_finite.
 template <typename Real>
 bool all_pairs_finite(const Real* pairs, int64_t rows, int64_t columns, int64_t pitch) {
-  Vector<Real> marks{};
+  VectorBits<Real> spoiled{};
   for (const Real* row = pairs; row < pairs + rows * pitch; row += pitch) {
     for (int64_t i = 0; i < columns; i += kLanes<Real>) {
-      marks += add_pair_products(load(row + i), Vector<Real>{}, Vector<Real>{});
+      spoiled |= bits_of(add_pair_products(load(row + i), Vector<Real>{}, Vector<Real>{}));
     }
   }
-  return sum_of_lanes(marks) == 0;
+  return sum_of_lanes(reinterpret<Vector<Real>>(spoiled)) == 0;
 }
 
 // The next two work in place, on floats that hold bfloat16 values.

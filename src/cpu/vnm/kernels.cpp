@@ -36,7 +36,8 @@ struct RowTiles {
   }
 };
 
-template <typename Real>
+// With kGaps an operand may be an expanded matrix.
+template <typename Real, bool kGaps>
 class Worker {
  public:
   static constexpr int64_t kPanelColumns = kMostVectors * kLanes<Real>;
@@ -118,7 +119,7 @@ class Worker {
       select(panel);
       gather(rows.first / format().v, step);
       const bool panel_meets_gaps =
-          product_.other_has_gaps && !all_finite(panel_, kStepColumns, pitch_, pitch_);
+          kGaps && product_.other_has_gaps && !all_finite(panel_, kStepColumns, pitch_, pitch_);
       for (int64_t row = 0; row < rows.count; ++row) {
         read_line(other_, rows.first + row, list_weights_);
         find_offsets(rows.first + row, step, list_offsets_);
@@ -215,13 +216,13 @@ class Worker {
   // Whether any of these weights is not finite, and may fall on a gap of the panel. What follows
   // them in their last vector can only make the answer err towards the slower product.
   bool meets_gaps(const Real* weights, int64_t count) const {
-    return product_.dense_has_gaps && !all_finite(weights, 1, count, 0);
+    return kGaps && product_.dense_has_gaps && !all_finite(weights, 1, count, 0);
   }
 
   // Calls run<vectors>(terms).
   ATTENTILE_INLINE void with_terms(bool leaves_gaps_out, const auto& run) const {
     with_vectors<Real>(pitch_, [&]<int kVectors>() {
-      if (!leaves_gaps_out) return run.template operator()<kVectors>(EveryTerm{});
+      if (!kGaps || !leaves_gaps_out) return run.template operator()<kVectors>(EveryTerm{});
       run.template operator()<kVectors>(
           GappedTerms<Real>(product_.other_has_gaps, product_.dense_has_gaps));
     });
@@ -267,7 +268,7 @@ class Worker {
   int64_t pitch_ = 0;
 };
 
-template <typename Real>
+template <typename Real, bool kGaps>
 void run_as(const VnmProductCall& call) {
   const vnm::Product& product = call.product;
   const vnm::Format& format = product.first.format;
@@ -277,10 +278,11 @@ void run_as(const VnmProductCall& call) {
   const int64_t groups = vnm::cpu_task_groups(format);
   const int64_t down = transposed ? ceil_div(format.groups(), groups) : tiles.count();
   const int64_t across =
-      sampled ? format.steps() : ceil_div(product.columns, Worker<Real>::kPanelColumns);
+      sampled ? format.steps() : ceil_div(product.columns, Worker<Real, kGaps>::kPanelColumns);
   const int64_t scratch_bytes = vnm::cpu_scratch_rows(product) * vnm::kCpuPanelBytes;
   const auto run = [&](int64_t thread, int64_t task) {
-    Worker<Real> worker(product, task / down / across, call.scratch + thread * scratch_bytes);
+    Worker<Real, kGaps> worker(product, task / down / across,
+                               call.scratch + thread * scratch_bytes);
     const int64_t tile = task % down;
     const int64_t part = task / down % across;
     if (transposed) {
@@ -296,7 +298,10 @@ void run_as(const VnmProductCall& call) {
 
 void run_vnm_product(const VnmProductCall& call) {
   const bool wide = call.product.dense.layout.type == ElementType::float64;
-  wide ? run_as<double>(call) : run_as<float>(call);
+  if (call.product.dense_has_gaps || call.product.other_has_gaps) {
+    return wide ? run_as<double, true>(call) : run_as<float, true>(call);
+  }
+  wide ? run_as<double, false>(call) : run_as<float, false>(call);
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA
