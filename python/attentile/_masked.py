@@ -17,7 +17,8 @@ def split_factor(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """x made finite; ones where it was not; and the signs of its infinities."""
     wide = wide_type(x.dtype)
     finite = x.nan_to_num(nan=0.0, posinf=1.0, neginf=-1.0)
-    return finite, (~x.isfinite()).to(wide), finite.to(wide) * x.isinf()
+    # Not finite.to(wide): torch.compile loses the gradient of a result that it sees twice.
+    return finite, (~x.isfinite()).to(wide), x.isinf().to(wide) * finite
 
 
 def signs_of(x: Tensor) -> Tensor:

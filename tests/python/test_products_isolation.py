@@ -81,13 +81,13 @@ def operand(x, form):
     return lambda x: VNM.from_dense(x, v, 2, m), vnm_mask(x, v, m)
 
 
-def check_vnm(draw, dtype, forms):
+def check_vnm(draw, dtype, forms, multiply=bmm):
     shapes = (2, 70, 45), (2, 45, 50), (2, 70, 50)
     a, b, grad = (spoil(draw.normal(*s, dtype=dtype), 11 * i) for i, s in enumerate(shapes))
     b[1, 40] = math.nan
     (left, a_mask), (right, b_mask) = operand(a, forms[0]), operand(b, forms[1])
     expected = term_by_term(a, b, grad, a_mask, b_mask)
-    compare(lambda a, b: bmm(left(a), right(b)), a, b, grad, expected)
+    compare(lambda a, b: multiply(left(a), right(b)), a, b, grad, expected)
 
 
 FORMS = {
@@ -134,6 +134,14 @@ def test_a_sum_that_is_taken_in_parts(draw):
 @pytest.mark.parametrize("forms", FORMS)
 def test_vnm_products(draw, dtype, forms):
     check_vnm(draw, dtype, FORMS[forms])
+
+
+@pytest.mark.slow
+@pytest.mark.per_device
+def test_vnm_times_csr_when_compiled(draw):
+    torch.compiler.reset()
+    compiled = torch.compile(bmm, backend="aot_eager", fullgraph=True)
+    check_vnm(draw, torch.float32, FORMS["vnm x csr"], compiled)
 
 
 def test_a_column_that_no_row_keeps_is_zero_among_nan(draw):
