@@ -21,6 +21,8 @@ struct MappedView {
 struct StateView {
   LaneView matrix;  // rows and columns are the features of k and of v
   LaneView sum;     // rows are the features of k
+
+  ATTENTILE_HOST_DEVICE bool present() const { return matrix.present() || sum.present(); }
 };
 
 // Which tensor a sweep produces. That settles what its operands x, y and u stand for:

@@ -170,6 +170,14 @@ def test_nan_is_kept_unless_it_is_hidden(draw, rule):
     assert nan.nonzero().tolist() == [[row, 100] for row in range(100, 150)]
 
 
+def test_rows_full_of_nan_keep_their_first_keys(draw):
+    q, k = draw.normal(20, 8), draw.normal(400, 8)
+    q[::2] = math.nan
+    expected = kept_scores(*dense_scores(q, k), top_k=3)
+    assert expected[::2, :3].all()
+    assert torch.equal(stored(scores(q, k, top_k=3)), expected)
+
+
 def test_infinities_in_float32_keep_their_sign(draw):
     inf = math.inf
     q = torch.tensor([[inf, 0], [-inf, 3], [1e-20, 1], [0, 1], [2, inf]], device=draw.device)

@@ -77,6 +77,9 @@ class WeightMaker {
   // Of this thread's i-th token.
   ATTENTILE_DEVICE bool resets(int i) const { return log_decay(i) == -kInfinity; }
 
+  // At any token that this thread has made weights for.
+  ATTENTILE_DEVICE bool has_met_reset() const { return met_reset_; }
+
   // If the decay is NaN or positive, returns true and puts none in its place.
   ATTENTILE_DEVICE bool drop_invalid_decay(int i) {
     if (log_decay(i) <= 0) return false;
@@ -85,7 +88,7 @@ class WeightMaker {
   }
 
   // Returns log2 of the chunk's decay.
-  ATTENTILE_DEVICE double make(ChunkWeights& weights) const {
+  ATTENTILE_DEVICE double make(ChunkWeights& weights) {
     const bool reversed = sweep_.reversed();
     float from_state[2] = {1, 1};
     float to_state[2] = {1, 1};
@@ -94,6 +97,7 @@ class WeightMaker {
     if (sweep_.log_decay.present()) {
       double sums[2];
       total = running_sums(sums);
+      met_reset_ |= resets(0) | resets(1);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const double level = reversed ? total - sums[i] : sums[i];
@@ -166,6 +170,7 @@ class WeightMaker {
   float factors_[2];
   float extras_[2];
   bool visible_[2];
+  bool met_reset_ = false;
 };
 
 }  // namespace attentile::cuda::linear

@@ -154,15 +154,29 @@ class ExactSweep {
                                   int64_t first, int64_t end, int first_column,
                                   int64_t columns) const {
     const int own = thread_ % kColumns;
-    const Element* const source =
+    const Element* source =
         operand.view.template find<const Element>(block_.lane) + first_column + own;
     end = first_column + own < columns ? smaller(end, block_.end) : 0;
-#pragma unroll 4
-    for (int i = 0; i < kStep; i += kGroupThreads / kColumns) {
-      const int place = i + thread_ / kColumns;
-      const int64_t token = token_at(first, place);
-      rows[place][own] =
-          token < end ? mapped(operand.map, __ldg(source + token * operand.view.layout.row)) : 0;
+    // The map has a loop of its own, so that no branch comes between the loads.
+    constexpr int kApart = kGroupThreads / kColumns;
+    const int64_t stride = (sweep_.reversed() ? -kApart : kApart) * operand.view.layout.row;
+    const int places = static_cast<int>(clamped<int64_t>(end - first, 0, kStep));
+    const auto exists = [&](int place) { return token_at(0, place) < places; };
+    source += token_at(first, thread_ / kColumns) * operand.view.layout.row;
+    Element loaded[kStep / kApart];
+#pragma unroll
+    for (int i = 0; i < kStep / kApart; ++i, source += stride) {
+      loaded[i] = exists(thread_ / kColumns + i * kApart) ? *source : Element{};
+    }
+#pragma unroll
+    for (int i = 0; i < kStep / kApart; ++i) {
+      rows[thread_ / kColumns + i * kApart][own] = static_cast<float>(loaded[i]);
+    }
+    if (operand.map == FeatureMap::none) return;
+#pragma unroll 1
+    for (int place = thread_ / kColumns; place < kStep; place += kApart) {
+      if (exists(place))
+        rows[place][own] = mapped(operand.map, static_cast<float>(rows[place][own]));
     }
   }
 
@@ -254,17 +268,34 @@ class ExactSweep {
     }
   }
 
+  // A bit for each place of the step where this thread's result is not finite.
+  template <typename Stored>
+  ATTENTILE_DEVICE uint32_t doubtful_places(int64_t first, int64_t start, int64_t end) const {
+    const Stored* const results = reinterpret_cast<const Stored*>(sweep_.result.data) + start;
+    uint32_t places = 0;
+    if (!has_column() || first >= end) return places;
+#pragma unroll
+    for (int i = 0; i < kStep; i += 2) {
+      const int place = i + thread_ / kSide;
+      const int64_t token = smaller(token_at(first, place), end - 1);
+      places |= (is_finite(results[token * sweep_.result.layout.row]) ? 0U : 1U) << place;
+    }
+    return places;
+  }
+
   // Results that are finite were right, and keep their bits.
   ATTENTILE_DEVICE void mend_results(int64_t first) const {
     const int64_t start = first_result();
     const int64_t end = smaller(block_.x_end, block_.end);
+    const bool wide = sweep_.result.layout.type == ElementType::float32;
+    const uint32_t doubtful = wide ? doubtful_places<float>(first, start, end)
+                                   : doubtful_places<Element>(first, start, end);
 #pragma unroll 1
     for (int place = thread_ / kSide; place < kStep; place += 2) {
       const int64_t token = token_at(first, place);
       if (token >= end) continue;
       const double factor = finish_row(place, token);
-      const int64_t at = start + token * sweep_.result.layout.row;
-      if (!has_column() || is_finite(read_number(results(), at))) continue;
+      if ((doubtful >> place & 1) == 0) continue;
       const double sum = shared_.results[place][0][column()] + shared_.results[place][1][column()];
       float value = static_cast<float>(sum * factor);
       if (const MappedView& gate = sweep_.gate; Block::kGeneral && gate.map != FeatureMap::none) {
@@ -272,7 +303,7 @@ class ExactSweep {
         value = times_slope(gate.map, value,
                             inputs[token * gate.view.layout.row + block_.first_u + column()]);
       }
-      write_number(results(), at, value);
+      write_number(results(), start + token * sweep_.result.layout.row, value);
     }
   }
 

@@ -35,8 +35,6 @@ class ScoringGroup {
   // After the chunk's load_weights(). A barrier must come between this and its take().
   ATTENTILE_DEVICE void prepare(Numbers& numbers) {
     if (makes_weights()) log2_decay_ += weight_maker_.make(numbers.weights);
-    if (makes_weights() && block_.decays())
-      resets_ |= weight_maker_.resets(0) || weight_maker_.resets(1);
     if (!holds_sum_) return;
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) sum_[i].write(numbers.key_sum[i], 1, 0, kSide);
@@ -78,7 +76,7 @@ class ScoringGroup {
   ATTENTILE_DEVICE void finish() const {
     if (holds_sum_ && block_.owns_sum(sweep_)) write_sum();
     if (!block_.decays() || !sweep_.segment_decay.present()) return;
-    const bool resets = __any_sync(kWholeWarp, resets_);
+    const bool resets = __any_sync(kWholeWarp, weight_maker_.has_met_reset());
     if (group_thread() + block_.x_slice + block_.u_slice == 0) {
       *sweep_.segment_decay.template find<double>(block_.lane, block_.segment) =
           lasting_share(exp2(log2_decay_), resets);
@@ -178,7 +176,6 @@ class ScoringGroup {
   WeightMaker<Element> weight_maker_;
   int rows_;  // of x in the segment
   bool holds_sum_;
-  bool resets_ = false;  // at any of the tokens that this thread has weighed
   double log2_decay_ = 0;
   float* denominators_ = nullptr;
   SumPanel sum_[kPanels] = {};

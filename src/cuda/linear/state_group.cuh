@@ -44,6 +44,7 @@ class StateGroup {
       }
       shared_.release(n);
     }
+    if (!sweep_.end.present() && !sweep_.trace.present()) return;
     // What is not finite never leaves the state, so one look at the end finds it.
     for (const Square& panel : state_) shared_.doubt.check(panel);
     for (const float value : sum_.values) shared_.doubt.check(value);

@@ -187,13 +187,15 @@ class RowKeeper {
   }
 
   // With top_k, cuts back the rows that another tile might overfill, or after the last tile, all.
-  ATTENTILE_DEVICE void make_room(bool last) {
+  // A row whose best are all NaN needs no more keys, which is said by clearing its `visible`.
+  ATTENTILE_DEVICE void make_room(bool last, int* visible) {
     if (top_k_ == 0) return;
     for_each_owner(held_ > (last ? top_k_ : capacity() - kKeys), [&](int owner) {
       const float worst = keep_best(candidates_of(shared_.places[owner]),
                                     __shfl_sync(kWholeWarp, held_, owner), top_k_);
       if (fresh_lane() != owner) return;
       bar = worst;
+      if (worst != worst) visible[fresh_thread_index()] = 0;
       held_ = top_k_;
     });
     __syncwarp();

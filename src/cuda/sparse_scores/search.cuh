@@ -260,7 +260,7 @@ ATTENTILE_DEVICE void search_tile(const Search& search, Tiles<Element>& shared) 
         keeper.take(hits, first_key + key, shared_scores);
       }
     }
-    keeper.make_room(last);
+    keeper.make_room(last, shared.visible);
   }
   keeper.finish();
 }

@@ -90,13 +90,18 @@ class Tile {
 
   // What is not finite in one factor meets every row or column of an expanded one, as a zero or as
   // a value. So if the tile has a false NaN, its first row or its first column is not all finite.
+  template <typename Element>
   ATTENTILE_DEVICE bool is_doubtful() const {
-    float marks = threadIdx.x < rows_ ? out_(top_ + threadIdx.x, columns_.begin) * 0 : 0;
+    // No branch comes between the loads, since a clean call waits for nothing else.
+    const auto mark = [&](int row, int column) {
+      const int64_t at =
+          out_.offset(top_ + smaller(row, rows_ - 1), smaller(column, columns_.end - 1));
+      return static_cast<float>(static_cast<const Element*>(out_.numbers.data)[at]) * 0;
+    };
+    float marks = mark(threadIdx.x, columns_.begin);
 #pragma unroll
-    for (int i = 0; i < kTileColumns; i += kThreads) {
-      const int column = columns_.begin + i + threadIdx.x;
-      if (column < columns_.end) marks += out_(top_, column) * 0;
-    }
+    for (int i = 0; i < kTileColumns; i += kThreads)
+      marks += mark(0, columns_.begin + i + threadIdx.x);
     return __syncthreads_or(is_nan(marks)) != 0;
   }
 
@@ -177,7 +182,11 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_mend(const __grid_constant__ 
     const Tile tile(step, work / tiles,
                     static_cast<int>(work % tiles % tiles_down(step)) * kTileRows,
                     static_cast<int>(work % tiles / tiles_down(step)) * kTileColumns);
-    if (tile.is_doubtful()) tile.mend(shared);
+    const ElementType type = step.out.layout.type;
+    const bool doubtful = type == ElementType::float32   ? tile.is_doubtful<float>()
+                          : type == ElementType::float16 ? tile.is_doubtful<Float16>()
+                                                         : tile.is_doubtful<BFloat16>();
+    if (doubtful) tile.mend(shared);
   }
 }
 

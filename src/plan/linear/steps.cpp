@@ -11,8 +11,6 @@ namespace {
 // Rows of partial results are padded to this, so that a kernel writes whole vectors of any type.
 constexpr int64_t kPartColumns = 8;
 
-bool any_present(const StateView& state) { return state.matrix.present() || state.sum.present(); }
-
 bool has_vector_rows(Layout layout, const MatrixShape& shape) {
   WorkspaceLayout unused;
   return !stage_if_needed(layout, shape, Staging::Direction::out, unused).needed();
@@ -72,7 +70,7 @@ class StepMaker {
     const StateView initial{initial_kv.written, initial_k_sum.written};
     Sweep keys = new_sweep(SweepKind::grad_k);
     if (traced) keys.trace = new_trace(heads_);
-    if (traced || any_present(initial) || given_.grad_k.present() || given_.grad_v.present()) {
+    if (traced || initial.present() || given_.grad_k.present() || given_.grad_v.present()) {
       const StateView final{given_.grad_final_kv, given_.grad_final_k_sum};
       find_starts(keys, first_of_group(final), initial);
       produce(keys, given_.grad_k, problem_.key_heads, problem_.keys);
@@ -214,7 +212,7 @@ class StepMaker {
         view->group = 1;
       }
     }
-    if (problem_.causal && !sweep.reversed() && !any_present(final)) {
+    if (problem_.causal && !sweep.reversed() && !final.present()) {
       sums.tokens = (sums.segments - 1) * sums.segment_tokens;  // nothing follows the last
     }
     if (!problem_.causal) choose_segments(sums, tiling_);
@@ -274,7 +272,7 @@ class StepMaker {
   void produce(Sweep sweep, const LaneView& target, int64_t heads, int64_t rows) {
     sweep.emits = target.present() && sweep.tokens > 0;
     if (!sweep.emits) {
-      if (any_present(sweep.end) || any_present(sweep.trace)) run_tasks(sweep);
+      if (sweep.end.present() || sweep.trace.present()) run_tasks(sweep);
       return;
     }
     PartSum sum = new_sum(target, heads, rows, sweep.u_columns);
