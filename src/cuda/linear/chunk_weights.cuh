@@ -74,8 +74,21 @@ class WeightMaker {
     }
   }
 
+  // Of this thread's i-th token.
+  ATTENTILE_DEVICE bool resets(int i) const { return log_decay(i) == -kInfinity; }
+
+  // At any token that this thread has made weights for.
+  ATTENTILE_DEVICE bool has_met_reset() const { return met_reset_; }
+
+  // If the decay is NaN or positive, returns true and puts none in its place.
+  ATTENTILE_DEVICE bool drop_invalid_decay(int i) {
+    if (log_decay(i) <= 0) return false;
+    decay_bits_[i] = 0;
+    return true;
+  }
+
   // Returns log2 of the chunk's decay.
-  ATTENTILE_DEVICE double make(ChunkWeights& weights) const {
+  ATTENTILE_DEVICE double make(ChunkWeights& weights) {
     const bool reversed = sweep_.reversed();
     float from_state[2] = {1, 1};
     float to_state[2] = {1, 1};
@@ -84,6 +97,7 @@ class WeightMaker {
     if (sweep_.log_decay.present()) {
       double sums[2];
       total = running_sums(sums);
+      met_reset_ |= resets(0) | resets(1);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const double level = reversed ? total - sums[i] : sums[i];
@@ -119,14 +133,18 @@ class WeightMaker {
     return sweep_.log_decay.layout.type == ElementType::float32;
   }
 
-  // Anything below the floor gives a weight of exactly 0 too, but would spoil differences of sums.
-  ATTENTILE_DEVICE double log2_decay(int i) const {
-    constexpr float kFloor = -200;
+  ATTENTILE_DEVICE float log_decay(int i) const {
     const uint32_t bits = decay_bits_[i];
     const float narrow = std::is_same_v<Element, Float16>
                              ? __half2float(__ushort_as_half(static_cast<uint16_t>(bits)))
                              : unpack_bfloat16(bits).x;
-    const float value = decay_is_wide() ? __uint_as_float(bits) : narrow;
+    return decay_is_wide() ? __uint_as_float(bits) : narrow;
+  }
+
+  // Anything below the floor gives a weight of exactly 0 too, but would spoil differences of sums.
+  ATTENTILE_DEVICE double log2_decay(int i) const {
+    constexpr float kFloor = -200;
+    const float value = log_decay(i);
     return (value > 0 ? NAN : max_or_nan(value, kFloor)) * 1.4426950408889634;
   }
 
@@ -152,6 +170,7 @@ class WeightMaker {
   float factors_[2];
   float extras_[2];
   bool visible_[2];
+  bool met_reset_ = false;
 };
 
 }  // namespace attentile::cuda::linear
