@@ -1,30 +1,10 @@
-"""Batches of packed documents: recognising them in a mask, and keeping queries to their own."""
-
-from dataclasses import dataclass
+"""Batches of packed documents: recognising them, and keeping each query to its own."""
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
-Window = tuple[int | None, int | None]
-
-# An attribute of key ranges that say no more than its Documents do.
-DOCUMENTS = "attentile_documents"
-
-
-@dataclass
-class Documents:
-    """Causal documents, counted through the whole batch. A query sees `reach` earlier keys."""
-
-    offsets: Tensor
-    longest: int
-    reach: int
-    _same: Tensor | None = None
-
-    def start_at(self, offsets: Tensor) -> bool:
-        """Every layer asks about the same tensor, and only the first waits for the device."""
-        if offsets is not self._same and torch.equal(offsets.to(self.offsets), self.offsets):
-            self._same = offsets
-        return offsets is self._same
+from attentile._transformers.visibility import CAUSAL, UNBOUNDED, Documents, Visibility
 
 
 def find_documents(ranges: Tensor) -> Documents | None:
@@ -43,17 +23,56 @@ def find_documents(ranges: Tensor) -> Documents | None:
     return Documents(offsets.int(), longest, farthest)
 
 
-def document_ranges(
-    query: Tensor,
-    key: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    window: Window,
-    within: Tensor | None,
-) -> Tensor:
-    """Keeps each query to its own document. The starts count tokens through the whole batch."""
+def document_starts(positions: Tensor, real: Tensor | None) -> Tensor | None:
+    """Where a row's second and later documents start, as bool `[B, L]`, or None if nowhere.
+
+    As in flash_attention_2, a document starts wherever the row returns to its lowest position.
+    """
+    if real is not None:
+        positions = torch.where(real, positions, positions.amax() + 1)
+    lowest = positions.amin(-1, keepdim=True)
+    starts = positions == lowest
+    # RoBERTa gives its padding token the lowest position, and then counts on where it left off.
+    resumes = positions[:, 1:] > lowest + 1
+    if real is None:
+        follows_a_token = torch.arange(positions.shape[1], device=positions.device) > 0
+    else:
+        follows_a_token, resumes = real.cumsum(-1) > 1, resumes & real[:, 1:]
+    starts = starts & follows_a_token & ~torch.nn.functional.pad(resumes, (0, 1))
+    return starts if is_tracing(starts) or starts.any() else None
+
+
+def separate_at_starts(visibility: Visibility, starts: Tensor) -> Visibility:
+    """Keeps each query of self-attention between the `[B, L]` starts on either side of it."""
+    tokens = starts.shape[1]
+    token = torch.arange(tokens, device=starts.device)
+    first = torch.where(starts, token, 0).cummax(-1).values
+    if visibility.window == CAUSAL:
+        visibility, end = visibility._replace(window=UNBOUNDED), token + 1
+    else:
+        next_start = torch.where(starts, token, tokens)[:, 1:]
+        next_start = torch.nn.functional.pad(next_start, (0, 1), value=tokens)
+        end = next_start.flip(-1).cummin(-1).values.flip(-1)
+    visibility = visibility.within(first[:, None], end[..., None, :])
+    only_ranges = (
+        visibility.window == UNBOUNDED and visibility.mask is None and visibility.bias is None
+    )
+    if only_ranges and visibility.ranges is not None and not is_tracing(starts):
+        return visibility._replace(documents=find_documents(visibility.ranges))
+    return visibility
+
+
+def separate_at_offsets(
+    visibility: Visibility, query: Tensor, key: Tensor, offsets: tuple[Tensor, Tensor], ours: bool
+) -> Visibility:
+    """Keeps each query to its own document. The offsets count tokens through the whole batch.
+
+    Unless they are known to be `ours`, they hold only if they end where the queries and keys do.
+    """
     batch, queries, keys, device = query.shape[0], query.shape[2], key.shape[2], query.device
-    query_starts, key_starts = query_starts.to(device).long(), key_starts.to(device).long()
+    query_starts, key_starts = (each.to(device).long() for each in offsets)
+    if not ours:
+        fit = (query_starts[-1] == batch * queries) & (key_starts[-1] == batch * keys)
     token = torch.arange(batch * queries, device=device).view(batch, 1, queries)
     following = torch.searchsorted(query_starts, token, right=True)
     # Tokens past the last document get the empty range at its end.
@@ -61,15 +80,15 @@ def document_ranges(
     following = following.clamp(max=query_starts.shape[0] - 1)
     end = key_starts[following]
 
+    row_start = torch.arange(batch, device=device).view(batch, 1, 1) * keys
     position = end - (query_starts[following] - token)
-    left, right = window
+    if not ours:
+        first, end = torch.where(fit, first, row_start), torch.where(fit, end, row_start + keys)
+        position = torch.where(fit, position, end - queries + token % queries)
+
+    left, right = visibility.window
     if left is not None:
         first = torch.maximum(first, position - left)
     if right is not None:
         end = torch.minimum(end, position + right + 1)
-
-    row_start = torch.arange(batch, device=device).view(batch, 1, 1) * keys
-    first, end = first - row_start, end - row_start
-    if within is not None:
-        first, end = torch.maximum(first, within[..., 0]), torch.minimum(end, within[..., 1])
-    return torch.stack([first, end], dim=-1).int()
+    return visibility._replace(window=UNBOUNDED).within(first - row_start, end - row_start)

@@ -4,32 +4,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
 from attentile._attention.function import attention
 from attentile._errors import ArgumentError, UnsupportedError
-from attentile._transformers.documents import DOCUMENTS, Window, document_ranges
-from attentile._transformers.masks import ONLY_CAUSAL
+from attentile._transformers.documents import (
+    document_starts,
+    separate_at_offsets,
+    separate_at_starts,
+)
+from attentile._transformers.layer_code import only_forwards
+from attentile._transformers.lazy_mask import LazyMask
+from attentile._transformers.loading import place_of
+from attentile._transformers.selection import block_size_of, selected_keys
+from attentile._transformers.visibility import Visibility, read_mask
 from attentile._varlen.function import attention_varlen
 
-# Models pass on whatever their caller gave them. These are known not to change attention.
+# A layer may have its own use for these, but they do not change attention.
 _HARMLESS = frozenset(
     {
+        "cache",
         "cache_position",
-        "decoder_position_ids",
         "encoder_hidden_states",
-        "input_ids",
-        "labels",
-        "logits_to_keep",
         "max_length_k",
         "max_length_q",
-        "mm_token_type_ids",
-        "num_items_in_batch",
         "past_key_values",
         "position_embeddings",
-        "position_ids",
         "seq_idx",
-        "shift_labels",
-        "token_type_ids",
     }
 )
 
@@ -46,51 +47,56 @@ def layer_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     output_attentions: bool | None = False,
     deterministic: bool | None = None,
     **extras: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[B, H, tokens, D]`. Returns `[B, L, H, Dv]`, and the weights if they are asked for."""
     for name, extra in extras.items():
-        if name not in _HARMLESS and extra is not None and not isinstance(extra, bool):
-            raise UnsupportedError(
-                f"attentile: the model passes {name} to its attention function, which may change "
-                "the result and is not supported; choose another attn_implementation"
-            )
-
-    # A mask is the authority: some models have their window nowhere else, and some widen it there.
-    window: Window = (None, None)
-    ranges = mask = None
-    bias = position_bias
-    if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        reach = None if sliding_window is None else sliding_window - 1
-        window = (reach, 0 if causal else reach)
-    elif attention_mask.dim() != 4:
-        raise ArgumentError(
-            f"attentile: attention_mask has shape {list(attention_mask.shape)}; expected 4 axes"
-        )
-    elif getattr(attention_mask, ONLY_CAUSAL, False):
-        window = (None, 0)
-    elif attention_mask.dtype == torch.int32:
-        ranges = attention_mask
-    elif attention_mask.is_floating_point():
-        bias = attention_mask if bias is None else bias + attention_mask
-    else:
-        mask = attention_mask
-
+        harmless = extra is None or isinstance(extra, bool) or name in _HARMLESS
+        if not (harmless or only_forwards(type(module), name)):
+            raise _unsupported(module, name)
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ArgumentError("attentile: cu_seq_lens_q and cu_seq_lens_k must come together")
-    longest = None
-    documents = getattr(attention_mask, DOCUMENTS, None)
-    if documents is not None and all(
-        given is None or documents.start_at(given) for given in (cu_seq_lens_q, cu_seq_lens_k)
-    ):
-        cu_seq_lens_q = cu_seq_lens_k = documents.offsets
-        window, ranges, longest = (documents.reach, 0), None, documents.longest
+
+    # A mask is the authority: some models have their window nowhere else, and some widen it there.
+    if isinstance(attention_mask, LazyMask):
+        visible = attention_mask.current_visibility()
+    elif attention_mask is not None:
+        visible = read_mask(attention_mask, type(module).__name__)
+    elif not place_of(module).flags_are_reliable:
+        visible = Visibility()
+    else:
+        reach = None if sliding_window is None else sliding_window - 1
+        visible = Visibility((reach, 0 if _is_causal(module, is_causal) else reach))
+
+    # Models hand their keywords to every layer, so the text's documents reach other layers too.
+    offsets, about_this_layer = None, False
+    queries, keys = query.shape[2], key.shape[2]
+    if cu_seq_lens_q is not None or (position_ids is not None and queries == keys > 1):
+        reads_text = place_of(module).reads_text
+        about_this_layer = reads_text is not False and (
+            _is_causal(module, is_causal) or (reads_text is True and queries == keys)
+        )
+        if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+            offsets = None if reads_text is False else (cu_seq_lens_q, cu_seq_lens_k)
+        elif position_ids is not None and about_this_layer:
+            visible = _separate_by_positions(visible, module, query, attention_mask, position_ids)
+
+    if indices is not None:
+        visible = visible.among(selected_keys(indices, 1, query.shape[1], keys))
+    if block_indices is not None:
+        if attention_mask is None:
+            raise _unsupported(module, "block_indices without a mask")
+        size = block_size_of(module)
+        visible = visible.among(selected_keys(block_indices, size, query.shape[1], keys))
 
     options: dict[str, Any] = {
         "scale": scaling,
@@ -99,17 +105,20 @@ def layer_attention(
         "dropout_p": dropout,
         "deterministic": deterministic or None,
     }
-    if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
-        if ranges is None and mask is None and bias is None and not output_attentions:
-            q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-            offsets = cu_seq_lens_q.to(query.device), cu_seq_lens_k.to(query.device)
-            options |= {"window": window, "max_seqlen_q": longest, "max_seqlen_k": longest}
-            out = attention_varlen(q, k, v, *offsets, **options)
-            return out.unflatten(0, (query.shape[0], query.shape[2])).contiguous(), None
-        ranges = document_ranges(query, key, cu_seq_lens_q, cu_seq_lens_k, window, ranges)
-        window = (None, None)
+    window, ranges, mask, bias, documents = visible
+    if position_bias is None and sinks is None and not output_attentions:
+        if documents is not None and all(documents.start_at(each) for each in offsets or ()):
+            options |= {"max_seqlen_q": documents.longest, "max_seqlen_k": documents.longest}
+            options["window"] = (documents.reach, 0)
+            return _packed(query, key, value, documents.offsets, documents.offsets, options), None
+        if offsets and about_this_layer and ranges is None and mask is None and bias is None:
+            return _packed(query, key, value, *offsets, options | {"window": window}), None
+    if offsets:
+        window, ranges, *_ = separate_at_offsets(visible, query, key, offsets, about_this_layer)
+    if position_bias is not None:
+        bias = position_bias if bias is None else position_bias + bias
 
-    result = attention(
+    results = attention(
         query,
         key,
         value,
@@ -117,11 +126,79 @@ def layer_attention(
         key_ranges=ranges,
         mask=mask,
         bias=_readable(bias, query),
+        return_lse=sinks is not None,
         return_weights=bool(output_attentions),
         **options,
     )
-    out, weights = result if output_attentions else (result, None)
+    if sinks is not None:
+        out, weights = _with_query_sinks(sinks, *results)
+    else:
+        out, weights = results if output_attentions else (results, None)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _unsupported(module: torch.nn.Module, argument: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"attentile: {type(module).__name__} passes {argument} to its attention function, which "
+        "may change the result and is not supported; choose another attn_implementation"
+    )
+
+
+def _is_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
+    return bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+
+
+def _separate_by_positions(
+    visible: Visibility,
+    module: torch.nn.Module,
+    query: Tensor,
+    attention_mask: Tensor | None,
+    positions: Tensor,
+) -> Visibility:
+    """Looking for documents waits for the device, so one layer does it for all."""
+    batch, _, tokens, _ = query.shape
+    if positions.shape not in ((1, tokens), (batch, tokens)) or visible.documents is not None:
+        return visible
+
+    def separate(starts: Tensor | None) -> Visibility:
+        if starts is None:
+            return visible
+        return separate_at_starts(visible, starts.to(query.device).expand(batch, tokens))
+
+    if isinstance(attention_mask, LazyMask):
+        if is_tracing(positions) or visible is not attention_mask.visibility:
+            return separate(document_starts(positions, attention_mask.real_keys))
+        if attention_mask.packed is None:
+            attention_mask.packed = separate(document_starts(positions, attention_mask.real_keys))
+        return attention_mask.packed
+    if attention_mask is not None:
+        return visible  # its maker has decided who sees whom, as in a tree of drafts
+    if is_tracing(positions):
+        return separate(document_starts(positions, None))
+    # With no mask to keep the answer, the positions do. A layer that asks again is in a new pass.
+    starts, served = getattr(positions, "attentile_starts", (None, {id(module)}))
+    if id(module) in served:
+        starts, served = document_starts(positions, None), set()
+    positions.attentile_starts = starts, served | {id(module)}  # type: ignore[attr-defined]
+    return separate(starts)
+
+
+def _packed(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, key_starts: Tensor, options: Any
+) -> Tensor:
+    q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+    out: Tensor = attention_varlen(q, k, v, starts.to(q.device), key_starts.to(q.device), **options)
+    return out.unflatten(0, (query.shape[0], query.shape[2])).contiguous()
+
+
+def _with_query_sinks(
+    sinks: Tensor, out: Tensor, lse: Tensor, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The kernels take a sink for each head. One for each query, `[B, H, L, 1]`, scales its row."""
+    share = torch.sigmoid(lse[..., None] - (sinks[:, None, None] if sinks.dim() == 1 else sinks))
+    if weights is not None:
+        weights = (weights * share).to(weights.dtype)
+    return (out * share).to(out.dtype), weights
 
 
 def _readable(tensor: Tensor | None, query: Tensor) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Turns a model's mask into key ranges wherever they express it, and otherwise leaves it dense."""
+"""The mask function. It finds key ranges wherever they express a model's mask."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,11 +8,10 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from attentile._transformers.documents import DOCUMENTS, find_documents
-
-# An attribute of key ranges that say no more than causal=True does, which is faster. Returning None
-# for them would do too, but a model that computes attention itself would then see the future.
-ONLY_CAUSAL = "attentile_only_causal"
+from attentile._transformers.documents import find_documents
+from attentile._transformers.lazy_mask import LazyMask, write_out
+from attentile._transformers.loading import expects_bool_masks
+from attentile._transformers.visibility import CAUSAL, Visibility
 
 _SCAN_ELEMENTS = 1 << 24
 
@@ -36,10 +35,12 @@ def make_mask(
     attention_mask: Tensor | None = None,
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
+    config: object = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Tensor | None:
-    """Returns int32 `[B, 1, L, 2]` key ranges, a bool `[B, 1, L, S]` mask, or None for all keys."""
+    """Returns the `[B, 1, L, S]` mask that sdpa or eager attention gets, or None for all keys."""
 
     def dense(first_query: int, queries: int, padding: Tensor | None = None) -> Any:
         return masking_utils.sdpa_mask(
@@ -55,16 +56,36 @@ def make_mask(
             device=device,
         )
 
+    def finish(visibility: Visibility | None) -> Tensor:
+        visibility = visibility or Visibility(mask=dense(0, q_length, attention_mask))
+        form = torch.bool if expects_bool_masks(config) else dtype
+        element = torch.empty((), dtype=form, device=device)
+        outline = element.expand(batch_size, 1, q_length, kv_length)
+        if type(outline) is not Tensor:  # an exporter's stand-in cannot be given another class
+            return write_out(outline, visibility)
+        return LazyMask.of(outline, visibility, real_keys)
+
+    real_keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if real_keys is not None:
+        real_keys = real_keys[:, kv_offset : kv_offset + kv_length].bool()
+
     # While a graph is being recorded, nothing may depend on the values in a tensor.
     blind = is_tracing(attention_mask)
-    if q_length == 0 or kv_length == 0 or (blind and (attention_mask is not None or use_vmap)):
-        return dense(0, q_length, attention_mask)  # type: ignore[no-any-return]
+    if q_length == 0 or kv_length == 0 or (blind and (real_keys is not None or use_vmap)):
+        return finish(None)
 
-    padding = _padding_runs(attention_mask, kv_length, kv_offset)
+    if real_keys is not None and real_keys.all():
+        real_keys = None
     causal = mask_function is masking_utils.causal_mask_function
     full = mask_function is masking_utils.bidirectional_mask_function
-    if full and padding is None and allow_is_bidirectional_skip:
-        return None
+    if real_keys is None:
+        if full and allow_is_bidirectional_skip:
+            return None
+        growing_cache = (
+            not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
+        )
+        if causal and growing_cache:
+            return finish(Visibility(CAUSAL))
 
     if causal or full:
         position = torch.arange(q_length, device=device) + (q_offset - kv_offset)
@@ -76,21 +97,18 @@ def make_mask(
             # The library's own patterns (windows, chunks, packed documents) leave no gaps.
             torch._assert_async(unbroken, "attentile: a compiled mask has gaps among its keys")
         elif not unbroken:
-            return dense(0, q_length, attention_mask)  # type: ignore[no-any-return]
-    if padding is not None:
+            return finish(None)
+    if real_keys is not None:
+        padding = _runs(real_keys[:, None, None])
         if not padding.unbroken:
-            return dense(0, q_length, attention_mask)  # type: ignore[no-any-return]
+            return finish(None)
         first, end = torch.maximum(first, padding.first), torch.minimum(end, padding.end)
 
-    ranges = torch.stack([first, end], dim=-1).int().expand(batch_size, 1, q_length, 2)
-    growing_cache = (
-        not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    )
-    if causal and padding is None and growing_cache:
-        setattr(ranges, ONLY_CAUSAL, True)
-    elif not (causal or full or blind) and padding is None and q_length == kv_length:
-        setattr(ranges, DOCUMENTS, find_documents(ranges))
-    return ranges
+    # Contiguous, so that a compiled step meets the same strides with and without padding.
+    ranges = torch.stack([first, end], dim=-1).int().expand(batch_size, 1, q_length, 2).contiguous()
+    may_be_packed = not (causal or full or blind) and real_keys is None and q_length == kv_length
+    documents = find_documents(ranges) if may_be_packed else None
+    return finish(Visibility(ranges=ranges, documents=documents))
 
 
 def _runs(mask: Tensor) -> Runs:
@@ -100,15 +118,6 @@ def _runs(mask: Tensor) -> Runs:
     end = torch.where(mask, key + 1, 0).amax(dim=-1)
     count = mask.sum(dim=-1, dtype=torch.int32)
     return Runs(first, end, (count >= end - first).all())
-
-
-def _padding_runs(attention_mask: Tensor | None, keys: int, offset: int) -> Runs | None:
-    """The real keys of each sequence as `[B, 1, 1]`, or None if none is padding."""
-    padded = masking_utils.prepare_padding_mask(attention_mask, keys, offset)
-    if padded is None:
-        return None
-    real = padded[:, None, None, offset : offset + keys].bool()
-    return None if real.all() else _runs(real)
 
 
 def _scan(
