@@ -2,13 +2,15 @@
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from attentile._transformers.visibility import CAUSAL, UNBOUNDED, Documents, Visibility
 
 
-def find_documents(ranges: Tensor) -> Documents | None:
-    """For the `[B, 1, L, 2]` key ranges of self-attention. None unless a row holds several."""
+def with_documents(visibility: Visibility) -> Visibility:
+    """Notes the documents, if self-attention's key ranges say only that a row holds several."""
+    window, ranges, mask, bias, _ = visibility
+    if ranges is None or window != UNBOUNDED or mask is not None or bias is not None:
+        return visibility
     first, end = ranges[:, 0].unbind(-1)
     position = torch.arange(first.shape[1], device=first.device)
     starts = first == position
@@ -18,28 +20,9 @@ def find_documents(ranges: Tensor) -> Documents | None:
     facts = [fits & starts[:, 1:].any(), reach, (position - own_start).max() + 1]
     packed, farthest, longest = torch.stack(facts).tolist()
     if not packed:
-        return None
+        return visibility
     offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()
-    return Documents(offsets.int(), longest, farthest)
-
-
-def document_starts(positions: Tensor, real: Tensor | None) -> Tensor | None:
-    """Where a row's second and later documents start, as bool `[B, L]`, or None if nowhere.
-
-    As in flash_attention_2, a document starts wherever the row returns to its lowest position.
-    """
-    if real is not None:
-        positions = torch.where(real, positions, positions.amax() + 1)
-    lowest = positions.amin(-1, keepdim=True)
-    starts = positions == lowest
-    # RoBERTa gives its padding token the lowest position, and then counts on where it left off.
-    resumes = positions[:, 1:] > lowest + 1
-    if real is None:
-        follows_a_token = torch.arange(positions.shape[1], device=positions.device) > 0
-    else:
-        follows_a_token, resumes = real.cumsum(-1) > 1, resumes & real[:, 1:]
-    starts = starts & follows_a_token & ~torch.nn.functional.pad(resumes, (0, 1))
-    return starts if is_tracing(starts) or starts.any() else None
+    return visibility._replace(documents=Documents(offsets.int(), longest, farthest))
 
 
 def separate_at_starts(visibility: Visibility, starts: Tensor) -> Visibility:
@@ -53,13 +36,7 @@ def separate_at_starts(visibility: Visibility, starts: Tensor) -> Visibility:
         next_start = torch.where(starts, token, tokens)[:, 1:]
         next_start = torch.nn.functional.pad(next_start, (0, 1), value=tokens)
         end = next_start.flip(-1).cummin(-1).values.flip(-1)
-    visibility = visibility.within(first[:, None], end[..., None, :])
-    only_ranges = (
-        visibility.window == UNBOUNDED and visibility.mask is None and visibility.bias is None
-    )
-    if only_ranges and visibility.ranges is not None and not is_tracing(starts):
-        return visibility._replace(documents=find_documents(visibility.ranges))
-    return visibility
+    return visibility.within(first[:, None], end[..., None, :])
 
 
 def separate_at_offsets(

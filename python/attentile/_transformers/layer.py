@@ -4,18 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from attentile._attention.function import attention
 from attentile._errors import ArgumentError, UnsupportedError
-from attentile._transformers.documents import (
-    document_starts,
-    separate_at_offsets,
-    separate_at_starts,
-)
+from attentile._transformers.documents import separate_at_offsets
 from attentile._transformers.layer_code import only_forwards
 from attentile._transformers.lazy_mask import LazyMask
 from attentile._transformers.loading import place_of
+from attentile._transformers.packing import Packing
 from attentile._transformers.selection import block_size_of, selected_keys
 from attentile._transformers.visibility import Visibility, read_mask
 from attentile._varlen.function import attention_varlen
@@ -30,6 +26,7 @@ _HARMLESS = frozenset(
         "max_length_q",
         "past_key_values",
         "position_embeddings",
+        "position_ids",
         "seq_idx",
     }
 )
@@ -49,7 +46,7 @@ def layer_attention(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
-    position_ids: Tensor | None = None,
+    attentile_packing: Packing | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     indices: Tensor | None = None,
@@ -77,18 +74,18 @@ def layer_attention(
         reach = None if sliding_window is None else sliding_window - 1
         visible = Visibility((reach, 0 if _is_causal(module, is_causal) else reach))
 
+    offsets, about_this_layer, keys = None, False, key.shape[2]
     # Models hand their keywords to every layer, so the text's documents reach other layers too.
-    offsets, about_this_layer = None, False
-    queries, keys = query.shape[2], key.shape[2]
-    if cu_seq_lens_q is not None or (position_ids is not None and queries == keys > 1):
-        reads_text = place_of(module).reads_text
-        about_this_layer = reads_text is not False and (
-            _is_causal(module, is_causal) or (reads_text is True and queries == keys)
-        )
-        if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
-            offsets = None if reads_text is False else (cu_seq_lens_q, cu_seq_lens_k)
-        elif position_ids is not None and about_this_layer:
-            visible = _separate_by_positions(visible, module, query, attention_mask, position_ids)
+    if cu_seq_lens_q is not None or attentile_packing is not None:
+        reads_text, causal = place_of(module).reads_text, _is_causal(module, is_causal)
+        about_this_layer = causal or (reads_text is True and query.shape[2] == keys)
+        if reads_text is False:
+            pass
+        elif cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+            offsets = cu_seq_lens_q, cu_seq_lens_k
+        elif attentile_packing is not None and about_this_layer:
+            lazy = isinstance(attention_mask, LazyMask)
+            visible = attentile_packing.separate(visible, query, keys, causal, shared=lazy)
 
     if indices is not None:
         visible = visible.among(selected_keys(indices, 1, query.shape[1], keys))
@@ -146,41 +143,6 @@ def _unsupported(module: torch.nn.Module, argument: str) -> UnsupportedError:
 
 def _is_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
     return bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-
-
-def _separate_by_positions(
-    visible: Visibility,
-    module: torch.nn.Module,
-    query: Tensor,
-    attention_mask: Tensor | None,
-    positions: Tensor,
-) -> Visibility:
-    """Looking for documents waits for the device, so one layer does it for all."""
-    batch, _, tokens, _ = query.shape
-    if positions.shape not in ((1, tokens), (batch, tokens)) or visible.documents is not None:
-        return visible
-
-    def separate(starts: Tensor | None) -> Visibility:
-        if starts is None:
-            return visible
-        return separate_at_starts(visible, starts.to(query.device).expand(batch, tokens))
-
-    if isinstance(attention_mask, LazyMask):
-        if is_tracing(positions) or visible is not attention_mask.visibility:
-            return separate(document_starts(positions, attention_mask.real_keys))
-        if attention_mask.packed is None:
-            attention_mask.packed = separate(document_starts(positions, attention_mask.real_keys))
-        return attention_mask.packed
-    if attention_mask is not None:
-        return visible  # its maker has decided who sees whom, as in a tree of drafts
-    if is_tracing(positions):
-        return separate(document_starts(positions, None))
-    # With no mask to keep the answer, the positions do. A layer that asks again is in a new pass.
-    starts, served = getattr(positions, "attentile_starts", (None, {id(module)}))
-    if id(module) in served:
-        starts, served = document_starts(positions, None), set()
-    positions.attentile_starts = starts, served | {id(module)}  # type: ignore[attr-defined]
-    return separate(starts)
 
 
 def _packed(

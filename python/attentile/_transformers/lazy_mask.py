@@ -30,16 +30,14 @@ class LazyMask(Tensor):
 
     outline: Tensor  # one element, expanded: it has the mask's shape, type and device
     visibility: Visibility
-    real_keys: Tensor | None  # bool [B, S], or None if no key is padding
     written: Tensor | None
     written_version: int | None
-    packed: Visibility | None  # kept by the first layer that looks for documents, for the rest
 
     @staticmethod
-    def of(outline: Tensor, visibility: Visibility, real_keys: Tensor | None) -> "LazyMask":
+    def of(outline: Tensor, visibility: Visibility) -> "LazyMask":
         mask = outline.as_subclass(LazyMask)
-        mask.outline, mask.visibility, mask.real_keys = outline, visibility, real_keys
-        mask.written = mask.written_version = mask.packed = None
+        mask.outline, mask.visibility = outline, visibility
+        mask.written = mask.written_version = None
         if not torch.compiler.is_compiling():
             # torch.tensor and C++ extensions bypass __torch_function__, and would read the outline.
             torch._C._set_storage_access_error_msg(mask, _BYPASSED)
@@ -69,7 +67,9 @@ class LazyMask(Tensor):
         kwargs = kwargs or {}
         mask = args[0] if args else None
         if isinstance(mask, LazyMask):
-            if (func.__name__ in _ABOUT_THE_OUTLINE and func not in _VIEWS) or func == _SET_REQUIRES_GRAD:
+            if (
+                func.__name__ in _ABOUT_THE_OUTLINE and func not in _VIEWS
+            ) or func == _SET_REQUIRES_GRAD:
                 return func(mask.outline, *args[1:], **kwargs)
             # generate, checkpointing and sharding do these to masks that they never read.
             if mask.written is None and func in (Tensor.contiguous, Tensor.detach):
@@ -86,12 +86,12 @@ class LazyMask(Tensor):
         """The same mask with the type and device of `target`."""
         if (target.dtype, target.device) == (self.outline.dtype, self.outline.device):
             return self
-        ranges, mask, real_keys = (
+        ranges, mask = (
             None if each is None else each.to(target.device)
-            for each in (self.visibility.ranges, self.visibility.mask, self.real_keys)
+            for each in (self.visibility.ranges, self.visibility.mask)
         )
         visibility = self.visibility._replace(ranges=ranges, mask=mask)
-        return LazyMask.of(target.new_empty(()).expand(self.outline.shape), visibility, real_keys)
+        return LazyMask.of(target.new_empty(()).expand(self.outline.shape), visibility)
 
 
 def write_out(outline: Tensor, visibility: Visibility) -> Tensor:

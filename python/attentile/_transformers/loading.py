@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from attentile._errors import UnsupportedError
 from attentile._transformers import NAME
 from attentile._transformers.layer_code import calls_interface
+from attentile._transformers.packing import tell_layers_of_documents
 from attentile._transformers.selection import keep_masks_beside_blocks
 
 
@@ -99,6 +100,8 @@ def _review(model: PreTrainedModel) -> None:
     for layer, owner in _layers(model, model):
         keep_masks_beside_blocks(layer)
         layer.attentile_place = _place(owner, model)  # type: ignore[assignment]
+        if _takes_text(owner):
+            tell_layers_of_documents(owner)
 
     if attending := [part for part in idle if _has_attention(part)]:
         warnings.warn(

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from attentile._transformers.documents import find_documents
+from attentile._transformers.documents import with_documents
 from attentile._transformers.lazy_mask import LazyMask, write_out
 from attentile._transformers.loading import expects_bool_masks
 from attentile._transformers.visibility import CAUSAL, Visibility
@@ -63,7 +63,7 @@ def make_mask(
         outline = element.expand(batch_size, 1, q_length, kv_length)
         if type(outline) is not Tensor:  # an exporter's stand-in cannot be given another class
             return write_out(outline, visibility)
-        return LazyMask.of(outline, visibility, real_keys)
+        return LazyMask.of(outline, visibility)
 
     real_keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if real_keys is not None:
@@ -107,8 +107,8 @@ def make_mask(
     # Contiguous, so that a compiled step meets the same strides with and without padding.
     ranges = torch.stack([first, end], dim=-1).int().expand(batch_size, 1, q_length, 2).contiguous()
     may_be_packed = not (causal or full or blind) and real_keys is None and q_length == kv_length
-    documents = find_documents(ranges) if may_be_packed else None
-    return finish(Visibility(ranges=ranges, documents=documents))
+    visibility = Visibility(ranges=ranges)
+    return finish(with_documents(visibility) if may_be_packed else visibility)
 
 
 def _runs(mask: Tensor) -> Runs:

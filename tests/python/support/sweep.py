@@ -1,5 +1,6 @@
 """Compares a tiny model of one type on attentile with the same model on eager attention."""
 
+import contextlib
 import functools
 import warnings
 from dataclasses import dataclass, field
@@ -10,11 +11,21 @@ import transformers
 
 import attentile
 from support.accuracy import distance, norm
-from support.tiny_inputs import PADDINGS, batch_for, on_device, prompt_with_image, words
-from support.tiny_models import tiny_config, tiny_model
+from support.tiny_inputs import (
+    DOCUMENTS,
+    PADDINGS,
+    batch_for,
+    on_device,
+    packed_row,
+    prompt_with_image,
+)
+from support.tiny_models import tiny_model
 
 # Both sides round in float32 through a few layers. A wrong mask is off by 1e-2 or more.
 TOLERANCE = 1e-4
+
+# Its layers read their mask as bool, so under eager attention they see exactly the wrong keys.
+_RIGHT_ONLY_ON_SDPA = ("nemotron_asr_streaming", "nemotron3_5_asr")
 
 
 @dataclass
@@ -67,19 +78,28 @@ def _image(model):
 
 @torch.no_grad()
 def _packed(model):
-    """Eager attention needs a mask to separate documents, and that does not stop a recurrence."""
-    positions = torch.cat([torch.arange(each) for each in (7, 9, 4)])[None]
-    inputs = on_device(model, {"input_ids": words(1, 20), "position_ids": positions})
-    if model.config._attn_implementation != "eager":
-        ones = torch.ones_like(inputs["input_ids"])
-        return [real_outputs(model, inputs | more)[None].flatten() for more in ({}, {"attention_mask": ones})]
-    pieces = zip(*(each.split([7, 9, 4], dim=1) for each in inputs.values()), strict=True)
-    alone = torch.cat([real_outputs(model, dict(zip(inputs, each, strict=True))) for each in pieces], dim=1)
+    """With the default cache, and with a mask of ones."""
+    inputs = packed_row(model)
+    ones = {"attention_mask": torch.ones_like(inputs["input_ids"])}
+    return [real_outputs(model, inputs)[0], real_outputs(model, inputs | ones)]
+
+
+@torch.no_grad()
+def _each_document_alone(model):
+    """Only where a mask can separate documents: it does not stop a recurrence or a convolution."""
+    inputs = packed_row(model)
+    pieces = zip(*(each.split(DOCUMENTS, dim=1) for each in inputs.values()), strict=True)
+    alone = [real_outputs(model, dict(zip(inputs, each, strict=True)))[0] for each in pieces]
+    expected = [torch.cat(alone)]
+
     document = (inputs["position_ids"][0] == 0).cumsum(0)
-    same = document[:, None] == document
-    tries = [{"use_cache": False}] + [{"attention_mask": torch.where(each, 0, -1e30)[None, None]} for each in (same, same.tril())]
-    assert any(_if_eager_can(lambda: [real_outputs(model, inputs | each)]) and relative_error([real_outputs(model, inputs | each)], [alone]) < TOLERANCE for each in tries)
-    return [alone.flatten()] * 2
+    same = (document[:, None] == document)[None, None]
+    masks = [{"attention_mask": torch.where(each, 0, -1e30)} for each in (same, same.tril())]
+    for means in [{"use_cache": False}, *masks]:
+        masked = _if_eager_can(lambda more: real_outputs(model, inputs | more), means)
+        if masked is not None and relative_error(masked, expected) <= TOLERANCE:
+            return expected * 2
+    raise ValueError("no mask separates this model's documents")
 
 
 @torch.no_grad()
@@ -103,10 +123,13 @@ def _generate(cache, model):
 
 
 @torch.no_grad()
-def _compiled(model, compile_it=True):
-    inputs = batch_for(model, "left")
+def _infer(model, wrap=lambda model: model):
+    return [real_outputs(wrap(model), batch_for(model, "left"))]
+
+
+def _compiled(model):
     torch.compiler.reset()
-    return [real_outputs(torch.compile(model, backend="eager") if compile_it else model, inputs)]
+    return _infer(model, functools.partial(torch.compile, backend="eager"))
 
 
 TRIALS = {
@@ -117,6 +140,8 @@ TRIALS = {
     "static cache": functools.partial(_generate, "static"),
     "compiled": _compiled,
 }
+# Where the expected result comes from another use of the eager model.
+_REFERENCES = {"packed": _each_document_alone, "compiled": _infer}
 
 
 def _if_eager_can(trial, *arguments):
@@ -127,44 +152,65 @@ def _if_eager_can(trial, *arguments):
     return results if all(each.isfinite().all() for each in results) else None
 
 
-def compare(name, device, trials=tuple(TRIALS)):
-    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+@contextlib.contextmanager
+def _controlled():
+    """No downloads, no warnings about odd configs, and no TF32 to magnify roundings."""
+    with (
+        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
-        return _compare(name, device, trials)
+        yield
 
 
-def _compare(name, device, trials):
+def _eager_model(name, device):
+    """The model, and whether it uses the attention interface."""
+    eager = tiny_model(name, "sdpa" if name.startswith(_RIGHT_ONLY_ON_SDPA) else "eager", device)
     interface = transformers.AttentionInterface
+    spy = {"autospec": True, "side_effect": interface.get_interface}
+    with torch.no_grad(), mock.patch.object(interface, "get_interface", **spy) as lookup:
+        assert real_outputs(eager, batch_for(eager, "unpadded")).isfinite().all()
+    return eager, lookup.called
+
+
+@_controlled()
+def can_build(name):
     try:
-        config = tiny_config(name)
-        eager = tiny_model(name, "eager", device, config)
-        inputs = batch_for(eager, "unpadded")
-        with mock.patch.object(
-            interface, "get_interface", autospec=True, side_effect=interface.get_interface
-        ) as lookup:
-            assert real_outputs(eager, inputs).isfinite().all()
+        _eager_model(name, "cpu")
+    except Exception:
+        return False
+    return True
+
+
+@_controlled()
+def compare(name, device, trials=tuple(TRIALS)):
+    try:
+        eager, uses_interface = _eager_model(name, device)
     except Exception as error:
         return Outcome("unbuilt", _summary(error))
 
     errors, trial = {}, "loading"
     try:
-        ours = tiny_model(name, "attentile", device, config)
+        ours = tiny_model(name, "attentile", device)
         for trial in trials:
             run = TRIALS[trial]
-            expected = _if_eager_can(run, eager, *([False] if trial == "compiled" else []))
+            expected = _if_eager_can(_REFERENCES.get(trial, run), eager)
             if expected is None:
+                if trial in _REFERENCES and _if_eager_can(run, eager):
+                    run(ours)  # which must not fail
                 continue
             try:
                 errors[trial] = relative_error(run(ours), expected)
             except Exception:
                 if trial != "compiled" or _if_eager_can(run, eager):
                     raise
-        if lookup.called:
+        if uses_interface:
             trial = "explain"
-            attentile.explain(ours, **inputs)  # which raises if attentile is never called
+            attentile.explain(ours, **batch_for(ours, "unpadded"))  # raises if it is never called
     except Exception as error:
         named = f"no layer of {type(eager).__name__} " in str(error)
-        refused = named and trial == "loading" and not lookup.called
+        refused = named and trial == "loading" and not uses_interface
         return Outcome("refused" if refused else "obscure", f"{trial}: {_summary(error)}", errors)
     wrong = [f"{trial}: {error:.2g}" for trial, error in errors.items() if not error <= TOLERANCE]
     return Outcome("wrong" if wrong else "right", ", ".join(wrong), errors)

@@ -7,6 +7,7 @@ import torch
 from support.tiny_models import WORDS
 
 TOKENS = 20
+DOCUMENTS = (7, 9, 4)
 _PADDED = {"unpadded": slice(0), "left": slice(5), "right": slice(15, None), "hole": slice(6, 9)}
 PADDINGS = tuple(_PADDED)
 
@@ -45,6 +46,11 @@ def batch_for(model, padding):
     return on_device(model, inputs)
 
 
+def packed_row(model):
+    positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
+    return on_device(model, {"input_ids": words(1, TOKENS), "position_ids": positions})
+
+
 def prompt_with_image(model):
     """One row: an image, in the first form that the model takes, between two runs of words."""
     *others, last = _forms_of_an_image(model.config)
@@ -80,7 +86,7 @@ def _forms_of_an_image(config):
 
 def _pixels(config, batch):
     vision = getattr(config, "vision_config", config)
-    size = getattr(vision, "image_size", 64)
+    size = getattr(vision, "image_size", 64) or 64
     frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
     sides = (size, size) if isinstance(size, int) else size
     return normal(batch, *frames, getattr(vision, "num_channels", 3), *sides)

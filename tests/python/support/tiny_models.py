@@ -11,18 +11,18 @@ from transformers.models.auto import modeling_auto
 
 VOCABULARY = 160
 WORDS = (10, 100)  # the range of ordinary tokens; special ones lie outside it
-_MOST_PARAMETERS = 80_000_000
+_MOST_PARAMETERS = 30_000_000
 
 # The first pattern that matches the whole name of a setting caps its value.
 _CAPS = {
     r".*vocab_size.*|encoder_hash_byte_group_vocab": VOCABULARY,
     r"(.*_)?(kv_lora|q_lora|o_lora)_rank|index_head_dim": 16,
     r"(.*_)?qk_(rope|nope)_head_dim|rotary_dim": 8,
-    r"(mamba_)?(n_groups|ngroups)|n_group|num_expert_groups|topk_group|o_groups|(moe_)?num_shared_experts": 1,
+    r"(mamba_)?(n_groups|ngroups)|n_group|num_expert_groups|num_groups|topk_group|o_groups|(moe_)?num_shared_experts": 1,
     r"n_shared_experts|first_k_dense_replace|num_dense_layers|index_local_blocks": 1,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r".*(head_dim|head_size|d_head|dim_head)|d_kv|kv_channels": 16,
-    r".*(key_value_heads|kv_heads)|num_query_groups": 2,
+    r"(?!..coder_).*(key_value_heads|kv_heads)|num_query_groups": 2,
     r".*(heads?|heads_.*)": 4,
     r".*(experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|selected_experts)|top_k": 2,
     r".*experts": 4,
@@ -50,9 +50,12 @@ _SETTINGS = {
     },
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "mimi": {"upsample_groups": 64, "num_filters": 4, "codebook_dim": 16},
+    "mobilebert": {"intra_bottleneck_size": 64, "true_hidden_size": 64},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "sam_vision_model": {"output_channels": 64, "num_pos_feats": 32, "window_size": 2},
     "xmod": {"default_language": "en_XX"},
 }
 # For settings that a default config leaves empty, though its model needs them.
@@ -64,6 +67,7 @@ _IF_UNSET = {
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
     "vocab_size": VOCABULARY,
+    "image_token_index": WORDS[1],
     "pad_token_id": 0,
     "index_topk": 8,
     "index_group_size": 2,
@@ -115,7 +119,7 @@ def tiny_model(name, implementation, device="cpu", config=None):
 def _shrink(config):
     settings = config.to_dict()
     # A model in stages has widths that depend on each other, and is small enough when shallow.
-    staged = "depths" in settings or "blocks_per_stage" in settings
+    staged = "depths" in settings
     small = {name: each if staged else _capped(name, each) for name, each in settings.items()}
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
@@ -125,10 +129,12 @@ def _shrink(config):
     heads = settings.get("num_attention_heads")
     if isinstance(heads, int) and settings.get("num_key_value_heads") == heads:
         small["num_key_value_heads"] = small["num_attention_heads"]
+    if "image_embedding_size" in small:
+        small["image_embedding_size"] = 4
     if settings.get("qk_rope_head_dim") and "head_dim" in small:
         small["head_dim"] = 8 if settings["head_dim"] == settings["qk_rope_head_dim"] else 16
     if isinstance(small.get("patch_size"), int) and isinstance(small.get("image_size"), int):
-        small["image_size"] = small["image_size"] if staged else 4 * small["patch_size"]
+        small["image_size"] = 64 if staged else 4 * small["patch_size"]
     small |= {name: each for name, each in _IF_UNSET.items() if small.get(name, each) is None}
     small.pop("per_layer_config", None)
     _fit_rotary_sections(config, small)
@@ -151,7 +157,10 @@ def _keep_one_layer_of_each_kind(settings, small):
         if not (re.fullmatch(_DEPTH, name) and type(depth) is int and depth > 2):
             continue
         lists = {key: each for key, each in settings.items() if _has_length(each, depth)}
-        kinds = [str([each[i] for each in lists.values() if isinstance(each[i], str)]) for i in range(depth)]
+        kinds = [
+            str([each[i] for each in lists.values() if isinstance(each[i], str)])
+            for i in range(depth)
+        ]
         kept = sorted({kinds.index(kind) for kind in kinds})
         kept = kept if len(kept) > 1 else [0, 1]
         small[name] = len(kept)
@@ -178,5 +187,7 @@ def _fit_rotary_sections(config, small):
 
 
 def _modeling_code(config):
-    module = importlib.util.find_spec(type(config).__module__.replace("configuration_", "modeling_"))
+    module = importlib.util.find_spec(
+        type(config).__module__.replace("configuration_", "modeling_")
+    )
     return Path(module.origin).read_text() if module else ""

@@ -1,0 +1,108 @@
+"""Documents packed by `position_ids`.
+
+transformers looks for them only when there is no cache and no attention mask, and many models give
+the positions to neither their mask nor their layers. So they are also read as they enter a model.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from attentile._transformers import NAME
+from attentile._transformers.documents import separate_at_starts, with_documents
+from attentile._transformers.visibility import Visibility
+
+
+class Packing:
+    """The documents of one forward pass, which reach its layers as `attentile_packing`."""
+
+    def __init__(self, starts: Tensor, has_cross_attention: bool) -> None:
+        self.starts = starts
+        self.has_cross_attention = has_cross_attention
+        self._separated: dict[int, tuple[Visibility, Visibility]] = {}
+
+    def separate(
+        self, visible: Visibility, query: Tensor, keys: int, causal: bool, shared: bool
+    ) -> Visibility:
+        """Layers that have `shared` a mask share the result too, so it may wait for the device."""
+        same_tokens = query.shape[2] == keys == self.starts.shape[1]
+        may_be_cross_attention = self.has_cross_attention and not causal
+        if visible.documents is not None or may_be_cross_attention or not same_tokens:
+            return visible
+        starts = self.starts.to(query.device).expand(query.shape[0], -1)
+        if not shared or is_tracing(starts):
+            return separate_at_starts(visible, starts)
+        if id(visible) not in self._separated:
+            separated = with_documents(separate_at_starts(visible, starts))
+            self._separated[id(visible)] = visible, separated  # which keeps the id in use
+        return self._separated[id(visible)][1]
+
+
+def document_starts(positions: object, real: Tensor | None) -> Tensor | None:
+    """Where a row's second and later documents start, as bool `[B, L]`, or None if nowhere.
+
+    As in flash_attention_2, a document starts wherever the row returns to its lowest position.
+    """
+    if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.shape[1] < 2:
+        return None
+    if real is None:
+        real = torch.ones_like(positions, dtype=torch.bool)
+    elif real.shape[1] == positions.shape[1]:
+        real = real.to(positions.device, torch.bool)
+    else:
+        return None  # these tokens continue others
+    lowest = torch.where(real, positions, positions.amax()).amin(-1, keepdim=True)
+    # RoBERTa gives its padding token the lowest position, and then counts on where it left off.
+    resumes = torch.nn.functional.pad((real & (positions > lowest + 1))[:, 1:], (0, 1))
+    starts = real & (positions == lowest) & (real.cumsum(-1) > 1) & ~resumes
+    return starts if is_tracing(starts) or starts.any() else None
+
+
+def tell_layers_of_documents(model: PreTrainedModel) -> None:
+    parameters = inspect.signature(model.forward).parameters
+    forwards_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if forwards_keywords and not hasattr(model, "attentile_parameters"):
+        model.attentile_parameters = tuple(parameters)  # type: ignore[assignment]
+        model.register_forward_pre_hook(_add_packing, with_kwargs=True)
+
+
+def _add_packing(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = dict(zip(model.attentile_parameters, args, strict=False)) | kwargs
+    mask = given.get("attention_mask")
+    # Whoever makes a 4-D mask has decided who sees whom, as in a tree of drafts.
+    only_padding = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
+    if not only_padding or model.config._attn_implementation != NAME:
+        return None
+    starts = document_starts(given.get("position_ids"), mask)
+    if starts is None:
+        return None
+    packing = Packing(starts, given.get("encoder_hidden_states") is not None)
+    return args, kwargs | {"attentile_packing": packing}
+
+
+@functools.cache
+def put_documents_in_masks() -> None:
+    """A model that picks keys by its mask, or attends in chunks, must find them there too."""
+    prepare = masking_utils._preprocess_mask_arguments
+
+    @functools.wraps(prepare)
+    def prepare_with_documents(config: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared: Any = prepare(config, *args, **kwargs)
+        if config._attn_implementation != NAME or len(args) < 4:
+            return prepared
+        finished, real, documents, queries, keys, *offsets = prepared
+        positions = args[3]
+        if finished or documents is not None or queries != keys or is_tracing(positions):
+            return prepared
+        starts = document_starts(positions, real)
+        # Given documents, transformers measures windows and chunks as if there were no padding.
+        if starts is None or starts.shape[1] != queries or not (real is None or real.all()):
+            return prepared
+        return finished, real, starts.cumsum(-1).expand(len(args[0]), -1), queries, keys, *offsets
+
+    masking_utils._preprocess_mask_arguments = prepare_with_documents
