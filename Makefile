@@ -4,7 +4,7 @@
 #   make test     every test; or one part: test-cpp, test-python, test-install, test-neon,
 #                 test-address (with the undefined-behaviour sanitizer), test-thread, test-fuzz
 #   make test-long  over an hour more; or one part: test-fuzz-long, test-properties,
-#                 test-newest-torch, test-emulated
+#                 test-newest-torch, test-emulated, test-transformers
 #   make lint     clang-format, ruff, mypy and clang-tidy; `make format` applies the first two
 #   make ci       lint and test side by side, with every GPU kernel compiled
 #   make dev      a build for working on the library, used in place
@@ -19,6 +19,7 @@ TORCH ?= torch==2.11.*
 # For test-long.
 SEEDS ?= 2000
 FUZZ_SECONDS ?= 900
+OLDEST_TRANSFORMERS := transformers==5.17.*
 
 COMMA := ,
 override BUILD := $(abspath $(BUILD))
@@ -55,7 +56,7 @@ endif
 
 .PHONY: demo ci test lint lint-python lint-cpp format dev clean checked-wheel address-build
 .PHONY: test-cpp test-python test-install test-neon test-address test-thread test-fuzz
-.PHONY: test-long test-fuzz-long test-properties test-newest-torch test-emulated
+.PHONY: test-long test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
 .PHONY: build-tools cpp-test-tools test-tools python-lint-tools cpp-lint-tools
 
 # $(call install_requirements,EXTRA): what the package's build and that extra need, without the package.
@@ -147,7 +148,7 @@ test-thread: cpp-test-tools
 	$(call build_sanitized,thread,thread,attentile_tests)
 	$(CTEST) $(BUILD)/thread --tests-regex googletest
 
-test-long: test-fuzz-long test-properties test-newest-torch test-emulated
+test-long: test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
 
 test-properties: export ATTENTILE_TEST_SEEDS := $(SEEDS)
 test-properties: checked-wheel
@@ -159,6 +160,15 @@ test-newest-torch: checked-wheel
 	$(BUILD)/newest/bin/pip install --progress-bar off --no-compile "$$(echo $(BUILD)/dist/*.whl)[test]"
 	cd / && env -u ATTENTILE_LIBRARY -u PYTHONPATH $(BUILD)/newest/bin/python -m attentile demo
 	$(call run_pytest,$(BUILD)/newest/bin/python) tests/python
+
+# Every type of model, on the installed release of transformers and then on the oldest supported.
+test-transformers: export ATTENTILE_TEST_ALL_MODELS := 1
+test-transformers: checked-wheel
+	$(call run_pytest,$(BIN)/python) --dist worksteal tests/python/test_transformers_*.py
+	rm -rf $(BUILD)/oldest
+	$(PIP_INSTALL) --quiet --no-compile --target $(BUILD)/oldest '$(OLDEST_TRANSFORMERS)'
+	$(call run_pytest,PYTHONPATH=$(BUILD)/oldest $(BIN)/python) --dist worksteal \
+		tests/python/test_transformers_*.py
 
 # The GPU kernels on the host. It needs the CUDA toolkit's headers, so pass CUDA=ON without nvcc.
 test-emulated: checked-wheel

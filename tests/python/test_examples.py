@@ -30,6 +30,15 @@ def test_generate_gives_the_tokens_of_eager_attention():
         assert f"{cache} cache: all 64 tokens equal eager attention's" in printed
 
 
+def test_finetune_on_packed_documents_follows_eager_attention_on_each_alone():
+    real_model.require_model()
+    printed = _run("finetune.py", "--steps", "2")
+    assert "attention_varlen" in printed
+    ours, eager = zip(*re.findall(r"^ *\d+ +(\d\.\d+) +(\d\.\d+)$", printed, re.M), strict=True)
+    assert float(ours[1]) < float(ours[0])
+    assert list(map(float, ours)) == pytest.approx(list(map(float, eager)), rel=1e-4)
+
+
 @pytest.mark.per_device
 def test_train_follows_pytorchs_loss_curve(family):
     printed = _run("train.py", "--device", family.device, "--steps", "40")

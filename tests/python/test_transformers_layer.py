@@ -1,6 +1,7 @@
 """The mask function and the attention function that transformers calls."""
 
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from support.oracle import formula
 
 masking = pytest.importorskip("transformers.masking_utils")
 
-from attentile._transformers import masks  # noqa: E402
+from attentile._transformers import layer, masks  # noqa: E402
 from attentile._transformers.layer import layer_attention  # noqa: E402
 
 pytestmark = pytest.mark.per_device
@@ -60,23 +61,83 @@ def test_masks_keep_what_the_librarys_own_keep(family, monkeypatch, pattern, pad
         "allow_is_causal_skip": False,
     }
     mask = masks.make_mask(**arguments)
+    q, k = torch.ones(2, 1, place[0], 8), torch.randn(2, 1, place[1], 8)
+    with mock.patch.object(layer, "attention", wraps=attentile.attention) as attention:
+        out, _ = layer_attention(DECODER, q, k, k, mask, output_attentions=True)
+
     dense = pattern == "checkered" or (padding == "holes" and place[3] == 0)
-    assert mask.dtype == (torch.bool if dense else torch.int32)
     unpadded = padding in ("none", "ones") or (padding == "holes" and place[3] > 0)
     only_causal = pattern == "causal" and unpadded and place[2] != 10
-    assert hasattr(mask, masks.ONLY_CAUSAL) == only_causal
-    if not dense:
-        key = torch.arange(place[1])
-        mask = (mask[..., :1] <= key) & (key < mask[..., 1:])
-    assert torch.equal(mask, masking.sdpa_mask(**arguments))
+    given = {name for name, each in attention.call_args.kwargs.items() if torch.is_tensor(each)}
+    assert given == (set() if only_causal else {"mask"} if dense else {"key_ranges"})
+    _assert_layer((q, k, k), (out, None), mask=masking.sdpa_mask(**arguments))
+    assert torch.equal(mask, masking.eager_mask(**arguments))
 
 
 @pytest.mark.per_device("cpu")
 def test_a_mask_outlives_a_change_to_the_offset(family):
     offset = torch.tensor(5)
-    ranges = masks.make_mask(batch_size=1, q_length=1, kv_length=64, q_offset=offset)
+    mask = masks.make_mask(batch_size=1, q_length=1, kv_length=64, q_offset=offset)
     offset += 1
-    assert ranges.flatten().tolist() == [0, 6]
+    assert (mask.flatten() == 0).tolist() == [True] * 6 + [False] * 58
+
+
+def _causal_mask(device):
+    return masks.make_mask(batch_size=2, q_length=70, kv_length=150, q_offset=80, device=device)
+
+
+def _open_first_row(mask):
+    mask[:, :, 0] = 0
+
+
+EDITS = {
+    "assignment": _open_first_row,
+    "through a view": lambda mask: mask[..., 0, :].zero_(),
+    "out": lambda mask: torch.mul(mask, torch.arange(70).to(mask)[:, None].sign(), out=mask),
+}
+
+
+@pytest.mark.parametrize("mode", ["plain", "inference", "compiled"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_layer_follows_an_edit_in_place(draw, edit, mode):
+    inputs = draw.qkv()
+
+    def run():
+        mask = _causal_mask(draw.device)
+        EDITS[edit](mask)
+        return layer_attention(DECODER, *inputs, mask)
+
+    if mode == "compiled":
+        torch.compiler.reset()
+        run = torch.compile(run, backend="aot_eager")
+    with torch.inference_mode(mode == "inference"):
+        result = run()
+    kept = torch.ones(70, 150, dtype=torch.bool, device=draw.device).tril(80)
+    kept[0] = True
+    _assert_layer(inputs, result, mask=kept)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda mask: mask.contiguous().detach(),
+        lambda mask: mask.to(mask.device, torch.bfloat16),
+        lambda mask: (mask.sum(), mask[:, 0], mask)[-1],
+    ],
+    ids=["copied", "cast", "read"],
+)
+def test_a_mask_that_is_not_edited_still_reaches_the_kernel_as_a_flag(draw, use):
+    mask = use(_causal_mask(draw.device))
+    with mock.patch.object(layer, "attention", wraps=attentile.attention) as attention:
+        layer_attention(DECODER, *draw.qkv(), mask)
+    assert attention.call_args.kwargs["window"] == (None, 0)
+    assert not any(map(torch.is_tensor, attention.call_args.kwargs.values()))
+    assert mask.min() == torch.finfo(mask.dtype).min
+
+
+def test_a_read_that_bypasses_dispatch_is_an_error(draw):
+    with pytest.raises(RuntimeError, match=r"pass mask\.clone"):
+        torch.as_tensor(_causal_mask(draw.device), dtype=torch.float64)
 
 
 def _assert_layer(inputs, result, **options):
@@ -114,6 +175,39 @@ def test_float_mask_position_bias_softcap_and_sinks(draw):
     mask, bias = draw.normal(2, 1, 70, 150), draw.normal(1, 4, 70, 150)
     result = layer_attention(DECODER, *inputs, mask, position_bias=bias, softcap=2.0, s_aux=sinks)
     _assert_layer(inputs, result, bias=mask + bias, softcap=2.0, sinks=sinks)
+
+
+def test_a_sink_for_each_query(draw):
+    inputs, sinks = draw.qkv(), draw.normal(2, 4, 70, 1) + 4
+    q, k, v = (each.double().repeat_interleave(4 // each.shape[1], 1) for each in inputs)
+    expected = torch.cat([q @ k.mT / 8, sinks.double()], dim=-1).softmax(-1)[..., :-1]
+    out, weights = layer_attention(ENCODER, *inputs, None, sinks=sinks, output_attentions=True)
+    assert_accurate("weights", weights, expected)
+    assert_accurate("out", out.transpose(1, 2), expected @ v)
+
+
+@pytest.mark.parametrize("block", [1, 16])
+def test_listed_keys_are_seen_only_if_the_mask_keeps_them(draw, block):
+    inputs, listed = draw.qkv(), draw.integers(-1, -(-150 // block), 2, 2, 70, 6)
+    module = types.SimpleNamespace(indexer=types.SimpleNamespace(block_size=block))
+    keywords = {"block_indices": listed} if block > 1 else {"indices": listed[:, 0]}
+    listed = listed.repeat_interleave(2, 1) if block > 1 else listed[:, :1]
+    kept = (listed[..., None] == torch.arange(150, device=draw.device) // block).any(-2)
+    result = layer_attention(module, *inputs, _causal_mask(draw.device), **keywords)
+    _assert_layer(inputs, result, mask=kept, causal=True)
+
+
+@pytest.mark.parametrize(("ends", "separated"), [((140, 300), True), ((29, 29), False)])
+def test_offsets_hold_for_cross_attention_only_if_they_count_its_tokens(draw, ends, separated):
+    inputs = draw.qkv()
+    offsets = {
+        f"cu_seq_lens_{side}": draw.int32([0, 9, end // 2, end])
+        for side, end in zip("qk", ends, strict=True)
+    }
+    kept = torch.ones(2, 1, 70, 150, dtype=torch.bool, device=draw.device)
+    if separated:
+        kept[0, :, :9, 9:] = kept[0, :, 9:, :9] = False
+    _assert_layer(inputs, layer_attention(ENCODER, *inputs, None, **offsets), mask=kept)
 
 
 def test_dropout_and_output_attentions(draw):
@@ -164,11 +258,12 @@ def test_documents_in_the_mask_run_as_packed_sequences(draw, reach, given):
 @pytest.mark.parametrize(
     ("message", "mask", "keywords"),
     [
-        ("passes indices", None, {"indices": torch.zeros(3)}),
+        ("SimpleNamespace passes decay", None, {"decay": torch.zeros(3)}),
+        ("block_indices without a mask", None, {"block_indices": torch.zeros(3)}),
         ("must come together", None, {"cu_seq_lens_q": torch.zeros(3)}),
-        (r"attention_mask has shape \[2, 150\]", torch.ones(2, 150), {}),
+        (r"attention_mask of torch.int64 with shape \[2, 150\]", torch.ones(2, 150).long(), {}),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(draw, message, mask, keywords):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         layer_attention(DECODER, *draw.qkv(), mask, **keywords)

@@ -12,6 +12,9 @@ from support.accuracy import TOLERANCES, distance
 transformers = pytest.importorskip("transformers")
 attentile.register_transformers()
 
+from support.sweep import TOLERANCE, relative_error  # noqa: E402
+from support.tiny_models import tiny_model  # noqa: E402
+
 pytestmark = [pytest.mark.per_device, pytest.mark.slow]
 
 VOCABULARY = 96
@@ -153,6 +156,29 @@ def test_generation(family, draw, name, cache):
     whole["position_ids"] = (real.cumsum(-1) - 1).clamp(min=0)
     expected = (model(**whole).logits[:, -12:] for model in (theirs, exact))
     _assert_as_close(torch.stack(generated.logits, dim=1), *expected)
+
+
+def test_generation_with_a_compiled_step(family, draw):
+    """generate makes the masks outside the graph. On a GPU, CUDA graphs replay the step."""
+    family = dataclasses.replace(family, dtypes=(torch.float32,))
+    ours, exact = _models(family, "llama", "attentile", kind="AutoModelForCausalLM")
+    options = {"max_new_tokens": 6, "eos_token_id": None, "do_sample": False} | _batch(draw)
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    backend = {"backend": "aot_eager", "mode": None} if family.device == "cpu" else {}
+    config = transformers.CompileConfig(fullgraph=True, **backend)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    generated = ours.generate(**options, cache_implementation="static", compile_config=config)
+    assert hasattr(ours, "_compiled_call")
+    logits = (torch.stack(each.logits) for each in (generated, exact.generate(**options)))
+    assert relative_error(*logits) <= TOLERANCE
+
+
+def test_a_model_that_edits_its_mask_with_two_tokens(family, draw):
+    """A mask of two keys has the shape of key ranges."""
+    models = [tiny_model("doge", each, family.device) for each in ("attentile", "eager")]
+    tokens = _batch(draw, length=2)["input_ids"]
+    assert relative_error(*(each(tokens).logits for each in models)) <= TOLERANCE
 
 
 def test_output_attentions(family, draw):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import warnings
 from dataclasses import dataclass, field
 from unittest import mock
@@ -208,12 +209,20 @@ def compare(name, device, trials=tuple(TRIALS)):
         if uses_interface:
             trial = "explain"
             attentile.explain(ours, **batch_for(ours, "unpadded"))  # raises if it is never called
+        else:
+            trial = "being told"
+            sources = (inspect.getsource(inspect.getmodule(each)) for each in _classes(ours))
+            assert any("ALL_ATTENTION_FUNCTIONS" in each for each in sources), "never calls us"
     except Exception as error:
         named = f"no layer of {type(eager).__name__} " in str(error)
         refused = named and trial == "loading" and not uses_interface
         return Outcome("refused" if refused else "obscure", f"{trial}: {_summary(error)}", errors)
     wrong = [f"{trial}: {error:.2g}" for trial, error in errors.items() if not error <= TOLERANCE]
     return Outcome("wrong" if wrong else "right", ", ".join(wrong), errors)
+
+
+def _classes(model):
+    return {type(each) for each in model.modules() if type(each).__module__.startswith("transf")}
 
 
 def _summary(error):
