@@ -105,6 +105,15 @@ def test_a_mask_of_the_users_own_overrides_the_positions(family, dtype):
     assert sweep.relative_error([out], [expected]) <= sweep.TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+def test_the_offsets_of_29_tokens_do_not_cut_64_patches(family, name):
+    config = tiny_config(name)
+    config.text_config.layer_types = ["full_attention"] * 2  # a recurrent layer refuses offsets
+    models = (tiny_model(name, each, family.device, config) for each in ("attentile", "eager"))
+    with sweep.controlled():
+        assert sweep.relative_error(*map(sweep.train_with_image, models)) <= sweep.TOLERANCE
+
+
 class Costs(torch.overrides.TorchFunctionMode):
     """Counts the waits for the device, and finds the largest tensor."""
 

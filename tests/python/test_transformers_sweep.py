@@ -42,8 +42,8 @@ SAMPLE = {
     "minimax_m3_vl_text": (*PADDINGS, "dynamic cache"),
     # These pass their keywords to a vision tower.
     "llava": ("image",),
+    "gemma3": ("image",),  # its image's tokens see each other
     "qwen2_vl": ("image", "packed"),
-    "qwen3_5": ("image",),
     "inkling2_text": PADDINGS,  # a sink for each query
 }
 

@@ -79,11 +79,9 @@ def layer_attention(
     if cu_seq_lens_q is not None or attentile_packing is not None:
         reads_text, causal = place_of(module).reads_text, _is_causal(module, is_causal)
         about_this_layer = causal or (reads_text is True and query.shape[2] == keys)
-        if reads_text is False:
-            pass
-        elif cu_seq_lens_q is not None and cu_seq_lens_k is not None:
+        if reads_text is not False and cu_seq_lens_q is not None and cu_seq_lens_k is not None:
             offsets = cu_seq_lens_q, cu_seq_lens_k
-        elif attentile_packing is not None and about_this_layer:
+        elif reads_text is not False and attentile_packing is not None and about_this_layer:
             lazy = isinstance(attention_mask, LazyMask)
             visible = attentile_packing.separate(visible, query, keys, causal, shared=lazy)
 
@@ -149,8 +147,8 @@ def _packed(
     query: Tensor, key: Tensor, value: Tensor, starts: Tensor, key_starts: Tensor, options: Any
 ) -> Tensor:
     q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-    out: Tensor = attention_varlen(q, k, v, starts.to(q.device), key_starts.to(q.device), **options)
-    return out.unflatten(0, (query.shape[0], query.shape[2])).contiguous()
+    out = attention_varlen(q, k, v, starts.to(q.device), key_starts.to(q.device), **options)
+    return torch.unflatten(out, 0, (query.shape[0], query.shape[2])).contiguous()
 
 
 def _with_query_sinks(

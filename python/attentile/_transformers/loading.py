@@ -9,7 +9,7 @@ import inspect
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -49,7 +49,7 @@ def expects_bool_masks(config: object) -> bool:
 @functools.cache
 def review_models_as_they_load() -> None:
     choose = PreTrainedModel.get_correct_attn_implementation
-    finish = PreTrainedModel.post_init
+    finish: Callable[..., None] = PreTrainedModel.post_init
     change = PreTrainedModel.set_attn_implementation
 
     @functools.wraps(choose)

@@ -69,7 +69,7 @@ def _train(where, model):
     return outputs_and_gradients(model, batch_for(model, where))
 
 
-def _image(model):
+def train_with_image(model):
     """With the offsets that a collator adds, which are not meant for the vision tower."""
     inputs = prompt_with_image(model)
     offsets = torch.tensor([0, inputs["input_ids"].shape[1]], dtype=torch.int32)
@@ -135,7 +135,7 @@ def _compiled(model):
 
 TRIALS = {
     **{each: functools.partial(_train, each) for each in PADDINGS},
-    "image": _image,
+    "image": train_with_image,
     "packed": _packed,
     "dynamic cache": functools.partial(_generate, None),
     "static cache": functools.partial(_generate, "static"),
@@ -154,7 +154,7 @@ def _if_eager_can(trial, *arguments):
 
 
 @contextlib.contextmanager
-def _controlled():
+def controlled():
     """No downloads, no warnings about odd configs, and no TF32 to magnify roundings."""
     with (
         mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
@@ -175,7 +175,7 @@ def _eager_model(name, device):
     return eager, lookup.called
 
 
-@_controlled()
+@controlled()
 def can_build(name):
     try:
         _eager_model(name, "cpu")
@@ -184,7 +184,7 @@ def can_build(name):
     return True
 
 
-@_controlled()
+@controlled()
 def compare(name, device, trials=tuple(TRIALS)):
     try:
         eager, uses_interface = _eager_model(name, device)

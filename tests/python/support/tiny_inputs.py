@@ -26,7 +26,7 @@ def on_device(model, inputs):
 
 def batch_for(model, padding):
     """Two rows, of which the second is padded."""
-    config, parameters = model.config, inspect.signature(model.forward).parameters
+    config, parameters = model.config, _parameters(model)
     real = torch.ones(2, TOKENS, dtype=torch.long)
     real[1, _PADDED[padding]] = 0
 
@@ -62,6 +62,10 @@ def prompt_with_image(model):
     return _prompt_with(model, on_device(model, last))
 
 
+def _parameters(model):
+    return inspect.signature(model.forward).parameters
+
+
 def _prompt_with(model, image):
     with torch.no_grad():
         features = model.base_model.get_image_features(**image).pooler_output
@@ -69,8 +73,8 @@ def _prompt_with(model, image):
     placeholders = torch.full((1, features[..., 0].numel()), model.config.image_token_id)
     tokens = torch.cat([words(1, 4), placeholders, words(1, 9)], dim=1)
     inputs = {"input_ids": tokens}
-    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
-        inputs["mm_token_type_ids"] = (tokens == model.config.image_token_id).int()
+    for name in {"token_type_ids", "mm_token_type_ids"} & _parameters(model).keys():
+        inputs[name] = (tokens == model.config.image_token_id).int()
     return on_device(model, inputs) | image
 
 

@@ -37,6 +37,7 @@ _CAPS = {
     r"n_embd|dim|d_embed|emb_dim|.*proj(ection)?_dim|lru_width|output_dim|projection_size": 64,
     r"num_nextn_predict_layers|num_mtp_layers|num_kv_shared_layers": 0,
     r"max_source_positions": 64,
+    r"mm_tokens_per_image": 4,
     r"max_position_embeddings|n_positions|max_seq_len": 2048,
 }
 _DEPTH = r"(.*_)?(num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers)|depth"
