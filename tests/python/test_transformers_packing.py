@@ -77,6 +77,13 @@ def test_rows_may_differ_and_have_padding(family, name):
     assert sweep.relative_error([out], [alone]) <= sweep.TOLERANCE
 
 
+def test_one_row_of_positions_serves_the_whole_batch(family):
+    ours, eager = _models(family, "llama")
+    inputs = packed_row(ours) | on_device(ours, {"input_ids": words(3, TOKENS)})
+    alone = [eager(each).logits for each in inputs["input_ids"].split(DOCUMENTS, dim=1)]
+    assert sweep.relative_error(ours(**inputs).logits, torch.cat(alone, dim=1)) <= sweep.TOLERANCE
+
+
 NOT_PACKED = {
     "above 0": ("llama", [[5, 6, 7, 8, 9, 10]]),
     "a jump": ("llama", [[0, 1, 2, 40, 41, 42]]),

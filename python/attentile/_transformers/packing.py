@@ -81,8 +81,18 @@ def _add_packing(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     starts = document_starts(given.get("position_ids"), mask)
     if starts is None:
         return None
+    if mask is None and "attention_mask" in model.attentile_parameters[len(args) :]:
+        # Some models make no mask unless they are given one. In a graph it would have to be dense.
+        ones = None if is_tracing(starts) else starts.new_ones(_rows(given), starts.shape[1]).long()
+        kwargs = kwargs | {"attention_mask": ones}
     packing = Packing(starts, given.get("encoder_hidden_states") is not None)
     return args, kwargs | {"attentile_packing": packing}
+
+
+def _rows(given: dict[str, Any]) -> int:
+    """Positions may be one row for the whole batch."""
+    names = ("input_ids", "inputs_embeds", "position_ids")
+    return next(len(given[name]) for name in names if given.get(name) is not None)
 
 
 @functools.cache

@@ -89,8 +89,9 @@ def _packed(model):
 def _each_document_alone(model):
     """Only where a mask can separate documents: it does not stop a recurrence or a convolution."""
     inputs = packed_row(model)
-    pieces = zip(*(each.split(DOCUMENTS, dim=1) for each in inputs.values()), strict=True)
-    alone = [real_outputs(model, dict(zip(inputs, each, strict=True)))[0] for each in pieces]
+    whole = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+    pieces = zip(*(each.split(DOCUMENTS, dim=1) for each in whole.values()), strict=True)
+    alone = [real_outputs(model, dict(zip(whole, each, strict=True))) for each in pieces]
     expected = [torch.cat(alone)]
 
     document = (inputs["position_ids"][0] == 0).cumsum(0)

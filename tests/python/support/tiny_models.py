@@ -37,7 +37,7 @@ _CAPS = {
     r"n_embd|dim|d_embed|emb_dim|.*proj(ection)?_dim|lru_width|output_dim|projection_size": 64,
     r"num_nextn_predict_layers|num_mtp_layers|num_kv_shared_layers": 0,
     r"max_source_positions": 64,
-    r"mm_tokens_per_image": 4,
+    r"mm_tokens_per_image|num_frames": 4,
     r"max_position_embeddings|n_positions|max_seq_len": 2048,
 }
 _DEPTH = r"(.*_)?(num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers)|depth"
@@ -135,8 +135,11 @@ def _shrink(config):
         small["image_embedding_size"] = 4
     if settings.get("qk_rope_head_dim") and "head_dim" in small:
         small["head_dim"] = 8 if settings["head_dim"] == settings["qk_rope_head_dim"] else 16
-    if isinstance(small.get("patch_size"), int) and isinstance(small.get("image_size"), int):
-        small["image_size"] = 64 if staged else 4 * small["patch_size"]
+    if isinstance(small.get("image_size"), int):
+        patch = small.get("patch_size")
+        small["image_size"] = 4 * patch if isinstance(patch, int) and not staged else 64
+    elif small.get("image_size"):
+        small["image_size"] = [64, 64]
     small |= {name: each for name, each in _IF_UNSET.items() if small.get(name, each) is None}
     small.pop("per_layer_config", None)
     _fit_rotary_sections(config, small)
