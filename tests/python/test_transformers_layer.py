@@ -135,6 +135,21 @@ def test_a_mask_that_is_not_edited_still_reaches_the_kernel_as_a_flag(draw, use)
     assert mask.min() == torch.finfo(mask.dtype).min
 
 
+@pytest.mark.slow
+def test_inductor_takes_a_mask_that_was_made_outside_its_graph(draw):
+    inputs, real = draw.qkv(), torch.arange(150, device=draw.device) >= draw.int32([[0], [30]])
+    sizes = {"batch_size": 2, "q_length": 70, "kv_length": 150, "q_offset": 80}
+    sizes |= {"attention_mask": real, "device": draw.device}
+
+    def run(mask):
+        return layer_attention(DECODER, *inputs, mask), mask[:, 0]
+
+    torch.compiler.reset()
+    result, rows = torch.compile(run, fullgraph=True)(masks.make_mask(**sizes))
+    _assert_layer(inputs, result, mask=real[:, None, None], causal=True)
+    assert torch.equal(rows, masking.eager_mask(**sizes)[:, 0])
+
+
 def test_a_read_that_bypasses_dispatch_is_an_error(draw):
     with pytest.raises(RuntimeError, match=r"pass mask\.clone"):
         torch.as_tensor(_causal_mask(draw.device), dtype=torch.float64)

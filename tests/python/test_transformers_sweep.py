@@ -24,7 +24,7 @@ GENERATING = (*PADDINGS, "dynamic cache", "static cache")
 SAMPLE = {
     "llama": (*GENERATING, "packed"),
     "gpt_oss": (*GENERATING, "packed"),  # windows and sinks; written for additive masks only
-    "llama4_text": (*GENERATING, "packed"),  # chunks
+    "llama4_text": (*PADDINGS, "dynamic cache", "packed"),  # chunks
     "gpt_bigcode": (*GENERATING, "packed"),  # keeps its positions from its layers
     "distilbert": (*PADDINGS, "packed"),  # keeps them from its mask too
     "bart": GENERATING,

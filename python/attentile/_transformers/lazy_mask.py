@@ -67,9 +67,8 @@ class LazyMask(Tensor):
         kwargs = kwargs or {}
         mask = args[0] if args else None
         if isinstance(mask, LazyMask):
-            if (
-                func.__name__ in _ABOUT_THE_OUTLINE and func not in _VIEWS
-            ) or func == _SET_REQUIRES_GRAD:
+            about_the_outline = func.__name__ in _ABOUT_THE_OUTLINE and func not in _VIEWS
+            if about_the_outline or func == _SET_REQUIRES_GRAD:
                 return func(mask.outline, *args[1:], **kwargs)
             # generate, checkpointing and sharding do these to masks that they never read.
             if mask.written is None and func in (Tensor.contiguous, Tensor.detach):

@@ -86,22 +86,34 @@ def _packed(model):
 
 
 @torch.no_grad()
-def _each_document_alone(model):
-    """Only where a mask can separate documents: it does not stop a recurrence or a convolution."""
-    inputs = packed_row(model)
-    whole = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
-    pieces = zip(*(each.split(DOCUMENTS, dim=1) for each in whole.values()), strict=True)
-    alone = [real_outputs(model, dict(zip(whole, each, strict=True))) for each in pieces]
-    expected = [torch.cat(alone)]
+def _separated(model):
+    """What transformers gives without a cache, if that separates documents; else each alone."""
+    inputs = packed_row(model) | {"use_cache": False}
+    other = inputs["input_ids"].clone()
+    other[0, : DOCUMENTS[0]] += 1
+    out, changed = (real_outputs(model, inputs | more)[0] for more in ({}, {"input_ids": other}))
+    if relative_error([changed[DOCUMENTS[0] :]], [out[DOCUMENTS[0] :]]) <= TOLERANCE:
+        return [out, out]
+    if not _a_mask_separates_documents(model):
+        raise ValueError("a recurrence or a convolution joins the documents")
+    return [_each_alone(model, DOCUMENTS)] * 2
 
+
+def _each_alone(model, lengths):
+    inputs = packed_row(model, lengths)
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    pieces = zip(*(each.split(lengths, dim=1) for each in inputs.values()), strict=True)
+    return torch.cat([real_outputs(model, dict(zip(inputs, each, strict=True))) for each in pieces])
+
+
+def _a_mask_separates_documents(model):
+    lengths = (5, 5, 5, 5)  # within every window, which a 4-D mask would replace
+    inputs, expected = packed_row(model, lengths), [_each_alone(model, lengths)]
     document = (inputs["position_ids"][0] == 0).cumsum(0)
     same = (document[:, None] == document)[None, None]
-    masks = [{"attention_mask": torch.where(each, 0, -1e30)} for each in (same, same.tril())]
-    for means in [{"use_cache": False}, *masks]:
-        masked = _if_eager_can(lambda more: real_outputs(model, inputs | more), means)
-        if masked is not None and relative_error(masked, expected) <= TOLERANCE:
-            return expected * 2
-    raise ValueError("no mask separates this model's documents")
+    masks = ({"attention_mask": torch.where(each, 0, -1e30)} for each in (same, same.tril()))
+    results = (_if_eager_can(real_outputs, model, inputs | each) for each in masks)
+    return any(each is not None and relative_error(each, expected) <= TOLERANCE for each in results)
 
 
 @torch.no_grad()
@@ -143,7 +155,7 @@ TRIALS = {
     "compiled": _compiled,
 }
 # Where the expected result comes from another use of the eager model.
-_REFERENCES = {"packed": _each_document_alone, "compiled": _infer}
+_REFERENCES = {"packed": _separated, "compiled": _infer}
 
 
 def _if_eager_can(trial, *arguments):
@@ -198,6 +210,9 @@ def compare(name, device, trials=tuple(TRIALS)):
         for trial in trials:
             run = TRIALS[trial]
             expected = _if_eager_can(_REFERENCES.get(trial, run), eager)
+            if expected is None and trial in PADDINGS and eager._supports_sdpa:
+                # Eager attention's gradients are NaN in some models when a row sees no key.
+                expected = _if_eager_can(run, tiny_model(name, "sdpa", device))
             if expected is None:
                 if trial in _REFERENCES and _if_eager_can(run, eager):
                     run(ours)  # which must not fail

@@ -46,8 +46,8 @@ def batch_for(model, padding):
     return on_device(model, inputs)
 
 
-def packed_row(model):
-    positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
+def packed_row(model, lengths=DOCUMENTS):
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
     return on_device(model, {"input_ids": words(1, TOKENS), "position_ids": positions})
 
 
