@@ -1,34 +1,16 @@
-"""Batches of packed documents: recognising them in a mask, and keeping queries to their own."""
-
-from dataclasses import dataclass
+"""Batches of packed documents: recognising them, and keeping each query to its own."""
 
 import torch
 from torch import Tensor
 
-Window = tuple[int | None, int | None]
-
-# An attribute of key ranges that say no more than its Documents do.
-DOCUMENTS = "attentile_documents"
+from attentile._transformers.visibility import CAUSAL, UNBOUNDED, Documents, Visibility
 
 
-@dataclass
-class Documents:
-    """Causal documents, counted through the whole batch. A query sees `reach` earlier keys."""
-
-    offsets: Tensor
-    longest: int
-    reach: int
-    _same: Tensor | None = None
-
-    def start_at(self, offsets: Tensor) -> bool:
-        """Every layer asks about the same tensor, and only the first waits for the device."""
-        if offsets is not self._same and torch.equal(offsets.to(self.offsets), self.offsets):
-            self._same = offsets
-        return offsets is self._same
-
-
-def find_documents(ranges: Tensor) -> Documents | None:
-    """For the `[B, 1, L, 2]` key ranges of self-attention. None unless a row holds several."""
+def with_documents(visibility: Visibility) -> Visibility:
+    """Notes the documents, if self-attention's key ranges say only that a row holds several."""
+    window, ranges, mask, bias, _ = visibility
+    if ranges is None or window != UNBOUNDED or mask is not None or bias is not None:
+        return visibility
     first, end = ranges[:, 0].unbind(-1)
     position = torch.arange(first.shape[1], device=first.device)
     starts = first == position
@@ -38,22 +20,36 @@ def find_documents(ranges: Tensor) -> Documents | None:
     facts = [fits & starts[:, 1:].any(), reach, (position - own_start).max() + 1]
     packed, farthest, longest = torch.stack(facts).tolist()
     if not packed:
-        return None
+        return visibility
     offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()
-    return Documents(offsets.int(), longest, farthest)
+    return visibility._replace(documents=Documents(offsets.int(), longest, farthest))
 
 
-def document_ranges(
-    query: Tensor,
-    key: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    window: Window,
-    within: Tensor | None,
-) -> Tensor:
-    """Keeps each query to its own document. The starts count tokens through the whole batch."""
+def separate_at_starts(visibility: Visibility, starts: Tensor) -> Visibility:
+    """Keeps each query of self-attention between the `[B, L]` starts on either side of it."""
+    tokens = starts.shape[1]
+    token = torch.arange(tokens, device=starts.device)
+    first = torch.where(starts, token, 0).cummax(-1).values
+    if visibility.window == CAUSAL:
+        visibility, end = visibility._replace(window=UNBOUNDED), token + 1
+    else:
+        next_start = torch.where(starts, token, tokens)[:, 1:]
+        next_start = torch.nn.functional.pad(next_start, (0, 1), value=tokens)
+        end = next_start.flip(-1).cummin(-1).values.flip(-1)
+    return visibility.within(first[:, None], end[..., None, :])
+
+
+def separate_at_offsets(
+    visibility: Visibility, query: Tensor, key: Tensor, offsets: tuple[Tensor, Tensor], ours: bool
+) -> Visibility:
+    """Keeps each query to its own document. The offsets count tokens through the whole batch.
+
+    Unless they are known to be `ours`, they hold only if they end where the queries and keys do.
+    """
     batch, queries, keys, device = query.shape[0], query.shape[2], key.shape[2], query.device
-    query_starts, key_starts = query_starts.to(device).long(), key_starts.to(device).long()
+    query_starts, key_starts = (each.to(device).long() for each in offsets)
+    if not ours:
+        fit = (query_starts[-1] == batch * queries) & (key_starts[-1] == batch * keys)
     token = torch.arange(batch * queries, device=device).view(batch, 1, queries)
     following = torch.searchsorted(query_starts, token, right=True)
     # Tokens past the last document get the empty range at its end.
@@ -61,15 +57,15 @@ def document_ranges(
     following = following.clamp(max=query_starts.shape[0] - 1)
     end = key_starts[following]
 
+    row_start = torch.arange(batch, device=device).view(batch, 1, 1) * keys
     position = end - (query_starts[following] - token)
-    left, right = window
+    if not ours:
+        first, end = torch.where(fit, first, row_start), torch.where(fit, end, row_start + keys)
+        position = torch.where(fit, position, end - queries + token % queries)
+
+    left, right = visibility.window
     if left is not None:
         first = torch.maximum(first, position - left)
     if right is not None:
         end = torch.minimum(end, position + right + 1)
-
-    row_start = torch.arange(batch, device=device).view(batch, 1, 1) * keys
-    first, end = first - row_start, end - row_start
-    if within is not None:
-        first, end = torch.maximum(first, within[..., 0]), torch.minimum(end, within[..., 1])
-    return torch.stack([first, end], dim=-1).int()
+    return visibility._replace(window=UNBOUNDED).within(first - row_start, end - row_start)
