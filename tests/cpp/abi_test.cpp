@@ -65,8 +65,9 @@ TEST(Abi, AttentionGradientsLayout) {
   using T = attentile_attention_gradients;
   EXPECT_EQ((Offsets{offsetof(T, size), offsetof(T, out), offsetof(T, lse), offsetof(T, weights),
                      offsetof(T, q), offsetof(T, k), offsetof(T, v), offsetof(T, bias),
-                     offsetof(T, sinks), offsetof(T, alibi_slopes), sizeof(T)}),
-            (Offsets{0, 8, 160, 312, 464, 616, 768, 920, 1072, 1224, 1376}));
+                     offsetof(T, sinks), offsetof(T, alibi_slopes), offsetof(T, partial_rows),
+                     sizeof(T)}),
+            (Offsets{0, 8, 160, 312, 464, 616, 768, 920, 1072, 1224, 1376, 1384}));
 }
 
 // The struct as a program built with a shorter one has it: other data follows.

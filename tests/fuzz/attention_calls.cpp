@@ -52,6 +52,7 @@ attentile_attention_gradients& prepare_training(Call& call, attentile_attention_
   call.maybe_like(gradients.bias, args.bias);
   call.maybe_like(gradients.sinks, args.sinks);
   call.maybe_like(gradients.alibi_slopes, args.alibi_slopes);
+  gradients.partial_rows = gradients.weights.dtype == ATTENTILE_ABSENT && call.choose.seldom();
   return gradients;
 }
 

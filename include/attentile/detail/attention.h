@@ -80,11 +80,15 @@ typedef struct attentile_attention_gradients {
   attentile_tensor bias;
   attentile_tensor sinks;
   attentile_tensor alibi_slopes;
+
+  /* Not 0 if this call has only some of each row's keys, as in ring attention, and is to give their
+   * share of the gradients. `out` and `row_stats` are then those of the whole rows, and {lse, 0}
+   * will do for the statistics of a row that sees a key. */
+  int64_t partial_rows;
 } attentile_attention_gradients;
 
 /* `args` is the forward call's, with `out` and `row_stats` as that call wrote them. Its `lse` and
- * `weights` are ignored. For one share of the gradients of attention over more keys, give the whole
- * call's `out`, and {its lse, 0} as each row's statistics. */
+ * `weights` are ignored. */
 ATTENTILE_API attentile_status attentile_attention_backward(
     const attentile_attention_args* args, const attentile_attention_gradients* gradients,
     const attentile_context* context);

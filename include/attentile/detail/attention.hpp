@@ -108,6 +108,7 @@ struct AttentionResultGradients {
   TensorView out;
   std::optional<TensorView> lse{};
   std::optional<TensorView> weights{};
+  bool partial_rows = false;  // as in attentile_attention_gradients
 };
 
 // The gradients that it computes. They are overwritten.
@@ -135,6 +136,7 @@ inline attentile_attention_gradients to_c(const AttentionResultGradients& given,
   gradients.bias = to_c(wanted.bias);
   gradients.sinks = to_c(wanted.sinks);
   gradients.alibi_slopes = to_c(wanted.alibi_slopes);
+  gradients.partial_rows = given.partial_rows ? 1 : 0;
   return gradients;
 }
 

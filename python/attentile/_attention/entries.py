@@ -82,6 +82,7 @@ class Gradients(ctypes.Structure):
     _fields_ = (
         ("size", ctypes.c_size_t),
         *fields(TensorView, "out lse weights q k v bias sinks alibi_slopes"),
+        ("partial_rows", ctypes.c_int64),
     )
 
 
@@ -147,6 +148,7 @@ class Backward(NamedTuple):
     options: Options
     wanted: tuple[bool, ...]  # for each of DIFFERENTIABLE
     deterministic: bool
+    partial_rows: bool = False  # out and row_stats are those of rows with more keys
 
 
 def backward_specs(inputs: Sequence[Tensor], call: Backward) -> list[Spec | None]:
@@ -159,6 +161,7 @@ def backward_specs(inputs: Sequence[Tensor], call: Backward) -> list[Spec | None
 def set_backward_options(block: Any, call: Backward) -> None:
     _set_options(block.args, call.options)
     block.args.deterministic = call.deterministic
+    block.gradients.partial_rows = call.partial_rows
 
 
 backward = Entry(

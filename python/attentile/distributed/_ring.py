@@ -219,7 +219,9 @@ def _add_block_gradients(sums: dict[str, Tensor], block: _Block, rows: Sequence[
     if not any(wanted):
         return
     options = autograd._backward_call(block.options._replace(return_lse=False), wanted)
-    gradients = entries.backward((*block.inputs, *rows, None, None), options)
+    gradients = entries.backward(
+        (*block.inputs, *rows, None, None), options._replace(partial_rows=True)
+    )
     runs = {"q": block.queries, "k": block.keys, "v": block.keys}
     for name, gradient in zip(names, gradients, strict=True):
         if gradient is not None:

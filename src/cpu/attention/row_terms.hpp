@@ -101,9 +101,8 @@ void find_row_terms(const AttentionCall& call, Real gain) {
       if (sinks.present()) {
         sums.residual -= sink_weight(read_first<Real>(sinks.row(block.head(row), 0)), stats) * term;
       }
-      // The log-sum is 0 if one key has all the weight, or if the reference is the LSE of more
-      // keys.
-      sums.has_residual = *stats.from(1).as<Real>() > 0;
+      // The log-sum is 0 if one key has all the weight.
+      sums.has_residual = !call.problem.partial_rows && *stats.from(1).as<Real>() > 0;
       row_sums_of(block, row) = sums;
     }
   });

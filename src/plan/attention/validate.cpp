@@ -25,7 +25,7 @@ constexpr StructFormat kArgsFormat = {.name = "args",
 constexpr StructFormat kGradientsFormat = {.name = "gradients",
                                            .least_bytes = offsetof(Gradients, lse),
                                            .tensors_begin = offsetof(Gradients, out),
-                                           .tensors_end = sizeof(Gradients)};
+                                           .tensors_end = offsetof(Gradients, partial_rows)};
 
 // How a pass uses one tensor. With no view, it ignores it.
 struct Use {
@@ -190,6 +190,15 @@ bool bias_gradient_vanishes(const AttentionOperands<Layout>& layouts) {
          !layouts.grad_lse.present();
 }
 
+void read_partial_rows(const Gradients& gradients, const Arguments& given,
+                       AttentionProblem& problem) {
+  problem.partial_rows = gradients.partial_rows != 0;
+  if (problem.partial_rows && given.grad_weights.present()) {
+    fail(Fault::invalid_argument,
+         "partial_rows is set and the gradient of weights is given; expected at most one of them");
+  }
+}
+
 }  // namespace
 
 Args read_attention_args(const Args* args) { return read_sized_struct(args, kArgsFormat); }
@@ -220,6 +229,7 @@ void ValidatedAttention::validate(Pass pass) {
   check_shapes(given, batch, problem_);
   read_score_options(args_, given, problem_);
   read_geometry(args_, given, problem_);
+  if (pass == Pass::backward) read_partial_rows(gradients_, given, problem_);
 
   std::array<Layout*, sizeof(AttentionData) / sizeof(void*)> layouts{};
   size_t count = 0;
@@ -235,7 +245,7 @@ void ValidatedAttention::validate(Pass pass) {
       },
       uses, given, problem_.layouts, data_);
   problem_.batch = merge_batch_axes(batch, {layouts.data(), count});
-  if (bias_gradient_vanishes(problem_.layouts)) {
+  if (!problem_.partial_rows && bias_gradient_vanishes(problem_.layouts)) {
     std::swap(problem_.layouts.grad_bias, problem_.layouts.zero_grad_bias);
     std::swap(data_.grad_bias, data_.zero_grad_bias);
   }
