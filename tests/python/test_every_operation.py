@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 import attentile
 from support.operations import OPERATIONS, WITHOUT_BACKWARD, arguments_of
+from support.tensors import Source
 
 pytestmark = pytest.mark.per_device
 
@@ -62,7 +63,8 @@ _ROUTES = {
 @pytest.mark.parametrize(
     ("how", "route"), [("short", "direct"), *(("freed", route) for route in _ROUTES)]
 )
-def test_an_input_without_its_storage_is_refused(family, draw, operation, how, route):
+def test_an_input_without_its_storage_is_refused(family, operation, how, route):
+    draw = Source(family.device, torch.float32)  # which autocast must read to cast it
     function, tensors = OPERATIONS[operation][0], arguments_of(operation, draw)
     with _ROUTES[route](family.device):
         for name, tensor in tensors.items():
