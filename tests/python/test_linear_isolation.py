@@ -102,6 +102,7 @@ def test_a_state_in_slices(draw, dtype, name, value):
     check(tensors, NORMALIZED)
 
 
+@pytest.mark.per_device
 @pytest.mark.parametrize("name", ["k", "log_decay", "out"])
 def test_segments(draw, name, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 16)

@@ -149,6 +149,7 @@ class QueryTile {
       written_[row] += __builtin_popcount(hits);
       return;
     }
+    if (settled_[row]) return;
     Candidate* const candidates = candidates_ + row * capacity_;
     int64_t held = held_[row];
     for (; hits != 0; hits &= hits - 1) {
@@ -162,6 +163,7 @@ class QueryTile {
   void cut_back(int64_t row) {
     bars_[row] = keep_best_candidates(candidates_ + row * capacity_, held_[row], problem_.top_k);
     held_[row] = problem_.top_k;
+    settled_[row] = __builtin_isnan(bars_[row]) != 0;
   }
 
   void write(int64_t row) {
@@ -207,6 +209,7 @@ class QueryTile {
   Real bars_[kCpuTileQueries];
   int64_t held_[kCpuTileQueries] = {};
   int64_t written_[kCpuTileQueries] = {};
+  bool settled_[kCpuTileQueries] = {};  // its best are all NaN, which no later key can displace
 };
 
 template <typename Real>
