@@ -170,6 +170,17 @@ def test_nan_is_kept_unless_it_is_hidden(draw, rule):
     assert nan.nonzero().tolist() == [[row, 100] for row in range(100, 150)]
 
 
+@pytest.mark.per_device
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_hidden_nan_stays_out_of_the_gradients(draw, monkeypatch, falls_back):
+    monkeypatch.setattr(_scores, "falls_back", lambda _: falls_back)
+    q, k = draw.normal(50, 8), draw.normal(50, 8)
+    k[30, 3] = math.nan
+    q, k = leaves(q, k)
+    (grad_q,) = torch.autograd.grad(scores(q, k, causal=True, top_k=4).values.sum(), q)
+    assert grad_q.isnan().nonzero().tolist() == [[row, 3] for row in range(30, 50)]
+
+
 def test_rows_full_of_nan_keep_their_first_keys(draw):
     q, k = draw.normal(20, 8), draw.normal(400, 8)
     q[::2] = math.nan

@@ -15,6 +15,7 @@ from attentile._errors import ArgumentError, UnsupportedError
 from attentile._explain import current_report
 from attentile._layout import Spec, broadcast_shape, dense, wide_type
 from attentile._linear.entries import FEATURE_MAPS
+from attentile._masked import masked_product
 from attentile._native import entry
 from attentile._native.abi import MAX_RANK, TensorView, fields
 from attentile.sparse import _vnm_fallback
@@ -236,12 +237,16 @@ def _from_dense_scores(q: Tensor, k: Tensor, options: _Options) -> Sequence[Tens
     left, right = (_mapped(x.to(wide_type(x.dtype)), options) for x in (q, k))
     left = left.expand(*options.shape[:-1], -1)
     left = left.reshape(*_grouped_shape(k, options)[:-1], q.shape[-1])
-    full = (left @ right.mT * options.scale).reshape(options.shape)
+    grouped = left.detach() @ right.detach().mT
+    full = (grouped * options.scale).reshape(options.shape)
     kept = torch.ones_like(full, dtype=torch.bool).tril(keys - queries if options.causal else keys)
     if options.top_k:
-        best = _vnm_fallback.largest(full.detach().where(kept, -math.inf), options.top_k)
+        best = _vnm_fallback.largest(full.where(kept, -math.inf), options.top_k)
         kept &= torch.zeros_like(kept).scatter(-1, best, True)
     else:
         kept &= ~(full <= options.threshold)
     offsets = torch.nn.functional.pad(kept.sum(-1).flatten().cumsum(0), (1, 0))
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
+        grouped = masked_product(left, right.mT, out_mask=kept.reshape(grouped.shape))
+        full = (grouped * options.scale).reshape(options.shape)
     return offsets, kept.nonzero()[:, -1].int(), full[kept].to(q.dtype)
