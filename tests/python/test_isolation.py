@@ -1,12 +1,13 @@
 """What a row of softmax attention cannot see never affects it or its gradients."""
 
+import functools
 import math
 
 import pytest
 import torch
 
 import attentile
-from support.accuracy import assert_accurate
+from support.accuracy import Conditioning, assert_accurate
 from support.cache import Caches
 from support.check import dropout_gains, results_and_gradients
 from support.families import HALF_TYPES, each_type
@@ -49,6 +50,8 @@ def check_isolation(family, draw, inputs, operand, token, garbage=math.nan, **op
     gains = dropout_gains(q, k, v, options)
     expected = results_and_gradients(formula, arguments | {"dropout_gains": gains}, given, True)
 
+    clean = results_and_gradients(attentile.attention, arguments, given)
+
     spoilt = (given["out"] if operand == "grad_out" else arguments[operand]).clone()
     spoilt[..., 0, token, :] = garbage
     if operand == "grad_out":
@@ -75,13 +78,23 @@ def check_isolation(family, draw, inputs, operand, token, garbage=math.nan, **op
         "dv": _of_shared_heads(scores.any(-2), v),
     }
     for name, result in actual.items():
+        conditioning = None
         if name == "dbias":
             exempt[name] = scores.sum_to_size(result.shape) > 0
-        elif name not in exempt:  # one number for each head
+        elif name not in exempt:
             exempt[name] = torch.zeros_like(result, dtype=torch.bool)
             exempt[name][..., : q.shape[-3] // k.shape[-3]] = touched.any()
+            # One sum for each head can be near zero by chance, with or without the garbage.
+            conditioning = functools.partial(Conditioning, True, 0, 0, clean[name][~exempt[name]])
         kept = ~exempt[name]
-        assert_accurate(name, result[kept], expected[name][kept], q.dtype, gradient=name[0] == "d")
+        assert_accurate(
+            name,
+            result[kept],
+            expected[name][kept],
+            q.dtype,
+            gradient=name[0] == "d",
+            conditioning=conditioning,
+        )
     if math.isnan(garbage):
         reached = actual["dq" if operand == "grad_out" else "out"]
         assert reached[exempt["dq" if operand == "grad_out" else "out"]].isnan().all()

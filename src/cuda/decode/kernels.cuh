@@ -228,14 +228,60 @@ __global__ void __launch_bounds__(kThreads, 2)
     redo_shares(call);
 }
 
-// The grid is the first kernel's. The blocks that went on with a task share out its joining, and
-// find their shares while the first kernel still runs. Threads that would be idle form teams, so
-// that the loads of many parts are in flight at once. The bound on its registers lets it share a
-// multiprocessor with the first kernel.
-template <typename Element>
-__global__ void __launch_bounds__(kThreads, 4)
+// The blocks that went on with a task share out its joining. Threads that would be idle form teams,
+// so that the loads of many parts are in flight at once.
+class JoinShare {
+ public:
+  static constexpr int kBatch = 2;
+
+  ATTENTILE_DEVICE JoinShare(const Parameters& call, const Schedule& schedule,
+                             const Segment& segment)
+      : blocks(schedule.blocks_of(segment)), row_pieces_(call.tiles.columns / Partial::kWidth) {
+    const int share = ceil_div(segment.task.rows * row_pieces_, blocks.size() - 1);
+    pieces_.begin = (blockIdx.x - blocks.begin - 1) * share;
+    pieces_.end = smaller(pieces_.begin + share, segment.task.rows * row_pieces_);
+    while (team < kWarpThreads && team * kBatch < blocks.size() && 2 * team * share <= kThreads) {
+      team *= 2;
+    }
+  }
+
+  ATTENTILE_DEVICE int warp_pieces() const { return kWarpThreads / team; }
+  ATTENTILE_DEVICE int member() const { return lane_index() / warp_pieces(); }
+
+  // Calls visit(writer, row, column) in the whole warp. Each piece has one writer.
+  template <typename Visit>
+  ATTENTILE_DEVICE void for_each_piece(Visit visit) const {
+#pragma unroll 1
+    for (int first = pieces_.begin + own_warp() * warp_pieces(); first < pieces_.end;
+         first += kThreads / team) {
+      const int piece = first + lane_index() % warp_pieces();
+      visit(piece < pieces_.end && member() == 0, smaller(piece, pieces_.end - 1) / row_pieces_,
+            piece % row_pieces_ * Partial::kWidth);
+    }
+  }
+
+  Range<int> blocks;
+  int team = 1;
+
+ private:
+  int row_pieces_;
+  Range<int> pieces_;
+};
+
+template <typename = MaySpill>
+__device__ __attribute__((noinline)) void redo_joined(const Parameters& call) {
+  Schedule schedule(call, call.tiles);
+  const Segment segment = schedule.next();
+  JoinShare(call, schedule, segment).for_each_piece([&](bool writer, int row, int column) {
+    redo_pieces(call, segment.task, writer, row, column);
+  });
+}
+
+// The grid is the first kernel's, and blocks find their shares while that still runs. For two of
+// them to fit beside it they must keep to 64 registers, so the exact route spills.
+template <typename Element, typename = MaySpill>
+__global__ void __launch_bounds__(kThreads, 8)
     join_shares(const __grid_constant__ Parameters call) {
-  constexpr int kBatch = 2;
   // What follows in the stream relies on this kernel's ending after the first.
   if (blockIdx.x == 0) return wait_for_earlier_kernels();
   const DecodeTiles& tiles = call.tiles;
@@ -243,39 +289,28 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (schedule.done()) return;
   const Segment segment = schedule.next();
   if (segment.units.begin == 0) return;
-  const Range<int> blocks = schedule.blocks_of(segment);
+  const JoinShare share(call, schedule, segment);
+  const Range<int> blocks = share.blocks;
 
-  const int row_pieces = tiles.columns / Partial::kWidth;
-  const int share = ceil_div(segment.task.rows * row_pieces, blocks.size() - 1);
-  const int begin = (blockIdx.x - blocks.begin - 1) * share;
-  const int end = smaller(begin + share, segment.task.rows * row_pieces);
-  int team = 1;
-  while (team < kWarpThreads && team * kBatch < blocks.size() && 2 * team * share <= kThreads) {
-    team *= 2;
-  }
-  const int warp_pieces = kWarpThreads / team;
-  const int member = lane_index() / warp_pieces;
-#pragma unroll 1
-  for (int first = begin + own_warp() * warp_pieces; first < end; first += kThreads / team) {
-    const int piece = first + lane_index() % warp_pieces;
-    const int row = smaller(piece, end - 1) / row_pieces;
-    const int column = piece % row_pieces * Partial::kWidth;
+  bool finite = true;
+  share.for_each_piece([&](bool writer, int row, int column) {
+    constexpr int kBatch = JoinShare::kBatch;
     Partial total;
     wait_for_earlier_kernels();
 #pragma unroll 1
-    for (int block = blocks.begin + member * kBatch; block < blocks.end; block += team * kBatch) {
+    for (int block = blocks.begin + share.member() * kBatch; block < blocks.end;
+         block += share.team * kBatch) {
       total.absorb<kBatch>(blocks.end - block, [&](int part) {
         return Partial::read(
             partial_row(call, tiles, block + part, block + part == blocks.begin, row),
             tiles.columns, column);
       });
     }
-    total.add_up(warp_pieces);
-    const bool writer = piece < end && member == 0;
-    const bool finite = !writer || total.write_results<Element>(call, segment.task, row, column);
-    if (!__all_sync(kWholeWarp, finite)) [[unlikely]]
-      redo_pieces(call, segment.task, writer, row, column);
-  }
+    total.add_up(share.warp_pieces());
+    if (writer) finite &= total.write_results<Element>(call, segment.task, row, column);
+  });
+  if (!__all_sync(kWholeWarp, finite)) [[unlikely]]
+    redo_joined(call);
 }
 
 }  // namespace
