@@ -118,3 +118,16 @@ def test_float32_inputs_with_large_means(family, draw, features, offsets, option
 def test_tiny_values(family, draw, queries, dtype):
     q, k, v = draw.qkv(queries, 300, dtype=dtype)
     check(family, q, k, v * 1e-36, wanted=["v"])
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("power", [-63, -60, 63])
+def test_scale_at_the_ends_of_float32(family, draw, power, dtype, queries):
+    q, k, v = draw.qkv(queries, 90, batch=(1,), dtype=dtype)
+    check(family, q * 2.0**power, k * 2.0**power, v, scale=2.0 ** (-2 * power - 3))
+
+
+def test_every_product_is_past_the_bottom_of_float32(family, draw):
+    q, k, v = draw.qkv(70, 90, batch=(1,), dtype=torch.bfloat16)
+    check(family, q.abs() * 2.0**64, k.abs() * -(2.0**64), v, scale=2.0**-133, wanted=["v"])

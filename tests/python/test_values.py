@@ -107,13 +107,6 @@ def test_nan_in_one_row_does_not_hide_a_jump_in_another(family, draw, features):
     assert_accurate("out", attentile.attention(q, k, v, bias=bias)[..., 8:, :], expected)
 
 
-@pytest.mark.per_device("cpu")
-@pytest.mark.parametrize("power", [-63, -60, 63])
-def test_scale_at_the_ends_of_float32(family, draw, power):
-    q, k, v = draw.qkv(dtype=torch.float32)
-    check(family, q * 2.0**power, k * 2.0**power, v, scale=2.0 ** (-2 * power - 3))
-
-
 def test_nan_in_queries_that_a_bias_hides_reaches_nothing(family, draw):
     q, k, v = draw.qkv(128, 128)
     bias = draw.normal(128, 128)

@@ -19,7 +19,7 @@ namespace attentile::cuda {
 // What turns a product into a logit, and a weight into the one that is used. The arithmetic is in
 // modifiers.cuh.
 struct ScoreModifiers {
-  float scale;
+  float scale;    // NaN if every result is to take the exact route
   float softcap;  // 0: none
   float inverse_softcap;
   Numbers bias;
@@ -33,6 +33,7 @@ struct ScoreModifiers {
   int64_t first_item;
   int64_t item_step;
 
+  double exact_scale;
   bool weights_sum_to_one;  // over the call's keys: there is no sink, and rows are whole
 };
 

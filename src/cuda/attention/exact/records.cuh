@@ -88,7 +88,7 @@ class ScoreTerms {
     return weight() * (weight_gradient(query_, key_) - record_.delta);
   }
   ATTENTILE_DEVICE double product_gradient() const {
-    return logit_gradient() * logit_.derivative * query_.modifiers().scale;
+    return logit_gradient() * logit_.derivative * query_.modifiers().exact_scale;
   }
 
  private:

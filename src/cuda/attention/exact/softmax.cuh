@@ -35,7 +35,7 @@ ATTENTILE_DEVICE Capped logit_of(const Query& query, int key) {
   const FeatureRow row = query.key(key);
   if (!row.present() && row.size > 0) return {NAN, NAN};
   const ScoreModifiers& modifiers = query.modifiers();
-  Capped result{static_cast<float>(dot(query.q(), row) * modifiers.scale), 1};
+  Capped result{static_cast<float>(dot(query.q(), row) * modifiers.exact_scale), 1};
   if (modifiers.softcap != 0) result = soft_cap(modifiers, result.logit);
   result.logit = add_alibi(add_bias(result.logit, query.bias(key)), query.slope(),
                            static_cast<float>(query.position() - key));
