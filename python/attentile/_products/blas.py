@@ -18,8 +18,6 @@ from attentile._storage import bytes_held, bytes_spanned, check_storage
 
 _LARGEST_INT = 2**31 - 1
 _HALF_TYPES = (torch.float16, torch.bfloat16)
-# With few tiles and many terms cuBLAS may cut a sum into parts, which it keeps in 16 bits.
-_TILE_SIDE, _MANY_TILES, _FEW_TERMS = 128, 256, 128
 _GPU_SETTINGS: Any = torch.backends.cuda.matmul
 _CPU_SETTINGS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
@@ -45,7 +43,6 @@ class Gemm(NamedTuple):
     spec: Spec  # of the result, as the caller sees it
     names: Sequence[str]  # of the factors
     spans: Sequence[int]  # their bytes
-    may_round_parts: bool  # on a GPU
 
     @staticmethod
     def of(
@@ -56,10 +53,6 @@ class Gemm(NamedTuple):
             for tensor, view in zip((*factors, spec), views, strict=True)
         )
         contiguous = tuple(spec.strides) == tuple(dense(spec.shape, spec.dtype).strides)
-        count, rows, columns = views[2].shape
-        tiles = count * math.ceil(rows / _TILE_SIDE) * math.ceil(columns / _TILE_SIDE)
-        may_split = tiles < _MANY_TILES and views[0].shape[2] > _FEW_TERMS
-        may_round_parts = may_split and spec.dtype in _HALF_TYPES
         return Gemm(
             left,
             right,
@@ -67,7 +60,6 @@ class Gemm(NamedTuple):
             spec,
             names,
             [bytes_spanned(each) for each in factors],
-            may_round_parts,
         )
 
     def run(self, left: Tensor, right: Tensor) -> Tensor:
@@ -184,12 +176,8 @@ def suits(tensors: Sequence[Tensor]) -> bool:
     return _cpu_multiplies(dtype)
 
 
-def _if_accurate(gemm: Gemm | None, x: Tensor) -> Gemm | None:
-    return None if gemm and gemm.may_round_parts and x.is_cuda else gemm
-
-
 def forward_gemm(x: Tensor, y: Tensor, dims: Dims) -> Gemm | None:
-    return _if_accurate(_forward_gemm(Spec.of(x), Spec.of(y), dims), x) if suits((x, y)) else None
+    return _forward_gemm(Spec.of(x), Spec.of(y), dims) if suits((x, y)) else None
 
 
 def _explain(result: str) -> str:
@@ -227,9 +215,7 @@ class BackwardEntry(Entry[Any]):
         gemms = {}
         for side in (0, 1) if suits(inputs) else ():
             if call.wanted[side] and (
-                gemm := _if_accurate(
-                    _gradient_gemm(*map(Spec.of, inputs), call.options, side), inputs[0]
-                )
+                gemm := _gradient_gemm(*map(Spec.of, inputs), call.options, side)
             ):
                 gemms[side] = gemm
         wanted = tuple(each and side not in gemms for side, each in enumerate(call.wanted))
