@@ -1,6 +1,7 @@
 #include "cuda/products/run.hpp"
 
 #include "cuda/products/launches.hpp"
+#include "cuda/products/overflows.hpp"
 
 namespace attentile::cuda {
 
@@ -13,6 +14,9 @@ void run_products(const products::CallData& data, const products::GpuPlan& plan,
       launch_sm90_product(product, *hopper, data[i], queue.stream);
     } else {
       launch_sm80_product(product, plan.schedules[i], data[i], workspace, queue.stream);
+    }
+    if (needs_overflow_redo(product.type, product.scale * product.second_scale)) {
+      launch_overflow_redo(product, data[i], queue.stream);
     }
   }
   check_if_asked(queue);

@@ -3,6 +3,7 @@
 // agree on every score. Each GPU family compiles it with its own products.
 #pragma once
 
+#include "cuda/products/overflows.hpp"
 #include "cuda/ptx/unhoisted.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sparse_scores/features.cuh"
@@ -100,7 +101,7 @@ ATTENTILE_DEVICE void for_each_split_score(Accumulator<kKeys>& scores, const Job
 }
 
 // In ordinary arithmetic, from the caller's tensors.
-ATTENTILE_DEVICE float plain_score(const Problem& problem, const Job& job, int query, int key) {
+ATTENTILE_DEVICE double plain_score(const Problem& problem, const Job& job, int query, int key) {
   const auto feature = [&](const MatrixBatch& matrix, int64_t offset) {
     const Numbers numbers{.data = matrix.data, .strides = {}, .type = problem.type()};
     return double{mapped_feature(problem.feature_map, read_number(numbers, offset))};
@@ -114,7 +115,7 @@ ATTENTILE_DEVICE float plain_score(const Problem& problem, const Job& job, int q
     q += problem.q.layout.column;
     k += problem.k.layout.column;
   }
-  return static_cast<float>(sum);
+  return sum;
 }
 
 // The magnitudes meet first, since a huge one and a tiny one may cancel. A score that the faint
@@ -138,8 +139,8 @@ ATTENTILE_DEVICE void restore_sizes(Accumulator<kKeys>& scores, const Problem& p
   for (; doubtful != 0; doubtful &= doubtful - 1) {
     const int place = __ffs(static_cast<int>(doubtful)) - 1;
     const int key = first_key + thread_first_column() + place / 4 * 8 + place % 2;
-    const float score = plain_score(problem, job, row_in_matrix(job.q, own_query(place / 2 % 2)),
-                                    row_in_matrix(job.k, key));
+    const auto score = static_cast<float>(plain_score(
+        problem, job, row_in_matrix(job.q, own_query(place / 2 % 2)), row_in_matrix(job.k, key)));
 #pragma unroll
     for (int each = 0; each < Accumulator<kKeys>::kValues; ++each) {
       if (each == place) scores.values[each] = score;
@@ -189,7 +190,38 @@ ATTENTILE_DEVICE int row_in_tile(int warp, int row_in_warp) {
   return (row_in_warp / kSlabRows * kWarps + warp) * kSlabRows + row_in_warp % kSlabRows;
 }
 
-template <typename Element>
+// Computes the scaled scores that are not finite again. `first_row` is the slab's, in the tile.
+ATTENTILE_DEVICE void redo_overflows(Accumulator<kKeys>& scores, const Problem& problem,
+                                     const Job& job, int first_row, int first_key) {
+  constexpr int kValues = Accumulator<kKeys>::kValues;
+  static_assert(kValues <= 32);
+  uint32_t doubtful = 0;
+#pragma unroll
+  for (int place = 0; place < kValues; ++place) {
+    if (scores.values[place] * 0 != 0) doubtful |= 1U << place;
+  }
+  const auto query = [&](int r) { return row_in_matrix(job.q, first_row + slab_row(0, r)); };
+  // A query that starts with NaN is right as it is, so inputs that are full of NaN cost little.
+#pragma unroll 1
+  for (int r = 0; r < kThreadRows && doubtful != 0 && problem.features > 0; ++r) {
+    const float first = read_number({.data = problem.q.data, .strides = {}, .type = problem.type()},
+                                    job.q_offset + query(r) * problem.q.layout.row);
+    if (first != first) doubtful &= ~(0x33333333U << 2 * r);
+  }
+#pragma unroll 1
+  for (; doubtful != 0; doubtful &= doubtful - 1) {
+    const int place = __ffs(static_cast<int>(doubtful)) - 1;
+    const int key = first_key + thread_first_column() + place / 4 * 8 + place % 2;
+    const double sum = plain_score(problem, job, query(place / 2 % 2), row_in_matrix(job.k, key));
+    const auto score = static_cast<float>(sum * problem.scale * problem.extra_scale);
+#pragma unroll
+    for (int each = 0; each < kValues; ++each) {
+      if (each == place) scores.values[each] = score;
+    }
+  }
+}
+
+template <typename Element, bool kRedoesOverflows>
 ATTENTILE_DEVICE void search_tile(const Search& search, Tiles<Element>& shared) {
   using Grid = typename Tiles<Element>::Grid;
   const Problem& problem = search.problem;
@@ -240,6 +272,14 @@ ATTENTILE_DEVICE void search_tile(const Search& search, Tiles<Element>& shared) 
     for (const float scale : search.scales) {
       if (scale != 1) scores.for_each([&](float& score, int, int, int) { score *= scale; });
     }
+    if constexpr (kRedoesOverflows) {
+#pragma unroll
+      for (int slab = 0; slab < Grid::kSlabs; ++slab) {
+        redo_overflows(scores.slabs[slab], problem, job, row_in_tile<Grid>(warp, slab * kSlabRows),
+                       first_key);
+      }
+      __syncwarp();
+    }
 
     float bars[Grid::kSlabs * kThreadRows];
 #pragma unroll
@@ -265,7 +305,7 @@ ATTENTILE_DEVICE void search_tile(const Search& search, Tiles<Element>& shared) 
   keeper.finish();
 }
 
-template <typename Element>
+template <typename Element, bool kRedoesOverflows, typename = SpillPolicy<kRedoesOverflows>>
 __global__ void __launch_bounds__(kThreads, sparse_scores::gpu_resident_blocks(kUsesWgmma))
     sparse_scores_search(const __grid_constant__ Search search) {
   constexpr int kQueries = Tiles<Element>::kQueries;
@@ -275,17 +315,21 @@ __global__ void __launch_bounds__(kThreads, sparse_scores::gpu_resident_blocks(k
     __syncthreads();
     if (threadIdx.x == 0) shared.job = describe_job(search, work, kQueries);
     __syncthreads();
-    search_tile(search, shared);
+    search_tile<Element, kRedoesOverflows>(search, shared);
   }
 }
 
 void launch_search(const Search& search, int64_t blocks, void* stream) {
-  with_any_element(search.problem.operand_type(), [&]<typename Element>() {
+  const Problem& problem = search.problem;
+  const bool redoes = needs_overflow_redo(problem.type(), problem.scale * problem.extra_scale);
+  with_any_element(problem.operand_type(), [&]<typename Element>() {
     using Shared = Tiles<Element>;
     static_assert(sizeof(Shared) <= 81 * 1024, "two blocks fit on an A100");
-    launch_kernel<sparse_scores_search<Element>>(blocks, kThreads,
-                                                 Shared::bytes_for(search.padded_features),
-                                                 sizeof(Shared), stream, search);
+    with_flag(redoes, [&]<bool kRedoes>() {
+      launch_kernel<sparse_scores_search<Element, kRedoes && !std::is_same_v<Element, Float16>>>(
+          blocks, kThreads, Shared::bytes_for(search.padded_features), sizeof(Shared), stream,
+          search);
+    });
   });
 }
 
