@@ -225,6 +225,19 @@ def test_an_infinity_among_ordinary_numbers(draw, dtype, feature_map):
     assert_same_values("scores", found, dense_scores(q, k, feature_map=feature_map)[0], dtype)
 
 
+@each_type((torch.float32, torch.bfloat16))
+@pytest.mark.parametrize("rule", [{"top_k": 5}, {"threshold": 2e30}], ids=str)
+def test_sums_that_overflow_before_a_small_scale(draw, dtype, rule):
+    q, k, _ = draw.qkv(135, 70, batch=(), heads=(2, 1), features=12, dtype=dtype)
+    q, k = leaves(q * 1e20, k * 1e20)
+    found = stored(check_scores(q, k, scale=1e-10, **rule))
+    values = scores(q, k, scale=1e-10, **rule).values
+    grad, wide = draw.like(values) * 1e20, (q.double(), k.double())
+    expected = torch.autograd.grad(dense_scores(*wide, scale=1e-10)[0][found], wide, grad.double())
+    for ours, exact in zip(torch.autograd.grad(values, (q, k), grad), expected, strict=True):
+        assert_accurate("a gradient", ours, exact, gradient=True)
+
+
 @pytest.mark.parametrize("scale", [1e40, 1e-44])
 def test_scales_that_float32_cannot_hold(draw, scale):
     q, k = (draw.normal(20, 16, dtype=torch.float32) * scale**-0.35 for _ in range(2))

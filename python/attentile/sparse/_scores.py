@@ -25,6 +25,8 @@ from attentile.sparse._csr import BatchedCSR
 from attentile.sparse._memory import require_memory
 
 _NAME = "scores"
+# Below this scale, gradients are also summed from scaled factors, in case their sums overflow.
+_SMALL_SCALE = 2.0**-12
 
 
 class _Options(NamedTuple):
@@ -189,22 +191,33 @@ class _Gradients(torch.autograd.Function):
         check_storage(f"{_NAME} backward", ("q", "k", "the gradient of values"), (q, k, grad))
         wide = wide_type(q.dtype)
         shape = _grouped_shape(k, options)
-        sparse = BatchedCSR(offsets, columns, grad.to(wide), shape, coalesced=True)
         query_shape = (*options.shape[:-1], q.shape[-1])
+        halves = math.sqrt(abs(options.scale))  # float32 may not hold the scale itself
+        signed = math.copysign(halves, options.scale)
 
-        def chain(x: Tensor, product: Tensor) -> Tensor:
-            total = product.sum_to_size(x.shape)
-            halves = math.sqrt(abs(options.scale))  # float32 may not hold the scale itself
-            total = total.mul_(halves).mul_(math.copysign(halves, options.scale))
+        def of_q(sparse: BatchedCSR, keys: Tensor) -> Tensor:
+            return bmm(sparse, keys).reshape(query_shape).sum_to_size(q.shape)
+
+        def of_k(sparse: BatchedCSR, queries: Tensor) -> Tensor:
+            rows = queries.expand(query_shape).reshape(*shape[:-1], q.shape[-1])
+            return bmm(sparse.mT, rows).sum_to_size(k.shape)
+
+        def matrix(values: Tensor) -> BatchedCSR:
+            return BatchedCSR(offsets, columns, values, shape, coalesced=True)
+
+        sparse = matrix(grad.to(wide))
+
+        def chain(x: Tensor, other: Tensor, multiply: Any) -> Tensor:
+            factor = _mapped(other.to(wide), options)
+            total = multiply(sparse, factor).mul_(halves).mul_(signed)
+            if abs(options.scale) < _SMALL_SCALE and q.dtype != torch.float16:
+                scaled_first = multiply(matrix(sparse.values * halves), factor * signed)
+                total = total.where(total.isfinite(), scaled_first)
             return _times_slope(total, x.to(wide), options).to(x.dtype)
 
-        grad_q = grad_k = None
         with torch.autocast(q.device.type, enabled=False):
-            if wanted[0]:
-                grad_q = chain(q, bmm(sparse, _mapped(k.to(wide), options)).reshape(query_shape))
-            if wanted[1]:
-                queries = _mapped(q.to(wide), options).expand(query_shape)
-                grad_k = chain(k, bmm(sparse.mT, queries.reshape(*shape[:-1], q.shape[-1])))
+            grad_q = chain(q, k, of_q) if wanted[0] else None
+            grad_k = chain(k, q, of_k) if wanted[1] else None
         return grad_q, grad_k
 
     @staticmethod

@@ -6,6 +6,7 @@
 #include "cpu/linear/sweep.hpp"
 #include "cpu/linear/tiny_results.hpp"
 #include "cpu/runtime/float_mode.hpp"
+#include "cpu/runtime/overflow_watch.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
@@ -15,19 +16,25 @@ class RunSteps final : public StepRunner {
  public:
   RunSteps(const LinearCall& call, Denormals denormals) : call_(call), denormals_(denormals) {}
 
+  bool overflowed() const { return overflowed_; }
+
  private:
+  void note_overflow() { __atomic_store_n(&overflowed_, true, __ATOMIC_RELAXED); }
+
   // Calls body(item, scratch).
-  void for_each(int64_t items, const auto& body) const {
+  void for_each(int64_t items, const auto& body) {
     const int64_t workers = call_.plan.tiling.workers;
     for_each_item(call_.threads, workers, items, [&](int64_t worker, int64_t item) {
       const FloatMode mode(denormals_);
+      const OverflowWatch overflow;
       void* const scratch = call_.workspace + worker * call_.plan.scratch_bytes;
       body(item, linear::Scratch<Real>{static_cast<Real*>(scratch)});
+      if (overflow.noticed()) note_overflow();
     });
   }
 
   // Calls body(lane, row, scratch).
-  void for_each_row(const BatchShape& batch, int64_t heads, int64_t rows, const auto& body) const {
+  void for_each_row(const BatchShape& batch, int64_t heads, int64_t rows, const auto& body) {
     constexpr int64_t kRowsOfItem = 128;
     const int64_t blocks = ceil_div(rows, kRowsOfItem);
     for_each(batch.count() * heads * blocks, [&](int64_t item, linear::Scratch<Real> scratch) {
@@ -61,7 +68,7 @@ class RunSteps final : public StepRunner {
   void run(const RowFactors& factors) override {
     for_each_row(factors.batch, factors.heads, factors.rows,
                  [&](const Lane& lane, int64_t row, auto scratch) {
-                   linear::find_row_factors(factors, lane, row, scratch);
+                   if (linear::find_row_factors(factors, lane, row, scratch)) note_overflow();
                  });
   }
 
@@ -76,28 +83,38 @@ class RunSteps final : public StepRunner {
 
   const LinearCall& call_;
   Denormals denormals_;
+  bool overflowed_ = false;
 };
 
 template <typename Real>
-void run_as(const LinearCall& call) {
+bool run_as(const LinearCall& call) {
   const CpuLinearPlan& plan = call.plan;
   const auto run_with = [&](Denormals denormals) {
     RunSteps<Real> runner(call, denormals);
     for_each_step(plan.problem, plan.tiling, call.data, call.workspace, plan.reserved, runner);
+    return runner.overflowed();
   };
   // A strong decay makes denormals of ordinary inputs.
   if (plan.problem.layouts.log_decay.present()) {
-    run_with(Denormals::flushed);
-    if (!linear::has_tiny_results<Real>(plan.problem, call.data)) return;
+    const bool overflowed = run_with(Denormals::flushed);
+    if (!linear::has_tiny_results<Real>(plan.problem, call.data)) return overflowed;
   }
-  run_with(Denormals::kept);
+  return run_with(Denormals::kept);
 }
 
 }  // namespace
 
-void run_linear_steps(const LinearCall& call) {
+bool run_linear_steps(const LinearCall& call) {
   const bool wide = call.plan.problem.layouts.q.type == ElementType::float64;
-  wide ? run_as<double>(call) : run_as<float>(call);
+  return wide ? run_as<double>(call) : run_as<float>(call);
+}
+
+float read_linear_element(std::byte* element, ElementType type) {
+  return read_first<float>({element, type, 1});
+}
+
+void write_linear_element(float value, std::byte* element, ElementType type) {
+  write_first(value, {element, type, 1});
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

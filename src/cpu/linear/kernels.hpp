@@ -16,6 +16,12 @@ struct LinearCall {
   const Threads& threads;
 };
 
-ATTENTILE_IN_EACH_BUILD(void run_linear_steps(const LinearCall& call))
+// Returns whether anything overflowed.
+ATTENTILE_IN_EACH_BUILD(bool run_linear_steps(const LinearCall& call))
+
+// Of a type that is no wider than float32.
+ATTENTILE_IN_EACH_BUILD(float read_linear_element(std::byte* element, ElementType type))
+ATTENTILE_IN_EACH_BUILD(void write_linear_element(float value, std::byte* element,
+                                                  ElementType type))
 
 }  // namespace attentile::cpu

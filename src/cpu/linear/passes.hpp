@@ -71,8 +71,10 @@ void sum_row(const PartSum& sum, const Lane& lane, int64_t row, Scratch<Real> sc
   write_run(total.data, sum.columns, Real{1}, LaneRows(sum.target, lane).row(row));
 }
 
+// Returns whether the denominator had overflowed. The factor is then NaN rather than 0, which marks
+// the gradients that depend on it for a second attempt.
 template <typename Real>
-void find_row_factors(const RowFactors& rows, const Lane& lane, int64_t row,
+bool find_row_factors(const RowFactors& rows, const Lane& lane, int64_t row,
                       Scratch<Real> scratch) {
   const Tile<Real> pair = scratch.take(2, rows.columns);
   Vector<Real> product{};
@@ -85,7 +87,11 @@ void find_row_factors(const RowFactors& rows, const Lane& lane, int64_t row,
   }
   const Real denominator = *LaneRows(rows.denominators, lane).element<Real>(row);
   rows.extras.find<Real>(lane)[row] = -sum_of_lanes(product);
-  rows.factors.find<Real>(lane)[row] = quotient_or_zero(static_cast<Real>(rows.scale), denominator);
+  const bool overflowed = sizeof(Real) == 4 && __builtin_isinf(denominator) != 0;
+  rows.factors.find<Real>(lane)[row] =
+      overflowed ? static_cast<Real>(__builtin_nan(""))
+                 : quotient_or_zero(static_cast<Real>(rows.scale), denominator);
+  return overflowed;
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA::linear

@@ -1,5 +1,6 @@
 #include "cpu/linear/run.hpp"
 
+#include "cpu/linear/float64_rerun.hpp"
 #include "cpu/linear/kernels.hpp"
 #include "plan/linear/values.hpp"
 
@@ -10,7 +11,10 @@ void run_linear_attention(const ValidatedLinear& call, const CpuLinearPlan& plan
   check_values(call,
                [](const Argument& tensor) { return static_cast<std::byte*>(tensor.view().data); });
   auto* const run_steps = ATTENTILE_BUILD_FOR(plan.instruction_set, run_linear_steps);
-  run_steps({plan, call.data(), workspace, threads});
+  const LinearData& data = call.data();
+  const LinearCall steps{plan, data, workspace, threads};
+  const bool overflowed = run_steps(steps);
+  if (overflowed && plan.problem.type() != ElementType::float64) rerun_in_float64(steps);
 }
 
 }  // namespace attentile::cpu

@@ -3,6 +3,8 @@
 #include "cpu/products/kernels.hpp"
 
 #include "cpu/products/packing.hpp"
+#include "cpu/products/wide_sums.hpp"
+#include "cpu/runtime/overflow_watch.hpp"
 #include "cpu/simd/product.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -20,6 +22,7 @@ struct StoreScaled {
   Stored* data;
   int64_t pitch;
   Real scale;
+  Vector<Real>* spoiled = nullptr;  // turns NaN at a sum of pairs that is not finite
 
   ATTENTILE_INLINE void operator()(int64_t row, int vector, Vector<Real> sum) const {
     constexpr int64_t kAhead = 4 * kCacheLineBytes / sizeof(Stored);
@@ -29,20 +32,25 @@ struct StoreScaled {
       store(target, sum * scale);
     } else {
       product::store_bfloat16(target, sum * scale);
+      *spoiled = multiply_add(sum, Vector<Real>{}, *spoiled);
     }
   }
 };
 
 // One call for all panels: passing each its arguments through memory would wait for the stores.
+// Returns whether it met a sum of pairs that is not finite.
 template <typename Real, typename Right, typename Stored>
-[[gnu::noinline]] void store_product(LeftFactor<Real> left, Right right, int64_t rows,
+[[gnu::noinline]] bool store_product(LeftFactor<Real> left, Right right, int64_t rows,
                                      int64_t depth, int64_t columns,
                                      StoreScaled<Real, Stored> finish) {
   constexpr int64_t kPanel = kProductVectors * kLanes<Real>;
+  Vector<Real> spoiled{};
+  finish.spoiled = &spoiled;
   for (int64_t column = 0; column < columns; column += kPanel, finish.data += kPanel) {
     multiply_rows_from<kProductRows, kProductVectors, Gaps::none>(left, right.from_column(column),
                                                                   0, rows, depth, finish);
   }
+  return !std::is_same_v<Stored, Real> && sum_of_lanes(spoiled) != 0;
 }
 
 // With kPairs, the packed factors hold two terms in each element.
@@ -79,6 +87,23 @@ class Task {
   }
 
   void run() {
+    const OverflowWatch overflow;
+    sum_and_write();
+    // Sums of float16 terms cannot overflow.
+    const bool has_range =
+        product_.type == ElementType::float32 || product_.type == ElementType::bfloat16;
+    if (has_range && (spoiled_pairs_ || overflow.noticed()) && product_.terms > 0 &&
+        product_.summands.count > 0) [[unlikely]] {
+      product::WideSums(product_, data_, item_).replace_non_finite(rows_, columns_);
+    }
+  }
+
+ private:
+  using Direct = std::conditional_t<kPairs, BFloat16, Real>;  // what StoreScaled can write
+  static constexpr int64_t kPanel = kProductVectors * kLanes<Real>;
+  static constexpr int64_t kPacked = kPairs ? 2 : 1;
+
+  void sum_and_write() {
     const Span terms = terms_of(rows_);
     if (blocking_.one_pass) {
       load_factors(0, terms);
@@ -99,11 +124,6 @@ class Task {
     }
     for_each_strip([&](Span strip) { write(strip); });
   }
-
- private:
-  using Direct = std::conditional_t<kPairs, BFloat16, Real>;  // what StoreScaled can write
-  static constexpr int64_t kPanel = kProductVectors * kLanes<Real>;
-  static constexpr int64_t kPacked = kPairs ? 2 : 1;
 
   // No pair is cut in two, but for a last term that has no partner.
   Span terms_of(Span rows) const {
@@ -308,9 +328,10 @@ class Task {
     const int64_t direct = direct_columns(strip);
     if (direct > 0) {
       const Run target = result_.along(rows.begin, columns_.begin);
-      store_product(left, right, rows.size(), depth, direct,
-                    StoreScaled<Real, Direct>{target.as<Direct>(), result_.layout.outer,
-                                              static_cast<Real>(product_.scale)});
+      spoiled_pairs_ |=
+          store_product(left, right, rows.size(), depth, direct,
+                        StoreScaled<Real, Direct>{target.as<Direct>(), result_.layout.outer,
+                                                  static_cast<Real>(product_.scale)});
     }
     const AddTo<Real> sums{sums_of(strip, rows.begin) + direct, blocking_.pitch,
                            blocking_.compensated ? blocking_.sums_size : 0};
@@ -329,6 +350,7 @@ class Task {
     for (int64_t row = strip.begin; row < strip.end; ++row) {
       Real* const sums = sums_of(strip, row);
       const int64_t live = live_columns(row + 1);
+      if constexpr (kPairs) spoiled_pairs_ |= !all_finite(sums + direct, 1, live - direct, 0);
       if (map != FeatureMap::none) {
         const Matrix preimage = matrix(data_.preimage, item_.preimage, product_.layouts.preimage);
         read_run(preimage.along(row, columns_.begin), live, spare);
@@ -358,6 +380,8 @@ class Task {
   Matrix left_{};
   int64_t first_packed_term_ = 0;
   bool doubtful_ = false;  // whether some rows may lack a packed term that is not finite
+  // Products of pairs raise no flag when they overflow, so their sums are looked at instead.
+  mutable bool spoiled_pairs_ = false;
 };
 
 template <typename Real, bool kPairs = false>

@@ -1,6 +1,7 @@
 // Sparse scores on the CPU: each tile of the product is searched while it is in the L1 cache.
 #include "cpu/sparse_scores/kernels.hpp"
 
+#include "cpu/runtime/overflow_watch.hpp"
 #include "cpu/simd/math.hpp"
 #include "cpu/simd/matrix_rows.hpp"
 #include "cpu/simd/product.hpp"
@@ -88,11 +89,12 @@ class QueryTile {
   }
 
   // Returns whether the offsets suited the rows.
-  bool run() {
+  bool run(bool redoes_overflows) {
     const int64_t end = problem_.visible(first_ + count_ - 1);
     for (int64_t key = 0; key < end; key += kKeys) {
       multiply(key / kKeys);
-      search(key);
+      if (redoes_overflows) scale_and_redo_overflows(key / kKeys);
+      search(key, redoes_overflows);
     }
     bool suited = true;
     for (int64_t row = 0; row < count_; ++row) suited &= finish(row);
@@ -117,9 +119,24 @@ class QueryTile {
     }
   }
 
-  void search(int64_t key) {
-    const auto scale = static_cast<Real>(problem_.scale);
-    const auto extra_scale = static_cast<Real>(problem_.extra_scale);
+  // Sums that are not finite are taken again in float64.
+  [[gnu::noinline]] void scale_and_redo_overflows(int64_t tile) {
+    for (int64_t at = 0; at < count_ * kKeys; ++at) {
+      Real& score = scores_[at];
+      score = score * static_cast<Real>(problem_.scale) * static_cast<Real>(problem_.extra_scale);
+      if (__builtin_isfinite(score) != 0) continue;
+      const Real* const query = queries_ + at / kKeys * pitch_;
+      double sum = 0;
+      for (int64_t i = 0; i < problem_.features && __builtin_isnan(sum) == 0; ++i) {
+        sum += double{query[i]} * keys_(tile, i * kKeys + at % kKeys);
+      }
+      score = static_cast<Real>(sum * problem_.scale * problem_.extra_scale);
+    }
+  }
+
+  void search(int64_t key, bool already_scaled) {
+    const auto scale = static_cast<Real>(already_scaled ? 1 : problem_.scale);
+    const auto extra_scale = static_cast<Real>(already_scaled ? 1 : problem_.extra_scale);
     const bool whole = key + kKeys <= problem_.visible(first_);
     // Rows with hits are listed first, as a branch on each row would be mispredicted.
     uint32_t hits[kCpuTileQueries];
@@ -227,9 +244,15 @@ bool run_as(const SparseScoresCall& call) {
   bool suited = true;
   for_each_item(
       call.threads, plan.workers, problem.items.count() * tiles, [&](int64_t worker, int64_t task) {
-        QueryTile<Real> tile(call, task / tiles, (tiles - 1 - task % tiles) * kCpuTileQueries,
-                             call.workspace + plan.scratch_offset + worker * plan.scratch_bytes);
-        if (!tile.run()) __atomic_store_n(&suited, false, __ATOMIC_RELAXED);
+        const auto run_tile = [&](bool redoes_overflows) {
+          QueryTile<Real> tile(call, task / tiles, (tiles - 1 - task % tiles) * kCpuTileQueries,
+                               call.workspace + plan.scratch_offset + worker * plan.scratch_bytes);
+          return tile.run(redoes_overflows);
+        };
+        const OverflowWatch overflow;
+        bool tile_suited = run_tile(false);
+        if (sizeof(Real) == 4 && overflow.noticed()) tile_suited = run_tile(true);
+        if (!tile_suited) __atomic_store_n(&suited, false, __ATOMIC_RELAXED);
       });
   return suited;
 }
