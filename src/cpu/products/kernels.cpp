@@ -22,7 +22,6 @@ struct StoreScaled {
   Stored* data;
   int64_t pitch;
   Real scale;
-  Vector<Real>* spoiled = nullptr;  // turns NaN at a sum of pairs that is not finite
 
   ATTENTILE_INLINE void operator()(int64_t row, int vector, Vector<Real> sum) const {
     constexpr int64_t kAhead = 4 * kCacheLineBytes / sizeof(Stored);
@@ -32,25 +31,20 @@ struct StoreScaled {
       store(target, sum * scale);
     } else {
       product::store_bfloat16(target, sum * scale);
-      *spoiled = multiply_add(sum, Vector<Real>{}, *spoiled);
     }
   }
 };
 
 // One call for all panels: passing each its arguments through memory would wait for the stores.
-// Returns whether it met a sum of pairs that is not finite.
 template <typename Real, typename Right, typename Stored>
-[[gnu::noinline]] bool store_product(LeftFactor<Real> left, Right right, int64_t rows,
+[[gnu::noinline]] void store_product(LeftFactor<Real> left, Right right, int64_t rows,
                                      int64_t depth, int64_t columns,
                                      StoreScaled<Real, Stored> finish) {
   constexpr int64_t kPanel = kProductVectors * kLanes<Real>;
-  Vector<Real> spoiled{};
-  finish.spoiled = &spoiled;
   for (int64_t column = 0; column < columns; column += kPanel, finish.data += kPanel) {
     multiply_rows_from<kProductRows, kProductVectors, Gaps::none>(left, right.from_column(column),
                                                                   0, rows, depth, finish);
   }
-  return !std::is_same_v<Stored, Real> && sum_of_lanes(spoiled) != 0;
 }
 
 // With kPairs, the packed factors hold two terms in each element.
@@ -90,10 +84,12 @@ class Task {
     const OverflowWatch overflow;
     sum_and_write();
     // Sums of float16 terms cannot overflow.
-    const bool has_range =
-        product_.type == ElementType::float32 || product_.type == ElementType::bfloat16;
-    if (has_range && (spoiled_pairs_ || overflow.noticed()) && product_.terms > 0 &&
-        product_.summands.count > 0) [[unlikely]] {
+    if (sizeof(Real) == 8 || product_.type == ElementType::float16) return;
+    if (product_.terms == 0 || product_.summands.count == 0) return;
+    // Products of pairs raise no flag. Reading their results takes time, which the usual scales are
+    // spared.
+    const bool small_scale = __builtin_fabs(product_.scale * product_.second_scale) < 0x1p-12;
+    if ((kPairs && small_scale) || overflow.noticed()) [[unlikely]] {
       product::WideSums(product_, data_, item_).replace_non_finite(rows_, columns_);
     }
   }
@@ -328,10 +324,9 @@ class Task {
     const int64_t direct = direct_columns(strip);
     if (direct > 0) {
       const Run target = result_.along(rows.begin, columns_.begin);
-      spoiled_pairs_ |=
-          store_product(left, right, rows.size(), depth, direct,
-                        StoreScaled<Real, Direct>{target.as<Direct>(), result_.layout.outer,
-                                                  static_cast<Real>(product_.scale)});
+      store_product(left, right, rows.size(), depth, direct,
+                    StoreScaled<Real, Direct>{target.as<Direct>(), result_.layout.outer,
+                                              static_cast<Real>(product_.scale)});
     }
     const AddTo<Real> sums{sums_of(strip, rows.begin) + direct, blocking_.pitch,
                            blocking_.compensated ? blocking_.sums_size : 0};
@@ -350,7 +345,6 @@ class Task {
     for (int64_t row = strip.begin; row < strip.end; ++row) {
       Real* const sums = sums_of(strip, row);
       const int64_t live = live_columns(row + 1);
-      if constexpr (kPairs) spoiled_pairs_ |= !all_finite(sums + direct, 1, live - direct, 0);
       if (map != FeatureMap::none) {
         const Matrix preimage = matrix(data_.preimage, item_.preimage, product_.layouts.preimage);
         read_run(preimage.along(row, columns_.begin), live, spare);
@@ -380,8 +374,6 @@ class Task {
   Matrix left_{};
   int64_t first_packed_term_ = 0;
   bool doubtful_ = false;  // whether some rows may lack a packed term that is not finite
-  // Products of pairs raise no flag when they overflow, so their sums are looked at instead.
-  mutable bool spoiled_pairs_ = false;
 };
 
 template <typename Real, bool kPairs = false>
