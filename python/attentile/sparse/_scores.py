@@ -196,11 +196,13 @@ class _Gradients(torch.autograd.Function):
         signed = math.copysign(halves, options.scale)
 
         def of_q(sparse: BatchedCSR, keys: Tensor) -> Tensor:
-            return bmm(sparse, keys).reshape(query_shape).sum_to_size(q.shape)
+            product: Tensor = bmm(sparse, keys)
+            return product.reshape(query_shape).sum_to_size(q.shape)
 
         def of_k(sparse: BatchedCSR, queries: Tensor) -> Tensor:
             rows = queries.expand(query_shape).reshape(*shape[:-1], q.shape[-1])
-            return bmm(sparse.mT, rows).sum_to_size(k.shape)
+            product: Tensor = bmm(sparse.mT, rows)
+            return product.sum_to_size(k.shape)
 
         def matrix(values: Tensor) -> BatchedCSR:
             return BatchedCSR(offsets, columns, values, shape, coalesced=True)

@@ -83,13 +83,9 @@ class Task {
   void run() {
     const OverflowWatch overflow;
     sum_and_write();
-    // Sums of float16 terms cannot overflow.
-    if (sizeof(Real) == 8 || product_.type == ElementType::float16) return;
-    if (product_.terms == 0 || product_.summands.count == 0) return;
-    // Products of pairs raise no flag. Reading their results takes time, which the usual scales are
-    // spared.
-    const bool small_scale = __builtin_fabs(product_.scale * product_.second_scale) < 0x1p-12;
-    if ((kPairs && small_scale) || overflow.noticed()) [[unlikely]] {
+    // Sums of float16 terms cannot overflow, though their results can.
+    if (sizeof(Real) == 4 && product_.type != ElementType::float16 && overflow.noticed())
+        [[unlikely]] {
       product::WideSums(product_, data_, item_).replace_non_finite(rows_, columns_);
     }
   }
@@ -385,6 +381,8 @@ void run_as(const ProductCall& call) {
 
 bool takes_pairs([[maybe_unused]] const products::Product& product) {
 #if defined(__x86_64__)
+  // Pairs raise no flag when they overflow, and a small scale may bring such a sum back into range.
+  if (__builtin_fabs(product.scale * product.second_scale) < 0x1p-12) return false;
   // The values of elu + 1 are no bfloat16 numbers.
   return product.type == ElementType::bfloat16 &&
          product.layouts.left.map != FeatureMap::elu_plus_one &&

@@ -15,6 +15,7 @@ class WideSums {
       : product_(product), data_(data), item_(item) {}
 
   [[gnu::noinline]] void replace_non_finite(Span rows, Span columns) const {
+    if (product_.terms == 0 || product_.summands.count == 0) return;
     for (int64_t first = columns.begin; first < columns.end; first += kRun) {
       replace_in_run(rows, {first, smaller(first + kRun, columns.end)});
     }
