@@ -3,6 +3,8 @@
 #include "cpu/products/kernels.hpp"
 
 #include "cpu/products/packing.hpp"
+#include "cpu/products/wide_sums.hpp"
+#include "cpu/runtime/overflow_watch.hpp"
 #include "cpu/simd/product.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -79,6 +81,21 @@ class Task {
   }
 
   void run() {
+    const OverflowWatch overflow;
+    sum_and_write();
+    // Sums of float16 terms cannot overflow, though their results can.
+    if (sizeof(Real) == 4 && product_.type != ElementType::float16 && overflow.noticed())
+        [[unlikely]] {
+      product::WideSums(product_, data_, item_).replace_non_finite(rows_, columns_);
+    }
+  }
+
+ private:
+  using Direct = std::conditional_t<kPairs, BFloat16, Real>;  // what StoreScaled can write
+  static constexpr int64_t kPanel = kProductVectors * kLanes<Real>;
+  static constexpr int64_t kPacked = kPairs ? 2 : 1;
+
+  void sum_and_write() {
     const Span terms = terms_of(rows_);
     if (blocking_.one_pass) {
       load_factors(0, terms);
@@ -99,11 +116,6 @@ class Task {
     }
     for_each_strip([&](Span strip) { write(strip); });
   }
-
- private:
-  using Direct = std::conditional_t<kPairs, BFloat16, Real>;  // what StoreScaled can write
-  static constexpr int64_t kPanel = kProductVectors * kLanes<Real>;
-  static constexpr int64_t kPacked = kPairs ? 2 : 1;
 
   // No pair is cut in two, but for a last term that has no partner.
   Span terms_of(Span rows) const {
@@ -369,6 +381,8 @@ void run_as(const ProductCall& call) {
 
 bool takes_pairs([[maybe_unused]] const products::Product& product) {
 #if defined(__x86_64__)
+  // Pairs raise no flag when they overflow, and a small scale may bring such a sum back into range.
+  if (__builtin_fabs(product.scale * product.second_scale) < 0x1p-12) return false;
   // The values of elu + 1 are no bfloat16 numbers.
   return product.type == ElementType::bfloat16 &&
          product.layouts.left.map != FeatureMap::elu_plus_one &&
