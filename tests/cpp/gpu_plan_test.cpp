@@ -129,7 +129,9 @@ TEST(HopperPlan, DeterministicModeUsesNoAtomicSums) {
 }
 
 TEST(HopperPlan, WorkspaceIsAtMostLinearInTheLength) {
-  EXPECT_LE(on_hopper(problem_of(Pass::forward, 1 << 20, 128, 128)).workspace_bytes, 256);
+  // A counter and the alarm.
+  EXPECT_LE(on_hopper(problem_of(Pass::forward, 1 << 20, 128, 128)).workspace_bytes,
+            2 * kWorkspaceAlignment);
   for (const bool deterministic : {false, true}) {
     const auto bytes_at = [&](int64_t length) {
       AttentionProblem problem = problem_of(Pass::backward, length, 128, 128);
