@@ -57,25 +57,25 @@ ScoreModifiers Slice::modifiers() const {
   // A cap too small for float32 still caps.
   const double cap =
       problem.softcap > 0 ? larger<double>(problem.softcap, std::numeric_limits<float>::min()) : 0;
-  // So small a scale goes with products that float32 cannot hold, and -inf would pass for a hidden
-  // key.
-  constexpr double kLeastScale = 1e-20;
-  const bool tiny = problem.scale != 0 && std::abs(problem.scale) < kLeastScale;
-  return {
-      .scale = tiny ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(problem.scale),
-      .softcap = nearest_finite(cap),
-      .inverse_softcap = cap > 0 ? 1 / nearest_finite(cap) : 0,
-      .bias = numbers(data.bias, problem.layouts.bias),
-      .alibi_slopes = numbers(data.alibi_slopes, problem.layouts.alibi_slopes),
-      .sinks = numbers(data.sinks, problem.layouts.sinks),
-      .dropout_seed =
-          problem.dropout_p > 0 ? static_cast<const int64_t*>(data.dropout_seed) : nullptr,
-      .dropout_threshold = dropout_threshold(problem.dropout_p),
-      .dropout_gain = static_cast<float>(dropout_gain(problem.dropout_p)),
-      .first_item = numbering.batch_offset(outer, index),
-      .item_step = numbering.batch[plan.batch_axis],
-      .exact_scale = problem.scale,
-      .weights_sum_to_one = !problem.layouts.sinks.present() && !problem.partial_rows};
+  // Such a scale goes with products past either end of float32, which can look finite or hidden.
+  constexpr double kWidestScale = 1e20;
+  const double size = std::abs(problem.scale);
+  const bool extreme = size > kWidestScale || (size != 0 && size < 1 / kWidestScale);
+  return {.scale =
+              extreme ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(problem.scale),
+          .softcap = nearest_finite(cap),
+          .inverse_softcap = cap > 0 ? 1 / nearest_finite(cap) : 0,
+          .bias = numbers(data.bias, problem.layouts.bias),
+          .alibi_slopes = numbers(data.alibi_slopes, problem.layouts.alibi_slopes),
+          .sinks = numbers(data.sinks, problem.layouts.sinks),
+          .dropout_seed =
+              problem.dropout_p > 0 ? static_cast<const int64_t*>(data.dropout_seed) : nullptr,
+          .dropout_threshold = dropout_threshold(problem.dropout_p),
+          .dropout_gain = static_cast<float>(dropout_gain(problem.dropout_p)),
+          .first_item = numbering.batch_offset(outer, index),
+          .item_step = numbering.batch[plan.batch_axis],
+          .exact_scale = problem.scale,
+          .weights_sum_to_one = !problem.layouts.sinks.present() && !problem.partial_rows};
 }
 
 }  // namespace attentile::cuda
