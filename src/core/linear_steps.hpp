@@ -181,9 +181,10 @@ struct DecayGradient {
 };
 
 // What a row is multiplied by to divide it. A row that sees nothing stays zero, even with no eps.
+// A denominator that has overflowed gives NaN, since zeros would pass for a result.
 template <typename Real>
 ATTENTILE_HOST_DEVICE Real quotient_or_zero(Real numerator, Real denominator) {
-  return denominator == 0 ? Real{0} : numerator / denominator;
+  return denominator == 0 ? Real{0} : numerator / denominator + 0 * denominator;
 }
 
 // The share of a state that outlasts some tokens, from the product of their decays. Only a reset

@@ -43,33 +43,6 @@ def _check_attention(tensors, grad_out, **options):
     )
 
 
-# The factors of q, k, v and the gradient of out.
-_SIZES = {
-    "tiny values": (1, 1, 1e-36, 1),
-    "tiny gradient": (1, 1, 1, 1e-36),
-    "both small": (1, 1, 1e-18, 1e-18),
-    "tiny queries": (1e-36, 1e36, 1, 1),
-    "tiny keys": (1e36, 1e-36, 1, 1),
-    "huge values": (1, 1, 1e35, 1),
-    "huge gradient": (1, 1, 1e-30, 1e35),
-}
-
-
-@each_type((torch.float32, torch.bfloat16))
-@pytest.mark.parametrize("queries", [2, 70])
-@pytest.mark.parametrize("sizes", _SIZES)
-def test_attention_at_the_ends_of_the_range(draw, sizes, queries, dtype):
-    q, k, v = draw.qkv(queries, 200, dtype=dtype)
-    *inputs, grad_out = (
-        x * size for x, size in zip((q, k, v, draw.like(q)), _SIZES[sizes], strict=True)
-    )
-    tensors = dict(zip("qkv", inputs, strict=True))
-    tensors |= {"bias": draw.normal(queries, 200), "sinks": draw.normal(4) + 4}
-    _check_attention(
-        tensors | {"alibi_slopes": draw.normal(2, 4).abs() / 16}, grad_out, causal=True
-    )
-
-
 @pytest.mark.parametrize("power", [-1018, 1010])
 def test_float64_at_the_ends_of_its_range(draw, power):
     q, k, v = draw.qkv(dtype=torch.float64)
@@ -89,11 +62,6 @@ def test_values_whose_sum_overflows(draw, size, queries, keys):
     expected = formula(q.double() / 8, k.double(), v.double())["out"]
     for features in ([1], [2], [0, *range(3, 64)]):
         assert_accurate("out", out[..., features], expected[..., features])
-
-
-def test_products_that_overflow_where_the_gradients_fit(draw):
-    q, k, v = draw.qkv()
-    _check_attention({"q": q * 1e-6, "k": k * 1e-6, "v": v * 1e21}, draw.like(q) * 1e21)
 
 
 def test_an_overflow_changes_no_bit_of_another_document(draw):

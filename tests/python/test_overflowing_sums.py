@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import attentile
 from attentile import attention_scores
 from support import linear, products
 from support.accuracy import assert_accurate
@@ -69,13 +70,24 @@ def test_linear_attention_under_a_small_scale(draw, dtype):
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("sizes", [(1, 1, 3e37), (1e20, 1e20, 1)], ids=["v", "denominators"])
 def test_linear_attention_whose_saved_sums_overflow(family, draw, dtype, causal, sizes):
-    if family.gpu:
-        pytest.skip("a GPU keeps states and denominators in float32 between its steps")
+    """A GPU keeps them in float32 between its steps, so it may give up, but never silently."""
     q, k, v = draw.qkv(70, 70, batch=(2,), heads=(2, 1), features=16, dtype=dtype)
     inputs = [each * size for each, size in zip((q, k[:1], v), sizes, strict=True)]
     options = linear.every_option(draw, k, v, causal)
     actual = linear.both_passes(linear.ours, inputs, options, outputs=1)
     expected = linear.both_passes(linear.oracle, inputs, options, torch.float64, outputs=1)
     for name in actual:
+        if family.gpu and not actual[name].isfinite().all():
+            continue
         if name not in {"kv", "gradient of kv", "gradient of k_sum"}:  # these leave the range
             assert_accurate(name, actual[name], expected[name], dtype, gradient=name != "out")
+
+
+def test_linear_attention_whose_denominators_alone_overflow(draw):
+    q, k, v = draw.qkv(70, 70, batch=(), heads=(1, 1), features=16, dtype=torch.bfloat16)
+    q, k, v = q.abs() * 1e19, k.abs() * 1e19, v * 1e-10
+    weights = (q.double() @ k.double().mT).tril()
+    expected = weights @ v.double() / weights.sum(-1, keepdim=True)
+    assert_accurate(
+        "out", attentile.linear_attention(q, k, v, causal=True, normalize=True), expected
+    )

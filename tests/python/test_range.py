@@ -9,6 +9,7 @@ import attentile
 from support.accuracy import assert_accurate, distance, norm
 from support.check import check, results_and_gradients
 from support.oracle import formula
+from support.tensors import Source
 
 pytestmark = pytest.mark.also_unforced
 
@@ -113,11 +114,36 @@ def test_float32_inputs_with_large_means(family, draw, features, offsets, option
     assert distance(actual["dq"], expected["dq"]) <= bound
 
 
-@pytest.mark.parametrize("queries", [2, 70])
+# The factors of q, k, v and the gradient of out.
+_SIZES = {
+    "tiny values": (1, 1, 1e-36, 1),
+    "tiny gradient": (1, 1, 1, 1e-36),
+    "both small": (1, 1, 1e-18, 1e-18),
+    "tiny queries": (1e-36, 1e36, 1, 1),
+    "tiny keys": (1e36, 1e-36, 1, 1),
+    "huge values": (1, 1, 1e35, 1),
+    "huge gradient": (1, 1, 1e-30, 1e35),
+    "huge products": (1e-6, 1e-6, 1e21, 1e21),
+}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_tiny_values(family, draw, queries, dtype):
-    q, k, v = draw.qkv(queries, 300, dtype=dtype)
-    check(family, q, k, v * 1e-36, wanted=["v"])
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.parametrize("sizes", _SIZES)
+def test_the_ends_of_the_range(family, sizes, queries, dtype):
+    draw = Source(family.device, dtype)
+    q, k, v = draw.qkv(queries, 200)
+    *inputs, grad_out = (
+        x * size for x, size in zip((q, k, v, draw.like(q)), _SIZES[sizes], strict=True)
+    )
+    options = {"bias": draw.normal(queries, 200), "sinks": draw.normal(4) + 4}
+    options |= {"alibi_slopes": draw.normal(2, 4).abs() / 16, "causal": True}
+    # Their gradients would be past the top.
+    actual, expected = _both(
+        family, inputs, grad_out, **{} if sizes == "huge products" else options
+    )
+    for name, result in actual.items():
+        assert_accurate(name, result, expected[name], gradient=name != "out")
 
 
 @pytest.mark.parametrize("queries", [2, 70])

@@ -314,14 +314,14 @@ class ExactSweep {
     double total = 0;
     for (const double part : shared_.totals[place]) total += part;
     const bool whole = sweep_.x_slices == 1;
-    const auto denominator = static_cast<float>(total * factor + (whole ? sweep_.eps : 0));
+    const double denominator = total * factor + (whole ? sweep_.eps : 0);
     const LaneView& saved = sweep_.denominators;
     if (saved.present() && block_.first_u + column() == 0) {
       float& stored =
           saved.template find<float>(block_.lane, block_.x_slice)[token * saved.layout.row];
-      if (!is_finite(stored)) stored = denominator;
+      if (!is_finite(stored)) stored = static_cast<float>(denominator);
     }
-    return whole ? quotient_or_zero(factor, denominator) : factor;
+    return whole ? quotient_or_zero<double>(factor, denominator) : factor;
   }
 
   const Sweep& sweep_;
