@@ -7,6 +7,7 @@
 #include "cuda/linear/launches.hpp"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/sm80/linear/warp_products.cuh"
+#include "cuda/tile/warp_reductions.cuh"
 #include "cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::linear {
@@ -188,14 +189,6 @@ class DecayBlock {
         shared_.of_query[row] = total * weights.from_state[row] * weights.x_factor[row];
       }
     }
-  }
-
-  static ATTENTILE_DEVICE float warp_total(float value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-      value += __shfl_xor_sync(kWholeWarp, value, distance);
-    }
-    return value;
   }
 
   // From the keys before the chunk to the queries after it. A state's sum follows its matrix.
