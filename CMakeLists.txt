@@ -10,20 +10,22 @@ set(ATTENTILE_SANITIZE "" CACHE STRING "The value of -fsanitize for host code, s
 include(GNUInstallDirs)
 include(cmake/compilers.cmake)
 include(cmake/cuda.cmake)
+include(cmake/sources.cmake)
+if(ATTENTILE_TESTS)
+  enable_testing()
+endif()
 
 # Everything below the C ABI. The back ends add their sources to it, and the tests link it.
-file(GLOB_RECURSE plan_sources CONFIGURE_DEPENDS src/plan/*.cpp)
-add_library(attentile_internal STATIC ${plan_sources})
+add_library(attentile_internal STATIC ${common_sources})
 target_include_directories(attentile_internal PUBLIC src include)
 target_link_libraries(attentile_internal PRIVATE attentile_warnings PUBLIC Threads::Threads)
-add_subdirectory(src/cpu)
+include(cmake/cpu_kernels.cmake)
 if(ATTENTILE_WITH_CUDA)
   target_compile_definitions(attentile_internal PUBLIC ATTENTILE_WITH_CUDA)
-  add_subdirectory(src/cuda)
+  include(cmake/gpu_kernels.cmake)
 endif()
 
 # The C ABI, as objects, so that the test program needs no shared library beside it.
-file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.cpp)
 add_library(attentile_api OBJECT ${api_sources})
 target_compile_definitions(attentile_api PRIVATE ATTENTILE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attentile_api PRIVATE attentile_warnings PUBLIC attentile_internal)
@@ -43,7 +45,6 @@ set_target_properties(attentile PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cm
 include(cmake/install.cmake)
 
 if(ATTENTILE_TESTS)
-  enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/fuzz)
   add_subdirectory(examples)

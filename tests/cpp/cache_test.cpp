@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
-#include "plan/cache/plan.hpp"
+#include "attention/cached/plan.hpp"
 #include "support/failed_with.hpp"
 
 namespace attentile::test {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/dropout.hpp"
+#include "attention/dropout.hpp"
 
 namespace attentile {
 namespace {

@@ -1,4 +1,4 @@
-#include "plan/attention/cpu_plan.hpp"
+#include "attention/plans/cpu_plan.hpp"
 
 #include <gtest/gtest.h>
 

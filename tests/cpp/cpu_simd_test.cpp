@@ -10,11 +10,11 @@
 #include <numeric>
 #include <vector>
 
-#include "cpu/runtime/float_mode.hpp"
-#include "cpu/simd/convert.hpp"
-#include "cpu/simd/math.hpp"
-#include "cpu/simd/product.hpp"
-#include "cpu/simd/shuffle.hpp"
+#include "base/cpu/runtime/float_mode.hpp"
+#include "base/cpu/simd/convert.hpp"
+#include "base/cpu/simd/math.hpp"
+#include "base/cpu/simd/product.hpp"
+#include "base/cpu/simd/shuffle.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {

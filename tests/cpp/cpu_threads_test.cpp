@@ -11,8 +11,8 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/runtime/cpu_query.hpp"
-#include "cpu/runtime/threads.hpp"
+#include "base/cpu/runtime/cpu_query.hpp"
+#include "base/cpu/runtime/threads.hpp"
 
 namespace attentile::cpu {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
-#include "plan/csr/plan.hpp"
+#include "csr/plan.hpp"
 #include "support/failed_with.hpp"
 
 namespace attentile::test {

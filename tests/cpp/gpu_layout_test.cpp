@@ -6,10 +6,10 @@
 #include <tuple>
 #include <vector>
 
-#include "core/geometry.hpp"
-#include "core/swizzle.hpp"
-#include "core/tile_schedule.hpp"
-#include "plan/staging.hpp"
+#include "attention/geometry.hpp"
+#include "base/staging.hpp"
+#include "base/swizzle.hpp"
+#include "base/tile_schedule.hpp"
 
 namespace attentile {
 namespace {

@@ -1,11 +1,11 @@
-#include "plan/attention/gpu_plan.hpp"
+#include "attention/plans/gpu_plan.hpp"
 
 #include <gtest/gtest.h>
 
 #include <string>
 
-#include "core/row_map.hpp"
-#include "plan/attention/sm90_tiles.hpp"
+#include "attention/plans/hopper_tiles.hpp"
+#include "base/row_map.hpp"
 
 namespace attentile {
 namespace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
-#include "core/sweep_task.hpp"
-#include "plan/linear/plan.hpp"
+#include "linear/plan.hpp"
+#include "linear/sweep_task.hpp"
 
 namespace attentile::test {
 namespace {

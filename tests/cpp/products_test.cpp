@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
-#include "core/tile_schedule.hpp"
-#include "plan/products/plan.hpp"
-#include "plan/products/validate.hpp"
+#include "base/tile_schedule.hpp"
+#include "products/plan.hpp"
+#include "products/validate.hpp"
 #include "support/failed_with.hpp"
 #include "support/kernel_family.hpp"
 

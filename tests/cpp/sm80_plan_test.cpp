@@ -1,6 +1,4 @@
 // The portable kernels' plans, for cards that need not be present.
-#include "plan/attention/sm80_plan.hpp"
-
 #include <gtest/gtest.h>
 
 #include <cstdint>
@@ -9,9 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "core/failure.hpp"
-#include "plan/attention/gpu_plan.hpp"
-#include "plan/attention/sm80_tiles.hpp"
+#include "attention/plans/gpu_plan.hpp"
+#include "attention/plans/portable_plan.hpp"
+#include "attention/plans/portable_tiles.hpp"
+#include "base/failure.hpp"
 
 namespace attentile {
 namespace {

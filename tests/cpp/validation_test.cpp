@@ -6,8 +6,8 @@
 #include <random>
 #include <set>
 
-#include "plan/attention/validate.hpp"
-#include "plan/validation/overlap.hpp"
+#include "attention/validate.hpp"
+#include "base/validation/overlap.hpp"
 #include "support/attention_case.hpp"
 
 namespace attentile::test {

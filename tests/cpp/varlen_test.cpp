@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
-#include "core/varlen/frame.hpp"
+#include "attention/packed/tile_map.hpp"
 #include "support/attention_case.hpp"
 #include "support/failed_with.hpp"
 

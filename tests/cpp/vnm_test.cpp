@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
-#include "plan/vnm/plan.hpp"
-#include "plan/vnm/validate.hpp"
 #include "support/failed_with.hpp"
+#include "vnm/plan.hpp"
+#include "vnm/validate.hpp"
 
 namespace attentile::test {
 namespace {

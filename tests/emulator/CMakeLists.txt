@@ -13,6 +13,7 @@ find_package(CUDAToolkit REQUIRED)  # for its headers alone
 cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 set(ATTENTILE_CUDA OFF CACHE STRING "" FORCE)
 add_subdirectory(${root} library)
+include(${root}/cmake/sources.cmake)
 if(ATTENTILE_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${ATTENTILE_CCACHE})
 endif()
@@ -20,7 +21,7 @@ target_compile_definitions(attentile_internal PUBLIC ATTENTILE_WITH_CUDA)
 
 function(add_emulated_objects name)
   add_library(${name} OBJECT ${ARGN})
-  # include/cuda/ptx comes first, and so stands in for src/cuda/ptx.
+  # include/base/cuda/ptx comes first, and so stands in for src/base/cuda/ptx.
   target_include_directories(${name} PRIVATE include ${root}/src ${root}/include)
   target_include_directories(${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   if(ATTENTILE_EMULATOR_ASAN)
@@ -37,15 +38,11 @@ add_emulated_objects(machine ${machine_sources})
 target_compile_options(machine PRIVATE -march=native)
 target_link_libraries(machine PRIVATE attentile_warnings)
 
-file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS ${root}/src/cuda/*.cpp)
-add_emulated_objects(host_code ${host_sources})
+add_emulated_objects(host_code ${gpu_host_sources})
 target_compile_options(host_code PRIVATE -O1)
 
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${root}/src/cuda/*.cu)
-file(GLOB_RECURSE hopper_sources ${root}/src/cuda/sm90/*.cu)
-list(REMOVE_ITEM kernel_sources ${hopper_sources})
-set_source_files_properties(${kernel_sources} ${hopper_sources} PROPERTIES LANGUAGE CXX)
-add_emulated_objects(portable_kernels ${kernel_sources})
+set_source_files_properties(${portable_sources} ${hopper_sources} PROPERTIES LANGUAGE CXX)
+add_emulated_objects(portable_kernels ${portable_sources})
 add_emulated_objects(hopper_kernels ${hopper_sources})
 foreach(kernels portable_kernels hopper_kernels)
   target_compile_options(${kernels} PRIVATE "SHELL:-include emulator/cuda_language.hpp" -w -Og

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/failure.hpp"
+#include "base/failure.hpp"
 #include "emulator/machine.hpp"
 #include "shared_memory.hpp"
 

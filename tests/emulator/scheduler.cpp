@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/failure.hpp"
+#include "base/failure.hpp"
 #include "emulator/machine.hpp"
 #include "fiber.hpp"
 #include "shared_memory.hpp"

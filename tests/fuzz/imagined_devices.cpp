@@ -1,10 +1,10 @@
-// Stands in for src/api/target.cpp, so that the fuzzer plans for GPUs that the machine lacks. In a
-// build without CUDA, a call on one of them makes every check and then launches nothing.
+// Stands in for src/base/api/target.cpp, so that the fuzzer plans for GPUs that the machine lacks.
+// In a build without CUDA, a call on one of them makes every check and then launches nothing.
 #include <algorithm>
 #include <array>
 
-#include "api/target.hpp"
-#include "cpu/runtime/cpu_query.hpp"
+#include "base/api/target.hpp"
+#include "base/cpu/runtime/cpu_query.hpp"
 
 namespace attentile::api {
 

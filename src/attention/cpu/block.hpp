@@ -1,0 +1,212 @@
+// A block of rows, and the shapes that its scores are handled in.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/cpu/operands.hpp"
+#include "base/cpu/simd/product.hpp"
+
+namespace attentile::cpu::ATTENTILE_ISA {
+
+// The rows that one pass of the micro-kernel covers.
+template <typename Real>
+inline constexpr int64_t kPanelRows = kProductVectors* kLanes<Real>;
+
+static_assert(kCpuRowGranule % kPanelRows<float> == 0 && kPanelRows<double> >= kCpuMaxDecodeRows);
+static_assert(kCpuFeatureGranule % kLanes<float> == 0);
+
+// Scores are kept transposed: a vector holds one key's scores for consecutive rows, so the softmax
+// never works across lanes. A strip is one such vector for each key of a range.
+template <typename Real>
+struct Strip {
+  Real* data;
+  int64_t pitch;
+  int64_t first_row;
+  Span keys;
+
+  Real* at(int64_t key) const { return data + (key - keys.begin) * pitch; }
+
+  // A panel is kProductVectors strips side by side, and is named by the first.
+  Strip beside(int64_t vector) const {
+    return {data + vector * kLanes<Real>, pitch, first_row + vector * kLanes<Real>, keys};
+  }
+
+  // Replaces each vector with change(key, vector).
+  template <typename Change>
+  ATTENTILE_INLINE void transform(Span some_keys, const Change& change) const {
+    for (int64_t key = some_keys.begin; key < some_keys.end; ++key) {
+      store(at(key), change(key, load(at(key))));
+    }
+  }
+};
+
+// Consecutive queries of heads that share a key head and a value head. The head varies fastest, so
+// that neighbouring rows see the same keys. A decoding block may hold several such groups, one
+// after another. Rows that pad a vector repeat the last real row.
+class Block {
+ public:
+  Block(const AttentionCall& call, int64_t item, int64_t first_head, int64_t query_block)
+      : Block(call, item, first_head,
+              Span{query_block * call.plan.block_queries,
+                   smaller((query_block + 1) * call.plan.block_queries, call.problem.queries)}) {}
+
+  Block(const AttentionCall& call, int64_t item, int64_t first_head, Span queries)
+      : call_(call), item_(item), first_head_(first_head), queries_(queries) {
+    const int64_t group = call.plan.folded_heads / call.plan.folded_groups;
+    for (int64_t first = 0; first < call.plan.folded_heads; first += group) {
+      for (int64_t query = 0; query < queries_.size(); ++query) {
+        for (int64_t head = first; head < first + group; ++head) {
+          places_[rows_++] = {static_cast<uint8_t>(head), static_cast<uint8_t>(query)};
+        }
+      }
+    }
+    for (int64_t row = rows_; row < round_up(rows_, kCpuRowGranule); ++row) {
+      places_[row] = places_[rows_ - 1];
+    }
+  }
+
+  // A head's blocks are consecutive, so its keys stay in the cache. Its last queries come first,
+  // as under a causal mask they take the longest.
+  static Block numbered(const AttentionCall& call, int64_t index) {
+    const CpuAttentionPlan& plan = call.plan;
+    const int64_t head = index / plan.query_blocks * plan.folded_heads;
+    return {call, head / call.problem.query_heads, head % call.problem.query_heads,
+            plan.query_blocks - 1 - index % plan.query_blocks};
+  }
+
+  Block part(Span some_queries) const { return {call_, item_, first_head_, some_queries}; }
+
+  const AttentionCall& call() const { return call_; }
+  int64_t item() const { return item_; }
+  int64_t rows() const { return rows_; }
+  Span queries() const { return queries_; }
+  int64_t head(int64_t row) const { return first_head_ + places_[row].head; }
+  int64_t query(int64_t row) const { return queries_.begin + places_[row].query; }
+
+  // A row's place in an array of [folded head][query].
+  int64_t row_among_heads(int64_t row) const {
+    return places_[row].head * call_.problem.queries + query(row);
+  }
+
+  // The head that serves this block's first group, among a tensor's `heads`.
+  int64_t shared_head(int64_t heads) const {
+    return first_head_ / (call_.problem.query_heads / heads);
+  }
+
+  Run row_of(const Operand& tensor, int64_t row, int64_t first_column = 0) const {
+    return tensor.row(head(row), query(row), first_column);
+  }
+
+  // Of the panel that starts at `first_row`, the strips that hold a real row.
+  template <typename Real>
+  int64_t strips_from(int64_t first_row) const {
+    return ceil_div(smaller(rows_ - first_row, kPanelRows<Real>), kLanes<Real>);
+  }
+
+  // Calls visit(column, vector) with the tensor's elements for one vector of rows.
+  template <typename Real, bool kBoolean = false, typename Visit>
+  void for_each_column_of(const Operand& tensor, int64_t first_row, Span columns,
+                          const Visit& visit) const {
+    Run runs[kLanes<Real>];
+    for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
+      runs[lane] = row_of(tensor, first_row + lane, columns.begin);
+    }
+    const auto shifted = [&](int64_t index, Vector<Real> column) {
+      visit(columns.begin + index, column);
+    };
+    if constexpr (kBoolean) {
+      for_each_column_as<Real, Boolean>(runs, columns.size(), shifted);
+    } else {
+      for_each_column<Real>(runs, columns.size(), shifted);
+    }
+  }
+
+  // Calls visit(row, scores) for each real row of a panel, with its scores side by side.
+  template <typename Real, typename Visit>
+  void for_each_row_of(Strip<Real> panel, const Visit& visit) const {
+    Real rows[kLanes<Real>][kCpuTileKeys];
+    for (int64_t vector = 0; vector < strips_from<Real>(panel.first_row); ++vector) {
+      const Strip<Real> strip = panel.beside(vector);
+      for_each_lane(strip.data, strip.pitch, strip.keys.size(),
+                    [&](int64_t lane, int64_t key, Vector<Real> x) { store(rows[lane] + key, x); });
+      for (int64_t lane = 0; lane < smaller(kLanes<Real>, rows_ - strip.first_row); ++lane) {
+        visit(strip.first_row + lane, rows[lane]);
+      }
+    }
+  }
+
+  // Writes tensor * factor as [panel][feature][row of the panel].
+  template <typename Real>
+  void pack_panels(const Operand& tensor, int64_t features, Real factor, Real* target) const {
+    for (int64_t row = 0; row < round_up(rows_, kPanelRows<Real>); row += kLanes<Real>) {
+      Real* const strip = target + strip_offset<Real>(row, features);
+      for_each_column_of<Real>(tensor, row, {0, features}, [=](int64_t feature, Vector<Real> x) {
+        store(strip + feature * kPanelRows<Real>, x * factor);
+      });
+    }
+  }
+
+  // The reverse: calls visit(row, feature, vector) with the features from that one on.
+  template <typename Real, typename Visit>
+  void unpack_panels(const Real* panels, int64_t features, const Visit& visit) const {
+    for (int64_t row = 0; row < rows_; row += kLanes<Real>) {
+      for_each_lane(panels + strip_offset<Real>(row, features), kPanelRows<Real>, features,
+                    [&](int64_t lane, int64_t feature, Vector<Real> x) {
+                      if (row + lane < rows_) visit(row + lane, feature, x);
+                    });
+    }
+  }
+
+  template <typename Real>
+  TileReader<Real> key_reader(int64_t worker) const {
+    const AttentionProblem& problem = call_.problem;
+    return {call_,
+            {problem.layouts.k, call_.data.k, item_, shared_head(problem.key_heads),
+             problem.key_features},
+            scratch_at<Real>(call_, worker, call_.plan.scratch.keys),
+            call_.plan.key_pitch};
+  }
+
+  template <typename Real>
+  TileReader<Real> value_reader(int64_t worker) const {
+    const AttentionProblem& problem = call_.problem;
+    return {call_,
+            {problem.layouts.v, call_.data.v, item_, shared_head(problem.value_heads),
+             problem.value_features},
+            scratch_at<Real>(call_, worker, call_.plan.scratch.values),
+            call_.plan.value_pitch};
+  }
+
+ private:
+  struct Place {
+    uint8_t head;
+    uint8_t query;
+  };
+  static_assert(kCpuMaxBlockRows <= 256);
+
+  template <typename Real>
+  static int64_t strip_offset(int64_t row, int64_t features) {
+    const int64_t within = row % kPanelRows<Real>;
+    return (row - within) * features + within;
+  }
+
+  const AttentionCall& call_;
+  int64_t item_;
+  int64_t first_head_;
+  Span queries_;
+  int64_t rows_ = 0;
+  Place places_[kCpuMaxBlockRows] = {};
+};
+
+inline int64_t key_count_of(const AttentionCall& call, int64_t item) {
+  return call.cache.present() ? call.cache.keys(item) : call.problem.keys;
+}
+
+// What is added to a query's index to give its position.
+inline int64_t query_offset_of(const AttentionCall& call, int64_t item, int64_t query = 0) {
+  if (call.cache.places_queries) return call.cache.keys(item) - call.problem.queries;
+  const Operand offsets = ATTENTILE_OPERAND(call, query_offsets, item);
+  return call.problem.query_offset + (offsets.present() ? *offsets.row(0, query).as<int32_t>() : 0);
+}
+
+}  // namespace attentile::cpu::ATTENTILE_ISA

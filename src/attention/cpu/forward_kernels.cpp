@@ -1,0 +1,329 @@
+// The forward pass: an online softmax over tiles of keys. See docs/cpu.md.
+#include <cstdint>
+
+#include "attention/cpu/block.hpp"
+#include "attention/cpu/decode.hpp"
+#include "attention/cpu/gain.hpp"
+#include "attention/cpu/kernels.hpp"
+#include "attention/cpu/logits.hpp"
+#include "attention/cpu/totals.hpp"
+#include "base/cpu/runtime/float_mode.hpp"
+
+namespace attentile::cpu::ATTENTILE_ISA {
+namespace {
+
+template <typename Real>
+class OnlineSoftmax {
+ public:
+  OnlineSoftmax(int64_t rows, Real gain) : gain_(gain) {
+    for (int64_t row = 0; row < rows; row += kLanes<Real>) {
+      store(maxima_ + row, splat(-kLargest<Real>));
+    }
+  }
+
+  Real maximum(int64_t row) const { return maxima_[row]; }
+  Real sum(int64_t row) const { return sums_[row]; }  // times the gain
+
+  // Turns logits into weights times the gain. Returns what the rows' earlier weights must be
+  // multiplied by.
+  template <bool kMarkGaps>
+  Vector<Real> update(Strip<Real> strip) {
+    const Vector<Real> previous = load(maxima_ + strip.first_row);
+    const Vector<Real> largest = largest_in(strip, previous);
+    const Real gain = gain_;
+    Vector<Real> sum{};
+    strip.transform(strip.keys, [&](int64_t /*key*/, Vector<Real> logits) {
+      const Vector<Real> weights = exponential(logits - largest, gain);
+      sum += weights;
+      return kMarkGaps ? (logits == -kInfinity<Real> ? -Vector<Real>{} : weights) : weights;
+    });
+    const Vector<Real> shrink = exponential(previous - largest);
+    store(maxima_ + strip.first_row, largest);
+    store(sums_ + strip.first_row, multiply_add(load(sums_ + strip.first_row), shrink, sum));
+    return shrink;
+  }
+
+ private:
+  // Passes over NaN, which reaches the sum anyway.
+  static Vector<Real> largest_in(Strip<Real> strip, Vector<Real> even) {
+    Vector<Real> odd = at_least(even, load(strip.at(strip.keys.end - 1)));
+    for (int64_t key = strip.keys.begin; key + 1 < strip.keys.end; key += 2) {
+      even = at_least(even, load(strip.at(key)));
+      odd = at_least(odd, load(strip.at(key + 1)));
+    }
+    return at_least(even, odd);
+  }
+
+  Real gain_;
+  Real maxima_[kCpuMaxBlockRows] = {};
+  Real sums_[kCpuMaxBlockRows] = {};
+};
+
+// One worker's pass over one block.
+template <typename Real>
+class ForwardBlock {
+ public:
+  ForwardBlock(const Block& block, int64_t worker)
+      : block_(block),
+        call_(block.call()),
+        plan_(call_.plan),
+        features_(call_.problem.value_features),
+        visibility_(block, {0, call_.problem.keys}),
+        logits_(block, visibility_, worker),
+        dropout_(block),
+        key_reader_(block.key_reader<Real>(worker)),
+        value_reader_(block.value_reader<Real>(worker)),
+        scores_(scratch_at<Real>(call_, worker, plan_.scratch.scores)),
+        sums_(scratch_at<Real>(call_, worker, plan_.scratch.sums)),
+        segment_totals_(block, scratch_at<Real>(call_, worker, plan_.scratch.segment_totals)) {
+    // Lanes that the decode product leaves alone are never used, but should not be uninitialised.
+    if (plan_.decode)
+      fill_zeros(scores_, smaller(visibility_.keys().size(), kCpuTileKeys) * decode_pitch());
+  }
+
+  // Splits share out the keys that the block sees, which may be few of those in a cache.
+  void attend(int64_t split, const Totals<Real>& totals) {
+    const Span all = tiles_of(visibility_.keys());
+    const auto boundary = [&](int64_t at) {
+      return all.begin + all.size() * at / plan_.key_splits;
+    };
+    const Span tiles{boundary(split), boundary(split + 1)};
+    const auto segment_from = [&](int64_t first) {
+      return tiles.intersect({first, first + kTilesPerSegment});
+    };
+    attend_segment(segment_from(tiles.begin), totals);
+    for (int64_t tile = tiles.begin + kTilesPerSegment; tile < tiles.end;
+         tile += kTilesPerSegment) {
+      attend_segment(segment_from(tile), segment_totals_);
+      totals.merge(segment_totals_);
+    }
+  }
+
+  void write_weights(const FinalSoftmax<Real>& softmax) {
+    const Operand weights = ATTENTILE_OPERAND(call_, weights, block_.item());
+    for (int64_t tile = 0; tile * kCpuTileKeys < call_.problem.keys; ++tile) {
+      const Span keys = keys_of_tiles({tile, tile + 1}).intersect({0, call_.problem.keys});
+      const Span live = keys.intersect(visibility_.keys());
+      const Tile key_tile = live.empty() ? Tile{} : key_reader_.copy(live);
+      for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
+        fill_zeros(scores_, kCpuTileKeys * kPanelRows<Real>);
+        const Strip<Real> whole{scores_, kPanelRows<Real>, row, keys};
+        const Span seen = visibility_.keys_of_panel(row, keys);
+        if (!seen.empty()) weigh(softmax, key_tile, {whole.at(seen.begin), whole.pitch, row, seen});
+        block_.for_each_row_of(whole, [&](int64_t at, const Real* source) {
+          write_run<Real>(source, keys.size(), 1, block_.row_of(weights, at, keys.begin));
+        });
+      }
+    }
+  }
+
+ private:
+  int64_t decode_pitch() const {
+    return round_up(plan_.folded_groups * padded_decode_rows(block_.rows() / plan_.folded_groups),
+                    kLanes<Real>);
+  }
+
+  void attend_segment(Span tiles, const Totals<Real>& totals) {
+    attempt_segment<Attempt::first, false>(tiles, totals);
+    if (totals.finite()) return;
+    // A hidden key's weight is 0, and 0 * NaN is NaN. That is rare enough to check for afterwards.
+    attempt_segment<Attempt::first, true>(tiles, totals);
+    if (totals.may_have_overflowed()) attempt_segment<Attempt::repair, true>(tiles, totals);
+  }
+
+  // Leaves the weighted values in sums_: as rows when decoding, and otherwise as panels.
+  template <bool kCareful>
+  void add_up(Span tiles, OnlineSoftmax<Real>& softmax) {
+    const FloatMode mode(Denormals::flushed);
+    if (plan_.decode) {
+      fill_zeros(sums_, block_.rows() * plan_.value_pitch);
+      return decode_tiles<kCareful>(tiles, softmax, {sums_, plan_.value_pitch});
+    }
+    fill_zeros(sums_, round_up(block_.rows(), kPanelRows<Real>) * features_);
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      const Span keys = keys_of_tiles({tile, tile + 1}).intersect(visibility_.keys());
+      if (visibility_.sees_any(keys)) attend_tile<kCareful>(keys, softmax);
+    }
+  }
+
+  template <Attempt kAttempt, bool kCareful>
+  void attempt_segment(Span tiles, const Totals<Real>& totals) {
+    const Real gain = gain_of<Real>(Pass::forward, kAttempt);
+    OnlineSoftmax<Real> softmax(block_.rows(), gain);
+    add_up<kCareful>(tiles, softmax);
+    const Real inverse_gain = 1 / gain;
+    Real factors[kCpuMaxBlockRows];
+    for (int64_t row = 0; row < block_.rows(); ++row) {
+      totals.maximum(row) = softmax.maximum(row);
+      totals.sum(row) = softmax.sum(row) * inverse_gain;
+      factors[row] = softmax.sum(row) == 0 ? 0 : 1 / softmax.sum(row);
+    }
+    const AddTo<Real> rows{totals.values(0), Totals<Real>::pitch_in(plan_)};
+    const auto write = [&, rows](int64_t row, int64_t feature, Vector<Real> sum) {
+      Real* const target = rows.at(row, feature).data;
+      Vector<Real> mean = sum * factors[row];
+      if constexpr (kAttempt == Attempt::repair) {
+        if (!dropout_.present()) mean = is_finite(sum) ? within_range(mean) : mean;
+        mean = is_finite(load(target)) ? load(target) : mean;
+      }
+      store(target, mean);
+    };
+    if (!plan_.decode) return block_.unpack_panels(sums_, features_, write);
+    for (int64_t row = 0; row < block_.rows(); ++row) {
+      for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
+        write(row, feature, load(sums_ + row * plan_.value_pitch + feature));
+      }
+    }
+  }
+
+  template <bool kCareful>
+  void attend_tile(Span keys, OnlineSoftmax<Real>& softmax) {
+    const Tile key_tile = key_reader_.copy(keys);
+    const Tile value_tile = value_reader_.copy(keys);
+    for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
+      const Strip<Real> panel{scores_, kPanelRows<Real>, row, visibility_.keys_of_panel(row, keys)};
+      if (panel.keys.empty()) continue;
+      logits_.compute(key_tile, panel);
+      Shrinks shrinks{};
+      for (int64_t vector = 0; vector < block_.strips_from<Real>(row); ++vector) {
+        shrinks.of[vector] = softmax.template update<kCareful>(panel.beside(vector));
+        if (dropout_.present()) dropout_.apply(panel.beside(vector));
+      }
+      add_values<kCareful ? Gaps::right : Gaps::none>(panel, shrinks, value_tile);
+    }
+  }
+
+  // Each product prefetches the start of the next, so a tile's keys are listed a turn early.
+  template <bool kCareful>
+  void decode_tiles(Span tiles, OnlineSoftmax<Real>& softmax, AddTo<Real> rows) {
+    RowList keys;
+    RowList values;
+    const auto list_next_keys = [&] {
+      for (; !tiles.empty(); ++tiles.begin) {
+        const Span seen = visibility_.keys_among(keys_of_tiles({tiles.begin, tiles.begin + 1}));
+        if (seen.empty()) continue;
+        key_reader_.list(seen, keys);
+        return true;
+      }
+      return false;
+    };
+    for (bool more = list_next_keys(); more;) {
+      const Strip<Real> strips{scores_, decode_pitch(), 0, keys.keys};
+      value_reader_.list(strips.keys, values);
+      logits_.compute(keys, values, strips);
+      for (int64_t vector = 0; vector * kLanes<Real> < block_.rows(); ++vector) {
+        const Strip<Real> strip = strips.beside(vector);
+        shrink_rows(softmax.template update<kCareful>(strip), strip.first_row, rows);
+        if (dropout_.present()) dropout_.apply(strip);
+      }
+      ++tiles.begin;
+      more = list_next_keys();
+      add_decode_values<kCareful ? Gaps::left : Gaps::none>(
+          DecodePass::of(block_, values, keys, features_), strips, rows);
+    }
+  }
+
+  // What OnlineSoftmax::update returned for each strip of a panel.
+  struct Shrinks {
+    Vector<Real> of[kProductVectors];
+  };
+
+  void shrink_rows(Vector<Real> shrinks, int64_t first_row, AddTo<Real> rows) const {
+    for (int64_t lane = 0; lane < smaller(kLanes<Real>, block_.rows() - first_row); ++lane) {
+      const Real shrink = shrinks[lane];
+      if (shrink == 1) continue;
+      for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
+        Real* const target = rows.data + (first_row + lane) * rows.pitch + feature;
+        store(target, load(target) * shrink);
+      }
+    }
+  }
+
+  template <Gaps kGaps>
+  void add_values(Strip<Real> weights, const Shrinks& shrinks, Tile values) {
+    Real* const sums = sums_ + weights.first_row * features_;
+    multiply_panel<kGaps>(LeftFactor<Real>{values.row<Real>(weights.keys.begin), 1, values.pitch},
+                          RightFactor<Real>{weights.data, weights.pitch}, features_,
+                          weights.keys.size(), [=](int64_t feature, int vector, Vector<Real> sum) {
+                            Real* const target =
+                                sums + feature * kPanelRows<Real> + vector * kLanes<Real>;
+                            store(target, multiply_add(load(target), shrinks.of[vector], sum));
+                          });
+  }
+
+  void weigh(const FinalSoftmax<Real>& softmax, Tile keys, Strip<Real> panel) const {
+    const FloatMode mode(Denormals::flushed);
+    logits_.compute(keys, panel);
+    for (int64_t vector = 0; vector < block_.strips_from<Real>(panel.first_row); ++vector) {
+      const Strip<Real> strip = panel.beside(vector);
+      const auto weights = softmax.weights(strip.first_row);
+      strip.transform(strip.keys,
+                      [&](int64_t /*key*/, Vector<Real> x) { return absolute(weights(x)); });
+      if (dropout_.present()) dropout_.apply(strip);
+    }
+  }
+
+  const Block& block_;
+  const AttentionCall& call_;
+  const CpuAttentionPlan& plan_;
+  int64_t features_;
+  Visibility<Real> visibility_;
+  Logits<Real> logits_;
+  Dropout<Real> dropout_;
+  TileReader<Real> key_reader_;
+  TileReader<Real> value_reader_;
+  Real* scores_;
+  Real* sums_;
+  Totals<Real> segment_totals_;
+};
+
+template <typename Real>
+void run_whole_blocks(const AttentionCall& call) {
+  for_each_item(call.threads, call.plan.threads, call.plan.blocks, [&](int64_t worker, int64_t at) {
+    const Block block = Block::numbered(call, at);
+    const Totals<Real> totals(block, scratch_at<Real>(call, worker, call.plan.scratch.totals));
+    ForwardBlock<Real> forward(block, worker);
+    forward.attend(0, totals);
+    if (!call.problem.layouts.weights.present()) return totals.write(nullptr);
+    FinalSoftmax<Real> softmax;
+    totals.write(&softmax);
+    forward.write_weights(softmax);
+  });
+}
+
+template <typename Real>
+void run_split_blocks(const AttentionCall& call) {
+  const CpuAttentionPlan& plan = call.plan;
+  const int64_t splits = plan.key_splits;
+  const auto totals_of = [&](const Block& block, int64_t item) {
+    const int64_t size = plan.block_queries * plan.folded_heads * Totals<Real>::pitch_in(plan);
+    return Totals<Real>(block, workspace_at<Real>(call, plan.split_totals) + item * size);
+  };
+  for_each_item(call.threads, plan.threads, plan.blocks * splits, [&](int64_t worker, int64_t at) {
+    const Block block = Block::numbered(call, at / splits);
+    ForwardBlock<Real>(block, worker).attend(at % splits, totals_of(block, at));
+  });
+  // Merging a few rows takes less time than waking the threads would.
+  const int64_t workers = plan.decode ? 1 : plan.threads;
+  for_each_item(call.threads, workers, plan.blocks, [&](int64_t /*worker*/, int64_t at) {
+    const Block block = Block::numbered(call, at);
+    const Totals<Real> totals = totals_of(block, at * splits);
+    for (int64_t split = 1; split < splits; ++split) {
+      totals.merge(totals_of(block, at * splits + split));
+    }
+    totals.write(nullptr);
+  });
+}
+
+template <typename Real>
+void run(const AttentionCall& call) {
+  call.plan.key_splits > 1 ? run_split_blocks<Real>(call) : run_whole_blocks<Real>(call);
+}
+
+}  // namespace
+
+void attention_forward(const AttentionCall& call) {
+  call.problem.layouts.q.type == ElementType::float64 ? run<double>(call) : run<float>(call);
+}
+
+}  // namespace attentile::cpu::ATTENTILE_ISA

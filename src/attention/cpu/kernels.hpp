@@ -1,0 +1,27 @@
+// The entry points that are built once for each instruction set.
+#pragma once
+
+#include <cstddef>
+
+#include "attention/cached/cache_index.hpp"
+#include "attention/plans/cpu_plan.hpp"
+#include "attention/problem.hpp"
+#include "base/cpu/runtime/each_build.hpp"
+#include "base/cpu/runtime/threads.hpp"
+
+namespace attentile::cpu {
+
+// A call with at least one row.
+struct AttentionCall {
+  const AttentionProblem& problem;
+  const CpuAttentionPlan& plan;
+  const AttentionData& data;
+  std::byte* workspace;
+  const Threads& threads;
+  const CacheIndex& cache;  // absent, unless k and v are caches
+};
+
+ATTENTILE_IN_EACH_BUILD(void attention_forward(const AttentionCall& call))
+ATTENTILE_IN_EACH_BUILD(void attention_backward(const AttentionCall& call))
+
+}  // namespace attentile::cpu

@@ -1,0 +1,173 @@
+// From q and k to the softmax's input. Every pass goes through here, and so gets the same bits:
+// with huge logits, one rounding's difference from the saved maximum would overflow exp.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/cpu/block.hpp"
+#include "attention/cpu/decode.hpp"
+#include "attention/cpu/modifiers.hpp"
+#include "attention/cpu/visibility.hpp"
+#include "base/cpu/simd/product.hpp"
+
+namespace attentile::cpu::ATTENTILE_ISA {
+
+// The scale as two factors. The first is a power of two and so exact, and keeps q.k from
+// leaving the range where the logit does not; the second is applied to the finished sum.
+template <typename Real>
+struct SplitScale {
+  Real of_queries = 1;
+  Real of_sums = 1;
+
+  // Of scale * 2^shift.
+  explicit SplitScale(double scale, int shift = 0) {
+    // A large scale stays with the sums as far as it can, since it might overflow the queries.
+    constexpr int kLargestForSums = 40;
+    constexpr int kWidest = sizeof(Real) == 4 ? 120 : 1000;  // keeps the factor a normal number
+    int exponent = 0;
+    __builtin_frexp(scale, &exponent);
+    exponent += shift;
+    exponent = exponent <= 0 ? exponent - 1 : larger(exponent - kLargestForSums, 0);
+    exponent = clamped(exponent, -kWidest, kWidest);
+    of_queries = scale == 0 ? 0 : static_cast<Real>(__builtin_ldexp(1.0, exponent));
+    of_sums = nearest_finite<Real>(__builtin_ldexp(scale, shift - exponent));
+  }
+};
+
+// Long dot products are taken in pieces of this many features, which keeps their error down.
+inline constexpr int64_t kPiece = 128;
+
+// target[key][row] = factor * tile[key] . rows[row], for a panel of rows from Block::pack_panels.
+template <typename Real>
+void dot_with_panel(Tile tile, const Real* panels, int64_t features, Real factor,
+                    Strip<Real> target) {
+  const Real* const panel = panels + target.first_row * features;
+  const auto multiply_piece = [&](int64_t first, auto finish) {
+    multiply_panel(LeftFactor<Real>{tile.row<Real>(target.keys.begin) + first, tile.pitch, 1},
+                   RightFactor<Real>{panel + first * kPanelRows<Real>, kPanelRows<Real>},
+                   target.keys.size(), smaller(kPiece, features - first), finish);
+  };
+  Real* const data = target.data;
+  const int64_t pitch = target.pitch;
+  multiply_piece(0, [=](int64_t key, int vector, Vector<Real> sum) {
+    store(data + key * pitch + vector * kLanes<Real>, sum * factor);
+  });
+  for (int64_t first = kPiece; first < features; first += kPiece) {
+    multiply_piece(first, [=](int64_t key, int vector, Vector<Real> sum) {
+      AddTo<Real>{data, pitch}(key, vector, sum * factor);
+    });
+  }
+}
+
+template <typename Real>
+class Logits {
+ public:
+  Logits(const Block& block, const Visibility<Real>& visibility, int64_t worker)
+      : block_(block),
+        call_(block.call()),
+        visibility_(visibility),
+        queries_(scratch_at<Real>(call_, worker, call_.plan.scratch.queries)),
+        scale_(call_.problem.scale),
+        softcap_(call_.problem.softcap),
+        bias_(ATTENTILE_OPERAND(call_, bias, block.item())),
+        alibi_(block) {
+    if (!visibility.keys().empty()) pack_queries();
+  }
+
+  const Alibi<Real>& alibi() const { return alibi_; }
+
+  // Fills a panel, from a copy of the keys; hidden keys get -inf. With a softcap, `cap_slopes`
+  // receives the derivative of each logit by its scaled product, unless it is null.
+  void compute(Tile keys, Strip<Real> panel, Real* cap_slopes = nullptr) const {
+    if (call_.plan.decode) {
+      RowList list;
+      list.assign(keys, panel.keys);
+      multiply_rows(list, list, panel);
+    } else {
+      dot_with_panel(keys, queries_, call_.problem.key_features, scale_.of_sums, panel);
+    }
+    modify(panel, block_.strips_from<Real>(panel.first_row), cap_slopes);
+  }
+
+  // Decoding, for all the block's rows at once. The start of `next` is prefetched.
+  void compute(const RowList& keys, const RowList& next, Strip<Real> strips) const {
+    multiply_rows(keys, next, strips);
+    modify(strips, ceil_div(block_.rows(), kLanes<Real>), nullptr);
+  }
+
+ private:
+  void multiply_rows(const RowList& keys, const RowList& next, Strip<Real> strips) const {
+    decode_scores<Real>(DecodePass::of(block_, keys, next, call_.problem.key_features),
+                        {queries_, call_.plan.key_pitch, scale_.of_sums}, strips);
+  }
+
+  void modify(Strip<Real> first, int64_t strips, Real* cap_slopes) const {
+    for (int64_t vector = 0; vector < strips; ++vector) {
+      const Strip<Real> strip = first.beside(vector);
+      if (softcap_.present()) {
+        softcap_.apply(strip, cap_slopes == nullptr ? nullptr : cap_slopes + vector * kLanes<Real>);
+      }
+      if (alibi_.present()) alibi_.apply(strip);
+      if (bias_.present()) add_bias(block_, bias_, strip);
+      visibility_.hide(strip);
+    }
+  }
+
+  void pack_queries() {
+    const Operand q = ATTENTILE_OPERAND(call_, q, block_.item());
+    const int64_t features = call_.problem.key_features;
+    if (!call_.plan.decode) return block_.pack_panels(q, features, scale_.of_queries, queries_);
+    const int64_t pitch = call_.plan.key_pitch;
+    const int64_t group_rows = block_.rows() / call_.plan.folded_groups;
+    for (int64_t row = 0; row < block_.rows() - group_rows + padded_decode_rows(group_rows);
+         ++row) {
+      Real* const target = queries_ + row * pitch;
+      read_run(block_.row_of(q, row), features, target);
+      for (int64_t feature = 0; feature < features; feature += kLanes<Real>) {
+        store(target + feature, load(target + feature) * scale_.of_queries);
+      }
+    }
+  }
+
+  const Block& block_;
+  const AttentionCall& call_;
+  const Visibility<Real>& visibility_;
+  Real* queries_;
+  SplitScale<Real> scale_;
+  Softcap<Real> softcap_;
+  Operand bias_;
+  Alibi<Real> alibi_;
+};
+
+// The rows' saved statistics, which turn logits into weights without a second look at the row.
+template <typename Real>
+class FinalSoftmax {
+ public:
+  void set(int64_t row, Real reference, Real log_sum) {
+    references_[row] = reference;
+    // A row with no key has only logits of -inf, which must not meet another infinity.
+    log_sums_[row] = log_sum == -kInfinity<Real> ? 0 : log_sum;
+  }
+
+  // A function from logits to weights, for the vector of rows from `first_row`. A hidden key gets
+  // -0, the mark of a gap, even in a row that is NaN.
+  auto weights(int64_t first_row) const {
+    return [reference = load(references_ + first_row),
+            log_sum = load(log_sums_ + first_row)](Vector<Real> logits) {
+      const Vector<Real> weight = exponential((logits - reference) - log_sum);
+      return logits == -kInfinity<Real> ? -Vector<Real>{} : weight;
+    };
+  }
+
+  // Turns a strip's logits into weights.
+  void weigh(Strip<Real> strip) const {
+    const auto weight_of = weights(strip.first_row);
+    strip.transform(strip.keys, [&](int64_t /*key*/, Vector<Real> x) { return weight_of(x); });
+  }
+
+ private:
+  Real references_[kCpuMaxBlockRows] = {};
+  Real log_sums_[kCpuMaxBlockRows] = {};
+};
+
+}  // namespace attentile::cpu::ATTENTILE_ISA

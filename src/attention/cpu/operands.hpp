@@ -1,0 +1,176 @@
+// The tensors and buffers of a call, as the kernels address them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "attention/cpu/kernels.hpp"
+#include "base/cpu/simd/run.hpp"
+#include "base/key_range.hpp"
+#include "base/layout.hpp"
+
+namespace attentile::cpu::ATTENTILE_ISA {
+
+using Span = Range<int64_t>;
+
+// One batch item of a tensor, which may be absent.
+class Operand {
+ public:
+  Operand(const Layout& layout, void* data, const BatchShape& batch, int64_t item)
+      : layout_(layout), data_(static_cast<std::byte*>(data)), bytes_(size_of(layout.type)) {
+    if (present()) data_ += layout.batch_offset(batch, item) * bytes_;
+  }
+
+  bool present() const { return layout_.present(); }
+  const Layout& layout() const { return layout_; }
+
+  Run row(int64_t head, int64_t row, int64_t first_column = 0) const {
+    const int64_t offset = head * layout_.head + row * layout_.row + first_column * layout_.column;
+    return {data_ + offset * bytes_, layout_.type, layout_.column};
+  }
+
+ private:
+  const Layout& layout_;
+  std::byte* data_;
+  int64_t bytes_;
+};
+
+#define ATTENTILE_OPERAND(call, name, item) \
+  Operand((call).problem.layouts.name, (call).data.name, (call).problem.batch, item)
+
+template <typename T>
+T* workspace_at(const AttentionCall& call, int64_t offset) {
+  return static_cast<T*>(static_cast<void*>(call.workspace + offset));
+}
+
+// `offset` is a member of the plan's CpuScratchLayout.
+template <typename T>
+T* scratch_at(const AttentionCall& call, int64_t worker, int64_t offset) {
+  return workspace_at<T>(call, worker * call.plan.scratch.bytes + offset);
+}
+
+// Running sums start afresh after this many tiles, so rounding errors stay small in long rows.
+inline constexpr int64_t kTilesPerSegment = 64;
+
+// Tiles start at multiples of their size, so a row's result does not depend on its block.
+inline Span tiles_of(Span keys) {
+  if (keys.empty()) return {};
+  return {keys.begin / kCpuTileKeys, ceil_div(keys.end, kCpuTileKeys)};
+}
+
+inline Span keys_of_tiles(Span tiles) {
+  return {tiles.begin * kCpuTileKeys, tiles.end * kCpuTileKeys};
+}
+
+// Consecutive rows of k or v, with contiguous features that fill whole vectors.
+struct Tile {
+  Run first_row;
+  int64_t pitch;
+  int64_t first_key;
+
+  template <typename Stored>
+  const Stored* row(int64_t key) const {
+    return first_row.as<Stored>() + (key - first_key) * pitch;
+  }
+};
+
+// The same as a list of addresses, so that the rows may lie anywhere. Decoding takes them in steps.
+struct RowList {
+  static constexpr int64_t kStep = 16;
+  static_assert(kCpuTileKeys % kStep == 0);
+
+  const std::byte* rows[kCpuTileKeys];  // the last is repeated to the end of its step
+  ElementType type;
+  Span keys;
+  int64_t head_bytes;  // from a row to that of the next head
+
+  void assign(Tile tile, Span some_keys) {
+    const Run first = tile.first_row;
+    for (int64_t key = some_keys.begin; key < some_keys.end; ++key) {
+      rows[key - some_keys.begin] = first.from((key - tile.first_key) * tile.pitch).data;
+    }
+    finish(first.type, some_keys, 0);
+  }
+
+  void finish(ElementType of_rows, Span some_keys, int64_t to_next_head) {
+    type = of_rows;
+    keys = some_keys;
+    head_bytes = to_next_head;
+    for (int64_t index = keys.size(); index % kStep != 0; ++index) rows[index] = rows[index - 1];
+  }
+};
+
+// Makes tiles of one sequence and one head of k or v.
+template <typename Real>
+class TileReader {
+ public:
+  struct Source {
+    const Layout& layout;
+    void* data;
+    int64_t item;
+    int64_t head;
+    int64_t features;
+  };
+
+  TileReader(const AttentionCall& call, const Source& source, Real* buffer, int64_t pitch)
+      : cache_(call.cache),
+        layout_(source.layout),
+        item_(source.item),
+        first_(Operand(layout_, source.data, call.problem.batch, cache_.paged() ? 0 : item_)
+                   .row(source.head, 0)),
+        features_(source.features),
+        buffer_(buffer),
+        pitch_(pitch) {}
+
+  // Converted to Real, at a pitch that suits the processor's cache.
+  Tile copy(Span keys) const {
+    constexpr int64_t kRowsAhead = 16;
+    with_stored_type<Real>(first_.type, [&]<typename Stored>() {
+      for_each_row(keys, [&](int64_t index, int64_t offset) {
+        widen(first_.as<Stored>() + offset, first_.stride, features_, buffer_ + index * pitch_,
+              kRowsAhead * layout_.row);
+      });
+    });
+    auto* const bytes = static_cast<std::byte*>(static_cast<void*>(buffer_));
+    return {{bytes, wide_type(first_.type), 1}, pitch_, keys.begin};
+  }
+
+  bool reads_in_place() const { return layout_.column == 1 && features_ % kLanes<Real> == 0; }
+
+  // In place if the layout allows it. The keys are those of at most one tile, and not none.
+  void list(Span keys, RowList& list) const {
+    if (!reads_in_place()) return list.assign(copy(keys), keys);
+    const int64_t bytes = size_of(first_.type);
+    for_each_row(keys, [&](int64_t index, int64_t offset) {
+      list.rows[index] = first_.data + offset * bytes;
+    });
+    list.finish(first_.type, keys, layout_.head * bytes);
+  }
+
+ private:
+  // Calls visit(index among the keys, offset from first_).
+  template <typename Visit>
+  ATTENTILE_INLINE void for_each_row(Span keys, const Visit& visit) const {
+    for (int64_t key = keys.begin; key < keys.end;) {
+      int64_t end = keys.end;
+      int64_t offset = key * layout_.row;
+      if (cache_.paged()) {
+        const int64_t index = key / cache_.page_size;
+        end = smaller(end, (index + 1) * cache_.page_size);
+        offset = cache_.page(item_, index) * layout_.batch[0] +
+                 (key - index * cache_.page_size) * layout_.row;
+      }
+      for (; key < end; ++key, offset += layout_.row) visit(key - keys.begin, offset);
+    }
+  }
+
+  const CacheIndex& cache_;
+  const Layout& layout_;
+  int64_t item_;
+  Run first_;
+  int64_t features_;
+  Real* buffer_;
+  int64_t pitch_;
+};
+
+}  // namespace attentile::cpu::ATTENTILE_ISA

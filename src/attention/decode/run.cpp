@@ -1,0 +1,68 @@
+#include "attention/decode/run.hpp"
+
+#include "attention/decode/parameters.hpp"
+
+namespace attentile::cuda {
+namespace {
+
+decode::RowSource row_source(const Layout& layout, const void* data, int64_t features,
+                             int64_t heads_served, bool in_vectors) {
+  const int64_t bytes = size_of(layout.type);
+  return {.data = static_cast<const char*>(data),
+          .strides = {layout.batch[0] * bytes, layout.head * bytes, layout.row * bytes},
+          .column = layout.column,
+          .features = static_cast<int>(features),
+          .heads_served = Divisor(static_cast<int>(heads_served)),
+          .in_vectors = in_vectors};
+}
+
+}  // namespace
+
+void run_decode(const AttentionProblem& problem, const GpuDecodePlan& plan,
+                const AttentionData& data, const CacheIndex& cache, std::byte* workspace,
+                const Queue& queue) {
+  if (plan.blocks == 0) return;
+  const DeviceScope scope(queue.device);
+  CommonGpuPlan whole_batch;
+  whole_batch.items = problem.batch.count();
+  const Slice slice{problem, whole_batch, data, workspace, queue.stream, {}, 0, nullptr};
+  const AttentionOperands<Layout>& layouts = problem.layouts;
+  const int64_t heads = problem.query_heads;
+  const decode::Parameters parameters{
+      .tiles = plan.tiles,
+      .blocks = Divisor(static_cast<int>(plan.blocks)),
+      .item_blocks = Divisor(plan.tiles.tasks_per_sequence() * larger(plan.cluster, 1)),
+      .row_tiles = Divisor(plan.tiles.row_tiles),
+      .group_heads = Divisor(plan.tiles.group_heads),
+      .page_size =
+          Divisor(static_cast<int>(larger<int64_t>(smaller(cache.page_size, problem.keys), 1))),
+      .items = slice.items(),
+      .queries = static_cast<int>(problem.queries),
+      .keys = static_cast<int>(problem.keys),
+      .longest = static_cast<int>(larger<int64_t>(problem.keys - cache.appended, -1)),
+      .cluster = plan.cluster,
+      .evicts_first = plan.evicts_first,
+      .modified = problem.softcap > 0 || layouts.bias.present() || layouts.alibi_slopes.present(),
+      .q = row_source(layouts.q, data.q, problem.key_features, 1, plan.q_in_vectors),
+      .k = row_source(layouts.k, data.k, problem.key_features, heads / problem.key_heads,
+                      plan.k_in_vectors),
+      .v = row_source(layouts.v, data.v, problem.value_features, heads / problem.value_heads,
+                      plan.v_in_vectors),
+      .cache = cache,
+      .band = problem.band,
+      .query_offset = cache.places_queries ? -problem.queries : problem.query_offset,
+      .query_offsets = slice.view<const int32_t>(data.query_offsets, layouts.query_offsets),
+      .key_ranges = slice.view<const int32_t>(data.key_ranges, layouts.key_ranges),
+      .mask = slice.view<const uint8_t>(data.mask, layouts.mask),
+      .modifiers = slice.modifiers(),
+      .out = slice.numbers(data.out, layouts.out),
+      .out_in_vectors = plan.out_in_vectors,
+      .lse = slice.view<float>(data.lse, layouts.lse),
+      .row_stats = slice.view<float>(data.row_stats, layouts.row_stats),
+      .partials = reinterpret_cast<float*>(workspace)};
+  (plan.hopper ? decode::launch_sm90 : decode::launch_sm80)(parameters, problem.type(), plan,
+                                                            queue.stream);
+  check_if_asked(queue);
+}
+
+}  // namespace attentile::cuda

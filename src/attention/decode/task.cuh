@@ -1,0 +1,95 @@
+// A sequence's keys, and the rows of one of its tasks.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/decode/tier.cuh"
+
+namespace attentile::cuda::decode {
+
+class Sequence {
+ public:
+  ATTENTILE_DEVICE Sequence(const Parameters& call, int item) {
+    const CacheIndex& cache = call.cache;
+    const int length = cache.present() ? static_cast<int>(cache.length(item)) : call.keys;
+    const int own_offset = call.query_offsets.present() ? call.query_offsets.at(item, 0, 0) : 0;
+    spoiled_ = length < 0 || length > call.longest;
+    keys_ = spoiled_ ? 0 : length + static_cast<int>(cache.appended);
+    query_offset_ = call.query_offset + (cache.places_queries ? keys_ : own_offset);
+    const auto narrow = [&](int64_t key) {
+      return static_cast<int>(clamped<int64_t>(key, -call.queries, keys_));
+    };
+    first_band_ = {narrow(query_offset_ - call.band.left),
+                   narrow(query_offset_ + call.band.right + 1)};
+  }
+
+  // Its length is bad, and it is given no keys.
+  ATTENTILE_DEVICE bool spoiled() const { return spoiled_; }
+  ATTENTILE_DEVICE int64_t query_offset() const { return query_offset_; }
+
+  // The keys that the band leaves to any of these queries.
+  ATTENTILE_DEVICE Range<int> band_of(int first_query, int last_query) const {
+    return {clamped(first_band_.begin + first_query, 0, keys_),
+            clamped(first_band_.end + last_query, 0, keys_)};
+  }
+
+ private:
+  bool spoiled_;
+  int keys_;
+  int64_t query_offset_;
+  Range<int> first_band_;  // of query 0, reaching below key 0 as far as that matters
+};
+
+struct Task {
+  int item;
+  int first_head;
+  int first_row;  // of the group's, among which the head varies fastest
+  int rows;
+  int first_column;
+
+  ATTENTILE_DEVICE Task(const Parameters& call, const DecodeTiles& tiles, int of_item, int index)
+      : item(of_item), first_column(0) {
+    if (tiles.column_parts > 1) {
+      first_column = index % tiles.column_parts * tiles.columns;
+      index /= tiles.column_parts;
+    }
+    const auto [group, turn] = call.row_tiles.divide(index);
+    first_head = group * tiles.group_heads;
+    // Early and late queries alternate, so that neighbouring causal tasks add up to the same work.
+    first_row = (turn & 1 ? tiles.row_tiles - 1 - (turn >> 1) : turn >> 1) * tiles.rows;
+    rows = smaller(tiles.rows, call.queries * tiles.group_heads - first_row);
+  }
+
+  struct Place {
+    int head;
+    int query;
+  };
+
+  ATTENTILE_DEVICE Place place(const Parameters& call, int row) const {
+    const auto [query, head] = call.group_heads.divide(first_row + row);
+    return {first_head + head, query};
+  }
+
+  // {0, 0} if the row sees none, or lies past the last.
+  ATTENTILE_DEVICE Range<int> keys_of(const Parameters& call, const Sequence& sequence,
+                                      int row) const {
+    const auto [head, query] = place(call, row);
+    Range<int> keys = sequence.band_of(query, query);
+    if (const auto& ranges = call.key_ranges; ranges.present() && row < rows) [[unlikely]] {
+      keys = keys.intersect({ranges.at(item, head, query, 0), ranges.at(item, head, query, 1)});
+    }
+    return keys.empty() || row >= rows ? Range<int>{} : keys;
+  }
+
+  ATTENTILE_DEVICE void write_statistics(const Parameters& call, int row, float reference,
+                                         float log_sum) const {
+    const auto [head, query] = place(call, row);
+    if (call.lse.present()) call.lse.at(item, head, query) = reference + log_sum;
+    if (call.row_stats.present()) {
+      call.row_stats.at(item, head, query, 0) = reference;
+      call.row_stats.at(item, head, query, 1) = log_sum;
+    }
+  }
+};
+
+}  // namespace attentile::cuda::decode

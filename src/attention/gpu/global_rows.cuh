@@ -1,0 +1,116 @@
+// Writes a tile's rows to global memory.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include "attention/gpu/alarm.cuh"
+#include "base/cuda/tile/register_tile.cuh"
+#include "base/strided.hpp"
+
+namespace attentile::cuda {
+
+// Swaps `high` of the lane without the bit for `low` of the lane with it.
+ATTENTILE_DEVICE void exchange(uint32_t& low, uint32_t& high, int lane_bit) {
+  const bool has_bit = (lane_index() & lane_bit) != 0;
+  const uint32_t received = __shfl_xor_sync(kWholeWarp, has_bit ? low : high, lane_bit);
+  low = has_bit ? received : low;
+  high = has_bit ? high : received;
+}
+
+// Stores factors[r] times each of the first `rows.count` rows, from `first_column` on. The four
+// threads of a row trade words first, so that each writes 16 bytes at a time.
+template <typename Element, int kColumns>
+requires(sizeof(Element) == 2) ATTENTILE_DEVICE
+    void store_rows(const ResultRows& target, const RowSpan& rows,
+                    const Accumulator<kColumns>& source, const float (&factors)[kThreadRows],
+                    int first_column = 0) {
+  static_assert(kColumns % 32 == 0);
+  const int own_column = first_column + lane_index() % 4 * 8;
+  FiniteCheck<Element> check;
+#pragma unroll
+  for (int r = 0; r < kThreadRows; ++r) {
+    Element* const row =
+        target.row<Element>(rows.item, rows.head, rows.first + thread_row(r)) + own_column;
+    const int columns_left = thread_row(r) < rows.count ? target.columns - own_column : 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 32) {
+      const auto word = [&](int offset) {
+        return pack_pair<Element>(source.at(r, column + offset) * factors[r],
+                                  source.at(r, column + offset + 1) * factors[r]);
+      };
+      uint4 vector{word(0), word(8), word(16), word(24)};
+      exchange(vector.x, vector.y, 1);
+      exchange(vector.z, vector.w, 1);
+      exchange(vector.x, vector.z, 2);
+      exchange(vector.y, vector.w, 2);
+      if (column < columns_left) {
+        *reinterpret_cast<uint4*>(row + column) = vector;
+        check.add(vector.x, vector.y, vector.z, vector.w);
+      }
+    }
+  }
+  if (check.failed()) raise_alarm(target.alarm);
+}
+
+// In float32 those four threads fill a sector of 32 bytes as they are.
+template <std::same_as<float> Element, int kColumns>
+ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
+                                 const Accumulator<kColumns>& source,
+                                 const float (&factors)[kThreadRows], int first_column = 0) {
+  const int own_column = first_column + thread_first_column();
+  FiniteCheck<float> check;
+#pragma unroll
+  for (int r = 0; r < kThreadRows; ++r) {
+    float* const row =
+        target.row<float>(rows.item, rows.head, rows.first + thread_row(r)) + own_column;
+    const int columns_left = thread_row(r) < rows.count ? target.columns - own_column : 0;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 8) {
+      const float2 pair{source.at(r, column) * factors[r], source.at(r, column + 1) * factors[r]};
+      if (column < columns_left) {
+        *reinterpret_cast<float2*>(row + column) = pair;
+        check.add(__float_as_uint(pair.x), __float_as_uint(pair.y));
+      }
+    }
+  }
+  if (check.failed()) raise_alarm(target.alarm);
+}
+
+// For results that leave by way of shared memory.
+template <typename Element, int kColumns>
+ATTENTILE_DEVICE void check_rows(const ResultRows& target, const RowSpan& rows,
+                                 const Fragments<Element, kColumns>& source) {
+  FiniteCheck<Element> checks[kThreadRows];
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) checks[i % kThreadRows].add(source.words[i]);
+  const int rows_left = rows.count - thread_row(0);
+  if ((checks[0].failed() && rows_left > 0) || (checks[1].failed() && rows_left > 8))
+    raise_alarm(target.alarm);
+}
+
+// For one warp, from a tile of 16-bit elements in shared memory.
+template <int kRows, int kColumns>
+ATTENTILE_DEVICE void store_rows(const GlobalRows& target, const RowSpan& rows,
+                                 const SharedTile<kRows, kColumns>& source) {
+  const auto* const bytes = reinterpret_cast<const unsigned char*>(&source);
+#pragma unroll 1
+  for (int row = lane_index() / 8; row < rows.count; row += kWarpThreads / 8) {
+    auto* const vectors =
+        reinterpret_cast<uint4*>(target.row<uint16_t>(rows.item, rows.head, rows.first + row));
+#pragma unroll 1
+    for (int vector = lane_index() % 8; vector * 8 < target.columns; vector += 8)
+      vectors[vector] =
+          *reinterpret_cast<const uint4*>(bytes + swizzled_offset(kRows, row, vector));
+  }
+}
+
+// Zeroes rows whatever they hold: a factor of 0 would let NaN through.
+template <int kColumns>
+ATTENTILE_DEVICE void clear_rows(Accumulator<kColumns>& tile, bool first, bool second) {
+  if (__any_sync(kWholeWarp, first || second)) {
+    tile.for_each([&](float& value, int r, int) { value = (r == 0 ? first : second) ? 0 : value; });
+  }
+}
+
+}  // namespace attentile::cuda

@@ -1,0 +1,81 @@
+#include "attention/gpu/launch_arguments.hpp"
+
+#include <cmath>
+#include <limits>
+
+namespace attentile::cuda {
+namespace {
+
+// A packed [items, heads, rows, columns] array that broadcasts wherever the scanned tensor does.
+template <typename T>
+Strided<const T> scan_result(const Slice& slice, const ScanPlan& scan, int64_t offset, int64_t rows,
+                             int64_t columns) {
+  return {slice.scratch<const T>(offset),
+          {scan.items > 1 ? scan.heads * rows * columns : 0, scan.heads > 1 ? rows * columns : 0,
+           scan.rows > 1 ? columns : 0},
+          scan.columns > 1 ? 1 : 0};
+}
+
+Scan scan_of(const Slice& slice, const std::optional<ScanPlan>& scan) {
+  if (!scan) return {};
+  return {scan_result<uint8_t>(slice, *scan, scan->cells_offset, scan->cell_rows(),
+                               scan->cell_columns()),
+          scan_result<Range<int>>(slice, *scan, scan->hulls_offset, scan->rows, 1)};
+}
+
+float nearest_finite(double value) {
+  return static_cast<float>(smaller<double>(value, std::numeric_limits<float>::max()));
+}
+
+}  // namespace
+
+Geometry Slice::geometry() const {
+  Geometry result;
+  result.band = problem.band;
+  result.query_offset = problem.query_offset;
+  result.query_offsets = view<const int32_t>(data.query_offsets, problem.layouts.query_offsets);
+  result.key_ranges = view<const int32_t>(data.key_ranges, problem.layouts.key_ranges);
+  result.mask = scan_of(*this, plan.mask_scan);
+  result.bias = scan_of(*this, plan.bias_scan);
+  if (const auto& scan = plan.mask_scan; scan && scan->bits_offset) {
+    result.mask_bits =
+        scan_result<uint32_t>(*this, *scan, *scan->bits_offset, scan->rows, scan->words());
+  }
+  result.queries = static_cast<int>(problem.queries);
+  result.keys = static_cast<int>(problem.keys);
+  result.pages = pages;
+  return result;
+}
+
+ScoreModifiers Slice::modifiers() const {
+  Layout numbering;
+  int64_t step = 1;
+  for (int axis = problem.batch.axes - 1; axis >= 0; --axis) {
+    numbering.batch[axis] = step;
+    step *= problem.batch.sizes[axis];
+  }
+  // A cap too small for float32 still caps.
+  const double cap =
+      problem.softcap > 0 ? larger<double>(problem.softcap, std::numeric_limits<float>::min()) : 0;
+  // Such a scale goes with products past either end of float32, which can look finite or hidden.
+  constexpr double kWidestScale = 1e20;
+  const double size = std::abs(problem.scale);
+  const bool extreme = size > kWidestScale || (size != 0 && size < 1 / kWidestScale);
+  return {.scale =
+              extreme ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(problem.scale),
+          .softcap = nearest_finite(cap),
+          .inverse_softcap = cap > 0 ? 1 / nearest_finite(cap) : 0,
+          .bias = numbers(data.bias, problem.layouts.bias),
+          .alibi_slopes = numbers(data.alibi_slopes, problem.layouts.alibi_slopes),
+          .sinks = numbers(data.sinks, problem.layouts.sinks),
+          .dropout_seed =
+              problem.dropout_p > 0 ? static_cast<const int64_t*>(data.dropout_seed) : nullptr,
+          .dropout_threshold = dropout_threshold(problem.dropout_p),
+          .dropout_gain = static_cast<float>(dropout_gain(problem.dropout_p)),
+          .first_item = numbering.batch_offset(outer, index),
+          .item_step = numbering.batch[plan.batch_axis],
+          .exact_scale = problem.scale,
+          .weights_sum_to_one = !problem.layouts.sinks.present() && !problem.partial_rows};
+}
+
+}  // namespace attentile::cuda

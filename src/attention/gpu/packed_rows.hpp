@@ -1,0 +1,18 @@
+// The passes around the dense kernels.
+#pragma once
+
+#include "attention/packed/row_moves.hpp"
+#include "attention/packed/slope_gradient.hpp"
+#include "attention/packed/tile_map.hpp"
+
+namespace attentile::cuda {
+
+// Places the sequences, and fills in the tiles' owners and the key ranges.
+void launch_frame_layout(const varlen::Frame& frame, void* stream);
+
+void launch_gather(const varlen::Frame& frame, const varlen::RowMoves& inputs, void* stream);
+void launch_delivery(const varlen::Frame& frame, const varlen::RowMoves& results, void* stream);
+void launch_slope_totals(const varlen::Frame& frame, const varlen::SlopeGradient& gradient,
+                         void* stream);
+
+}  // namespace attentile::cuda

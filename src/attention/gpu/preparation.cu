@@ -1,0 +1,175 @@
+// The pass before the backward kernels. A thread block prepares one QueryBlock.
+#include "attention/gpu/modifiers.cuh"
+#include "attention/gpu/online_softmax.cuh"
+#include "attention/gpu/passes.hpp"
+#include "base/cuda/ptx/dependent_launch.cuh"
+#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/tile/warp_ranges.cuh"
+
+namespace attentile::cuda {
+namespace {
+
+constexpr int kQueries = QueryBlock::kQueries;
+constexpr int kThreadsPerRow = 4;
+constexpr int kThreads = kQueries * kThreadsPerRow;
+
+struct PreparationParameters {
+  Geometry geometry;
+  ScoreModifiers modifiers;
+  GlobalRows out;
+  GlobalRows grad_out;
+  Strided<const float> row_stats;
+  Strided<const float> grad_lse;
+  QueryBlock* blocks;
+  DropoutRow<uint32_t>* dropout_rows;
+  int* counters;
+  uint4* query_sums;
+  int sum_vectors_per_block;
+  int blocks_per_head;
+  int heads;
+  float largest_folded_reference;
+  const varlen::Sequence* owners;
+};
+
+// The first blocks go last, so that the next kernel finds what it needs first in the L2 cache.
+ATTENTILE_DEVICE int block_index() { return gridDim.x - 1 - blockIdx.x; }
+
+// This thread's share of out . grad_out.
+template <typename Element>
+ATTENTILE_DEVICE float partial_dot(const PreparationParameters& parameters, const RowSpan& rows,
+                                   int query) {
+  using Elements = Vector<Element>;
+  const auto* const out =
+      reinterpret_cast<const Elements*>(parameters.out.row<Element>(rows.item, rows.head, query));
+  const auto* const grad_out = reinterpret_cast<const Elements*>(
+      parameters.grad_out.row<Element>(rows.item, rows.head, query));
+  float dot = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x % kThreadsPerRow; i < parameters.out.columns / Elements::kWidth;
+       i += kThreadsPerRow) {
+    const Elements a = out[i];
+    const Elements b = grad_out[i];
+#pragma unroll
+    for (int j = 0; j < Elements::kWidth; ++j) {
+      dot = fmaf(static_cast<float>(a.elements[j]), static_cast<float>(b.elements[j]), dot);
+    }
+  }
+  return dot;
+}
+
+template <typename Element>
+ATTENTILE_DEVICE void describe_query(QueryBlock& block, const PreparationParameters& parameters,
+                                     const RowSpan& rows, int entry, float dot, float reference,
+                                     float log_sum) {
+  const int query = rows.first + entry;
+  Range<int> keys;
+  float shift = 0;
+  float unfolded = 0;
+  float delta = 0;
+  if (log_sum != -kInfinity) {
+    keys = parameters.geometry.keys_of(rows.item, rows.head, query);
+    unfolded = fabsf(reference) <= parameters.largest_folded_reference ? 0 : reference;
+    shift = -(reference - unfolded + log_sum) * kLog2E;
+    const bool cancels =
+        std::is_same_v<Element, float> && has_fixed_weight(parameters.modifiers, keys);
+    delta = keys.empty() || cancels ? 0 : dot;
+    if (parameters.grad_lse.present()) delta -= parameters.grad_lse.at(rows.item, rows.head, query);
+  }
+  block.shift[entry] = shift;
+  block.reference[entry] = unfolded;
+  block.delta[entry] = delta;
+  block.key_begin[entry] = keys.begin;
+  block.key_end[entry] = keys.end;
+  if (parameters.dropout_rows != nullptr) {
+    parameters.dropout_rows[int64_t{block_index()} * kQueries + entry] =
+        dropout_row(parameters.modifiers, rows.item, rows.head, query);
+  }
+}
+
+// For one warp.
+ATTENTILE_DEVICE void summarise(QueryBlock& block, int queries) {
+  Range<int> seen;
+  Range<int> plain{0, INT_MAX};
+  uint64_t blind = 0;
+  for (int first = 0; first < kQueries; first += kWarpThreads) {
+    const int entry = first + lane_index();
+    const Range<int> keys{block.key_begin[entry], block.key_end[entry]};
+    seen = seen.hull(keys);
+    plain = plain.intersect(block.reference[entry] == 0 ? keys : Range<int>{});
+    blind |= uint64_t{__ballot_sync(kWholeWarp, keys.empty() && entry < queries)} << first;
+  }
+  seen = warp_hull(seen);
+  plain = warp_intersection(plain);
+  if (lane_index() == 0) {
+    block.seen = seen;
+    block.plain = plain;
+    block.blind = blind;
+    block.unused = 0;
+  }
+}
+
+template <typename Element, bool kPacked>
+__global__ void __launch_bounds__(kThreads)
+    attention_backward_preparation(const __grid_constant__ PreparationParameters parameters) {
+  __shared__ QueryBlock block;
+  let_next_kernel_start();
+  if (blockIdx.x == 0 && threadIdx.x < CommonGpuPlan::kCounters)
+    parameters.counters[threadIdx.x] = 0;
+  const RowSpan rows =
+      kPacked ? rows_of_block(block_index(), parameters.blocks_per_head, parameters.owners)
+              : rows_of_block(block_index(), parameters.blocks_per_head, parameters.heads,
+                              parameters.geometry.queries);
+  const int entry = threadIdx.x / kThreadsPerRow;
+  // Asked for now, so that they arrive together with the rows.
+  float reference = 0;
+  float log_sum = -kInfinity;
+  if (entry < rows.count) {
+    reference = parameters.row_stats.at(rows.item, rows.head, rows.first + entry, 0);
+    log_sum = parameters.row_stats.at(rows.item, rows.head, rows.first + entry, 1);
+  }
+  const float dot = row_total(
+      entry < rows.count ? partial_dot<Element>(parameters, rows, rows.first + entry) : 0);
+  if (threadIdx.x % kThreadsPerRow == 0)
+    describe_query<Element>(block, parameters, rows, entry, dot, reference, log_sum);
+
+  uint4* const sums =
+      parameters.query_sums + int64_t{block_index()} * parameters.sum_vectors_per_block;
+  for (int i = threadIdx.x; i < parameters.sum_vectors_per_block; i += kThreads) sums[i] = {};
+
+  __syncthreads();
+  if (threadIdx.x >= kWarpThreads) return;
+  // Past a packed sequence's last query lie the next one's, which must count as blind.
+  summarise(block, kPacked ? kQueries : rows.count);
+  __syncwarp();
+  for (int i = threadIdx.x; i < sizeof(QueryBlock) / sizeof(uint4); i += kWarpThreads) {
+    reinterpret_cast<uint4*>(parameters.blocks + block_index())[i] =
+        reinterpret_cast<uint4*>(&block)[i];
+  }
+}
+
+}  // namespace
+
+void launch_backward_preparation(const Slice& slice) {
+  const AttentionProblem& problem = slice.problem;
+  const AttentionOperands<Layout>& layouts = problem.layouts;
+  const PreparationParameters parameters{
+      slice.geometry(), slice.modifiers(),
+      slice.rows(slice.data.out, layouts.out, problem.value_features),
+      slice.rows(slice.data.grad_out, layouts.grad_out, problem.value_features),
+      slice.view<const float>(slice.data.row_stats, layouts.row_stats),
+      slice.view<const float>(slice.data.grad_lse, layouts.grad_lse), slice.query_blocks(),
+      slice.dropout_rows(), slice.scratch<int>(slice.plan.counters_offset),
+      slice.scratch<uint4>(slice.plan.query_sums_offset),
+      static_cast<int>(slice.plan.query_sum_bytes_per_block / sizeof(uint4)),
+      static_cast<int>(slice.plan.blocks_per_head), slice.query_heads(),
+      // float32 has no precision to spare for folding.
+      problem.type() == ElementType::float32 ? 0 : kLargestFoldedReference, slice.query_owners()};
+  with_any_element(problem.type(), [&]<typename Element>() {
+    with_flag(parameters.owners != nullptr, [&]<bool kPacked>() {
+      launch_kernel<attention_backward_preparation<Element, kPacked>>(
+          slice.query_block_count(), kThreads, slice.stream, parameters);
+    });
+  });
+}
+
+}  // namespace attentile::cuda

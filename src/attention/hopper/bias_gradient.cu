@@ -1,0 +1,241 @@
+// The bias's gradient: dS = P * (dO V^T - delta), summed over the batch items and heads that share
+// the bias. A block owns a tile of it and adds the terms up in registers, in a fixed order.
+#include "attention/gpu/global_rows.cuh"
+#include "attention/hopper/launches.hpp"
+#include "attention/hopper/logits.cuh"
+#include "attention/plans/hopper_tiles.hpp"
+#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/tile/warp_roles.cuh"
+
+namespace attentile::cuda::sm90 {
+namespace {
+
+using sm90_tiles::kGroupRows;
+constexpr int kSide = sm90_tiles::kBiasGradientSide;
+constexpr int kGroups = kSide / kGroupRows;
+using Roles = WarpRoles<kGroups>;
+using Scores = Accumulator<kSide>;
+
+struct BiasGradientParameters {
+  TensorMaps maps;
+  Geometry geometry;
+  ScoreModifiers modifiers;
+  Sm90BiasGradientLaunch launch;
+  const QueryBlock* blocks;
+  int blocks_per_head;
+  int query_heads;
+  int heads_per_key_head;
+  int heads_per_value_head;
+  Numbers gradient;
+  Alarm alarm;
+  bool whole_vectors;  // in the gradient's rows
+
+  ATTENTILE_DEVICE const QueryBlock* blocks_of(const Corner& corner) const {
+    return blocks + ((corner.item * query_heads + corner.head) * blocks_per_head +
+                     corner.query / QueryBlock::kQueries);
+  }
+
+  // Calls visit(corner, round) for each of this block's tiles. Neighbouring blocks share queries.
+  template <typename Visit>
+  ATTENTILE_DEVICE void for_each_tile(Visit visit) const {
+    for (uint32_t round = 0; round * gridDim.x + blockIdx.x < launch.owned.count(); ++round) {
+      const ScoreTiles at = launch.owned.at(round * gridDim.x + blockIdx.x);
+      visit(Corner{at.items, at.heads, at.queries * kSide, at.keys * kSide}, round);
+    }
+  }
+
+  // Calls visit(corner, flags) for each of a tile's terms in which a query sees a key.
+  template <typename Visit>
+  ATTENTILE_DEVICE void for_each_term(const Corner& tile, Visit visit) const {
+    const Range<int> queries{tile.query, smaller(tile.query + kSide, geometry.queries)};
+#pragma unroll 1
+    for (int index = 0; index < launch.summed.items * launch.summed.heads; ++index) {
+      const Corner term{tile.item + index / launch.summed.heads,
+                        tile.head + index % launch.summed.heads, tile.query, tile.key};
+      const QueryBlock* const own = blocks_of(term);
+      const Range<int> keys = own[0].seen.hull(own[1].seen).intersect({tile.key, tile.key + kSide});
+      const int flags =
+          warp_uniform(keys.empty() ? 0 : geometry.tile_flags(term.item, term.head, queries, keys));
+      if (flags != 0) visit(term, flags);
+    }
+  }
+};
+
+// Nothing stays in place, so Q, K, dO and V follow each other through one ring.
+template <int kFeatures>
+struct Shared {
+  using Tile = SharedTile<kSide, kFeatures>;
+  static constexpr int kStages = 160 * 1024 / sizeof(Tile);
+
+  Tile tiles[kStages];
+  BiasTile<kSide, kSide> bias;
+  Ring<kStages> ring;
+  Ring<1> bias_ring;
+
+  ATTENTILE_DEVICE void init() {
+    ring.init(1, Roles::kConsumerWarps);
+    bias_ring.init(1, Roles::kConsumerWarps);
+  }
+
+  ATTENTILE_DEVICE void load_operands(const BiasGradientParameters& parameters) {
+    uint32_t step = 0;
+    const auto load = [&](const CUtensorMap& map, const RowSpan& rows) {
+      Tile& tile = tiles[ring.acquire(step)];
+      if (elect_one()) tile.load(map, rows, ring.expect(step, sizeof(Tile)));
+      ++step;
+    };
+    parameters.for_each_tile([&](const Corner& tile, uint32_t) {
+      parameters.for_each_term(tile, [&](const Corner& at, int) {
+        load(parameters.maps.q, {at.item, at.head, at.query, kSide});
+        load(parameters.maps.k, {at.item, at.head / parameters.heads_per_key_head, at.key, kSide});
+        load(parameters.maps.grad_out, {at.item, at.head, at.query, kSide});
+        load(parameters.maps.v,
+             {at.item, at.head / parameters.heads_per_value_head, at.key, kSide});
+      });
+    });
+  }
+
+  ATTENTILE_DEVICE void load_biases(const BiasGradientParameters& parameters) {
+    parameters.for_each_tile([&](const Corner& at, uint32_t round) {
+      bias_ring.acquire(round);
+      bias.load(parameters.maps.bias, parameters.modifiers, {at.item, at.head, at.query, kSide},
+                at.key, bias_ring, round);
+    });
+  }
+};
+
+template <typename Element, int kFeatures>
+ATTENTILE_DEVICE void add_term(Scores& total, Shared<kFeatures>& shared,
+                               const BiasGradientParameters& parameters, const Corner& at,
+                               int flags, int group, uint32_t round, uint32_t step) {
+  const ScoreModifiers& modifiers = parameters.modifiers;
+  const auto multiply = [&](Scores& result, uint32_t first) {
+    const auto left = shared.tiles[shared.ring.wait(first)].over_columns(group * kGroupRows);
+    start_product<Element>(result, Into::overwrite, left,
+                           shared.tiles[shared.ring.wait(first + 1)].over_columns());
+    result.finish();
+    shared.ring.release(first);
+    shared.ring.release(first + 1);
+  };
+  const QueryBlock& block = parameters.blocks_of(at)[group];
+  const int row = thread_row(0);
+  const RowSpan rows{at.item, at.head, at.query + group * kGroupRows, kGroupRows};
+  const float reference[] = {block.reference[row], block.reference[row + 8]};
+  const float shift[] = {block.shift[row], block.shift[row + 8]};
+  const float delta[] = {block.delta[row], block.delta[row + 8]};
+
+  Scores weights;
+  multiply(weights, step);
+  weights.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
+  shared.bias_ring.wait(round);
+  shared.bias.template add_to<Element, false>(weights, group * kGroupRows, modifiers);
+  ShownKeys<kSide> shown;
+  const Range<int> visible{block.key_begin[shown.own_row()], block.key_end[shown.own_row()]};
+  const bool masked = (flags & kTileMasked) != 0;
+  if (__any_sync(kWholeWarp, masked || !visible.covers(at.key, kSide))) {
+    shown.find(visible, masked, parameters.geometry, {at.item, at.head, rows.first, at.key});
+    shown.hide_others(weights);
+  }
+  weights.for_each([&](float& logit, int r, int) {
+    logit = fast_exp2(fmaf(logit - reference[r], kLog2E, shift[r]));
+  });
+
+  Scores gradients;
+  multiply(gradients, step + 2);
+  RowDropout dropout;
+  dropout.begin(modifiers, rows);
+  dropout.apply(gradients, modifiers, at.key, modifiers.dropout_gain);
+  // A hidden key's value may be NaN.
+  total.for_each([&](float& sum, int r, int column) {
+    if (weights.at(r, column) != 0)
+      sum = fmaf(weights.at(r, column), gradients.at(r, column) - delta[r], sum);
+  });
+}
+
+template <typename Element>
+ATTENTILE_DEVICE void store(Scores& total, const BiasGradientParameters& parameters,
+                            const RowSpan& rows, int first_key) {
+  const Numbers& gradient = parameters.gradient;
+  if (parameters.whole_vectors) {
+    const ResultRows target{{gradient.data, gradient.strides, parameters.geometry.keys},
+                            parameters.alarm};
+    return store_rows<Element>(target, rows, total, {1, 1}, first_key);
+  }
+  const int row = thread_row(0);
+  const int key = first_key + thread_first_column();
+  Element* const first = static_cast<Element*>(gradient.data) +
+                         gradient.offset(rows.item, rows.head, rows.first + row, key);
+  total.for_each([&](float& sum, int r, int column) {
+    if (row + 8 * r < rows.count && key + column < parameters.geometry.keys) {
+      first[8 * r * gradient.strides.row + column * gradient.column] = sum;
+      check_finite(parameters.alarm, sum);
+    }
+  });
+}
+
+template <typename Element, int kFeatures>
+ATTENTILE_DEVICE void compute(Shared<kFeatures>& shared, const BiasGradientParameters& parameters,
+                              int group) {
+  uint32_t step = 0;
+  parameters.for_each_tile([&](const Corner& tile, uint32_t round) {
+    Scores total;
+    total.clear();
+    parameters.for_each_term(tile, [&](const Corner& term, int flags) {
+      add_term<Element>(total, shared, parameters, term, flags, group, round, step);
+      step += 4;
+    });
+    shared.bias_ring.wait(round);  // in case there was no term
+    __syncwarp();
+    shared.bias_ring.release(round);
+    const int first = tile.query + group * kGroupRows;
+    const RowSpan rows{tile.item, tile.head, first, parameters.geometry.queries - first};
+    if (parameters.gradient.type == ElementType::float32) {
+      store<float>(total, parameters, rows, tile.key);
+    } else {
+      store<Element>(total, parameters, rows, tile.key);
+    }
+  });
+}
+
+template <typename Element, int kFeatures>
+__global__ void __launch_bounds__(Roles::kThreads, 1)
+    attention_bias_gradient(const __grid_constant__ BiasGradientParameters parameters) {
+  Shared<kFeatures>& shared = dynamic_shared_memory<Shared<kFeatures>>();
+  const auto load = [&](int warp) {
+    if (warp == 0) shared.load_operands(parameters);
+    if (warp == 1 && elect_one()) shared.load_biases(parameters);
+  };
+  Roles::run(shared, load,
+             [&](int warp) { compute<Element>(shared, parameters, warp / kGroupWarps); });
+}
+
+}  // namespace
+
+void launch_bias_gradient(const Slice& slice, const Sm90BiasGradientLaunch& launch) {
+  const AttentionProblem& problem = slice.problem;
+  const Layout& layout = problem.layouts.grad_bias;
+  const Numbers gradient = slice.numbers(slice.data.grad_bias, layout);
+  const int64_t steps =
+      gradient.strides.batch | gradient.strides.head | gradient.strides.row | problem.keys;
+  const BiasGradientParameters parameters{
+      {slice, kSide, kSide, kSide},
+      slice.geometry(),
+      slice.modifiers(),
+      launch,
+      slice.query_blocks(),
+      static_cast<int>(slice.plan.blocks_per_head),
+      slice.query_heads(),
+      static_cast<int>(problem.query_heads / problem.key_heads),
+      static_cast<int>(problem.query_heads / problem.value_heads),
+      gradient,
+      slice.alarm(),
+      layout.column == 1 && layout.alignment == 16 && steps * size_of(layout.type) % 16 == 0};
+  const bool large = larger(problem.key_features, problem.value_features) > kPanelColumns;
+  with_kernel<2>(problem.type(), large ? 1 : 0, [&]<typename Element, int kIndex>() {
+    constexpr int kFeatures = (kIndex + 1) * kPanelColumns;
+    launch_kernel<attention_bias_gradient<Element, kFeatures>, sizeof(Shared<kFeatures>)>(
+        launch.blocks, Roles::kThreads, slice.stream, parameters);
+  });
+}
+
+}  // namespace attentile::cuda::sm90

@@ -1,0 +1,174 @@
+// dK and dV of more than 128 features, where a warpgroup has registers for only one of them. Both
+// groups work on the same 64 keys. The first computes S, P and dV, and hands P to the second, which
+// computes dP, dS and dK.
+#include "attention/gpu/global_rows.cuh"
+#include "attention/hopper/key_major_scores.cuh"
+
+namespace attentile::cuda::sm90 {
+namespace {
+
+// The groups take turns at the tensor cores. In its turn a group adds one step to its gradient, and
+// starts the first product of the next step, which may belong to the next work.
+template <typename Element, typename Shared, bool kForKeys>
+class WideConsumer {
+ public:
+  ATTENTILE_DEVICE WideConsumer(Shared& shared, const KeyMajorInputs& inputs)
+      : shared_(shared), inputs_(inputs), turns_(kForKeys) {}
+
+  ATTENTILE_DEVICE void run() {
+    begin_work();
+    if (steps_left_ == 0) return;
+    turns_.wait();
+    start_scores();
+    turns_.pass();
+    scores_.finish();
+    for (bool first = true; steps_left_ > 0;) {
+      const bool last = --steps_left_ == 0;
+      if (last) kept_ring().release(round_);
+      kForKeys ? find_grad_scores() : find_weights();
+      turns_.wait();
+      start_product<Element>(gradient_, first ? Into::overwrite : Into::add, rounded_,
+                             second_operand().over_rows());
+      ++step_;
+      if (last) {
+        ++round_;
+        begin_work();
+      }
+      // Q is held longer than dO, and its slot must come free in time for the next load.
+      if constexpr (kForKeys) finish_gradient<0>();
+      // After the block's last step this is garbage: a way out here would serialise wgmma.
+      start_scores();
+      turns_.pass();
+      if constexpr (!kForKeys) finish_gradient<1>();
+      scores_.finish();
+      if (last) store_result();
+      first = last;
+    }
+  }
+
+ private:
+  static constexpr int kQueries = Shared::kQueries;
+  static_assert(Shared::kTiles.query_stages == Shared::kTiles.gradient_stages);
+
+  // The first product takes K and Q, or else V and dO. The second takes the other streamed tile.
+  ATTENTILE_DEVICE auto& kept_ring() { return kForKeys ? shared_.value_ring : shared_.key_ring; }
+  ATTENTILE_DEVICE auto& first_ring() {
+    return kForKeys ? shared_.grad_out_ring : shared_.query_ring;
+  }
+  ATTENTILE_DEVICE auto& second_ring() {
+    return kForKeys ? shared_.query_ring : shared_.grad_out_ring;
+  }
+  ATTENTILE_DEVICE auto& streamed(bool gradient) {
+    return (gradient ? shared_.grad_out : shared_.queries)[shared_.query_ring.slot(step_)];
+  }
+  ATTENTILE_DEVICE auto& second_operand() { return streamed(!kForKeys); }
+  ATTENTILE_DEVICE const auto& work(uint32_t round) const {
+    return shared_.works[shared_.work_ring.slot(round)];
+  }
+  ATTENTILE_DEVICE KeyMajorScores<kQueries> scores() const {
+    const int slot = shared_.query_ring.slot(step_);
+    return {shared_.headers[slot], shared_.blocks[slot], work(round_).item,
+            work(round_).keys.begin};
+  }
+
+  ATTENTILE_DEVICE void begin_work() {
+    shared_.work_ring.wait(round_);
+    steps_left_ = warp_uniform(work(round_).steps);
+    if (steps_left_ > 0) kept_ring().wait(round_);
+  }
+
+  ATTENTILE_DEVICE void start_scores() {
+    if (steps_left_ > 0) first_ring().wait(step_);
+    const auto& kept = kForKeys ? shared_.values[0] : shared_.keys[0];
+    start_product<Element>(scores_, Into::overwrite, kept.over_columns(),
+                           streamed(kForKeys).over_columns());
+  }
+
+  template <int kStartedLater>
+  ATTENTILE_DEVICE void finish_gradient() {
+    gradient_.template finish<kStartedLater>();
+    second_ring().release(step_ - 1);
+  }
+
+  ATTENTILE_DEVICE void find_weights() {
+    const bool edge = scores().is_edge();
+    scores().template to_weights<false>(scores_, inputs_, edge, [] {});
+    shared_.weights[shared_.exchange_ring.acquire(step_)].write(scores_);
+    shared_.exchange_ring.publish(step_);
+    rounded_.round_from(scores_);
+    second_ring().wait(step_);
+    if (edge && scores().has_blind_queries()) [[unlikely]]
+      scores().zero_blind_rows(kForKeys, second_operand());
+    __syncwarp();
+    first_ring().release(step_);
+  }
+
+  ATTENTILE_DEVICE void find_grad_scores() {
+    first_ring().release(step_);
+    second_ring().wait(step_);
+    if (scores().has_blind_queries()) [[unlikely]] {
+      scores().zero_blind_rows(kForKeys, second_operand());
+      scores().zero_blind_columns(scores_);
+    }
+    scores().differentiate(scores_, shared_.weights[shared_.exchange_ring.wait(step_)].read());
+    rounded_.round_from(scores_);
+    rounded_.pin_all();
+    __syncwarp();
+    shared_.exchange_ring.release(step_);
+  }
+
+  // That of the work before this one.
+  ATTENTILE_DEVICE void store_result() {
+    const auto& done = work(round_ - 1);
+    const RowSpan rows{done.item, done.head_group, done.keys.begin, done.keys.size()};
+    __syncwarp();
+    shared_.work_ring.release(round_ - 1);
+    const ResultRows& target = kForKeys ? inputs_.grad_k : inputs_.grad_v;
+    const float factor = kForKeys ? inputs_.modifiers.scale : 1;
+    if (target.present()) store_rows<Element>(target, rows, gradient_, {factor, factor});
+  }
+
+  Shared& shared_;
+  const KeyMajorInputs& inputs_;
+  Turns<KeyMajorTiles::kGroups> turns_;
+
+  uint32_t round_ = 0;  // work items before this one
+  uint32_t step_ = 0;   // query tiles before this one, in all rounds
+  int steps_left_;
+
+  Accumulator<kQueries> scores_;
+  Fragments<Element, kQueries> rounded_;
+  Accumulator<Shared::kFeatures> gradient_;
+};
+
+template <typename Element, int kIndex>
+__global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
+    attention_key_major_wide(const __grid_constant__ KeyMajorInputs inputs) {
+  using Shared = KeyMajorPipeline<kIndex>;
+  Shared& shared = dynamic_shared_memory<Shared>();
+  Shared::Roles::run(
+      shared, [&](int warp) { shared.load(inputs, warp); },
+      [&](int warp) {
+        if (warp < kGroupWarps) {
+          WideConsumer<Element, Shared, false>(shared, inputs).run();
+        } else {
+          WideConsumer<Element, Shared, true>(shared, inputs).run();
+        }
+      });
+}
+
+}  // namespace
+
+void launch_key_major_wide(const Slice& slice, const Sm90Launch& launch) {
+  const KeyMajorInputs inputs(slice, launch, sm90_tiles::kKeyMajorTiles[launch.tiles]);
+  with_kernel<sm90_tiles::kKeyMajorTiles.size()>(
+      slice.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
+        using Shared = KeyMajorPipeline<kIndex>;
+        if constexpr (Shared::kTiles.splits_roles()) {
+          launch_kernel<attention_key_major_wide<Element, kIndex>>(Shared::shape_of(launch),
+                                                                   slice.stream, inputs);
+        }
+      });
+}
+
+}  // namespace attentile::cuda::sm90

@@ -1,0 +1,145 @@
+// The queries' gradient alone: dQ = scale * dS K, where dS = P * (dO V^T - delta). A block owns its
+// queries, so the result is the same on every run and needs no float32 copy in global memory; the
+// price is that P and dS are computed a second time.
+#include "attention/gpu/global_rows.cuh"
+#include "attention/hopper/query_major.cuh"
+#include "base/cuda/runtime/launch.cuh"
+
+namespace attentile::cuda::sm90 {
+namespace {
+
+struct QueryGradientParameters {
+  QueryMajorInputs inputs;
+  ResultRows grad_q;
+  const QueryBlock* blocks;
+  int blocks_per_head;
+};
+
+template <int kIndex>
+using Pipeline = QueryMajorPipeline<sm90_tiles::kQueryGradientTiles, kIndex, Pass::backward>;
+
+// A QueryBlock's entries for this thread's two queries.
+struct RowTerms {
+  float shift[kThreadRows] = {};
+  float reference[kThreadRows] = {};
+  float delta[kThreadRows] = {};
+
+  ATTENTILE_DEVICE RowTerms(const QueryGradientParameters& parameters, const RowSpan& rows) {
+    const int head = rows.item * parameters.inputs.query_heads + rows.head;
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      if (thread_row(r) >= rows.count) continue;
+      const unsigned query = rows.first + thread_row(r);
+      const QueryBlock& block =
+          parameters.blocks[head * parameters.blocks_per_head + query / QueryBlock::kQueries];
+      const unsigned entry = query % QueryBlock::kQueries;
+      shift[r] = block.shift[entry];
+      reference[r] = block.reference[entry];
+      delta[r] = block.delta[entry];
+    }
+  }
+};
+
+template <typename Element, typename Shared>
+ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& parameters, int warp) {
+  const int group = warp / kGroupWarps;
+  constexpr int kKeys = Shared::kKeys;
+  const ScoreModifiers& modifiers = parameters.inputs.modifiers;
+  uint32_t step = 0;
+  uint32_t bias_step = 0;
+  for (uint32_t round = 0;; ++round) {
+    const auto& work = shared.works[shared.work_ring.wait(round)];
+    int tiles_left = warp_uniform(work.key_tiles);
+    if (tiles_left == 0) return;
+    const RowTerms terms(parameters, work.rows_of(group));
+    RowDropout dropout;
+    if constexpr (Shared::kNonlinear) dropout.begin(modifiers, work.rows_of(group));
+    Accumulator<Shared::kKeyFeatures> grad_q;
+    grad_q.clear();
+    shared.row_rings[group].wait(round);
+
+    for (; tiles_left > 0; --tiles_left, ++step) {
+      Accumulator<kKeys> weights;
+      Accumulator<kKeys> grad_scores;
+      const int slot = shared.key_ring.wait(step);
+      start_product<Element>(weights, Into::overwrite, shared.queries[group].over_columns(),
+                             shared.keys[slot].over_columns());
+      start_product<Element>(grad_scores, Into::overwrite, shared.grad_out[group].over_columns(),
+                             shared.values[shared.value_ring.wait(step)].over_columns());
+
+      const KeyHeader header = shared.headers[slot].for_warp(warp);
+      weights.template finish<1>();
+      SoftcapTile<kKeys> softcap;
+      float gain = modifiers.scale * kLog2E;
+      const bool edge = header.is_edge() ||
+                        __any_sync(kWholeWarp, terms.reference[0] != 0 || terms.reference[1] != 0);
+      if (Shared::kModified || edge) {
+        weights.for_each(
+            [&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
+        gain = kLog2E;
+        if constexpr (Shared::kModified) {
+          shared.template modify<Element>(weights, softcap, parameters.inputs, work, header, group,
+                                          bias_step);
+        }
+        if (edge) {
+          weights.for_each([&](float& logit, int r, int) { logit -= terms.reference[r]; });
+          Shared::hide_keys(weights, parameters.inputs.geometry, work, header, group);
+        }
+      }
+      weights.for_each(
+          [&](float& score, int r, int) { score = fast_exp2(fmaf(score, gain, terms.shift[r])); });
+      hold_back_wait(weights, shared.value_ring, step);
+
+      grad_scores.finish();
+      shared.value_ring.release(step);
+      if (tiles_left == 1) shared.row_rings[group].release(round);
+      if constexpr (Shared::kNonlinear)
+        dropout.apply(grad_scores, modifiers, header.first_key, modifiers.dropout_gain);
+      grad_scores.for_each([&](float& gradient, int r, int column) {
+        gradient = weights.at(r, column) * (gradient - terms.delta[r]);
+      });
+      if constexpr (Shared::kNonlinear) softcap.differentiate(grad_scores, modifiers);
+      Fragments<Element, kKeys> rounded;
+      rounded.round_from(grad_scores);
+      start_product<Element>(grad_q, Into::add, rounded, shared.keys[slot].over_rows());
+      grad_q.finish();
+      shared.key_ring.release(step);
+    }
+
+    const RowSpan rows = work.rows_of(group);
+    const Range<int>* const visible = work.visible + group * kGroupRows + thread_row(0);
+    clear_rows(grad_q, visible[0].empty(), visible[8].empty());
+    __syncwarp();
+    shared.work_ring.release(round);
+    store_rows<Element>(parameters.grad_q, rows, grad_q, {modifiers.scale, modifiers.scale});
+  }
+}
+
+template <typename Element, int kIndex, typename = SpillPolicy<Pipeline<kIndex>::kModified>>
+__global__ void __launch_bounds__(Pipeline<kIndex>::Roles::kThreads, 1)
+    attention_query_gradient(const __grid_constant__ QueryGradientParameters parameters) {
+  using Shared = Pipeline<kIndex>;
+  Shared& shared = dynamic_shared_memory<Shared>();
+  Shared::Roles::run(
+      shared, [&](int warp) { shared.load(parameters.inputs, warp); },
+      [&](int warp) { compute<Element>(shared, parameters, warp); });
+}
+
+}  // namespace
+
+void launch_query_gradient(const Slice& slice, const Sm90Launch& launch) {
+  const AttentionProblem& problem = slice.problem;
+  const QueryGradientParameters parameters{
+      {slice, launch, sm90_tiles::kQueryGradientTiles[launch.tiles]},
+      slice.result_rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
+      slice.query_blocks(),
+      static_cast<int>(slice.plan.blocks_per_head)};
+  with_kernel<sm90_tiles::kQueryGradientTiles.size()>(
+      problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
+        using Shared = Pipeline<kIndex>;
+        launch_kernel<attention_query_gradient<Element, kIndex>, sizeof(Shared)>(
+            launch.blocks, Shared::Roles::kThreads, slice.stream, parameters);
+      });
+}
+
+}  // namespace attentile::cuda::sm90

@@ -1,0 +1,304 @@
+// The loading side of the kernels in which a block keeps a tile of queries and streams keys and
+// values past it: the forward pass and the queries' gradient.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+
+#include "attention/hopper/launches.hpp"
+#include "attention/hopper/logits.cuh"
+#include "attention/hopper/query_work.cuh"
+#include "attention/plans/hopper_tiles.hpp"
+#include "base/cuda/ptx/dependent_launch.cuh"
+#include "base/cuda/tile/tile_loader.cuh"
+#include "base/cuda/tile/warp_roles.cuh"
+
+namespace attentile::cuda::sm90 {
+
+using sm90_tiles::kBiasStages;
+using sm90_tiles::QueryMajorTiles;
+
+struct QueryMajorInputs {
+  TensorMaps maps;
+  Geometry geometry;
+  ScoreModifiers modifiers;
+  WorkSource source;
+  int tile_queries;
+  int query_heads;
+  int heads_per_key_head;
+  int heads_per_value_head;
+  const varlen::Sequence* owners;
+
+  QueryMajorInputs(const Slice& slice, const Sm90Launch& launch, const QueryMajorTiles& tiles)
+      : maps(slice, kGroupRows, tiles.keys, tiles.queries()),
+        geometry(slice.geometry()),
+        modifiers(slice.modifiers()),
+        source{launch.schedule, start_counter(slice, launch)},
+        tile_queries(launch.tile_queries),
+        query_heads(slice.query_heads()),
+        heads_per_key_head(static_cast<int>(query_heads / slice.problem.key_heads)),
+        heads_per_value_head(static_cast<int>(query_heads / slice.problem.value_heads)),
+        owners(slice.query_owners()) {}
+};
+
+// Travels with a tile of keys, so that the consumers need no geometry for most tiles.
+struct alignas(8) KeyHeader {
+  // Besides TileFlags, a bit for every 32 queries: some of them do not see some of the keys.
+  static constexpr int kFirstEdgeBit = 8;
+
+  int first_key;
+  int flags;
+
+  // In uniform registers, with the bit of a consumer warp's own strip moved down to the first.
+  ATTENTILE_DEVICE KeyHeader for_warp(int warp) const {
+    const int all = warp_uniform(flags);
+    constexpr int kTileFlags = (1 << kFirstEdgeBit) - 1;
+    return {warp_uniform(first_key), (all & kTileFlags) | (all >> warp / 2 & ~kTileFlags)};
+  }
+  ATTENTILE_DEVICE bool is_edge() const { return (flags >> kFirstEdgeBit & 1) != 0; }
+};
+
+// As ring.release(item), for a converged warp that has no register to spare for its lane's index.
+template <int kStages>
+ATTENTILE_DEVICE void release(Ring<kStages>& ring, uint32_t item) {
+  if (elect_one()) ring.release_alone(item);
+}
+
+// Four warps run ahead of the consumers, each with a ring of its own, so that none waits behind
+// another: one picks the work, and the others load keys (with the bias), values and queries.
+template <const auto& kList, int kIndex, Pass kPass>
+struct QueryMajorPipeline {
+  static constexpr QueryMajorTiles kTiles = kList[kIndex];
+  static constexpr bool kModified = kTiles.abilities != sm90_tiles::kPlain;
+  static constexpr bool kBiased = (kTiles.abilities & sm90_tiles::kAddsBias) != 0;
+  static constexpr bool kNonlinear = (kTiles.abilities & sm90_tiles::kCapsAndDrops) != 0;
+  static constexpr int kGroups = kTiles.groups;
+  static constexpr int kQueries = kTiles.queries();
+  static constexpr int kKeys = kTiles.keys;
+  static constexpr int kKeyFeatures = kTiles.key_features;
+  static constexpr int kValueFeatures = kTiles.value_features;
+  static constexpr int kWorkStages = kTiles.work_stages;
+  static constexpr int kRowStages = kTiles.row_stages;
+  // Results then leave through the slot of their queries, and the kernel brings its own row warp.
+  static constexpr bool kStagesResults = kRowStages > 1;
+  static constexpr int kRowWarp = 3;
+  using Work = QueryWork<kGroups, kKeys>;
+  using Roles = WarpRoles<kGroups>;
+  using QueryTile = SharedTile<kGroupRows, kKeyFeatures>;
+  using GradientTile = SharedTile<kGroupRows, kValueFeatures>;
+  using Scores = Accumulator<kKeys>;
+
+  QueryTile queries[kRowStages * kGroups];
+  SharedTile<kKeys, kKeyFeatures> keys[kTiles.key_stages];
+  SharedTile<kKeys, kValueFeatures> values[kTiles.value_stages];
+  Slots<GradientTile, kPass == Pass::backward ? kGroups : 0> grad_out;
+  Slots<BiasTile<kQueries, kKeys>, kBiased ? kBiasStages : 0> biases;
+  Work works[kWorkStages];
+  KeyHeader headers[kTiles.key_stages];
+  Ring<kRowStages> row_rings[kGroups];
+  Ring<kTiles.key_stages> key_ring;
+  Ring<kTiles.value_stages> value_ring;
+  Ring<kBiasStages> bias_ring;
+  Ring<kWorkStages> work_ring;
+  Barrier nearly_done;  // the key loader asks for the next work
+  Barrier keys_landed;
+  Barrier values_landed;
+
+  ATTENTILE_DEVICE void init() {
+    for (auto& ring : row_rings) ring.init(1, kGroupWarps);
+    key_ring.init(1, Roles::kConsumerWarps);
+    value_ring.init(1, Roles::kConsumerWarps);
+    bias_ring.init(1, Roles::kConsumerWarps);
+    work_ring.init(1, Roles::kConsumerWarps + 3);
+    nearly_done.init(1);
+    keys_landed.init(1);
+    values_landed.init(1);
+  }
+
+  ATTENTILE_DEVICE void load(const QueryMajorInputs& inputs, int warp) {
+    if (warp == 0) {
+      pick_work(inputs);
+    } else if (warp == 1) {
+      load_keys(inputs);
+    } else if (warp == 2) {
+      load_values(inputs);
+    } else if (!kStagesResults && elect_one()) {
+      load_rows(inputs);
+    }
+  }
+
+  ATTENTILE_DEVICE QueryTile& query_tile(uint32_t round, int group) {
+    return queries[round % kRowStages * kGroups + group];
+  }
+
+  ATTENTILE_DEVICE auto& result_tile(uint32_t round, int group) {
+    static_assert(kValueFeatures <= kKeyFeatures);
+    return reinterpret_cast<SharedTile<kGroupRows, kValueFeatures>&>(query_tile(round, group));
+  }
+
+  // For a consumer that has waited for a tile's keys and has no use for them. A slot must be full
+  // before it is released, or the release could count for the tile before.
+  ATTENTILE_DEVICE void pass_over(uint32_t step, uint32_t& bias_step) {
+    if (kBiased && (warp_uniform(headers[key_ring.slot(step)].flags) & kTileBiased) != 0) {
+      bias_ring.wait(bias_step);
+      release(bias_ring, bias_step++);
+    }
+    value_ring.wait(step);
+    release(key_ring, step);
+    release(value_ring, step);
+  }
+
+  // For the consumers: turns scaled scores into logits, in the general tier.
+  template <typename Element>
+  ATTENTILE_DEVICE void modify(Scores& scores, SoftcapTile<kKeys>& softcap,
+                               const QueryMajorInputs& inputs, const Work& work,
+                               const KeyHeader& header, int group, uint32_t& bias_step) {
+    if constexpr (kNonlinear) softcap.apply(scores, inputs.modifiers);
+    if constexpr (kBiased) {
+      if ((header.flags & kTileBiased) != 0) {
+        biases[bias_ring.wait(bias_step)].template add_to<Element, false>(
+            scores, group * kGroupRows, inputs.modifiers);
+        scores.pin_all();
+        __syncwarp();
+        bias_ring.release(bias_step++);
+      }
+    }
+    apply_alibi<false>(scores, inputs.modifiers, inputs.geometry,
+                       {work.item, work.head, work.rows_of(group).first, header.first_key});
+  }
+
+  // For the consumers, on an edge tile.
+  static ATTENTILE_DEVICE ShownKeys<kKeys> shown_keys(const Geometry& geometry, const Work& work,
+                                                      const KeyHeader& header, int group) {
+    ShownKeys<kKeys> shown;
+    shown.find(work.visible[group * kGroupRows + shown.own_row()],
+               (header.flags & kTileMasked) != 0, geometry,
+               {work.item, work.head, work.rows_of(group).first, header.first_key});
+    return shown;
+  }
+
+  static ATTENTILE_DEVICE void hide_keys(Scores& scores, const Geometry& geometry, const Work& work,
+                                         const KeyHeader& header, int group) {
+    shown_keys(geometry, work, header, group).hide_others(scores);
+  }
+
+ private:
+  static ATTENTILE_DEVICE void describe(Work& work, const QueryMajorInputs& inputs, int index) {
+    const TileSchedule::Tile tile = inputs.source.schedule.tile(index);
+    Range<int> rows;
+    if constexpr (kTiles.packed) {
+      const int own = inputs.source.schedule.tiles_per_head - 1 - tile.rank;
+      rows = inputs.owners[own].queries.tokens_in(own * kQueries, kQueries);
+    } else {
+      rows = attentile::query_tile(tile.rank, inputs.tile_queries, inputs.geometry.queries);
+    }
+    work.describe(inputs.geometry, tile.item, tile.head, rows);
+  }
+
+  ATTENTILE_DEVICE void pick_work(const QueryMajorInputs& inputs) {
+    for (uint32_t round = 0;; ++round) {
+      const int index = inputs.source.claim(round);
+      Work& work = works[work_ring.acquire(round)];
+      if (index >= inputs.source.schedule.size()) {
+        work.key_tiles = 0;
+        work_ring.publish(round);
+        let_next_kernel_start();
+        return;
+      }
+      describe(work, inputs, index);
+      work_ring.publish(round);
+      nearly_done.wait(round % 2);
+    }
+  }
+
+  static ATTENTILE_DEVICE KeyHeader header_of(const Work& work, int first_key, int flags) {
+    const bool edge = !work.common[lane_index() % Work::kStrips].covers(first_key, kKeys) ||
+                      (flags & kTileMasked) != 0;
+    const unsigned edges = __ballot_sync(kWholeWarp, edge) & ((1 << Work::kStrips) - 1);
+    return {first_key, flags | static_cast<int>(edges << KeyHeader::kFirstEdgeBit)};
+  }
+
+  static ATTENTILE_DEVICE const PageTable* pages_of(const QueryMajorInputs& inputs) {
+    return kPass == Pass::forward && !kTiles.packed ? &inputs.geometry.pages : nullptr;
+  }
+
+  ATTENTILE_DEVICE void load_keys(const QueryMajorInputs& inputs) {
+    // Claiming work any earlier than this would unbalance the end of the grid.
+    constexpr int kTilesOfNotice = 3;
+    TileLoader loader(inputs.maps.k, inputs.geometry.keys, keys_landed, pages_of(inputs));
+    uint32_t step = 0;
+    uint32_t bias_step = 0;
+    follow_work([&](const Work& work) {
+      const int head = work.head / inputs.heads_per_key_head;
+      const uint32_t notice_step = step + larger(work.key_tiles - kTilesOfNotice, 0);
+      work.for_each_tile(inputs.geometry, [&](int first_key, int flags) {
+        if (step == notice_step && lane_index() == 0) nearly_done.arrive();
+        const KeyHeader header = header_of(work, first_key, flags);
+        const int slot = key_ring.acquire(step);
+        headers[slot] = header;
+        // Going forward, a hidden key's score is replaced, so its garbage does no harm.
+        loader.load(keys[slot], key_ring, step++, {work.item, head, first_key, kKeys},
+                    kPass == Pass::forward ? Range<int>{0, INT_MAX} : work.trusted);
+        if constexpr (kBiased) {
+          if ((flags & kTileBiased) == 0) return;
+          auto& tile = biases[bias_ring.acquire(bias_step)];
+          if (elect_one())
+            tile.load(inputs.maps.bias, inputs.modifiers, work.rows_of(0), first_key, bias_ring,
+                      bias_step);
+          ++bias_step;
+        }
+      });
+    });
+  }
+
+  template <typename Visit>
+  ATTENTILE_DEVICE void follow_work(Visit visit) {
+    for (uint32_t round = 0;; ++round) {
+      const Work& work = works[work_ring.wait(round)];
+      if (work.key_tiles == 0) return;
+      visit(work);
+      __syncwarp();
+      work_ring.release(round);
+    }
+  }
+
+  ATTENTILE_DEVICE void load_values(const QueryMajorInputs& inputs) {
+    TileLoader loader(inputs.maps.v, inputs.geometry.keys, values_landed, pages_of(inputs));
+    uint32_t step = 0;
+    follow_work([&](const Work& work) {
+      const int head = work.head / inputs.heads_per_value_head;
+      work.for_each_tile(inputs.geometry, [&](int first_key, int) {
+        auto& tile = values[value_ring.acquire(step)];
+        loader.load(tile, value_ring, step++, {work.item, head, first_key, kKeys}, work.trusted);
+      });
+    });
+  }
+
+  ATTENTILE_DEVICE void load_rows(const QueryMajorInputs& inputs) {
+    for (uint32_t round = 0;; ++round) {
+      const Work& work = works[work_ring.wait(round)];
+      if (work.key_tiles == 0) return;
+        // The slots come free only at the last moment, so the rows should be waiting in L2 by then.
+#pragma unroll 1
+      for (int group = 0; round > 0 && group < kGroups; ++group) {
+        QueryTile::prefetch(inputs.maps.q, work.rows_of(group));
+        if constexpr (kPass == Pass::backward)
+          GradientTile::prefetch(inputs.maps.grad_out, work.rows_of(group));
+      }
+#pragma unroll 1
+      for (int group = 0; group < kGroups; ++group) {
+        constexpr int kBytes =
+            sizeof(QueryTile) + (kPass == Pass::backward ? sizeof(GradientTile) : 0);
+        row_rings[group].acquire(round);
+        Barrier& done = row_rings[group].expect(round, kBytes);
+        queries[group].load(inputs.maps.q, work.rows_of(group), done);
+        if constexpr (kPass == Pass::backward) {
+          grad_out[group].load(inputs.maps.grad_out, work.rows_of(group), done);
+        }
+      }
+      work_ring.release_alone(round);
+    }
+  }
+};
+
+}  // namespace attentile::cuda::sm90

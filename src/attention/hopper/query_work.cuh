@@ -1,0 +1,167 @@
+// A tile of queries, and which keys they see: one work item of the query-major kernels.
+#pragma once
+
+#include <climits>
+
+#include "attention/geometry.hpp"
+#include "attention/plans/hopper_tiles.hpp"
+#include "base/cuda/tile/warp_ranges.cuh"
+
+namespace attentile::cuda::sm90 {
+
+using sm90_tiles::kGroupRows;
+
+// It lies in shared memory. A whole warp calls each method but rows_of.
+template <int kGroups, int kKeys>
+struct QueryWork {
+  static constexpr int kQueries = kGroups * kGroupRows;
+  static constexpr int kStrips = kQueries / kWarpThreads;
+
+  // At least one, even if no query sees a key; 0 marks the end of the block's work.
+  int key_tiles;
+  int item;
+  int head;
+  Range<int> queries;
+  Range<int> keys;     // tiles start at the first of these
+  Range<int> trusted;  // other keys may be garbage
+  // A warpgroup sees nothing in the tiles before and after these. Never empty.
+  alignas(8) Range<int> own_tiles[kGroups];
+  Range<int> common[kStrips];  // what all queries of a strip of 32 see
+  Range<int> visible[kQueries];
+
+  ATTENTILE_DEVICE RowSpan rows_of(int group) const {
+    const int first = queries.begin + group * kGroupRows;
+    return {item, head, first, queries.end - first};
+  }
+
+  ATTENTILE_DEVICE void describe(const Geometry& geometry, int of_item, int of_head,
+                                 Range<int> rows) {
+    item = of_item;
+    head = of_head;
+    queries = rows;
+    // Read anew, or all that follows from it would be kept in registers, of which loaders have few.
+    const int lane = fresh_thread_index() % kWarpThreads;
+    Range<int> hull = describe_band(geometry, of_item, rows, lane);
+    if (geometry.irregular()) hull = narrow_rows(geometry, lane);
+    Range<int> seen = warp_hull(hull);
+    if (geometry.irregular()) trusted = seen;
+    // The copy engine wants the bias's columns aligned, and whole cells skip best.
+    if (geometry.aligned()) seen.begin -= seen.begin % Scan::kCell;
+    keys = seen;
+
+    int tiles = larger(ceil_div(seen.size(), kKeys), 1);
+    Range<int> own{larger(hull.begin - seen.begin, 0) / kKeys,
+                   ceil_div(larger(hull.end - seen.begin, 0), kKeys)};
+    if (geometry.scanned()) {
+      tiles = 0;
+      own = {};
+      for_each_tile(geometry, [&](int first_key, int) {
+        ++tiles;
+        own.begin += first_key + kKeys <= hull.begin;
+        own.end += first_key < hull.end;
+      });
+    }
+    key_tiles = tiles;
+    own.begin = smaller(own.begin, tiles - 1);
+    if (lane < kGroups) own_tiles[lane] = {own.begin, larger(own.end, own.begin + 1)};
+  }
+
+  // Calls visit(first_key, flags) for each tile that neither the mask nor the bias hides. If there
+  // is none, it visits one outside the tensor, which arrives as zeros.
+  template <typename Visit>
+  ATTENTILE_DEVICE void for_each_tile(const Geometry& geometry, Visit visit) const {
+    bool none = true;
+#pragma unroll 1
+    for (int chunk = keys.begin; chunk < keys.end || none; chunk += kWarpThreads * kKeys) {
+      const int first = chunk + static_cast<int>(fresh_thread_index() % kWarpThreads) * kKeys;
+      const int flags =
+          first < keys.end
+              ? geometry.tile_flags(item, head, queries, {first, smaller(first + kKeys, keys.end)})
+              : 0;
+      unsigned live = __ballot_sync(kWholeWarp, flags != 0);
+      if (chunk >= keys.end) {
+        chunk = geometry.keys + 1;
+        live = 1;
+      }
+#pragma unroll 1
+      for (; live != 0; live &= live - 1) {
+        const int lane = __ffs(live) - 1;
+        visit(chunk + lane * kKeys, __shfl_sync(kWholeWarp, flags, lane));
+        none = false;
+      }
+    }
+  }
+
+ private:
+  // Both of these fill `visible` and `common`, and give lane g the hull of warpgroup g's keys and
+  // the other lanes an empty one. This closed form matters because the whole block waits for its
+  // first work, and a lone warp is slow.
+  ATTENTILE_DEVICE Range<int> describe_band(const Geometry& geometry, int of_item, Range<int> rows,
+                                            int lane) {
+    const int64_t position = geometry.offset_of(of_item) + rows.begin;
+    const auto near = [&](int64_t key) {
+      return static_cast<int>(clamped<int64_t>(key, -kQueries, geometry.keys));
+    };
+    const int begin = near(position - geometry.band.left);
+    const int end = near(position + geometry.band.right + 1);
+    // From the first key of one row to the last of another.
+    const auto span = [&](int from_row, int to_row) {
+      return Range<int>{clamped(begin + from_row, 0, geometry.keys),
+                        clamped(end + to_row, 0, geometry.keys)};
+    };
+    const auto last_row = [&](int first, int count) {
+      return smaller(first + count, rows.end - rows.begin) - 1;
+    };
+#pragma unroll
+    for (int first = 0; first < kQueries; first += kWarpThreads)
+      visible[first + lane] = span(first + lane, first + lane);
+    const int strip_row = lane * kWarpThreads;
+    if (lane < kStrips) common[lane] = span(last_row(strip_row, kWarpThreads), strip_row);
+    trusted = geometry.band_of(of_item, {0, geometry.queries});
+    const int group_row = lane * kGroupRows;
+    const Range<int> hull = span(group_row, last_row(group_row, kGroupRows));
+    return group_row >= rows.end - rows.begin || hull.empty() ? Range<int>{} : hull;
+  }
+
+  ATTENTILE_DEVICE Range<int> narrow_rows(const Geometry& geometry, int lane) {
+    const auto narrow = [&](const auto& source, auto read) {
+      if (!source.present()) return;
+      const auto* const first = &source.at(item, head, queries.begin);
+      const int last_row = queries.size() - 1;
+      // Several loads at once, or their latencies would add up.
+      constexpr int kBatch = kStrips % 4 == 0 ? 4 : 2;
+#pragma unroll 1
+      for (int row = lane; row <= last_row; row += kBatch * kWarpThreads) {
+        Range<int> ranges[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          ranges[i] = read(first + smaller(row + i * kWarpThreads, last_row) * source.strides.row);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          Range<int>& own = visible[row + i * kWarpThreads];
+          own = own.intersect(ranges[i]);
+          if (own.empty()) own = {};
+        }
+      }
+    };
+    narrow(geometry.key_ranges, [&](const int32_t* at) {
+      return Range<int>{at[0], at[geometry.key_ranges.column]};
+    });
+    for (const Scan* scan : {&geometry.mask, &geometry.bias})
+      narrow(scan->hulls, [](const Range<int>* at) { return *at; });
+
+    Range<int> hull;
+#pragma unroll 1
+    for (int strip = 0; strip * kWarpThreads < queries.size(); ++strip) {
+      const int row = strip * kWarpThreads + lane;
+      const Range<int> own = visible[row];
+      // A row past the last query is never stored, so it need not be masked either.
+      common[strip] = warp_intersection(row < queries.size() ? own : Range<int>{0, INT_MAX});
+      const Range<int> of_strip = warp_hull(row < queries.size() ? own : Range<int>{});
+      if (strip * kWarpThreads / kGroupRows == lane) hull = hull.hull(of_strip);
+    }
+    return hull;
+  }
+};
+
+}  // namespace attentile::cuda::sm90

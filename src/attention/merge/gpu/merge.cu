@@ -1,0 +1,175 @@
+// Both passes of merging. Eight lanes share a row: lane i keeps the scalars of part i, and every
+// eighth run of eight features. See docs/serving.md.
+#include "attention/merge/gpu/feature_row.cuh"
+#include "attention/merge/gpu/run.hpp"
+#include "base/cuda/runtime/launch.cuh"
+
+namespace attentile::cuda {
+namespace {
+
+constexpr int kRowLanes = kMaxMergedParts;
+constexpr int kThreads = GpuMergePlan::kBlockRows * kRowLanes;
+
+struct MergeParameters {
+  MergeProblem problem;
+  MergeData data;
+};
+
+ATTENTILE_DEVICE int own_part() { return lane_index() % kRowLanes; }
+
+ATTENTILE_DEVICE float of_part(float value, int part) {
+  return __shfl_sync(kWholeWarp, value, lane_index() - own_part() + part);
+}
+
+template <typename Join>
+ATTENTILE_DEVICE float over_row(float value, Join join) {
+#pragma unroll
+  for (int bit = 1; bit < kRowLanes; bit *= 2) {
+    value = join(value, __shfl_xor_sync(kWholeWarp, value, bit));
+  }
+  return value;
+}
+
+ATTENTILE_DEVICE float row_sum(float value) {
+  return over_row(value, [](float a, float b) { return a + b; });
+}
+
+// Lanes past the last row take part in the shuffles, and write nothing.
+class RowMerger {
+ public:
+  ATTENTILE_DEVICE RowMerger(const MergeParameters& parameters, int64_t index)
+      : problem_(parameters.problem),
+        layouts_(problem_.layouts),
+        data_(parameters.data),
+        real_(index < problem_.rows()),
+        row_(problem_.row(real_ ? index : 0)) {
+    const int part = own_part();
+    const bool present = real_ && part < problem_.parts;
+    const float lse =
+        present ? scalar(layouts_.parts[part].lse, data_.parts[part].lse) : -kInfinity;
+    const float largest = over_row(lse, [](float a, float b) { return fmaxf(a, b); });
+    const bool live = lse != -kInfinity;
+    const float share = live ? expf(lse - largest) : 0;
+    const float sum = row_sum(share);
+    weight_ = live ? share / sum : kDead;
+    lse_ = largest + logf(sum);
+  }
+
+  ATTENTILE_DEVICE void forward() const {
+    if (real_ && own_part() == 0 && layouts_.whole.lse.present()) {
+      scalar(layouts_.whole.lse, data_.whole.lse) = lse_;
+    }
+    for_each_run([&](int64_t first) {
+      Octet sums{};
+      for (int part = 0; part < problem_.parts; ++part) {
+        const float weight = of_part(weight_, part);
+        if (weight == kDead) continue;
+        const Octet terms = features(layouts_.parts[part].out, data_.parts[part].out).read(first);
+#pragma unroll
+        for (int i = 0; i < Octet::kSize; ++i) {
+          sums.values[i] = fmaf(terms.values[i], weight, sums.values[i]);
+        }
+      }
+      if (real_) features(layouts_.whole.out, data_.whole.out).write(first, sums);
+    });
+  }
+
+  ATTENTILE_DEVICE void backward() const {
+    float own_dot = 0;
+    for_each_run([&](int64_t first) {
+      const Octet given = features(layouts_.whole.out, data_.whole.out).read(first);
+      for (int part = 0; part < problem_.parts; ++part) {
+        const float dot = row_sum(differentiate_run(part, first, given));
+        if (part == own_part()) own_dot += dot;
+      }
+    });
+    write_lse_gradient(own_dot);
+  }
+
+ private:
+  // Stands for the weight of a part that saw no key.
+  static constexpr float kDead = -1;
+
+  ATTENTILE_DEVICE float& scalar(const Layout& layout, void* data) const {
+    return static_cast<float*>(data)[problem_.offset(layout, row_)];
+  }
+
+  ATTENTILE_DEVICE FeatureRow features(const Layout& layout, void* data) const {
+    return {layout, data, problem_.offset(layout, row_), problem_.features};
+  }
+
+  template <typename Visit>
+  ATTENTILE_DEVICE void for_each_run(Visit visit) const {
+    for (int64_t first = 0; first < problem_.features; first += kRowLanes * Octet::kSize) {
+      visit(first + own_part() * Octet::kSize);
+    }
+  }
+
+  // Writes the gradient of some of a part's features, and returns their dot product with `given`.
+  ATTENTILE_DEVICE float differentiate_run(int part, int64_t first, const Octet& given) const {
+    const float weight = of_part(weight_, part);
+    float dot = 0;
+    Octet gradient{};
+    if (weight != kDead) {
+      const Octet terms = features(layouts_.parts[part].out, data_.parts[part].out).read(first);
+#pragma unroll
+      for (int i = 0; i < Octet::kSize; ++i) {
+        dot = fmaf(terms.values[i], given.values[i], dot);
+        gradient.values[i] = given.values[i] * weight;
+      }
+    }
+    if (const Layout& layout = layouts_.gradients[part].out; real_ && layout.present()) {
+      features(layout, data_.gradients[part].out).write(first, gradient);
+    }
+    return dot;
+  }
+
+  // Taking the differences of the dot products first keeps the gradient of a part that has nearly
+  // all the weight from cancelling to noise.
+  ATTENTILE_DEVICE void write_lse_gradient(float own_dot) const {
+    float lead = layouts_.whole.lse.present() ? scalar(layouts_.whole.lse, data_.whole.lse) : 0;
+    for (int part = 0; part < problem_.parts; ++part) {
+      const float weight = of_part(weight_, part);
+      lead = fmaf(weight == kDead ? 0 : weight, own_dot - of_part(own_dot, part), lead);
+    }
+    if (const Layout& layout = layouts_.gradients[own_part()].lse; real_ && layout.present()) {
+      scalar(layout, data_.gradients[own_part()].lse) = weight_ == kDead ? 0 : weight_ * lead;
+    }
+  }
+
+  const MergeProblem& problem_;
+  const MergeOperands<Layout>& layouts_;
+  const MergeData& data_;
+  bool real_;
+  MergeRow row_;
+  float weight_;
+  float lse_;
+};
+
+template <Pass kPass>
+__global__ void __launch_bounds__(kThreads, 2)
+    merge_rows(const __grid_constant__ MergeParameters parameters) {
+  constexpr int64_t kRows = GpuMergePlan::kBlockRows;
+  for (int64_t first = blockIdx.x * kRows; first < parameters.problem.rows();
+       first += gridDim.x * kRows) {
+    const RowMerger merger(parameters, first + threadIdx.x / kRowLanes);
+    kPass == Pass::forward ? merger.forward() : merger.backward();
+  }
+}
+
+}  // namespace
+
+void run_merge(const MergeProblem& problem, const GpuMergePlan& plan, const MergeData& data,
+               const Queue& queue) {
+  if (plan.blocks == 0) return;
+  const DeviceScope scope(queue.device);
+  const MergeParameters parameters{problem, data};
+  if (problem.pass == Pass::forward) {
+    launch_kernel<merge_rows<Pass::forward>>(plan.blocks, kThreads, queue.stream, parameters);
+  } else {
+    launch_kernel<merge_rows<Pass::backward>>(plan.blocks, kThreads, queue.stream, parameters);
+  }
+  check_if_asked(queue);
+}
+
+}  // namespace attentile::cuda

@@ -1,0 +1,36 @@
+// How partial attention is merged on either kind of device.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "attention/merge/problem.hpp"
+#include "base/target.hpp"
+
+namespace attentile {
+
+struct CpuMergePlan {
+  InstructionSet instruction_set = InstructionSet::baseline;
+  int64_t threads = 1;
+  int64_t rows_per_item = 1;
+  int64_t workspace_bytes = 0;
+};
+
+// A row has one thread for each part that there could be.
+struct GpuMergePlan {
+  static constexpr int kBlockRows = 32;
+
+  int64_t blocks = 0;
+  int64_t workspace_bytes = 0;
+};
+
+std::variant<CpuMergePlan, GpuMergePlan> plan_call(const MergeProblem& problem,
+                                                   const Target& target);
+
+// Lines of "name: value", each ended by a newline.
+std::string describe(const MergeProblem& problem);
+std::string describe(const CpuMergePlan& plan);
+std::string describe(const GpuMergePlan& plan);
+
+}  // namespace attentile

@@ -1,0 +1,115 @@
+// How a softmax attention call is cut into work for CPU threads. See docs/cpu.md.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "attention/problem.hpp"
+#include "base/device_info.hpp"
+
+namespace attentile {
+
+// A row is one query of one head. A block holds rows that share their keys and values.
+inline constexpr int64_t kCpuMaxBlockRows = 256;
+inline constexpr int64_t kCpuMaxDecodeRows = 8;
+inline constexpr int64_t kCpuTileKeys = 96;
+// The keys of one work item of the bias gradient.
+inline constexpr int64_t kCpuBiasKeys = 4 * kCpuTileKeys;
+// Buffers are padded to these, which suit the vectors of every instruction set.
+inline constexpr int64_t kCpuRowGranule = 32;
+inline constexpr int64_t kCpuFeatureGranule = 16;
+
+// The rows of one key head are padded to a power of two when decoding.
+ATTENTILE_HOST_DEVICE int64_t padded_decode_rows(int64_t rows) {
+  return rows > 4 ? 8 : rows + (rows == 3 ? 1 : 0);
+}
+
+// One worker's buffers, as offsets in bytes. All hold the wide type unless noted.
+struct CpuScratchLayout {
+  int64_t queries = 0;  // a block's, arranged for the score product
+  int64_t keys = 0;     // a tile's
+  int64_t values = 0;
+  int64_t scores = 0;
+  int64_t sums = 0;  // a block's running output, or gradient of q
+
+  // Forward only: a block's results so far, and those over its latest keys.
+  int64_t totals = 0;
+  int64_t segment_totals = 0;
+
+  // Backward only.
+  int64_t query_rows = 0;
+  int64_t grad_out = 0;
+  int64_t grad_out_rows = 0;
+  int64_t grad_scores = 0;
+  int64_t cap_slopes = 0;
+  int64_t bias_sums = 0;  // float64
+
+  int64_t bytes = 0;
+};
+
+// What the backward pass adds up over the keys of a row.
+struct CpuRowSums {
+  double residual;       // the logits' gradients, less what they should add up to
+  double slope;          // the gradient of ALiBi's slope
+  double mean_distance;  // from the query, by the weights
+  double largest_key;    // no key's magnitudes add up to more
+  bool has_residual;     // false unless the row's statistics are those of these keys alone
+};
+
+// A team is the batch items and heads that add to the same gradients of q, k or v.
+struct CpuTeamLayout {
+  bool shares_axis[kMaxBatchAxes] = {};  // whether a team spans this batch axis
+  int64_t query_heads = 1;
+  int64_t count = 0;
+  // A team's queries and keys are each dealt into this many parts, to occupy as many threads.
+  int64_t parts = 1;
+
+  // One team's sums, as offsets in bytes.
+  int64_t grad_q = 0;
+  int64_t grad_k = 0;
+  int64_t grad_v = 0;
+  int64_t errors = 0;  // from each sum to its rounding error; 0 if too few blocks add up to need it
+  int64_t bytes = 0;
+};
+
+struct CpuAttentionPlan {
+  Pass pass = Pass::forward;
+  InstructionSet instruction_set = InstructionSet::baseline;
+  int64_t threads = 1;
+
+  bool decode = false;        // a block has too few rows to fill vectors with
+  int64_t folded_heads = 1;   // the query heads in a block
+  int64_t folded_groups = 1;  // decoding forward: the key heads that those have between them
+  int64_t block_queries = 1;
+  int64_t query_blocks = 0;  // for each batch item and group of folded heads
+  int64_t blocks = 0;        // in all
+  int64_t key_splits = 1;    // forward: the work items that share a block's keys
+  int64_t key_pitch = 0;     // the elements between rows of key features in a buffer
+  int64_t value_pitch = 0;
+
+  CpuScratchLayout scratch;
+  CpuTeamLayout team;
+
+  // Offsets in the workspace, whose start holds each worker's scratch.
+  int64_t split_totals = 0;
+  int64_t row_terms = 0;
+  int64_t row_sums = 0;
+  int64_t team_sums = 0;
+  int64_t workspace_bytes = 0;
+};
+
+// Accepts every valid problem.
+CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu);
+
+// For a call whose sequences each see some of the problem's keys, which only the run will know.
+CpuAttentionPlan plan_cpu_attention_over_cache(const AttentionProblem& problem, const CpuInfo& cpu);
+
+// That plan with no more threads and splits than are of use, given how many keys the longest
+// sequence sees, and all of them together. It needs the same workspace.
+CpuAttentionPlan fit_to_lengths(CpuAttentionPlan plan, const AttentionProblem& problem,
+                                int64_t longest, double total);
+
+// Lines of "name: value", each ended by a newline.
+std::string describe(const CpuAttentionPlan& plan);
+
+}  // namespace attentile

@@ -1,0 +1,147 @@
+#include "attention/plans/gpu_common_plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "attention/dropout.hpp"
+#include "attention/geometry.hpp"
+#include "attention/packed/tile_map.hpp"
+#include "attention/query_block.hpp"
+#include "attention/query_record.hpp"
+#include "base/failure.hpp"
+
+namespace attentile {
+namespace {
+
+constexpr int64_t kMaxFeatures = 512;
+// Kernels count tokens and tiles in 32 bits, with room to step past the last.
+constexpr int64_t kMaxCount = int64_t{1} << 30;
+constexpr double kMaxScale = 1e38;
+
+int longest_axis(const BatchShape& batch) {
+  return static_cast<int>(std::max_element(batch.sizes, batch.sizes + batch.axes) - batch.sizes);
+}
+
+std::optional<ScanPlan> plan_scan(const Layout& layout, const AttentionProblem& problem,
+                                  const CommonGpuPlan& plan, WorkspaceLayout& workspace) {
+  if (!layout.present() || problem.keys == 0) return {};
+  ScanPlan scan;
+  if (layout.batch[plan.batch_axis] != 0) scan.items = plan.items;
+  if (layout.head != 0) scan.heads = problem.query_heads;
+  if (layout.row != 0) scan.rows = problem.queries;
+  if (layout.column != 0) scan.columns = problem.keys;
+  scan.cells_offset =
+      workspace.reserve({scan.items, scan.heads, scan.cell_rows(), scan.cell_columns()});
+  scan.hulls_offset = workspace.reserve({scan.items, scan.heads, scan.rows, sizeof(Range<int>)});
+  if (layout.type == ElementType::boolean) {
+    scan.bits_offset =
+        workspace.reserve({scan.items, scan.heads, scan.rows, scan.words(), sizeof(uint32_t)});
+  }
+  return scan;
+}
+
+// A block sums over all the query heads of a key head, unless that leaves the card idle.
+int64_t count_head_groups(const AttentionProblem& problem, int64_t items, const GpuInfo& gpu) {
+  constexpr int64_t kTypicalTileKeys = 128;
+  const int64_t fewest = std::lcm(problem.key_heads, problem.value_heads);
+  const int64_t tiles = items * ceil_div(larger<int64_t>(problem.keys, 1), kTypicalTileKeys);
+  const int64_t wanted = int64_t{gpu.multiprocessors} * (has_uneven_tiles(problem) ? 6 : 3) / 4;
+  int64_t groups = fewest;
+  while (groups < problem.query_heads &&
+         (groups * tiles < wanted || problem.query_heads % groups != 0)) {
+    groups += fewest;
+  }
+  return groups;
+}
+
+void plan_exact_route(const AttentionProblem& problem, const GpuInfo& gpu, CommonGpuPlan& plan,
+                      WorkspaceLayout& workspace) {
+  plan.exact_blocks = gpu.multiprocessors * CommonGpuPlan::kExactBlocksPerMultiprocessor;
+  plan.hopper = gpu.compute_capability == 90;
+  plan.alarm_offset = workspace.reserve({sizeof(uint64_t)});
+  if (problem.pass == Pass::forward) return;
+  const int64_t items = problem.batch.count();
+  const auto groups = ceil_div<int64_t>(problem.queries, QueryRecord::kGroup);
+  plan.records_offset =
+      workspace.reserve({items, problem.query_heads, problem.queries, sizeof(QueryRecord)});
+  plan.group_keys_offset =
+      workspace.reserve({items, problem.query_heads, groups, sizeof(Range<int>)});
+  if (problem.layouts.grad_alibi_slopes.present()) {
+    plan.slope_shares_offset =
+        workspace.reserve({items, problem.query_heads, problem.queries, sizeof(double)});
+  }
+}
+
+}  // namespace
+
+int64_t ScanPlan::cell_rows() const { return ceil_div<int64_t>(rows, Scan::kCell); }
+int64_t ScanPlan::cell_columns() const { return ceil_div<int64_t>(columns, Scan::kCell); }
+
+int64_t count_tiles(const AttentionProblem& problem, int64_t tokens, int64_t tile_rows) {
+  if (problem.packed_sequences == 0) return ceil_div(tokens, tile_rows);
+  return varlen::most_tiles(tokens, problem.packed_sequences, tile_rows);
+}
+
+bool has_uneven_tiles(const AttentionProblem& problem) {
+  const AttentionOperands<Layout>& layouts = problem.layouts;
+  return problem.band.bounded() || layouts.key_ranges.present() || layouts.mask.present() ||
+         layouts.bias.present();
+}
+
+std::string feature_limit_passed(const AttentionProblem& problem, int64_t limit) {
+  const bool of_keys = problem.key_features > limit;
+  if (!of_keys && problem.value_features <= limit) return {};
+  return concatenate(of_keys ? "q" : "v", " has ",
+                     of_keys ? problem.key_features : problem.value_features,
+                     " features; the limit is ", limit);
+}
+
+std::string gpu_limit_passed(const AttentionProblem& problem) {
+  if (problem.type() == ElementType::float64) {
+    return "q is float64; expected float32, float16 or bfloat16";
+  }
+  if (std::string limit = feature_limit_passed(problem, kMaxFeatures); !limit.empty()) return limit;
+  if (std::abs(problem.scale) > kMaxScale) {
+    return concatenate("scale is ", problem.scale, "; the limit is ", kMaxScale, " in magnitude");
+  }
+  const int64_t tokens = larger(problem.queries, problem.keys);
+  if (tokens > kMaxCount) return concatenate("there are ", tokens, " tokens; the limit is 2^30");
+  const int64_t tiles_per_head = tokens / QueryBlock::kQueries + 2 * (1 + problem.packed_sequences);
+  const double tiles = static_cast<double>(problem.batch.sizes[longest_axis(problem.batch)]) *
+                       static_cast<double>(problem.query_heads) *
+                       static_cast<double>(tiles_per_head);
+  if (tiles > static_cast<double>(kMaxCount)) {
+    return concatenate("there are ", tiles, " tiles of 64 tokens in all heads; the limit is 2^30");
+  }
+  return {};
+}
+
+CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuInfo& gpu,
+                                 WorkspaceLayout& workspace) {
+  const AttentionOperands<Layout>& layouts = problem.layouts;
+  CommonGpuPlan plan;
+  plan.batch_axis = longest_axis(problem.batch);
+  plan.items = problem.batch.sizes[plan.batch_axis];
+  plan.mask_scan = plan_scan(layouts.mask, problem, plan, workspace);
+  plan.bias_scan = plan_scan(layouts.bias, problem, plan, workspace);
+  plan_exact_route(problem, gpu, plan, workspace);
+  if (problem.pass == Pass::forward) return plan;
+
+  plan.head_groups = count_head_groups(problem, plan.items, gpu);
+  static_assert(kPackedTileRows == 2 * QueryBlock::kQueries);
+  plan.blocks_per_head = 2 * count_tiles(problem, problem.queries, kPackedTileRows);
+  const int64_t blocks = plan.items * problem.query_heads * plan.blocks_per_head;
+  plan.query_blocks_offset = workspace.reserve({blocks, sizeof(QueryBlock)});
+  plan.counters_offset = workspace.reserve({CommonGpuPlan::kCounters, sizeof(int32_t)});
+  if (problem.dropout_p > 0) {
+    plan.dropout_rows_offset =
+        workspace.reserve({blocks, QueryBlock::kQueries, sizeof(DropoutRow<uint32_t>)});
+  }
+  if (layouts.grad_sinks.present()) {
+    plan.sink_sums_offset = workspace.reserve({problem.query_heads, sizeof(float)});
+  }
+  return plan;
+}
+
+}  // namespace attentile

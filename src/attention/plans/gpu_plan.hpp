@@ -1,0 +1,47 @@
+// How an attention call runs on a GPU: the kernel family, and the copies around it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "attention/plans/gpu_common_plan.hpp"
+#include "attention/plans/hopper_plan.hpp"
+#include "attention/plans/portable_plan.hpp"
+#include "attention/problem.hpp"
+#include "base/device_info.hpp"
+#include "base/staging.hpp"
+
+namespace attentile {
+
+struct StagedOperand {
+  const char* name;
+  void* AttentionData::*data;
+  Staging staging;
+};
+
+struct GpuAttentionPlan {
+  AttentionProblem given;
+  // The problem as the kernels see it: with padded feature sizes, and the layouts of stand-ins.
+  AttentionProblem staged;
+  std::vector<StagedOperand> copies;
+  // Where the row statistics go if the weights need them and the caller does not.
+  std::optional<int64_t> row_stats_offset;
+
+  std::optional<CommonGpuPlan> common;  // absent if the call has no query
+  std::optional<Sm90AttentionPlan> sm90;
+  // All the kernels, or after Hopper's only those of plan_sm80_score_results.
+  std::optional<Sm80AttentionPlan> sm80;
+  std::string sm90_declined;
+  int64_t workspace_bytes = 0;
+};
+
+// Throws, with the reason, if no kernel takes the problem. `forced_family` may be empty.
+GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                    std::string_view forced_family);
+
+std::string describe(const GpuAttentionPlan& plan);
+
+}  // namespace attentile

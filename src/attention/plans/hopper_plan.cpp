@@ -1,0 +1,314 @@
+#include "attention/plans/hopper_plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "attention/plans/hopper_tiles.hpp"
+#include "attention/query_block.hpp"
+#include "base/failure.hpp"
+
+namespace attentile {
+namespace {
+
+using namespace sm90_tiles;
+
+constexpr int64_t kMaxFeatures = 256;
+constexpr int64_t kMaxBiasedFeatures = 128;
+constexpr int64_t kMaxPackedBackwardFeatures = 128;
+// The kernels' tanh has an error in proportion to the cap.
+constexpr double kMaxSoftcap = 256;
+constexpr double kMinSoftcap = 1e-20;
+
+int64_t features(const AttentionProblem& problem) {
+  return larger(problem.key_features, problem.value_features);
+}
+
+int abilities_needed(const AttentionProblem& problem) {
+  // The plain forward kernels fold the scale into an exponent, after taking the scores' maximum.
+  const bool folds =
+      problem.pass == Pass::backward || (problem.scale > 1e-20 && problem.scale < 1e20);
+  return (!folds || problem.layouts.alibi_slopes.present() ? kScales : 0) |
+         (problem.layouts.bias.present() ? kAddsBias : 0) |
+         (problem.softcap > 0 || problem.dropout_p > 0 ? kCapsAndDrops : 0);
+}
+
+struct Workload {
+  int64_t heads;  // of one batch item
+  int64_t tiles_per_head;
+  int64_t heads_per_stream;  // neighbouring heads that stream the same data
+  int64_t stream_bytes;
+  // Even without a mask: one of each head's tiles leaves warpgroups idle, or the groups take no
+  // turns, which makes a block's pace less even.
+  bool times_vary = false;
+};
+
+class Planner {
+ public:
+  Planner(const AttentionProblem& problem, const GpuInfo& gpu, CommonGpuPlan& common,
+          WorkspaceLayout& workspace)
+      : problem_(problem),
+        gpu_(gpu),
+        common_(common),
+        workspace_(workspace),
+        needed_(abilities_needed(problem)) {}
+
+  Sm90AttentionPlan forward() {
+    Sm90AttentionPlan plan;
+    plan.forward = query_major(kForwardTiles);
+    return plan;
+  }
+
+  Sm90AttentionPlan backward() {
+    const bool wants_dq = problem_.layouts.grad_q.present();
+    const bool wants_dk = problem_.layouts.grad_k.present();
+    const bool wants_dv = problem_.layouts.grad_v.present();
+    Sm90AttentionPlan plan;
+    plan.bias_gradient = bias_gradient();
+    if (problem_.packed_sequences > 0 ||
+        (wants_dq && (wants_dk || wants_dv) && !problem_.deterministic && sums_pay())) {
+      plan.key_major[0] = key_major(kDQKV);
+      if (plan.key_major[0]) return plan;
+    }
+    if (wants_dq) plan.query_gradient = query_major(kQueryGradientTiles);
+    if (wants_dk || wants_dv) plan.key_major[0] = key_major(kDKV);
+    if (plan.key_major[0]) return plan;
+    // The general tier has registers for only one large gradient at a time.
+    if (wants_dk) plan.key_major[0] = key_major(kDK);
+    if (wants_dv) plan.key_major[1] = key_major(kDV);
+    return plan;
+  }
+
+ private:
+  // Summing dQ in the key-major kernel saves two products of seven, but zeroing and converting the
+  // sums costs as much as that when a query sees only a few hundred keys.
+  bool sums_pay() const {
+    const Range<int64_t> typical =
+        problem_.band.keys_of(problem_.query_offset + problem_.queries / 2, problem_.keys);
+    return problem_.layouts.query_offsets.present() || typical.size() > 4 * features(problem_);
+  }
+
+  // The portable kernel takes sums over queries, over several launches, or too long for one block.
+  std::optional<Sm90BiasGradientLaunch> bias_gradient() const {
+    const Layout& gradient = problem_.layouts.grad_bias;
+    if (!gradient.present() || gradient.row == 0 || gradient.column == 0 ||
+        problem_.batch.count() != common_.items || problem_.softcap > 0 ||
+        problem_.layouts.alibi_slopes.present()) {
+      return {};
+    }
+    Sm90BiasGradientLaunch launch;
+    (gradient.batch[common_.batch_axis] != 0 ? launch.owned : launch.summed).items =
+        static_cast<int>(common_.items);
+    (gradient.head != 0 ? launch.owned : launch.summed).heads =
+        static_cast<int>(problem_.query_heads);
+    launch.owned.queries = ceil_div(static_cast<int>(problem_.queries), kBiasGradientSide);
+    launch.owned.keys = ceil_div(static_cast<int>(problem_.keys), kBiasGradientSide);
+    launch.blocks = static_cast<int>(smaller<int64_t>(launch.owned.count(), gpu_.multiprocessors));
+    constexpr int64_t kFewTerms = 4;
+    if (launch.summed.count() > kFewTerms && 2 * launch.blocks < gpu_.multiprocessors) return {};
+    return launch;
+  }
+
+  // The list's size if there is none.
+  template <typename List, typename Fits>
+  size_t first_fit(const List& list, Fits fits) const {
+    const auto found = std::ranges::find_if(list, [&](const auto& tiles) {
+      return (tiles.abilities & needed_) == needed_ &&
+             tiles.packed == (problem_.packed_sequences > 0) && fits(tiles);
+    });
+    return static_cast<size_t>(found - list.begin());
+  }
+
+  template <typename List>
+  Sm90Launch query_major(const List& list) {
+    const size_t index = first_fit(list, [&](const QueryMajorTiles& tiles) {
+      return problem_.key_features <= tiles.key_features &&
+             problem_.value_features <= tiles.value_features &&
+             (tiles.groups < kMostGroups || tiles.packed || fills_largest_tiles());
+    });
+    const int queries = tile_queries(list.at(index));
+    const bool has_light_tile = problem_.pass == Pass::forward && problem_.queries > queries &&
+                                round_up<int64_t>(problem_.queries, kGroupRows) % queries != 0;
+    Sm90Launch result =
+        launch(index, {.heads = problem_.query_heads,
+                       .tiles_per_head = count_tiles(problem_, problem_.queries, queries),
+                       .heads_per_stream = std::gcd(problem_.query_heads / problem_.key_heads,
+                                                    problem_.query_heads / problem_.value_heads),
+                       .stream_bytes = problem_.keys * row_bytes(),
+                       .times_vary = has_light_tile || queries == kMostGroups * kGroupRows});
+    result.tile_queries = queries;
+    return result;
+  }
+
+  // Four warpgroups have short steps, which pay only if all four are at work and no block is idle.
+  bool fills_largest_tiles() const {
+    const int64_t smaller_tiles = common_.items * problem_.query_heads *
+                                  count_tiles(problem_, problem_.queries, 3 * kGroupRows);
+    return problem_.queries > 2 * kGroupRows &&
+           smaller_tiles > (has_uneven_tiles(problem_) ? 2 : 1) * gpu_.multiprocessors;
+  }
+
+  // Going forward, a warpgroup without queries costs little, so a small call can spread out.
+  int tile_queries(const QueryMajorTiles& tiles) const {
+    if (problem_.pass == Pass::backward || tiles.packed) return tiles.queries();
+    const int64_t heads = common_.items * problem_.query_heads;
+    int queries = kGroupRows;
+    while (queries < tiles.queries() &&
+           heads * count_tiles(problem_, problem_.queries, queries) > gpu_.multiprocessors) {
+      queries += kGroupRows;
+    }
+    return queries;
+  }
+
+  std::optional<Sm90Launch> key_major(Gradients results) {
+    const size_t index = first_fit(kKeyMajorTiles, [&](const KeyMajorTiles& tiles) {
+      return features(problem_) <= tiles.features && tiles.results == results;
+    });
+    if (index == kKeyMajorTiles.size()) return {};
+    int64_t sum_bytes = 0;
+    if (results == kDQKV) {
+      sum_bytes = problem_.key_features * size_of(ElementType::float32);
+      common_.query_sum_bytes_per_block = QueryBlock::kQueries * sum_bytes;
+      common_.query_sums_offset =
+          workspace_.reserve({common_.items, problem_.query_heads, common_.blocks_per_head,
+                              common_.query_sum_bytes_per_block});
+    }
+    return launch(index, {.heads = common_.head_groups,
+                          .tiles_per_head =
+                              count_tiles(problem_, problem_.keys, kKeyMajorTiles[index].keys()),
+                          .heads_per_stream = 1,
+                          .stream_bytes = problem_.query_heads / common_.head_groups *
+                                          problem_.queries * (row_bytes() + sum_bytes)});
+  }
+
+  int64_t row_bytes() const {
+    return (problem_.key_features + problem_.value_features) * size_of(problem_.type());
+  }
+
+  Sm90Launch launch(size_t tiles, const Workload& work) {
+    const AttentionOperands<Layout>& layouts = problem_.layouts;
+    const bool uneven = has_uneven_tiles(problem_);
+    const int64_t heads = common_.items * work.heads;
+    // Each half of the L2 cache keeps its own copy of what is streamed, and results pass through.
+    const int64_t streams_in_cache =
+        larger<int64_t>(gpu_.l2_bytes / 4 / larger<int64_t>(work.stream_bytes, 1), 1);
+    const bool items_share_bias = layouts.bias.present() && layouts.bias.row != 0 &&
+                                  layouts.bias.head != 0 &&
+                                  layouts.bias.batch[common_.batch_axis] == 0 && common_.items > 1;
+    int64_t section = uneven ? streams_in_cache * work.heads_per_stream : work.heads_per_stream;
+    // With only a few tiles for each block, an even end matters more than the cache does.
+    const int64_t blocks = gpu_.multiprocessors;
+    if (uneven && heads * work.tiles_per_head < 6 * blocks)
+      section = larger(section, ceil_div(2 * blocks, work.tiles_per_head));
+    // Backward tiles are long, so the last section's longest must start a round before the end.
+    if (uneven && problem_.pass == Pass::backward)
+      section = larger(section, ceil_div(3 * blocks / 2, work.tiles_per_head));
+    if (items_share_bias) section = smaller(common_.items, 2 * streams_in_cache);
+
+    Sm90Launch result;
+    result.tiles = static_cast<int>(tiles);
+    result.schedule = {static_cast<int>(common_.items), static_cast<int>(work.heads),
+                       static_cast<int>(work.tiles_per_head),
+                       static_cast<int>(smaller(section, heads)), items_share_bias};
+    result.blocks = smaller(result.schedule.size(), gpu_.multiprocessors);
+    // Zeroing a counter is one more step in the stream. Equal tiles do as well without one, and so
+    // do tiles whose lengths fall steadily from the first to the last.
+    const bool falls_steadily = section >= heads && !layouts.key_ranges.present() &&
+                                !layouts.query_offsets.present() && !layouts.mask.present() &&
+                                !layouts.bias.present();
+    if ((uneven || work.times_vary) && !falls_steadily && result.schedule.size() > result.blocks) {
+      result.counter_offset =
+          problem_.pass == Pass::forward
+              ? workspace_.reserve({sizeof(int32_t)})
+              : common_.counters_offset + counters_used_++ * int64_t{sizeof(int32_t)};
+    }
+    return result;
+  }
+
+  const AttentionProblem& problem_;
+  const GpuInfo& gpu_;
+  CommonGpuPlan& common_;
+  WorkspaceLayout& workspace_;
+  int needed_;
+  int counters_used_ = 0;
+};
+
+std::string describe(const Sm90Launch& launch, Abilities abilities, int queries, int keys,
+                     int features) {
+  return concatenate(abilities == kPlain ? "plain" : "general (slower)", " tier, tiles of ",
+                     queries, " queries x ", keys, " keys x ", features, " features; ",
+                     launch.schedule.size(), " work items ",
+                     launch.counter_offset ? "handed by a counter" : "dealt", " to ", launch.blocks,
+                     " blocks\n");
+}
+
+template <typename List>
+std::string describe_query_major(const Sm90Launch& launch, const List& list) {
+  const QueryMajorTiles& tiles = list.at(static_cast<size_t>(launch.tiles));
+  return describe(launch, tiles.abilities, launch.tile_queries, tiles.keys, tiles.key_features);
+}
+
+std::string describe_key_major(const Sm90Launch& launch) {
+  const KeyMajorTiles& tiles = kKeyMajorTiles.at(static_cast<size_t>(launch.tiles));
+  std::string results;
+  if ((tiles.results & kDQ) != 0) results += ", dQ (atomic sums)";
+  if ((tiles.results & kDK) != 0) results += ", dK";
+  if ((tiles.results & kDV) != 0) results += ", dV";
+  return results.substr(2) + ": " +
+         describe(launch, tiles.abilities, tiles.queries, tiles.keys(), tiles.features);
+}
+
+}  // namespace
+
+std::string sm90_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
+  if (gpu.compute_capability != 90) {
+    return concatenate("the card has compute capability ", gpu.compute_capability / 10, ".",
+                       gpu.compute_capability % 10, "; expected 9.0 (Hopper)");
+  }
+  if (gpu.shared_memory_bytes < kHopperSharedBytes) {
+    return concatenate("a block may have ", gpu.shared_memory_bytes,
+                       " bytes of shared memory; expected ", kHopperSharedBytes);
+  }
+  if (problem.type() == ElementType::float32) return "q is float32; expected float16 or bfloat16";
+  if (problem.layouts.grad_weights.present()) return "the returned weights have a gradient";
+  if (problem.softcap > kMaxSoftcap || (problem.softcap > 0 && problem.softcap < kMinSoftcap)) {
+    return concatenate("softcap is ", problem.softcap, "; expected ", kMinSoftcap, " to ",
+                       kMaxSoftcap);
+  }
+  if (!problem.layouts.bias.present()) return feature_limit_passed(problem, kMaxFeatures);
+  if (problem.layouts.bias.column == 0) return "the bias broadcasts over the keys";
+  const std::string limit = feature_limit_passed(problem, kMaxBiasedFeatures);
+  return limit.empty() ? limit : limit + " with a bias";
+}
+
+std::string sm90_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
+  if (std::string objection = sm90_objection(problem, gpu); !objection.empty()) return objection;
+  if (abilities_needed(problem) != kPlain) return "the call needs the general tier";
+  if (problem.pass == Pass::forward) return {};
+  if (problem.deterministic) return "the call is deterministic";
+  return feature_limit_passed(problem, kMaxPackedBackwardFeatures);
+}
+
+int queries_in_tile(const Sm90Launch& forward) { return forward.tile_queries; }
+
+Sm90AttentionPlan plan_sm90_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                      CommonGpuPlan& common, WorkspaceLayout& workspace) {
+  Planner planner(problem, gpu, common, workspace);
+  return problem.pass == Pass::forward ? planner.forward() : planner.backward();
+}
+
+std::string describe(const Sm90AttentionPlan& plan) {
+  std::string text = "kernel: cuda sm90 (TMA and wgmma)\n";
+  if (plan.forward) text += "forward: " + describe_query_major(*plan.forward, kForwardTiles);
+  if (plan.query_gradient)
+    text += "dQ: " + describe_query_major(*plan.query_gradient, kQueryGradientTiles);
+  for (const std::optional<Sm90Launch>& launch : plan.key_major) {
+    if (launch) text += describe_key_major(*launch);
+  }
+  if (const auto& launch = plan.bias_gradient) {
+    text += concatenate("dBias: ", launch->owned.count(), " tiles, each a sum of ",
+                        launch->summed.count(), " terms\n");
+  }
+  return text;
+}
+
+}  // namespace attentile

@@ -1,0 +1,53 @@
+// Which Hopper kernels run an attention call, and in what order they take their tiles.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "attention/plans/gpu_common_plan.hpp"
+#include "attention/problem.hpp"
+#include "base/device_info.hpp"
+#include "base/tile_schedule.hpp"
+#include "base/workspace.hpp"
+
+namespace attentile {
+
+// One launch of a persistent kernel.
+struct Sm90Launch {
+  int tiles = 0;  // an index into the kernel's list in sm90_tiles.hpp
+  int blocks = 0;
+  TileSchedule schedule;
+  int tile_queries = 0;  // if a block keeps queries; fewer than fit leave warpgroups idle
+  std::optional<int64_t> counter_offset;  // in the workspace, if a counter hands out the tiles
+};
+
+// Items and heads each count in either `owned` or `summed`, and are 1 in the other.
+struct Sm90BiasGradientLaunch {
+  ScoreTiles owned;
+  ScoreTiles summed;
+  int blocks = 0;
+};
+
+struct Sm90AttentionPlan {
+  std::optional<Sm90Launch> forward;
+  std::optional<Sm90Launch> query_gradient;
+  std::optional<Sm90Launch> key_major[2];
+  std::optional<Sm90BiasGradientLaunch> bias_gradient;
+};
+
+// Why these kernels cannot take the problem; empty if they can. They leave returned weights, and
+// any bias gradient that their plan lacks, to the portable kernels.
+std::string sm90_objection(const AttentionProblem& problem, const GpuInfo& gpu);
+
+// Why they cannot take packed sequences where those lie; empty if they can.
+std::string sm90_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu);
+
+int queries_in_tile(const Sm90Launch& forward);
+
+Sm90AttentionPlan plan_sm90_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                      CommonGpuPlan& common, WorkspaceLayout& workspace);
+
+std::string describe(const Sm90AttentionPlan& plan);
+
+}  // namespace attentile

@@ -1,0 +1,281 @@
+#include "attention/plans/portable_plan.hpp"
+
+#include <climits>
+#include <numeric>
+
+#include "attention/plans/portable_tiles.hpp"
+#include "attention/query_block.hpp"
+#include "base/failure.hpp"
+
+namespace attentile {
+namespace {
+
+constexpr int kOldestCapability = 80;
+constexpr int kHopperCapability = 90;
+
+// The plain kernels fold the scale into their exponent, which only a moderate positive one allows.
+bool needs_general_kernels(const AttentionProblem& problem) {
+  const AttentionOperands<Layout>& layouts = problem.layouts;
+  return layouts.bias.present() || layouts.alibi_slopes.present() || problem.softcap != 0 ||
+         problem.dropout_p != 0 || layouts.grad_weights.present() || problem.scale < 1e-20 ||
+         problem.scale > 1e20;
+}
+
+int checked_count(int64_t count) {
+  if (count > INT_MAX) {
+    fail(Fault::unsupported, "a kernel would have ", count, " tiles; the limit is 2^31 - 1");
+  }
+  return static_cast<int>(count);
+}
+
+class Planner {
+ public:
+  Planner(const AttentionProblem& problem, const GpuInfo& gpu, bool portable_only,
+          const CommonGpuPlan& common, WorkspaceLayout& workspace)
+      : problem_(problem),
+        layouts_(problem.layouts),
+        gpu_(gpu),
+        has_wgmma_(gpu.compute_capability == kHopperCapability && !portable_only),
+        common_(common),
+        workspace_(workspace) {}
+
+  Sm80Splits splits() {
+    Sm80Splits all{split(layouts_.q, problem_.query_heads, problem_.queries, problem_.key_features),
+                   split(layouts_.k, problem_.key_heads, problem_.keys, problem_.key_features),
+                   split(layouts_.v, problem_.value_heads, problem_.keys, problem_.value_features),
+                   {}};
+    if (problem_.pass == Pass::backward) {
+      all.grad_out =
+          split(layouts_.grad_out, problem_.query_heads, problem_.queries, problem_.value_features);
+    }
+    return all;
+  }
+
+  // `columns` are those of the result.
+  template <typename List>
+  Sm80Launch query_major(const List& list, int64_t columns) const {
+    const int index = first_fit(list);
+    const int64_t heads_per_stream = std::gcd(problem_.query_heads / problem_.key_heads,
+                                              problem_.query_heads / problem_.value_heads);
+    return launch(index, list.at(static_cast<size_t>(index)), columns,
+                  {problem_.query_heads, problem_.queries, heads_per_stream, problem_.keys});
+  }
+
+  Sm80Launch key_major() const {
+    const int index = first_fit(sm80_tiles::kKeyGradients);
+    const int64_t passing_rows = problem_.query_heads / common_.head_groups * problem_.queries;
+    return launch(index, sm80_tiles::kKeyGradients.at(static_cast<size_t>(index)), features(),
+                  {common_.head_groups, problem_.keys, 1, passing_rows});
+  }
+
+  Sm80AttentionPlan score_results() {
+    Sm80AttentionPlan plan;
+    if ((problem_.pass == Pass::forward ? layouts_.weights : layouts_.grad_weights).present() &&
+        problem_.keys > 0) {
+      plan.weights = query_major(sm80_tiles::kWeights, 1);
+    }
+    if (layouts_.grad_bias.present()) plan.bias_gradient = bias_gradient(layouts_.grad_bias);
+    if (layouts_.grad_alibi_slopes.present()) {
+      plan.slope_gradient = bias_gradient(layouts_.grad_alibi_slopes);
+    }
+    return plan;
+  }
+
+  Sm80BiasGradientLaunch bias_gradient(const Layout& layout) {
+    Sm80BiasGradientLaunch plan;
+    // A panel wider than the rows would multiply zeros.
+    plan.tiles = first_fit(sm80_tiles::kBiasGradient, round_up<int64_t>(features(), kPanelColumns));
+    const Sm80Tiles& tiles = sm80_tiles::kBiasGradient.at(static_cast<size_t>(plan.tiles));
+    const auto assign = [&](int ScoreTiles::*axis, int64_t count, int64_t stride) {
+      ScoreTiles& side = stride == 0 ? plan.summed : plan.owned;
+      side.*axis = static_cast<int>(count);
+    };
+    assign(&ScoreTiles::items, common_.items, layout.batch[common_.batch_axis]);
+    assign(&ScoreTiles::heads, problem_.query_heads, layout.head);
+    assign(&ScoreTiles::queries, ceil_div<int64_t>(problem_.queries, tiles.kept), layout.row);
+    assign(&ScoreTiles::keys, ceil_div<int64_t>(problem_.keys, tiles.passing), layout.column);
+
+    // A small bias has too few tiles to fill the card, so several blocks share each one's terms.
+    constexpr int64_t kMostParts = 64;
+    constexpr int64_t kLeastTerms = 4;
+    const int64_t wanted = int64_t{2} * gpu_.multiprocessors / plan.owned.count();
+    const int64_t possible = checked_count(plan.summed.count()) / kLeastTerms;
+    plan.parts = static_cast<int>(clamped<int64_t>(smaller(wanted, possible), 1, kMostParts));
+
+    int64_t owned_slices = 1;
+    bool sums_slices = false;
+    for (int axis = 0; axis < problem_.batch.axes; ++axis) {
+      if (axis == common_.batch_axis || problem_.batch.sizes[axis] == 1) continue;
+      sums_slices |= layout.batch[axis] == 0;
+      owned_slices *= layout.batch[axis] == 0 ? 1 : problem_.batch.sizes[axis];
+    }
+    const bool sums_inside_tiles =
+        (layout.row == 0 && problem_.queries > 1) || (layout.column == 0 && problem_.keys > 1);
+    const int blocks = checked_count(plan.blocks());
+    if (plan.parts > 1 || sums_slices || sums_inside_tiles) {
+      plan.sums_offset =
+          workspace_.reserve({owned_slices, blocks, smaller<int64_t>(tiles.kept, problem_.queries),
+                              smaller<int64_t>(tiles.passing, problem_.keys), sizeof(float)});
+    }
+    return plan;
+  }
+
+ private:
+  struct Workload {
+    int64_t heads;
+    int64_t kept_rows;
+    int64_t heads_per_stream;  // neighbouring heads that the same rows pass by
+    int64_t passing_rows;
+  };
+
+  int64_t features() const { return larger(problem_.key_features, problem_.value_features); }
+
+  template <typename List>
+  int first_fit(const List& list, int64_t widest = INT_MAX) const {
+    const bool general = needs_general_kernels(problem_);
+    for (size_t index = 0; index < list.size(); ++index) {
+      const auto& tiles = list[index];
+      const bool takes_problem = tiles.split() == (problem_.type() == ElementType::float32) &&
+                                 (tiles.general() || !general) &&
+                                 (tiles.wide() || features() <= tiles.features);
+      const bool fits_card = shared_bytes_of(tiles) <= gpu_.shared_memory_bytes &&
+                             (has_wgmma_ || tiles.products() == Products::mma);
+      if (takes_problem && fits_card && tiles.features <= widest) return static_cast<int>(index);
+    }
+    fail(Fault::internal_error, "no portable kernel fits a problem that was accepted");
+  }
+
+  // Uneven tiles go longest first, over as many heads as the L2 cache has room for.
+  Sm80Launch launch(int index, const Sm80Tiles& tiles, int64_t columns,
+                    const Workload& work) const {
+    const bool items_share_bias = layouts_.bias.present() &&
+                                  layouts_.bias.batch[common_.batch_axis] == 0 &&
+                                  layouts_.bias.row != 0;
+    int64_t section = items_share_bias ? common_.items : work.heads_per_stream;
+    if (has_uneven_tiles(problem_)) {
+      const int64_t row_bytes =
+          (problem_.key_features + problem_.value_features) * size_of(problem_.type());
+      const int64_t rows_in_cache = gpu_.l2_bytes / 3 / larger<int64_t>(row_bytes, 1);
+      section *= larger<int64_t>(rows_in_cache / larger<int64_t>(work.passing_rows, 1), 1);
+    }
+    const Sm80Launch result{
+        index,
+        tiles.products(),
+        static_cast<int>(ceil_div<int64_t>(columns, tiles.features)),
+        {static_cast<int>(common_.items), static_cast<int>(work.heads),
+         static_cast<int>(ceil_div<int64_t>(work.kept_rows, tiles.kept)),
+         static_cast<int>(smaller(section, common_.items * work.heads)), items_share_bias}};
+    checked_count(result.blocks());
+    return result;
+  }
+
+  Sm80Split split(const Layout& layout, int64_t heads, int64_t rows, int64_t columns) {
+    constexpr int64_t kVectorHalves = 8;
+    Sm80Split plan{layout.batch[common_.batch_axis] == 0 ? 1 : common_.items,
+                   layout.head == 0 ? 1 : heads, rows, round_up(columns, kVectorHalves)};
+    plan.halves_offset =
+        workspace_.reserve({plan.items, plan.heads, rows, plan.columns, 2 * sizeof(uint16_t)});
+    plan.magnitudes_offset = workspace_.reserve({plan.items, plan.heads, rows, sizeof(float)});
+    return plan;
+  }
+
+  const AttentionProblem& problem_;
+  const AttentionOperands<Layout>& layouts_;
+  const GpuInfo& gpu_;
+  bool has_wgmma_;
+  const CommonGpuPlan& common_;
+  WorkspaceLayout& workspace_;
+};
+
+template <typename List>
+std::string describe_tiles(const List& list, int index, const char* kept, const char* passing,
+                           int64_t blocks) {
+  const Sm80Tiles& tiles = list.at(static_cast<size_t>(index));
+  return concatenate(tiles.general() ? "general" : "plain", " tier",
+                     tiles.products() == Products::wgmma ? " with wgmma" : "", ", tiles of ",
+                     tiles.kept, " ", kept, " x ", tiles.passing, " ", passing, " x ",
+                     tiles.features, tiles.wide() ? " features at a time; " : " features; ", blocks,
+                     " blocks\n");
+}
+
+template <typename List>
+std::string describe_query_major(const char* name, const List& list,
+                                 const std::optional<Sm80Launch>& launch) {
+  return launch ? name + describe_tiles(list, launch->tiles, "queries", "keys", launch->blocks())
+                : "";
+}
+
+std::string describe_bias_gradient(const char* name,
+                                   const std::optional<Sm80BiasGradientLaunch>& launch) {
+  if (!launch) return {};
+  return concatenate(name, launch->sums_offset ? " (partial sums): " : ": ",
+                     describe_tiles(sm80_tiles::kBiasGradient, launch->tiles, "queries", "keys",
+                                    launch->blocks()));
+}
+
+}  // namespace
+
+std::string sm80_objection(const GpuInfo& gpu) {
+  if (gpu.compute_capability < kOldestCapability) {
+    return concatenate("the card has compute capability ", gpu.compute_capability / 10, ".",
+                       gpu.compute_capability % 10, "; expected 8.0 (Ampere) or later");
+  }
+  if (gpu.shared_memory_bytes < kSm80LeastSharedBytes) {
+    return concatenate("a block can have ", gpu.shared_memory_bytes,
+                       " bytes of shared memory; expected at least ", kSm80LeastSharedBytes);
+  }
+  return {};
+}
+
+Sm80AttentionPlan plan_sm80_score_results(const AttentionProblem& problem, const GpuInfo& gpu,
+                                          const CommonGpuPlan& common, WorkspaceLayout& workspace) {
+  return Planner(problem, gpu, /*portable_only=*/true, common, workspace).score_results();
+}
+
+Sm80AttentionPlan plan_sm80_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                      bool portable_only, CommonGpuPlan& common,
+                                      WorkspaceLayout& workspace) {
+  Planner planner(problem, gpu, portable_only, common, workspace);
+  Sm80AttentionPlan plan = planner.score_results();
+  if (problem.type() == ElementType::float32) plan.splits = planner.splits();
+  if (problem.pass == Pass::forward) {
+    plan.forward = planner.query_major(sm80_tiles::kForward, problem.value_features);
+    return plan;
+  }
+  const AttentionOperands<Layout>& layouts = problem.layouts;
+  if (layouts.grad_k.present() || layouts.grad_v.present()) {
+    plan.key_gradients = planner.key_major();
+    const Sm80Tiles& tiles =
+        sm80_tiles::kKeyGradients.at(static_cast<size_t>(plan.key_gradients->tiles));
+    plan.sums_queries = layouts.grad_q.present() && tiles.sums_queries() && !problem.deterministic;
+    if (plan.sums_queries) {
+      common.query_sum_bytes_per_block =
+          int64_t{tiles.features} * QueryBlock::kQueries * size_of(ElementType::float32);
+      common.query_sums_offset =
+          workspace.reserve({common.items, problem.query_heads, common.blocks_per_head,
+                             common.query_sum_bytes_per_block});
+    }
+  }
+  if (layouts.grad_q.present() && !plan.sums_queries) {
+    plan.query_gradient = planner.query_major(sm80_tiles::kQueryGradient, problem.key_features);
+  }
+  return plan;
+}
+
+std::string describe(const Sm80AttentionPlan& plan) {
+  std::string text =
+      plan.splits ? "split: float32 inputs become two float16 halves in the workspace\n" : "";
+  text += describe_query_major("forward: ", sm80_tiles::kForward, plan.forward);
+  text += describe_query_major("weights: ", sm80_tiles::kWeights, plan.weights);
+  text += describe_query_major("dQ: ", sm80_tiles::kQueryGradient, plan.query_gradient);
+  if (const auto& launch = plan.key_gradients) {
+    text += plan.sums_queries ? "dQ (atomic sums), dK, dV: " : "dK, dV: ";
+    text += describe_tiles(sm80_tiles::kKeyGradients, launch->tiles, "keys", "queries",
+                           launch->blocks());
+  }
+  text += describe_bias_gradient("dBias", plan.bias_gradient);
+  text += describe_bias_gradient("dSlopes", plan.slope_gradient);
+  return text;
+}
+
+}  // namespace attentile

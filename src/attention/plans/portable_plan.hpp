@@ -1,0 +1,83 @@
+// Which portable kernels run an attention call, and in what order their blocks take the tiles.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "attention/plans/gpu_common_plan.hpp"
+#include "attention/plans/portable_tiles.hpp"
+#include "attention/problem.hpp"
+#include "base/device_info.hpp"
+#include "base/tile_schedule.hpp"
+#include "base/workspace.hpp"
+
+namespace attentile {
+
+// A launch with `column_blocks` blocks for each item of the schedule.
+struct Sm80Launch {
+  int tiles = 0;  // an index into the kernel's list in sm80_tiles.hpp
+  Products products = Products::mma;
+  int column_blocks = 1;
+  TileSchedule schedule;
+
+  int64_t blocks() const { return int64_t{schedule.size()} * column_blocks; }
+};
+
+// A float32 tensor as float16 halves, packed in the workspace. Sizes are 1 where it broadcasts.
+struct Sm80Split {
+  int64_t items = 1;
+  int64_t heads = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;  // in each half
+  int64_t halves_offset = 0;
+  int64_t magnitudes_offset = 0;
+};
+
+struct Sm80Splits {
+  Sm80Split q, k, v;
+  std::optional<Sm80Split> grad_out;
+};
+
+// A block owns one tile of the gradient and adds up one of `parts` shares of its terms. Each axis
+// counts in either `owned` or `summed`, and is 1 in the other.
+struct Sm80BiasGradientLaunch {
+  int tiles = 0;
+  ScoreTiles owned;
+  ScoreTiles summed;
+  int parts = 1;
+  // If a block's sum is not final: float32 tiles in the workspace, which a second kernel adds up.
+  std::optional<int64_t> sums_offset;
+
+  int64_t blocks() const { return owned.count() * parts; }
+};
+
+struct Sm80AttentionPlan {
+  std::optional<Sm80Splits> splits;
+  std::optional<Sm80Launch> forward;
+  // Forward it writes the weights; backward it adds their gradient's share to each delta.
+  std::optional<Sm80Launch> weights;
+  std::optional<Sm80Launch> query_gradient;
+  std::optional<Sm80Launch> key_gradients;
+  bool sums_queries = false;  // the kernel of the keys' gradients adds up dQ too
+  std::optional<Sm80BiasGradientLaunch> bias_gradient;
+  std::optional<Sm80BiasGradientLaunch> slope_gradient;
+};
+
+// Why these kernels cannot run on the card; empty if they can. They take any problem.
+std::string sm80_objection(const GpuInfo& gpu);
+
+// With `portable_only`, a Hopper card runs just what any other would.
+Sm80AttentionPlan plan_sm80_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                      bool portable_only, CommonGpuPlan& common,
+                                      WorkspaceLayout& workspace);
+
+// Only the returned weights and the gradients of the bias and the slopes, to run after another
+// family's kernels.
+Sm80AttentionPlan plan_sm80_score_results(const AttentionProblem& problem, const GpuInfo& gpu,
+                                          const CommonGpuPlan& common, WorkspaceLayout& workspace);
+
+// A line for each kernel.
+std::string describe(const Sm80AttentionPlan& plan);
+
+}  // namespace attentile

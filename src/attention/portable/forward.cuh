@@ -1,0 +1,156 @@
+// The forward pass: out = softmax(Q K^T) V, a tile of keys at a time. K and V have one buffer each,
+// which is refilled while the other is in use.
+#pragma once
+
+#include "attention/gpu/online_softmax.cuh"
+#include "attention/portable/query_tile.cuh"
+#include "attention/portable/tile_launches.hpp"
+
+namespace attentile::cuda::lockstep {
+
+struct ForwardParameters {
+  Inputs inputs;
+  Sm80Launch launch;
+  ResultRows out;
+  Strided<float> lse;
+  Strided<float> row_stats;
+};
+
+template <typename Element, typename Shape>
+class Forward {
+  using Grid = typename Shape::Grid;
+  using Facts = QueryFacts<KeyRuns, Shape::kGeneral>;
+  using Tile = ScoreTile<Element, Grid, Facts>;
+  static constexpr int kSlabs = Grid::kSlabs;
+
+ public:
+  static constexpr int kThreads = Shape::kThreads;
+  using Parameters = ForwardParameters;
+
+  struct Shared {
+    std::conditional_t<Shape::kWide, typename Shape::template Panels<Element>,
+                       typename Shape::template Resident<Element>>
+        scores;
+    OperandTile<Element, Shape::kPassing, Shape::kFeatures> values;
+    Facts facts[QueryTile<Shape>::kFactCount];
+    QueryWork work;
+    RowMagnitudes<Element, Shape::kKept> query_magnitudes;
+    RowMagnitudes<Element, Shape::kPassing> key_magnitudes, value_magnitudes;
+  };
+
+  ATTENTILE_DEVICE Forward(Shared& shared, const Parameters& parameters)
+      : shared_(shared),
+        parameters_(parameters),
+        inputs_(parameters.inputs),
+        work_(inputs_, shared.work) {}
+
+  ATTENTILE_DEVICE void run() {
+    const QueryWork work = work_.begin(parameters_.launch);
+    const TileRows queries = work.own_rows(inputs_.q);
+    shared_.scores.keep(queries);
+    shared_.query_magnitudes.load(queries);
+    find_key_runs(shared_.facts, inputs_, work.rows);
+    __syncthreads();
+    output_.clear();
+    int stage = 0;
+    Step step = work_.first_step(shared_.facts);
+    if (step.live()) shared_.scores.start(stage, work_.queries(), work_.keys(step));
+    while (step.live()) {
+      const bool needed = tile_at(step).sees_any();
+      MatrixOf<Grid> scores;
+      shared_.scores.multiply(scores, needed, stage, work_.queries(), work_.keys(step), [&] {
+        shared_.values.template load<kThreads>(work_.values(step), work_.first_column());
+        shared_.key_magnitudes.load(work_.keys(step));
+        shared_.value_magnitudes.load(work_.values(step));
+      });
+      const Step next = work_.next_step();
+      wait_for_block_copies();
+      if (next.live()) shared_.scores.start(stage, work_.queries(), work_.keys(next));
+      if (needed) add_tile(tile_at(step), scores);
+      step = next;
+    }
+    wait_for_all_copies();
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) store_results(slab);
+  }
+
+ private:
+  ATTENTILE_DEVICE Tile tile_at(Step step) const {
+    return {inputs_, shared_.facts, work_.place(step)};
+  }
+
+  ATTENTILE_DEVICE void add_tile(const Tile& tile, MatrixOf<Grid>& scores) {
+    restore_magnitudes<Element, Grid>(scores, shared_.query_magnitudes, shared_.key_magnitudes);
+    if constexpr (Shape::kGeneral) {
+      tile.make_logits(scores);
+    } else {
+      tile.hide(scores);
+    }
+    const float scale = Shape::kGeneral ? 1 : inputs_.modifiers.scale;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      float correction[kThreadRows];
+      if (softmax_[slab].update(scores.slabs[slab], scale, correction)) [[unlikely]] {
+        output_.slabs[slab].for_each([&](float& value, int r, int) { value *= correction[r]; });
+      }
+    }
+    tile.drop(scores, 1);
+    const WarpFragments<Element, kSlabs, Shape::kPassing> weights(scores,
+                                                                  shared_.value_magnitudes.from(0));
+    add_weighted_rows(output_, weights, shared_.values.over_rows(),
+                      inputs_.v.columns - work_.first_column());
+  }
+
+  ATTENTILE_DEVICE void store_results(int slab) {
+    const RowSpan rows = slab_span(work_.rows(), Grid::first_row() + slab * kSlabRows);
+    const OnlineSoftmax::Totals& totals = softmax_[slab].totals();
+    float sums[kThreadRows];
+    float factors[kThreadRows];
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      sums[r] = row_total(totals.partial_sum[r]);
+      const RowResult result =
+          finish_row(inputs_.modifiers, rows.item, rows.head, totals.reference[r], sums[r]);
+      factors[r] = result.factor;
+      if (lane_index() % 4 == 0 && thread_row(r) < rows.count && work_.first_column() == 0) {
+        store_statistics(result, rows.first + thread_row(r));
+      }
+    }
+    clear_rows(output_.slabs[slab], sums[0] == 0, sums[1] == 0);
+    store_rows<Element>(parameters_.out, rows, output_.slabs[slab], factors, work_.first_column());
+  }
+
+  ATTENTILE_DEVICE void store_statistics(const RowResult& result, int query) const {
+    const RowSpan& rows = work_.rows();
+    const float log_sum = result.log_sum();
+    if (parameters_.lse.present())
+      parameters_.lse.at(rows.item, rows.head, query) = result.reference + log_sum;
+    if (parameters_.row_stats.present()) {
+      parameters_.row_stats.at(rows.item, rows.head, query, 0) = result.reference;
+      parameters_.row_stats.at(rows.item, rows.head, query, 1) = log_sum;
+    }
+  }
+
+  Shared& shared_;
+  const Parameters& parameters_;
+  const Inputs& inputs_;
+  QueryTile<Shape> work_;
+  WarpMatrix<kSlabs, Shape::kFeatures> output_;
+  OnlineSoftmax softmax_[kSlabs];
+};
+
+template <Products kProducts>
+void launch_forward(const Slice& slice, const Sm80AttentionPlan& plan) {
+  const AttentionOperands<Layout>& layouts = slice.problem.layouts;
+  const Sm80Launch& launch = *plan.forward;
+  const ForwardParameters parameters{
+      {slice, plan},
+      launch,
+      slice.result_rows(slice.data.out, layouts.out, slice.problem.value_features),
+      slice.view<float>(slice.data.lse, layouts.lse),
+      slice.view<float>(slice.data.row_stats, layouts.row_stats)};
+  launch_listed<Forward, sm80_tiles::kForward, kProducts>(slice, launch.tiles, launch.blocks(),
+                                                          parameters);
+}
+
+}  // namespace attentile::cuda::lockstep

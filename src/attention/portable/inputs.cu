@@ -1,0 +1,208 @@
+// Finds the kernels' operands, and makes those of a float32 call by splitting its rows.
+#include <cfloat>
+
+#include "attention/portable/inputs.cuh"
+#include "attention/portable/tile_launches.hpp"
+
+namespace attentile::cuda::lockstep {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRowThreads = 8;
+constexpr int kThreadColumns = 8;
+constexpr int kBlockRows = kThreads / kRowThreads;
+
+struct SplitJob {
+  GlobalRows source;
+  uint16_t* halves;
+  float* magnitudes;
+  int heads;
+  int rows;
+  int columns;
+  unsigned blocks_per_head;
+  unsigned first_block;
+  bool by_feature;  // whether each feature gives a result of its own
+};
+
+struct SplitParameters {
+  SplitJob jobs[4];
+  int count;
+};
+
+struct Chunk {
+  float4 vectors[2];
+
+  ATTENTILE_DEVICE Chunk(const float* row, int column, int columns) {
+    const auto* const first = reinterpret_cast<const float4*>(row + column);
+    vectors[0] = first[0];
+    vectors[1] = column + 4 < columns ? first[1] : float4{};
+  }
+
+  ATTENTILE_DEVICE float operator[](int i) const {
+    return reinterpret_cast<const float*>(vectors)[i];
+  }
+};
+
+// Whether the halves keep less than 21 bits of an element, because others in its row are far
+// larger.
+ATTENTILE_DEVICE bool is_dwarfed(float element, float gain) {
+  return fabsf(element) >= FLT_MIN && fabsf(element * gain) < 0x1p-4F;
+}
+
+// For the whole block. Chance dwarfs an element here and there, which does no harm. It does if a
+// row has many such, or if all the block's rows have theirs in the same feature.
+ATTENTILE_DEVICE bool loses_features(const SplitJob& job, const float* source, int first, int end,
+                                     float gain) {
+  // A bit for each of a thread's columns.
+  using Columns = unsigned long long;
+  __shared__ struct { Columns kept, dwarfed, dwarfed_again; } features[kRowThreads];
+  auto& shared = features[threadIdx.x % kRowThreads];
+  if (threadIdx.x < kRowThreads) shared = {};
+  __syncthreads();
+
+  Columns kept = 0;
+  Columns dwarfed = 0;
+  Columns bit = 1;
+#pragma unroll 1
+  for (int column = first; column < end; column += kRowThreads * kThreadColumns) {
+    const Chunk chunk(source, column, job.source.columns);
+#pragma unroll
+    for (int i = 0; i < kThreadColumns; ++i, bit <<= 1) {
+      dwarfed |= is_dwarfed(chunk[i], gain) ? bit : 0;
+      kept |= fabsf(chunk[i]) >= FLT_MIN ? bit : 0;
+    }
+  }
+  kept &= ~dwarfed;
+  atomicOr(&shared.kept, kept);
+  const Columns before = atomicOr(&shared.dwarfed, dwarfed);
+  atomicOr(&shared.dwarfed_again, job.rows == 1 ? dwarfed : dwarfed & before);
+  __syncthreads();
+
+  const auto count_in_row = [](Columns columns) {
+    const float half = row_total(static_cast<float>(__popcll(columns)));
+    return half + __shfl_xor_sync(kWholeWarp, half, 4);
+  };
+  const float lost_features = count_in_row(dwarfed & shared.dwarfed_again & ~shared.kept);
+  const float lost = count_in_row(dwarfed);
+  const float others = count_in_row(kept);
+  return (job.by_feature && lost_features > 0) || (lost >= 2 && 3 * lost >= others);
+}
+
+// A row is read twice, the second time from the L1 cache.
+__global__ void __launch_bounds__(kThreads)
+    attention_split(const __grid_constant__ SplitParameters parameters) {
+  int index = parameters.count - 1;
+  while (blockIdx.x < parameters.jobs[index].first_block) --index;
+  const SplitJob& job = parameters.jobs[index];
+  const unsigned block = blockIdx.x - job.first_block;
+  const int head = block / job.blocks_per_head;
+  const int row = block % job.blocks_per_head * kBlockRows + threadIdx.x / kRowThreads;
+  const float* const source = job.source.row<float>(head / job.heads, head % job.heads, row);
+  const int first = threadIdx.x % kRowThreads * kThreadColumns;
+  const int end = row < job.rows ? job.columns : 0;
+
+  float largest = 0;
+  for (int column = first; column < end; column += kRowThreads * kThreadColumns) {
+    const Chunk chunk(source, column, job.source.columns);
+#pragma unroll
+    for (int i = 0; i < kThreadColumns; ++i) largest = fmaxf(largest, fabsf(chunk[i]));
+  }
+  largest = row_maximum(largest);
+  const float magnitude = split_magnitude(fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 4)));
+  const float gain = split_gain(magnitude);
+
+  const int64_t number = int64_t{head} * job.rows + row;
+  if (first == 0 && row < job.rows) job.magnitudes[number] = magnitude;
+  uint16_t* const target = job.halves + number * 2 * job.columns;
+  bool suspect = false;
+  for (int column = first; column < end; column += kRowThreads * kThreadColumns) {
+    const Chunk chunk(source, column, job.source.columns);
+    uint32_t high[4];
+    uint32_t low[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      split_pair(chunk[2 * i] * gain, chunk[2 * i + 1] * gain, high[i], low[i]);
+#pragma unroll
+    for (int i = 0; i < kThreadColumns; ++i) suspect |= is_dwarfed(chunk[i], gain);
+    *reinterpret_cast<uint4*>(target + column) = {high[0], high[1], high[2], high[3]};
+    *reinterpret_cast<uint4*>(target + job.columns + column) = {low[0], low[1], low[2], low[3]};
+  }
+  // A NaN sends whatever depends on this row along the exact route.
+  constexpr uint16_t kNotANumber = 0x7fff;
+  if (__syncthreads_or(suspect) && loses_features(job, source, first, end, gain) && first == 0)
+    target[0] = kNotANumber;
+}
+
+struct Sources {
+  GlobalRows q, k, v, grad_out;
+
+  explicit Sources(const Slice& slice) {
+    const AttentionProblem& problem = slice.problem;
+    q = slice.rows(slice.data.q, problem.layouts.q, problem.key_features);
+    k = slice.rows(slice.data.k, problem.layouts.k, problem.key_features);
+    v = slice.rows(slice.data.v, problem.layouts.v, problem.value_features);
+    grad_out = slice.rows(slice.data.grad_out, problem.layouts.grad_out, problem.value_features);
+  }
+};
+
+OperandTensor operand(const GlobalRows& rows) {
+  return {static_cast<const uint16_t*>(rows.data), rows.strides, rows.columns, nullptr, {}};
+}
+
+OperandTensor operand(const Slice& slice, const Sm80Split& split) {
+  const auto strides = [&](int64_t row) {
+    return RowStrides{split.items > 1 ? split.heads * split.rows * row : 0,
+                      split.heads > 1 ? split.rows * row : 0, row};
+  };
+  return {slice.scratch<uint16_t>(split.halves_offset), strides(2 * split.columns),
+          static_cast<int>(split.columns), slice.scratch<float>(split.magnitudes_offset),
+          strides(1)};
+}
+
+}  // namespace
+
+Inputs::Inputs(const Slice& slice, const Sm80AttentionPlan& plan)
+    : geometry(slice.geometry()),
+      modifiers(slice.modifiers()),
+      query_heads(slice.query_heads()),
+      heads_per_key_head(static_cast<int>(query_heads / slice.problem.key_heads)),
+      heads_per_value_head(static_cast<int>(query_heads / slice.problem.value_heads)),
+      alarm(slice.alarm()),
+      grad_weights(slice.numbers(slice.data.grad_weights, slice.problem.layouts.grad_weights)),
+      blocks(slice.query_blocks()),
+      blocks_per_head(static_cast<int>(slice.plan.blocks_per_head)) {
+  const Sources sources(slice);
+  const auto& splits = plan.splits;
+  q = splits ? operand(slice, splits->q) : operand(sources.q);
+  k = splits ? operand(slice, splits->k) : operand(sources.k);
+  v = splits ? operand(slice, splits->v) : operand(sources.v);
+  grad_out =
+      splits && splits->grad_out ? operand(slice, *splits->grad_out) : operand(sources.grad_out);
+}
+
+void launch_splits(const Slice& slice, const Sm80AttentionPlan& plan) {
+  SplitParameters parameters{};
+  int64_t blocks = 0;
+  const auto add = [&](const GlobalRows& source, const Sm80Split& split, bool by_feature) {
+    const auto blocks_per_head = static_cast<unsigned>(ceil_div<int64_t>(split.rows, kBlockRows));
+    parameters.jobs[parameters.count++] = {source,
+                                           slice.scratch<uint16_t>(split.halves_offset),
+                                           slice.scratch<float>(split.magnitudes_offset),
+                                           static_cast<int>(split.heads),
+                                           static_cast<int>(split.rows),
+                                           static_cast<int>(split.columns),
+                                           blocks_per_head,
+                                           static_cast<unsigned>(blocks),
+                                           by_feature || split.columns <= kThreadColumns};
+    blocks += split.items * split.heads * blocks_per_head;
+  };
+  const Sources sources(slice);
+  const bool backward = slice.problem.pass == Pass::backward;
+  add(sources.q, plan.splits->q, backward);
+  if (backward) add(sources.grad_out, *plan.splits->grad_out, true);
+  add(sources.k, plan.splits->k, backward);
+  add(sources.v, plan.splits->v, true);
+  launch_kernel<attention_split>(blocks, kThreads, slice.stream, parameters);
+}
+
+}  // namespace attentile::cuda::lockstep

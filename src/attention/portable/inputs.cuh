@@ -1,0 +1,96 @@
+// What every lockstep kernel is given, and how one is launched.
+#pragma once
+
+#include <utility>
+
+#include "attention/gpu/launch_arguments.hpp"
+#include "attention/plans/portable_plan.hpp"
+#include "attention/plans/portable_tiles.hpp"
+#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/tile/tile_product.cuh"
+
+namespace attentile::cuda::lockstep {
+
+struct Inputs {
+  OperandTensor q, k, v;
+  Geometry geometry;
+  ScoreModifiers modifiers;
+  int query_heads;
+  int heads_per_key_head;
+  int heads_per_value_head;
+  Alarm alarm;
+
+  // Backward only.
+  OperandTensor grad_out;
+  Numbers grad_weights;
+  QueryBlock* blocks;
+  int blocks_per_head;
+
+  Inputs(const Slice& slice, const Sm80AttentionPlan& plan);
+
+  // All of these take the query's head.
+  ATTENTILE_DEVICE OperandRows keys(int item, int head) const {
+    return k.rows(item, head / heads_per_key_head);
+  }
+  ATTENTILE_DEVICE OperandRows values(int item, int head) const {
+    return v.rows(item, head / heads_per_value_head);
+  }
+  ATTENTILE_DEVICE int block_number(int item, int head, unsigned query) const {
+    return (item * query_heads + head) * blocks_per_head + query / QueryBlock::kQueries;
+  }
+};
+
+// The shapes of the kIndex-th kernel of a list in sm80_tiles.hpp.
+template <const auto& kList, int kIndex>
+struct Shape {
+  static constexpr auto kTiles = kList[kIndex];
+  static constexpr bool kGeneral = kTiles.general();
+  static constexpr bool kWide = kTiles.wide();
+  static constexpr int kFeatures = kTiles.features;
+  static constexpr int kKept = kTiles.kept;
+  static constexpr int kPassing = kTiles.passing;
+  static constexpr int kThreads = kTiles.threads();
+  using Grid = WarpGrid<kKept, kPassing, kTiles.warps, kTiles.slabs>;
+
+  template <typename Element, int kWidth = kPanelColumns, bool kSwapped = false>
+  using Panels = PanelProduct<Element, Grid, kKept, kPassing, kWidth, kThreads, kSwapped>;
+  template <typename Element>
+  using Resident = ResidentProduct<Element, Grid, kKept, kPassing, kFeatures, kThreads>;
+};
+
+template <typename Block>
+inline constexpr int kResidentBlocksOf = 1;
+
+// A Block has the types Shared and Parameters, is made from them, and has run().
+template <typename Block, typename SpillPolicy>
+__global__ void __launch_bounds__(Block::kThreads, kResidentBlocksOf<Block>)
+    attention_lockstep(const __grid_constant__ typename Block::Parameters parameters) {
+  extern __shared__ __align__(1024) unsigned char lockstep_bytes[];
+  Block(*reinterpret_cast<typename Block::Shared*>(lockstep_bytes), parameters).run();
+}
+
+// Launches Block<Element, Shape<kList, index>>.
+template <template <typename, typename> class Block, const auto& kList,
+          Products kProducts = Products::mma, typename Parameters>
+void launch_listed(const Slice& slice, int index, int64_t blocks, const Parameters& parameters) {
+  const auto launch_if_chosen = [&]<typename Element, int kIndex>() {
+    if constexpr (kList[kIndex].split() == kIsSplit<Element> &&
+                  kList[kIndex].products() == kProducts) {
+      using Chosen = Block<Element, Shape<kList, kIndex>>;
+      constexpr size_t kBytes = sizeof(typename Chosen::Shared);
+      static_assert(kBytes <= shared_bytes_of(kList[kIndex]));
+      if (index == kIndex) {
+        launch_kernel<attention_lockstep<Chosen, SpillPolicy<kList[kIndex].general()>>, kBytes>(
+            blocks, Chosen::kThreads, slice.stream, parameters);
+      }
+    }
+  };
+  with_any_element(slice.problem.type(), [&]<typename Element>() {
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+      (launch_if_chosen.template operator()<Element, kIndex>(), ...);
+    }
+    (std::make_integer_sequence<int, kList.size()>());
+  });
+}
+
+}  // namespace attentile::cuda::lockstep

@@ -1,0 +1,92 @@
+// The work of a block that keeps a tile of keys while the queries that see them pass by, from every
+// query head of a group.
+#pragma once
+
+#include "attention/portable/live_steps.cuh"
+#include "attention/portable/score_tile.cuh"
+#include "base/cuda/tile/warp_ranges.cuh"
+
+namespace attentile::cuda::lockstep {
+
+// It lies in shared memory, and so spares the main loop its registers.
+template <typename Shape>
+class KeyTile {
+ public:
+  // For a whole warp. Under a causal mask the first keys are seen by the most queries, so they go
+  // first.
+  ATTENTILE_DEVICE KeyTile(const Inputs& inputs, const Sm80Launch& launch) {
+    const Geometry& geometry = inputs.geometry;
+    const unsigned column_blocks = Shape::kWide ? launch.column_blocks : 1;
+    const TileSchedule::Tile tile = launch.schedule.tile(blockIdx.x / column_blocks);
+    const int first = tile.rank * Shape::kKept;
+    rows_ = {tile.item, tile.head, first, geometry.keys - first};
+    first_column_ = blockIdx.x % column_blocks * Shape::kFeatures;
+    const int heads = inputs.query_heads / launch.schedule.heads_per_item;
+    first_head_ = tile.head * heads;
+
+    const int end = smaller(first + Shape::kKept, geometry.keys);
+    const Range<int64_t> band =
+        geometry.band.queries_of({first, end}, geometry.offset_of(tile.item), geometry.queries);
+    if (band.empty()) return;
+    const Range<int> queries{static_cast<int>(band.begin), static_cast<int>(band.end)};
+    first_tile_ = queries.begin / Shape::kPassing;
+    tiles_per_head_ = ceil_div(queries.end, Shape::kPassing) - first_tile_;
+    candidates_ = heads * tiles_per_head_;
+    seen_ = geometry.band_of(tile.item, queries).intersect({first, end});
+    if (geometry.irregular()) {
+      Range<int> seen;
+      for (int index = lane_index(); index < candidates_; index += kWarpThreads) {
+        seen = seen.hull(seen_by(inputs, place({index, 0})));
+      }
+      seen_ = warp_hull(seen);
+    }
+  }
+
+  // Its flags are 0 after the last.
+  ATTENTILE_DEVICE TilePlace next_place(const Inputs& inputs, LiveSteps& steps) const {
+    const Geometry& geometry = inputs.geometry;
+    return place(steps.next(candidates_, [&](int index) -> int {
+      if (!geometry.irregular()) return kTileLive;
+      const TilePlace at = place({index, 0});
+      const Range<int> seen = seen_by(inputs, at);
+      const Range<int> queries{at.first_query,
+                               smaller(at.first_query + Shape::kPassing, geometry.queries)};
+      return seen.empty() ? 0 : geometry.tile_flags(at.item, at.head, queries, seen);
+    }));
+  }
+
+  // Keys outside the hull of those that are seen are never read.
+  ATTENTILE_DEVICE TileRows keys(const Inputs& inputs) const {
+    return {inputs.keys(rows_.item, first_head_), rows_.first, seen_};
+  }
+  ATTENTILE_DEVICE TileRows values(const Inputs& inputs) const {
+    return {inputs.values(rows_.item, first_head_), rows_.first, seen_};
+  }
+
+  // Their head is the group.
+  ATTENTILE_DEVICE const RowSpan& rows() const { return rows_; }
+  ATTENTILE_DEVICE int first_column() const { return Shape::kWide ? first_column_ : 0; }
+
+ private:
+  ATTENTILE_DEVICE TilePlace place(Step step) const {
+    const unsigned index = step.index;
+    const int head = first_head_ + index / tiles_per_head_;
+    const int tile = first_tile_ + index % tiles_per_head_;
+    return {rows_.item, head, tile * Shape::kPassing, rows_.first, step.flags};
+  }
+
+  ATTENTILE_DEVICE Range<int> seen_by(const Inputs& inputs, const TilePlace& at) const {
+    return inputs.blocks[inputs.block_number(at.item, at.head, at.first_query)].seen.intersect(
+        seen_);
+  }
+
+  RowSpan rows_;
+  int first_column_;  // of the results
+  int first_head_;
+  int first_tile_ = 0;
+  unsigned tiles_per_head_ = 1;
+  int candidates_ = 0;
+  Range<int> seen_;
+};
+
+}  // namespace attentile::cuda::lockstep

@@ -1,0 +1,68 @@
+// The path that every call takes: validate, plan, then run it, size its workspace or explain it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "attentile/attentile.h"
+#include "base/api/boundary.hpp"
+#include "base/api/context.hpp"
+#include "base/failure.hpp"
+
+namespace attentile::api {
+
+// The three entry points of one pass of one operation, whose C structs are `structs`.
+//
+// Call is built from the structs, validates them, and has problem(), device() and memory().
+// plan_call(problem, target) returns a variant with one plan for each kind of device. Each plan has
+// workspace_bytes, and the problem and the plans each have a describe().
+// Launch is called with (call, plan, workspace, context).
+template <typename Call, typename Launch>
+class Operation {
+ public:
+  explicit constexpr Operation(const char* name) : name_(name) {}
+
+  attentile_status run(const attentile_context* given, const auto*... structs) const {
+    const auto launch = [](const Call& call, const auto& plan, Context& context) {
+      Launch{}(call, plan, context.claim_workspace(plan.workspace_bytes, call.memory()), context);
+    };
+    return with_plan(launch, given, structs...);
+  }
+
+  attentile_status workspace(size_t* bytes, const attentile_context* given,
+                             const auto*... structs) const {
+    const auto answer = [&](const Call&, const auto& plan, Context&) {
+      require_destination(bytes, "bytes");
+      *bytes = static_cast<size_t>(workspace_to_ask_for(plan.workspace_bytes));
+    };
+    return with_plan(answer, given, structs...);
+  }
+
+  attentile_status explain(const char** text, const attentile_context* given,
+                           const auto*... structs) const {
+    const auto answer = [&](const Call& call, const auto& plan, Context&) {
+      require_destination(text, "text");
+      *text = keep_text(concatenate(
+          "operation: ", name_, "\ndevice: ", call.device(), "\n", describe(call.problem()),
+          describe(plan), "workspace: ", workspace_to_ask_for(plan.workspace_bytes), " bytes\n"));
+    };
+    return with_plan(answer, given, structs...);
+  }
+
+ private:
+  attentile_status with_plan(const auto& use, const attentile_context* given,
+                             const auto*... structs) const {
+    return guarded(name_, [&] {
+      const Call call(structs...);
+      Context context(given, call.device());
+      std::visit([&](const auto& plan) { use(call, plan, context); },
+                 plan_call(call.problem(), context.target()));
+    });
+  }
+
+  const char* name_;
+};
+
+}  // namespace attentile::api

@@ -1,0 +1,25 @@
+// Declares a kernel that is built once for each instruction set, and picks one of its builds.
+#pragma once
+
+#include "base/device_info.hpp"
+
+#define ATTENTILE_IN_EACH_BUILD(declaration) \
+  namespace baseline {                       \
+  declaration;                               \
+  }                                          \
+  namespace avx2 {                           \
+  declaration;                               \
+  }                                          \
+  namespace avx512 {                         \
+  declaration;                               \
+  }
+
+#if defined(__x86_64__)
+#define ATTENTILE_BUILD_FOR(set, kernel)             \
+  ((set) == InstructionSet::avx512 ? &avx512::kernel \
+   : (set) == InstructionSet::avx2 ? &avx2::kernel   \
+                                   : &baseline::kernel)
+#else
+// NEON is part of the baseline wherever it exists.
+#define ATTENTILE_BUILD_FOR(set, kernel) (static_cast<void>(set), &baseline::kernel)
+#endif

@@ -1,0 +1,78 @@
+// Picks a kernel's instantiation and launches it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "base/cuda/ptx/arithmetic.cuh"
+#include "base/cuda/runtime/check.hpp"
+#include "base/element_type.hpp"
+
+namespace attentile::cuda {
+
+// The build fails if a kernel spills registers, unless MaySpill is among its template arguments.
+// That is for general kernels, whose rarely used options would otherwise shrink their tiles.
+struct MaySpill;
+template <bool kGeneral>
+using SpillPolicy = std::conditional_t<kGeneral, MaySpill, void>;
+
+// Calls run<Element>() with the type of a 16-bit tensor.
+template <typename Run>
+void with_element(ElementType type, Run run) {
+  if (type == ElementType::bfloat16) return run.template operator()<BFloat16>();
+#ifdef ATTENTILE_ONLY_BFLOAT16
+  fail(Fault::unsupported, "this development build has bfloat16 kernels only");
+#else
+  run.template operator()<Float16>();
+#endif
+}
+
+// The same, for float32 too.
+template <typename Run>
+void with_any_element(ElementType type, Run run) {
+  if (type == ElementType::float32) return run.template operator()<float>();
+  with_element(type, run);
+}
+
+template <typename Run>
+void with_flag(bool flag, Run run) {
+  flag ? run.template operator()<true>() : run.template operator()<false>();
+}
+
+// Calls run<Element, index>(), where the index is below kCount.
+template <int kCount, typename Run>
+void with_kernel(ElementType type, int index, Run run) {
+  with_element(type, [&]<typename Element>() {
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+      ((index == kIndex ? run.template operator()<Element, kIndex>() : void()), ...);
+    }
+    (std::make_integer_sequence<int, kCount>());
+  });
+}
+
+// For a kernel whose dynamic shared memory differs from call to call. `limit` must not differ:
+// it is a setting of the kernel, which another thread may be about to launch.
+template <auto kKernel, typename Parameters>
+void launch_kernel(int64_t blocks, int threads, size_t shared_bytes, size_t limit, void* stream,
+                   const Parameters& parameters) {
+  if (limit > 0) {
+    const void* const kernel = reinterpret_cast<const void*>(kKernel);
+    // Asked for at every launch, because the setting belongs to whichever context is current.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(limit)),
+          "reserving shared memory");
+  }
+  void* arguments[] = {const_cast<Parameters*>(&parameters)};
+  check(cudaLaunchKernel(kKernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), arguments,
+                         shared_bytes, static_cast<cudaStream_t>(stream)),
+        "launching a kernel");
+}
+
+template <auto kKernel, size_t kSharedBytes = 0, typename Parameters>
+void launch_kernel(int64_t blocks, int threads, void* stream, const Parameters& parameters) {
+  static_assert(kSharedBytes <= 227 * 1024, "more shared memory than any card has");
+  launch_kernel<kKernel>(blocks, threads, kSharedBytes, kSharedBytes, stream, parameters);
+}
+
+}  // namespace attentile::cuda

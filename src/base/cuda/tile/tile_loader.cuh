@@ -1,0 +1,71 @@
+// A warp that feeds a ring with tiles of a tensor.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/gpu/page_boxes.cuh"
+#include "base/cuda/tile/ring.cuh"
+#include "base/cuda/tile/shared_tile.cuh"
+#include "base/key_range.hpp"
+
+namespace attentile::cuda {
+
+// Padding and the tail of a cache may hold NaN, which a weight of zero would not silence. So a tile
+// that holds such rows lands behind a barrier of the loader's own, and the loader zeroes them
+// before it hands the tile on.
+class TileLoader {
+ public:
+  ATTENTILE_DEVICE TileLoader(const CUtensorMap& map, int tensor_rows, Barrier& landed,
+                              const PageTable* pages = nullptr)
+      : map_(map), tensor_rows_(tensor_rows), landed_(landed), pages_(pages) {}
+
+  // For the whole warp, once it has acquired the item's slot. Rows outside `trusted` become zeros.
+  template <int kRows, int kColumns, int kStages>
+  ATTENTILE_DEVICE void load(SharedTile<kRows, kColumns>& tile, Ring<kStages>& ring, uint32_t item,
+                             const RowSpan& rows, Range<int> trusted) {
+    if (trusted.covers(rows.first, smaller(kRows, tensor_rows_ - rows.first))) {
+      if (elect_one()) start(tile, rows, ring.expect(item, sizeof(tile)));
+      return;
+    }
+    if (elect_one()) {
+      landed_.arrive_expecting(sizeof(tile));
+      start(tile, rows, landed_);
+    }
+    landed_.wait(parity_);
+    parity_ ^= 1;
+    tile.zero_rows({0, smaller(trusted.begin - rows.first, kRows)}, [](int) { return true; });
+    tile.zero_rows({larger(trusted.end - rows.first, 0), kRows}, [](int) { return true; });
+    fence_shared_writes();
+    ring.publish(item);
+  }
+
+ private:
+  template <typename Tile>
+  ATTENTILE_DEVICE void start(Tile& tile, const RowSpan& rows, Barrier& done) const {
+    if (pages_ != nullptr && pages_->present()) [[unlikely]] {
+      load_pages(tile, map_, rows, *pages_, done);
+    } else {
+      tile.load(map_, rows, done);
+    }
+  }
+
+  const CUtensorMap& map_;
+  int tensor_rows_;
+  Barrier& landed_;
+  const PageTable* pages_;
+  uint32_t parity_ = 0;
+};
+
+// An array in shared memory that some kernels do not want. Put it after the other tiles, where its
+// one byte costs no padding. Do not mark it [[no_unique_address]]: nvcc 13.0 then lays the struct
+// out differently for the device and for the host, which sizes the launch.
+template <typename T, int kCount>
+struct Slots {
+  T items[kCount];
+  ATTENTILE_DEVICE T& operator[](int index) { return items[index]; }
+};
+
+template <typename T>
+struct Slots<T, 0> {};
+
+}  // namespace attentile::cuda

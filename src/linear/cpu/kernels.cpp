@@ -1,0 +1,120 @@
+// Hands the tasks of each step of linear attention to the workers.
+#include "linear/cpu/kernels.hpp"
+
+#include "base/cpu/runtime/float_mode.hpp"
+#include "base/cpu/runtime/overflow_watch.hpp"
+#include "linear/cpu/decay_gradient.hpp"
+#include "linear/cpu/passes.hpp"
+#include "linear/cpu/sweep.hpp"
+#include "linear/cpu/tiny_results.hpp"
+
+namespace attentile::cpu::ATTENTILE_ISA {
+namespace {
+
+template <typename Real>
+class RunSteps final : public StepRunner {
+ public:
+  RunSteps(const LinearCall& call, Denormals denormals) : call_(call), denormals_(denormals) {}
+
+  bool overflowed() const { return overflowed_; }
+
+ private:
+  void note_overflow() { __atomic_store_n(&overflowed_, true, __ATOMIC_RELAXED); }
+
+  // Calls body(item, scratch).
+  void for_each(int64_t items, const auto& body) {
+    const int64_t workers = call_.plan.tiling.workers;
+    for_each_item(call_.threads, workers, items, [&](int64_t worker, int64_t item) {
+      const FloatMode mode(denormals_);
+      const OverflowWatch overflow;
+      void* const scratch = call_.workspace + worker * call_.plan.scratch_bytes;
+      body(item, linear::Scratch<Real>{static_cast<Real*>(scratch)});
+      if (overflow.noticed()) note_overflow();
+    });
+  }
+
+  // Calls body(lane, row, scratch).
+  void for_each_row(const BatchShape& batch, int64_t heads, int64_t rows, const auto& body) {
+    constexpr int64_t kRowsOfItem = 128;
+    const int64_t blocks = ceil_div(rows, kRowsOfItem);
+    for_each(batch.count() * heads * blocks, [&](int64_t item, linear::Scratch<Real> scratch) {
+      const Lane lane{batch, item / blocks / heads, item / blocks % heads};
+      const int64_t first = item % blocks * kRowsOfItem;
+      for (int64_t row = first; row < smaller(first + kRowsOfItem, rows); ++row) {
+        body(lane, row, scratch);
+      }
+    });
+  }
+
+  void run(const Sweep& sweep) override {
+    for_each(sweep.tasks(), [&](int64_t task, linear::Scratch<Real> scratch) {
+      linear::SweepWorker<Real>(sweep, static_cast<uint32_t>(task), scratch).run();
+    });
+  }
+
+  void run(const SegmentScan& scan) override {
+    for_each_row(scan.batch, scan.heads, scan.key_features,
+                 [&](const Lane& lane, int64_t row, auto /*scratch*/) {
+                   linear::scan_row<Real>(scan, lane, row);
+                 });
+  }
+
+  void run(const PartSum& sum) override {
+    for_each_row(sum.kept, sum.heads, sum.rows, [&](const Lane& lane, int64_t row, auto scratch) {
+      linear::sum_row(sum, lane, row, scratch);
+    });
+  }
+
+  void run(const RowFactors& factors) override {
+    for_each_row(factors.batch, factors.heads, factors.rows,
+                 [&](const Lane& lane, int64_t row, auto scratch) {
+                   if (linear::find_row_factors(factors, lane, row, scratch)) note_overflow();
+                 });
+  }
+
+  void run(const DecayGradient& gradient) override {
+    const Sweep& sweep = gradient.sweep;
+    for_each(gradient.tasks(), [&](int64_t task, linear::Scratch<Real> scratch) {
+      const int64_t index = task / gradient.chunks();
+      const Lane lane{sweep.batch, index / sweep.heads, index % sweep.heads};
+      linear::DecayWorker<Real>(gradient, lane, task % gradient.chunks(), scratch).run();
+    });
+  }
+
+  const LinearCall& call_;
+  Denormals denormals_;
+  bool overflowed_ = false;
+};
+
+template <typename Real>
+bool run_as(const LinearCall& call) {
+  const CpuLinearPlan& plan = call.plan;
+  const auto run_with = [&](Denormals denormals) {
+    RunSteps<Real> runner(call, denormals);
+    for_each_step(plan.problem, plan.tiling, call.data, call.workspace, plan.reserved, runner);
+    return runner.overflowed();
+  };
+  // A strong decay makes denormals of ordinary inputs.
+  if (plan.problem.layouts.log_decay.present()) {
+    const bool overflowed = run_with(Denormals::flushed);
+    if (!linear::has_tiny_results<Real>(plan.problem, call.data)) return overflowed;
+  }
+  return run_with(Denormals::kept);
+}
+
+}  // namespace
+
+bool run_linear_steps(const LinearCall& call) {
+  const bool wide = call.plan.problem.layouts.q.type == ElementType::float64;
+  return wide ? run_as<double>(call) : run_as<float>(call);
+}
+
+float read_linear_element(std::byte* element, ElementType type) {
+  return read_first<float>({element, type, 1});
+}
+
+void write_linear_element(float value, std::byte* element, ElementType type) {
+  write_first(value, {element, type, 1});
+}
+
+}  // namespace attentile::cpu::ATTENTILE_ISA

@@ -1,0 +1,223 @@
+// Panels of 64 x 64 on their way between global memory and a warpgroup.
+#pragma once
+
+#include <cstdint>
+
+#include "base/cuda/ptx/async_copy.cuh"
+#include "base/cuda/ptx/cache.cuh"
+#include "linear/gpu/pieces.cuh"
+#include "linear/sweep.hpp"
+
+namespace attentile::cuda::linear {
+
+template <typename Element>
+inline constexpr int kVectorWidth = 16 / sizeof(Element);
+
+template <typename Element>
+ATTENTILE_DEVICE void unpack_vector(const uint4& vector, float (&values)[kVectorWidth<Element>]) {
+  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (std::is_same_v<Element, float>) {
+      values[i] = __uint_as_float(words[i]);
+    } else {
+      const float2 pair = std::is_same_v<Element, Float16>
+                              ? __half22float2(reinterpret_cast<const __half2&>(words[i]))
+                              : unpack_bfloat16(words[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+// Stores a multiple of 16 bytes.
+template <typename Element, int kCount>
+ATTENTILE_DEVICE void store_vectors(Element* target, const float (&values)[kCount]) {
+  if constexpr (std::is_same_v<Element, float>) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      *reinterpret_cast<float4*>(target + i) = {values[i], values[i + 1], values[i + 2],
+                                                values[i + 3]};
+    }
+  } else {
+    const auto pair = [&](int i) { return pack_pair<Element>(values[i], values[i + 1]); };
+    *reinterpret_cast<uint4*>(target) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+// Keeps a NaN.
+ATTENTILE_DEVICE float elu_plus_one(float x) { return x < 0 ? fast_exp2(x * kLog2E) : x + 1; }
+
+ATTENTILE_DEVICE float mapped(FeatureMap map, float x) {
+  if (map == FeatureMap::relu) return max_or_nan(x, 0);
+  return map == FeatureMap::elu_plus_one ? elu_plus_one(x) : x;
+}
+
+// The slopes are never NaN for a NaN input, which may be a key past its length.
+ATTENTILE_DEVICE float times_relu_slope(float gradient, float x) { return x <= 0 ? 0 : gradient; }
+ATTENTILE_DEVICE float times_elu_slope(float gradient, float x) {
+  return gradient * fast_exp2(fminf(x, 0) * kLog2E);
+}
+
+// For a map that is not `none`.
+ATTENTILE_DEVICE float times_slope(FeatureMap map, float gradient, float x) {
+  return map == FeatureMap::relu ? times_relu_slope(gradient, x) : times_elu_slope(gradient, x);
+}
+
+// A block of one lane's matrix, whose rows are whole, aligned vectors. It is short enough for the
+// arithmetic of its bounds to be in 32 bits.
+template <typename Element>
+struct GlobalSlice {
+  const Element* data;
+  int64_t stride;
+  int rows;
+  int columns;  // from the slice's first to the matrix's last
+
+  ATTENTILE_DEVICE GlobalSlice(const LaneView& view, const Lane& lane, int64_t first_row,
+                               int64_t end_row, int first_column, int64_t end_column)
+      : data(view.find<const Element>(lane) + first_row * view.layout.row + first_column),
+        stride(view.layout.row),
+        rows(static_cast<int>(larger<int64_t>(end_row - first_row, 0))),
+        columns(static_cast<int>(end_column) - first_column) {}
+
+  // Has a warpgroup bring the 64 rows from `first` on into the L2 cache.
+  template <int kPanels>
+  ATTENTILE_DEVICE void prefetch(int first) const {
+    constexpr int kLineColumns = 128 / sizeof(Element);
+    const int row = first + group_thread() / 2;
+    const int column = group_thread() % 2 * kLineColumns;
+    const Element* const start = data + row * stride + column;
+#pragma unroll
+    for (int skip = 0; skip < kPanels * kSide; skip += 2 * kLineColumns) {
+      prefetch_line(start + skip, row < rows && column + skip < min(columns, kPanels * kSide));
+    }
+  }
+};
+
+// A panel as it is stored, in a warpgroup's registers. A thread has one vector of every few rows.
+template <typename Element>
+struct RawPanel {
+  static constexpr int kWidth = kVectorWidth<Element>;
+  static constexpr int kRowThreads = kSide / kWidth;
+  static constexpr int kPassRows = kGroupThreads / kRowThreads;
+  static constexpr int kPasses = kSide / kPassRows;
+
+  uint4 vectors[kPasses];
+
+  static ATTENTILE_DEVICE int row(int pass) {
+    return group_thread() / kRowThreads + pass * kPassRows;
+  }
+  static ATTENTILE_DEVICE int column() { return group_thread() % kRowThreads * kWidth; }
+
+  // What lies outside the slice is zero, and is not read.
+  ATTENTILE_DEVICE void load(const GlobalSlice<Element>& slice, int first_row, int panel) {
+    for_each_source(slice, first_row, panel, [&](int pass, const Element* source, bool present) {
+      vectors[pass] = stream_vector(source, present);
+    });
+  }
+
+  // The same for bfloat16, straight to where store() would put it.
+  static ATTENTILE_DEVICE void start_copy(SplitPanel<1>& target, const GlobalSlice<Element>& slice,
+                                          int first_row, int panel) {
+    for_each_source(slice, first_row, panel, [&](int pass, const Element* source, bool present) {
+      copy_vector(shared_address(place(target, 0, pass)), source, present);
+    });
+  }
+
+  // Reads back what this thread has copied.
+  ATTENTILE_DEVICE void load(SplitPanel<1>& copied) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      vectors[pass] = *static_cast<const uint4*>(place(copied, 0, pass));
+    }
+  }
+
+  // Applies the map to the first `rows` and `columns`, and splits the result. Only the general
+  // form knows elu + 1.
+  template <bool kGeneral = true, int kPieces>
+  ATTENTILE_DEVICE void store(SplitPanel<kPieces>& panel, FeatureMap map, int rows,
+                              int columns) const {
+    if (kGeneral && map == FeatureMap::elu_plus_one) {
+      with_infinities_outside(rows, columns).store_mapped(panel, [](float x) {
+        return elu_plus_one(x);
+      });
+    } else if constexpr (std::is_same_v<Element, BFloat16>) {
+      // Nothing lies below -inf, so one instruction serves both maps.
+      const __nv_bfloat162 floor = __float2bfloat162_rn(map == FeatureMap::relu ? 0 : -kInfinity);
+      const auto raised = [&](uint32_t word) {
+        const __nv_bfloat162 pair = __hmax2_nan(reinterpret_cast<__nv_bfloat162&>(word), floor);
+        return reinterpret_cast<const uint32_t&>(pair);
+      };
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const uint4& vector = vectors[pass];
+        *static_cast<uint4*>(place(panel, 0, pass)) = {raised(vector.x), raised(vector.y),
+                                                       raised(vector.z), raised(vector.w)};
+      }
+    } else {
+      const float floor = map == FeatureMap::relu ? 0 : -kInfinity;
+      store_mapped(panel, [&](float x) { return max_or_nan(x, floor); });
+    }
+  }
+
+ private:
+  // Turns the zeros outside the slice into -inf, which elu + 1 turns back.
+  ATTENTILE_DEVICE RawPanel with_infinities_outside(int rows, int columns) const {
+    constexpr uint32_t kHalf = std::is_same_v<Element, Float16> ? 0xfc00 : 0xff80;
+    constexpr uint32_t kHigh = kHalf << 16;
+    constexpr uint32_t kWhole = kWidth == 8 ? kHigh | kHalf : kHigh;
+    const auto fill = [&](int word) {
+      const int count = columns - column() - word * kWidth / 4;
+      return count <= 0 ? kWhole : kWidth == 8 && count == 1 ? kHigh : 0;
+    };
+    RawPanel filled;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t all = row(pass) < rows ? 0 : kWhole;
+      const uint4& vector = vectors[pass];
+      filled.vectors[pass] = {vector.x | fill(0) | all, vector.y | fill(1) | all,
+                              vector.z | fill(2) | all, vector.w | fill(3) | all};
+    }
+    return filled;
+  }
+
+  template <typename Visit>
+  static ATTENTILE_DEVICE void for_each_source(const GlobalSlice<Element>& slice, int first_row,
+                                               int panel, Visit visit) {
+    const int first = first_row + row(0);
+    const int rows = panel * kSide + column() < slice.columns ? slice.rows - first : 0;
+    const Element* source = slice.data + first * slice.stride + column();
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass, source += kPassRows * slice.stride) {
+      visit(pass, source + panel * kSide, pass * kPassRows < rows);
+    }
+  }
+
+  template <int kPieces>
+  static ATTENTILE_DEVICE void* place(SplitPanel<kPieces>& panel, int piece, int pass) {
+    return panel.pieces[piece].panels[0] + swizzled_offset(kSide, row(0), column() / 8) +
+           column() % 8 * 2 + pass * kPassRows * kPanelRowBytes;
+  }
+
+  template <int kPieces, typename Map>
+  ATTENTILE_DEVICE void store_mapped(SplitPanel<kPieces>& panel, Map map) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float values[kWidth];
+      unpack_vector<Element>(vectors[pass], values);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = map(values[i]);
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const auto pair = [&](int i) { return take_piece(values[i], values[i + 1]); };
+        if constexpr (kWidth == 8) {
+          *static_cast<uint4*>(place(panel, piece, pass)) = {pair(0), pair(2), pair(4), pair(6)};
+        } else {
+          *static_cast<uint2*>(place(panel, piece, pass)) = {pair(0), pair(2)};
+        }
+      }
+    }
+  }
+};
+
+}  // namespace attentile::cuda::linear

@@ -1,0 +1,15 @@
+// The kernels for each step of linear attention. All but the first run on Ampere and later.
+#pragma once
+
+#include "linear/sweep.hpp"
+
+namespace attentile::cuda::linear {
+
+void launch_sm90_sweep(const Sweep& sweep, void* stream);
+void launch_sm80_sweep(const Sweep& sweep, void* stream);
+void launch(const SegmentScan& scan, void* stream);
+void launch(const PartSum& sum, void* stream);
+void launch(const RowFactors& factors, void* stream);
+void launch(const DecayGradient& gradient, void* stream);
+
+}  // namespace attentile::cuda::linear

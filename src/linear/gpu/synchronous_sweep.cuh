@@ -1,0 +1,141 @@
+// The sweep that keeps one chunk in shared memory. Its scoring group also loads, through registers,
+// and two barriers cut each chunk in two:
+//
+//                    scoring group                        state group
+//   tiles_ready      the scores                           products with the state
+//   scores_ready     maps and splits the next x, u, y     the product with the scores; writes
+//
+// Each GPU family supplies its `Products`:
+//
+//   kSm90                      which family it is
+//   multiply<Over>(a, b)       a warpgroup's product of SplitFragments and a SplitPanel
+//   multiply_shared(a, b, f)   a b^T of two SplitPanels, which calls f while it runs
+//   publish()                  between writing a panel and the products that read it
+#pragma once
+
+#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/tile/warp_roles.cuh"
+#include "linear/gpu/exact_sweep.cuh"
+#include "linear/gpu/scoring_group.cuh"
+#include "linear/gpu/state_group.cuh"
+
+namespace attentile::cuda::linear {
+
+inline constexpr int kLockstepThreads = 2 * kGroupThreads;
+
+ATTENTILE_DEVICE void tiles_ready() { named_barrier_sync(1, kLockstepThreads); }
+ATTENTILE_DEVICE void scores_ready() { named_barrier_sync(2, kLockstepThreads); }
+
+template <typename Products, typename Element, typename Block>
+struct LockstepShared {
+  static constexpr int kPieces = pieces_of(kTypeOf<Element>);
+  // Splitting takes long, and these panels' products keep the tensor cores busy meanwhile. A
+  // general sweep's would need the weights, which are being overwritten.
+  static constexpr int kLatePanels = kPieces == 3 && !Block::kGeneral ? Block::kPanels - 1 : 0;
+  static constexpr bool kScoresComeFirst = false;
+  using Tiles = ChunkTiles<kPieces, Block::kPanels>;
+
+  Tiles tiles;
+  union {
+    SplitPanel<kPieces> scores;
+    ResultTile result;
+  };
+  ChunkNumbers<Block::kPanels> numbers;
+  ResultPlace<Element> place;
+  Doubt doubt;
+
+  ATTENTILE_DEVICE const Tiles& await_tiles(int /*n*/) const {
+    tiles_ready();
+    return tiles;
+  }
+  ATTENTILE_DEVICE const auto& numbers_of(int /*n*/) const { return numbers; }
+
+  static ATTENTILE_DEVICE void await_scores() { scores_ready(); }
+  ATTENTILE_DEVICE const auto& scores_of(int /*n*/) const {
+    Products::publish();  // here, as in the scoring group the fence would wait for its loads
+    return scores;
+  }
+
+  static ATTENTILE_DEVICE void release_y() { named_barrier_arrive(4, kLockstepThreads); }
+  static ATTENTILE_DEVICE void await_y() {
+    if (kLatePanels > 0) named_barrier_sync(4, kLockstepThreads);
+  }
+  static ATTENTILE_DEVICE void release(int /*n*/) {}
+};
+
+template <typename Products, typename Element, typename Block, typename Shared>
+ATTENTILE_DEVICE void load_and_score(const Block& block, Shared& shared) {
+  constexpr int kPanels = Block::kPanels;
+  constexpr int kAll = Shared::Tiles::kCount;
+  // Beside a general sweep's scores, the registers do not hold all of the next chunk's panels.
+  constexpr int kEarly = !Block::kGeneral ? kAll : Shared::kPieces == 3 ? 0 : kPanels + 1;
+  const ChunkSources<Element, Block> sources(block);
+  RawPanel<Element> raw[kAll];
+  const auto load = [&](int n, int first, int end) {
+#pragma unroll
+    for (int i = first; i < end; ++i) raw[i].load(sources[i], block.first_row(n), i % kPanels);
+  };
+  const auto store = [&](int n, int first, int end) {
+    if (!sources.is_used(first)) return;
+#pragma unroll
+    for (int i = first; i < end; ++i) sources.store(raw[i], n, i, shared.tiles);
+  };
+
+  load(0, 0, kAll);
+  sources.prefetch(1);
+  ScoringGroup<Products, Element, Block> scoring(block, shared.doubt);
+  for (int n = 0; n < block.chunks; ++n) {
+    constexpr int kFirstLate = 2 * kPanels - Shared::kLatePanels;
+    scoring.prepare(shared.numbers);
+    store(n, 0, kPanels);
+    store(n, kPanels, kFirstLate);
+    store(n, 2 * kPanels, kAll);
+    if (n > 0) shared.await_y();
+    store(n, kFirstLate, 2 * kPanels);
+    Products::publish();
+    tiles_ready();
+    scoring.load_weights(n + 1);
+    // Issuing the loads takes as long as the products.
+    scoring.take(n, shared.tiles, shared.numbers, shared.scores, [&](int panel) {
+      load(n + 1, ceil_div(panel * kEarly, kPanels), ceil_div((panel + 1) * kEarly, kPanels));
+      // One chunk in registers does not cover the latency of memory.
+      if (panel == kPanels - 1) sources.prefetch(n + 2);
+    });
+    load(n + 1, kEarly, kAll);
+    scores_ready();
+  }
+  if (block.chunks > 0) shared.await_y();
+  scoring.finish();
+  fast_route_done();
+}
+
+template <typename Products, typename Element, typename Block>
+__global__ void __launch_bounds__(kLockstepThreads, 1)
+    lockstep_sweep_kernel(const __grid_constant__ Sweep sweep) {
+  using Shared = LockstepShared<Products, Element, Block>;
+  auto& shared = dynamic_shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.doubt = {};
+  __syncthreads();
+  const Block block(sweep);
+  if (warp_index() < kGroupWarps) {
+    load_and_score<Products, Element>(block, shared);
+  } else {
+    StateGroup<Products, Element, Block, Shared>(block, shared).run();
+    mend_if_doubtful<Element, Block>(sweep, shared);
+  }
+}
+
+template <typename Products, typename Element>
+void launch_lockstep_sweep(const Sweep& sweep, void* stream) {
+  // Only where it pays most, as each kernel adds to the time of a build.
+  constexpr bool kHasPlain = Products::kSm90 || kTypeOf<Element> == ElementType::bfloat16;
+  constexpr int kMostPanels = most_sweep_panels(kTypeOf<Element>, Products::kSm90);
+  with_block<kMostPanels, kHasPlain>(sweep, [&]<typename Block>() {
+    constexpr size_t kBytes = sizeof(LockstepShared<Products, Element, Block>);
+    static_assert(Products::kSm90 || kBytes <= 99 * 1024);
+    launch_kernel<lockstep_sweep_kernel<Products, Element, Block>, kBytes>(
+        sweep.tasks(), kLockstepThreads, stream, sweep);
+  });
+}
+
+}  // namespace attentile::cuda::linear

@@ -1,0 +1,112 @@
+// Linear attention's sweep with wgmma, which reads the right operand once for all four warps.
+#include "base/cuda/ptx/wgmma.cuh"
+#include "linear/gpu/launches.hpp"
+#include "linear/gpu/synchronous_sweep.cuh"
+#include "linear/hopper/ring_sweep.cuh"
+
+namespace attentile::cuda::linear {
+namespace {
+
+struct GroupProducts {
+  static constexpr bool kSm90 = true;
+
+  static ATTENTILE_DEVICE void publish() { fence_shared_writes(); }
+
+  template <Over kOver, int kPieces>
+  static ATTENTILE_DEVICE Square multiply(SplitFragments<kPieces>& a,
+                                          const SplitPanel<kPieces>& b) {
+    constexpr bool kOverRows = kOver == Over::rows;
+    Square result;
+    pin_all(a);
+    wgmma_fence();
+    bool started = false;
+    for_each_term<kPieces>([&](int right, int step, int first_left, int end_left) {
+      const SharedOperand<kSide, kSide, kOverRows> operand{b.pieces[right].address()};
+#pragma unroll
+      for (int left = first_left; left < end_left; ++left) {
+        Wgmma<kSide>::from_registers<BFloat16, kOverRows>(result.values, a.words[left] + 4 * step,
+                                                          operand.descriptor(step), started);
+        started = true;
+      }
+    });
+    wgmma_commit();
+    result.finish();
+    return result;
+  }
+
+  template <int kPieces, typename Meanwhile>
+  static ATTENTILE_DEVICE Square multiply_shared(const SplitPanel<kPieces>& a,
+                                                 const SplitPanel<kPieces>& b,
+                                                 Meanwhile meanwhile) {
+    Square result;
+    wgmma_fence();
+    bool started = false;
+    for_each_term<kPieces>([&](int right, int step, int first_left, int end_left) {
+#pragma unroll
+      for (int left = first_left; left < end_left; ++left) {
+        Wgmma<kSide>::from_shared<BFloat16, false, false>(
+            result.values, a.pieces[left].over_columns().descriptor(step),
+            b.pieces[right].over_columns().descriptor(step), started);
+        started = true;
+      }
+    });
+    wgmma_commit();
+    meanwhile();
+    result.finish();
+    return result;
+  }
+
+  // For the ring sweep, these two only start their products.
+  template <int kPanels>
+  static ATTENTILE_DEVICE void start_from_state(Square& result, SplitFragments<1> (&state)[kPanels],
+                                                const ChunkTiles<1, kPanels>& tiles) {
+#pragma unroll
+    for (auto& panel : state) pin_all(panel);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4 * kPanels; ++step) {
+      Wgmma<kSide>::from_registers<BFloat16, false>(
+          result.values, state[step / 4].words[0] + step % 4 * 4,
+          tiles.x(step / 4).pieces[0].over_columns().descriptor(step % 4), step > 0);
+    }
+    wgmma_commit();
+  }
+
+  // The other panels of y follow the first in memory.
+  template <int kColumns>
+  static ATTENTILE_DEVICE void start_absorbing(Accumulator<kColumns>& added, SplitFragments<1>& u,
+                                               const SplitPanel<1>& y) {
+    pin_all(u);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      Wgmma<kColumns>::template from_registers<BFloat16, true>(
+          added.values, u.words[0] + 4 * step, y.pieces[0].over_rows().descriptor(step), step > 0);
+    }
+    wgmma_commit();
+  }
+
+ private:
+  template <int kPieces>
+  static ATTENTILE_DEVICE void pin_all(SplitFragments<kPieces>& a) {
+#pragma unroll
+    for (auto& piece : a.words) {
+#pragma unroll
+      for (uint32_t& word : piece) pin(word);
+    }
+  }
+};
+
+}  // namespace
+
+void launch_sm90_sweep(const Sweep& sweep, void* stream) {
+  with_any_element(sweep.x.view.layout.type, [&]<typename Element>() {
+    if constexpr (std::is_same_v<Element, BFloat16>) {
+      launch_ring_sweep<GroupProducts>(sweep, stream);
+    } else {
+      launch_lockstep_sweep<GroupProducts, Element>(sweep, stream);
+    }
+  });
+}
+
+}  // namespace attentile::cuda::linear

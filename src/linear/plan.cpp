@@ -1,0 +1,173 @@
+#include "linear/plan.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/failure.hpp"
+#include "linear/tiles.hpp"
+
+namespace attentile {
+namespace {
+
+constexpr int64_t kMostFeatures = 2048;
+
+// Below this many multiply-adds for each, waking another thread costs more than it saves.
+constexpr double kWorkOfOneThread = 2e5;
+
+// A GPU has no registers to keep its state's rounding errors in, and those of similar tokens add
+// up.
+constexpr int64_t kLongestFloat32Segment = 256;
+
+class IgnoreSteps final : public StepRunner {
+  void run(const Sweep& /*sweep*/) override {}
+  void run(const SegmentScan& /*scan*/) override {}
+  void run(const PartSum& /*sum*/) override {}
+  void run(const RowFactors& /*factors*/) override {}
+  void run(const DecayGradient& /*gradient*/) override {}
+};
+
+class DescribeSteps final : public StepRunner {
+ public:
+  std::string text;
+
+ private:
+  void add(const auto&... parts) { text += concatenate("step: ", parts..., "\n"); }
+
+  void run(const Sweep& sweep) override {
+    constexpr const char* kResults[] = {"out", "the gradient of q", "the gradient of k",
+                                        "the gradient of v"};
+    const char* const states = sweep.reversed() ? "the gradients of states" : "states";
+    add("sweep for ", sweep.emits ? kResults[static_cast<int>(sweep.kind)] : states, ", tasks ",
+        sweep.tasks(), ", slices ", sweep.x_slices, " x ", sweep.u_slices, ", segments ",
+        sweep.segments, " of ", sweep.segment_tokens, " tokens");
+  }
+  void run(const SegmentScan& scan) override { add("scan over segments: ", scan.segments); }
+  void run(const PartSum& sum) override {
+    add("a result goes through the workspace, parts ", sum.summed.count() * sum.group * sum.count);
+  }
+  void run(const RowFactors& /*factors*/) override { add("the normaliser's row factors"); }
+  void run(const DecayGradient& /*gradient*/) override { add("the gradient of log_decay"); }
+};
+
+void size_workspace(LinearSteps& plan) {
+  IgnoreSteps ignore;
+  plan.workspace_bytes = plan.visit({}, nullptr, ignore);
+}
+
+std::string describe_steps(const LinearSteps& plan) {
+  DescribeSteps steps;
+  plan.visit({}, nullptr, steps);
+  return steps.text;
+}
+
+CpuLinearPlan plan_for_cpu(const LinearProblem& problem, const CpuInfo& cpu) {
+  const auto real = [](int64_t size) { return static_cast<double>(size); };
+  // Reading and writing a state costs about as much as a few tokens.
+  const double work = real(problem.batch.count()) * real(problem.query_heads) *
+                      real(problem.queries + problem.keys + 16) * real(problem.key_features + 8) *
+                      real(problem.value_features + 8);
+  const double workers = std::clamp(work / kWorkOfOneThread, 1.0, real(cpu.threads));
+
+  CpuLinearPlan plan;
+  plan.problem = problem;
+  plan.tiling = {kMostFeatures, kCpuSweepColumns, static_cast<int64_t>(workers)};
+  plan.instruction_set = cpu.instruction_set;
+  plan.scratch_bytes =
+      cpu_scratch_elements(std::max(problem.key_features, problem.value_features)) *
+      size_of(wide_type(problem.type()));
+  plan.reserved.reserve({plan.tiling.workers, plan.scratch_bytes});
+  size_workspace(plan);
+  return plan;
+}
+
+void plan_copies(GpuLinearPlan& plan) {
+  using Layouts = LinearOperands<Layout>;
+  LinearProblem& problem = plan.problem;
+  if (problem.batch.count() == 0) return;
+  const auto stage = [&](const char* name, Layout Layouts::*layout, void* LinearData::*data,
+                         int64_t heads, int64_t rows, int64_t columns) {
+    const Staging staging =
+        stage_if_needed(problem.layouts.*layout, {problem.batch, heads, rows, columns},
+                        Staging::Direction::in, plan.reserved);
+    if (staging.needed()) plan.copies.push_back({name, data, staging});
+  };
+  const int64_t heads = problem.query_heads;
+  stage("q", &Layouts::q, &LinearData::q, heads, problem.queries, problem.key_features);
+  stage("k", &Layouts::k, &LinearData::k, problem.key_heads, problem.keys, problem.key_features);
+  stage("v", &Layouts::v, &LinearData::v, problem.key_heads, problem.keys, problem.value_features);
+  if (!problem.backward) return;
+  stage("out", &Layouts::out, &LinearData::out, heads, problem.queries, problem.value_features);
+  stage("the gradient of out", &Layouts::grad_out, &LinearData::grad_out, heads, problem.queries,
+        problem.value_features);
+}
+
+GpuLinearPlan plan_for_gpu(const LinearProblem& problem, const GpuTarget& target) {
+  const int capability = target.gpu.compute_capability;
+  if (problem.type() == ElementType::float64) {
+    fail(Fault::unsupported, "q has type float64; a GPU takes float32, float16 and bfloat16");
+  }
+  if (capability < 80) {
+    fail(Fault::unsupported, "the GPU is sm", capability, "; expected sm80 (Ampere) or later");
+  }
+  if (target.forced_family == "sm90" && capability != 90) {
+    fail(Fault::unsupported, "ATTENTILE_KERNEL is sm90, and the GPU is sm", capability);
+  }
+  GpuLinearPlan plan;
+  if (capability != 90) plan.sm90_objection = "the GPU is not sm90";
+  if (target.forced_family == "sm80") plan.sm90_objection = "ATTENTILE_KERNEL is sm80";
+  plan.problem = problem;
+  plan.tiling = {most_sweep_panels(problem.type(), plan.sm90()) * kPanelColumns, kPanelColumns,
+                 target.gpu.multiprocessors,
+                 problem.type() == ElementType::float32 ? kLongestFloat32Segment : kLongestSegment,
+                 true};
+  plan_copies(plan);
+  size_workspace(plan);
+  return plan;
+}
+
+}  // namespace
+
+LinearPlan plan_call(const LinearProblem& problem, const Target& target) {
+  if (std::max(problem.key_features, problem.value_features) > kMostFeatures) {
+    fail(Fault::unsupported, "q has ", problem.key_features, " features and v has ",
+         problem.value_features, "; the limit is ", kMostFeatures);
+  }
+  if (const auto* cpu = std::get_if<CpuInfo>(&target)) return plan_for_cpu(problem, *cpu);
+  return plan_for_gpu(problem, std::get<GpuTarget>(target));
+}
+
+std::string describe(const LinearProblem& problem) {
+  std::string text = concatenate(
+      "problem: ", name_of(problem.type()), ", batch ", problem.batch.count(), ", Hq ",
+      problem.query_heads, ", Hkv ", problem.key_heads, ", L ", problem.queries, ", S ",
+      problem.keys, ", D ", problem.key_features, ", Dv ", problem.value_features,
+      "\noptions: scale ", problem.scale, ", feature map ", name_of(problem.feature_map));
+  if (problem.causal) text += ", causal";
+  if (problem.normalize) text += concatenate(", normalize with eps ", problem.eps);
+  const char* separator = "\ntensors: ";
+  for_each_linear_operand(
+      [&](const char* name, const Layout& layout) {
+        if (layout.present()) text.append(std::exchange(separator, ", ")).append(name);
+      },
+      problem.layouts);
+  return text + "\n";
+}
+
+std::string describe(const CpuLinearPlan& plan) {
+  return concatenate("kernel: ", name_of(plan.instruction_set), "\nthreads: ", plan.tiling.workers,
+                     "\n", describe_steps(plan));
+}
+
+std::string describe(const GpuLinearPlan& plan) {
+  std::string text = concatenate("kernel: ", plan.sm90() ? "sm90" : "sm80",
+                                 "\ntiles: ", kChunkTokens, " tokens, a state of up to ",
+                                 plan.tiling.x_width, " x ", plan.tiling.u_width, "\n");
+  if (!plan.sm90()) text += concatenate("declined: sm90, because ", plan.sm90_objection, "\n");
+  for (const auto& [name, data, staging] : plan.copies) {
+    text +=
+        concatenate("copy: ", name, " goes through the workspace, because ", staging.reason, "\n");
+  }
+  return text + describe_steps(plan);
+}
+
+}  // namespace attentile

@@ -1,0 +1,14 @@
+// Linear attention's sweep for Ampere and later.
+#include "linear/gpu/launches.hpp"
+#include "linear/gpu/synchronous_sweep.cuh"
+#include "linear/portable/warp_products.cuh"
+
+namespace attentile::cuda::linear {
+
+void launch_sm80_sweep(const Sweep& sweep, void* stream) {
+  with_any_element(sweep.x.view.layout.type, [&]<typename Element>() {
+    launch_lockstep_sweep<WarpProducts, Element>(sweep, stream);
+  });
+}
+
+}  // namespace attentile::cuda::linear

@@ -1,0 +1,347 @@
+#include "linear/steps.hpp"
+
+#include <limits>
+
+#include "base/staging.hpp"
+#include "linear/segments.hpp"
+
+namespace attentile {
+namespace {
+
+// Rows of partial results are padded to this, so that a kernel writes whole vectors of any type.
+constexpr int64_t kPartColumns = 8;
+
+bool has_vector_rows(Layout layout, const MatrixShape& shape) {
+  WorkspaceLayout unused;
+  return !stage_if_needed(layout, shape, Staging::Direction::out, unused).needed();
+}
+
+// Where a step writes a result: the caller's tensor itself, or parts that are then summed into it.
+struct Destination {
+  LaneView written;
+  PartSum sum;
+};
+
+class StepMaker {
+ public:
+  StepMaker(const LinearProblem& problem, const SweepTiling& tiling, const LinearData& data,
+            std::byte* workspace, const WorkspaceLayout& buffers, StepRunner& runner)
+      : problem_(problem),
+        tiling_(tiling),
+        workspace_(workspace),
+        buffers_(buffers),
+        runner_(runner),
+        // With no query head the state still evolves, in lanes that have no query.
+        heads_(larger(problem.query_heads, problem.key_heads)),
+        group_(problem.key_heads > 0 ? heads_ / problem.key_heads : 1) {
+    for_each_linear_operand(
+        [](const char*, LaneView& view, const Layout& layout, void* address) {
+          view = {.data = static_cast<std::byte*>(address), .layout = layout};
+        },
+        given_, problem.layouts, data);
+  }
+
+  int64_t bytes() const { return buffers_.bytes(); }
+
+  void forward() {
+    Sweep sweep = new_sweep(SweepKind::out);
+    sweep.normalizes = problem_.normalize;
+    sweep.eps = problem_.eps;
+    sweep.tracks_sum = problem_.normalize || given_.final_k_sum.present();
+    sweep.denominators = given_.denominators;
+    const StateView final{first_of_group(given_.final_kv), first_of_group(given_.final_k_sum)};
+    find_starts(sweep, initial_state(), final);
+    produce(sweep, problem_.query_heads > 0 ? given_.out : LaneView{}, heads_, problem_.queries);
+  }
+
+  void backward() {
+    if (problem_.normalize) find_row_factors();
+    const bool traced = given_.grad_log_decay.present();
+
+    Sweep queries = new_sweep(SweepKind::grad_q);
+    if (traced) queries.trace = first_of_group(new_trace(problem_.key_heads));
+    if (traced || given_.grad_q.present()) {
+      find_starts(queries, initial_state(), {});
+      produce(queries, given_.grad_q, heads_, problem_.queries);
+    }
+
+    const Destination initial_kv = state_gradient(given_.grad_initial_kv, problem_.value_features);
+    const Destination initial_k_sum = state_gradient(given_.grad_initial_k_sum, 1);
+    const StateView initial{initial_kv.written, initial_k_sum.written};
+    Sweep keys = new_sweep(SweepKind::grad_k);
+    if (traced) keys.trace = new_trace(heads_);
+    if (traced || initial.present() || given_.grad_k.present() || given_.grad_v.present()) {
+      const StateView final{given_.grad_final_kv, given_.grad_final_k_sum};
+      find_starts(keys, first_of_group(final), initial);
+      produce(keys, given_.grad_k, problem_.key_heads, problem_.keys);
+      produce_grad_v(keys);
+      finish(initial_kv);
+      finish(initial_k_sum);
+    }
+    if (traced) produce_grad_log_decay(queries, keys.trace);
+  }
+
+ private:
+  LaneView shared(LaneView view) const {
+    view.group = group_;
+    return view;
+  }
+
+  LaneView first_of_group(LaneView view) const {
+    view.first_only = group_ > 1;
+    return shared(view);
+  }
+
+  StateView first_of_group(const StateView& state) const {
+    return {first_of_group(state.matrix), first_of_group(state.sum)};
+  }
+
+  StateView initial_state() const {
+    return {shared(given_.initial_kv), shared(given_.initial_k_sum)};
+  }
+
+  // A dense [batch..., heads, parts, rows, columns].
+  LaneView new_buffer(int64_t heads, int64_t parts, int64_t rows, int64_t columns,
+                      ElementType type = ElementType::absent) {
+    LaneView view;
+    Layout& layout = view.layout;
+    layout.type = type != ElementType::absent ? type : wide_type(problem_.type());
+    const BatchShape& batch = problem_.batch;
+    const int64_t offset =
+        buffers_.reserve({batch.count(), heads, parts, rows, columns, size_of(layout.type)});
+    if (workspace_ != nullptr) view.data = workspace_ + offset;
+    if (batch.count() == 0 || heads == 0) return view;
+    layout.column = 1;
+    layout.row = columns;
+    view.part = rows * columns;
+    layout.head = parts * view.part;
+    int64_t stride = heads * layout.head;
+    for (int axis = batch.axes - 1; axis >= 0; --axis) {
+      layout.batch[axis] = stride;
+      stride *= batch.sizes[axis];
+    }
+    return view;
+  }
+
+  StateView new_states(int64_t heads, int64_t parts) {
+    const int64_t rows = problem_.key_features;
+    const int64_t columns = problem_.value_features;
+    StateView state;
+    state.sum = state.matrix = new_buffer(heads, parts, rows * (columns + 1), 1);
+    state.matrix.layout.row = columns;
+    if (state.sum.data != nullptr)
+      state.sum.data += rows * columns * size_of(state.sum.layout.type);
+    return state;
+  }
+
+  int64_t chunks() const { return ceil_div<int64_t>(problem_.keys, kChunkTokens); }
+  StateView new_trace(int64_t heads) { return new_states(heads, chunks()); }
+
+  Sweep new_sweep(SweepKind kind) const {
+    const MappedView q{given_.q, problem_.feature_map};
+    const MappedView k{shared(given_.k), problem_.feature_map};
+    const MappedView v{shared(given_.v)};
+    const MappedView grad_out{given_.grad_out};
+    const MappedView roles[][4] = {
+        {q, k, v, {}}, {grad_out, v, k, q}, {v, grad_out, q, k}, {k, q, grad_out, {}}};
+    const auto& [x, y, u, gate] = roles[static_cast<int>(kind)];
+
+    Sweep sweep;
+    sweep.kind = kind;
+    sweep.batch = problem_.batch;
+    sweep.heads = heads_;
+    sweep.queries = problem_.query_heads > 0 ? problem_.queries : 0;
+    sweep.keys = problem_.keys;
+    sweep.tokens = sweep.reversed() ? problem_.keys : problem_.queries;
+    sweep.x_columns = sweep.u_is_key_sized() ? problem_.value_features : problem_.key_features;
+    sweep.u_columns = sweep.u_is_key_sized() ? problem_.key_features : problem_.value_features;
+    sweep.emits = true;
+    sweep.absorbs = problem_.causal;
+    sweep.tracks_sum =
+        sweep.u_is_key_sized() && (problem_.normalize || given_.grad_final_k_sum.present() ||
+                                   given_.grad_initial_k_sum.present());
+    sweep.x_slices = larger<int64_t>(ceil_div(sweep.x_columns, tiling_.x_width), 1);
+    sweep.u_slices = larger<int64_t>(ceil_div(sweep.u_columns, tiling_.u_width), 1);
+    sweep.x = x;
+    sweep.y = y;
+    sweep.u = u;
+    sweep.gate = gate;
+    sweep.log_decay = shared(given_.log_decay);
+    sweep.key_lengths = given_.key_lengths;
+    sweep.factors = factors_;
+    sweep.extras = extras_;
+    sweep.scale = problem_.scale;
+    choose_segments(sweep, tiling_);
+    return sweep;
+  }
+
+  void run_tasks(const auto& step) {
+    if (step.tasks() > std::numeric_limits<int32_t>::max()) {
+      fail(Fault::unsupported, "the call has ", step.tasks(),
+           " pieces of work (batch items times heads times tiles); the limit is 2^31 - 1");
+    }
+    if (step.tasks() > 0) runner_.run(step);
+  }
+
+  // Sees to it that each segment of the sweep has its start, and that `final` gets written.
+  void find_starts(Sweep& sweep, const StateView& initial, const StateView& final) {
+    if (problem_.causal && sweep.segments == 1) {
+      sweep.start = initial;
+      sweep.end = final;
+      return;
+    }
+    Sweep sums = sweep;
+    SegmentScan scan{.batch = problem_.batch,
+                     .key_features = problem_.key_features,
+                     .value_features = problem_.value_features,
+                     .reversed = sweep.reversed(),
+                     .tracks_sum = sweep.tracks_sum,
+                     .total_only = !problem_.causal,
+                     .states = {},
+                     .segment_decay = {},
+                     .initial = initial,
+                     .final = final};
+    sums.emits = false;
+    sums.absorbs = true;
+    sums.tokens = sweep.reversed() ? problem_.queries : problem_.keys;
+    sums.trace = {};
+    if (!sweep.reversed()) {  // the query heads of a group have the same state
+      sums.heads = problem_.key_heads;
+      for (LaneView* view : {&sums.y.view, &sums.u.view, &sums.log_decay, &scan.initial.matrix,
+                             &scan.initial.sum, &scan.final.matrix, &scan.final.sum}) {
+        view->group = 1;
+      }
+    }
+    if (problem_.causal && !sweep.reversed() && !final.present()) {
+      sums.tokens = (sums.segments - 1) * sums.segment_tokens;  // nothing follows the last
+    }
+    if (!problem_.causal) choose_segments(sums, tiling_);
+    sweep.start = sums.end = new_states(sums.heads, sums.segments);
+    if (given_.log_decay.present()) {
+      sums.segment_decay = new_buffer(sums.heads, sums.segments, 1, 1, ElementType::float64);
+    }
+    run_tasks(sums);
+
+    scan.heads = sums.heads;
+    scan.segments = sums.segments;
+    scan.states = sums.end.matrix;
+    scan.segment_decay = sums.segment_decay;
+    if (sums.tasks() > 0 && scan.elements() > 0) runner_.run(scan);
+    for (LaneView* view : {&sweep.start.matrix, &sweep.start.sum}) {
+      if (!sweep.reversed()) view->group = group_;
+      if (!problem_.causal) view->part = 0;
+    }
+  }
+
+  // `heads` is how many the target has, unless it is a gradient that broadcasts.
+  PartSum new_sum(const LaneView& target, int64_t heads, int64_t rows, int64_t columns) const {
+    PartSum sum;
+    sum.kept = sum.summed = problem_.batch;
+    for (int axis = 0; axis < problem_.batch.axes; ++axis) {
+      const bool broadcasts = problem_.backward && target.layout.batch[axis] == 0;
+      (broadcasts ? sum.kept : sum.summed).sizes[axis] = 1;
+    }
+    sum.heads = problem_.backward && target.layout.head == 0 ? 1 : heads;
+    sum.group = sum.heads > 0 ? heads_ / sum.heads : 0;
+    sum.rows = rows;
+    sum.columns = columns;
+    sum.target = target;
+    return sum;
+  }
+
+  Destination destination_of(PartSum sum, bool fits) {
+    if (!sum.target.present()) return {};
+    if (fits && sum.summed.count() == 1 && sum.group == 1 && sum.count == 1)
+      return {sum.target, {}};
+    const int64_t pitch = sum.columns == 1 && fits ? 1 : round_up(sum.columns, kPartColumns);
+    sum.parts = new_buffer(heads_, sum.count, sum.rows, pitch);
+    return {sum.parts, sum};
+  }
+
+  void finish(const Destination& destination) {
+    const PartSum& sum = destination.sum;
+    if (sum.kept.count() * sum.heads * sum.rows > 0) runner_.run(sum);
+  }
+
+  Destination state_gradient(const LaneView& target, int64_t columns) {
+    return destination_of(new_sum(target, problem_.key_heads, problem_.key_features, columns),
+                          true);
+  }
+
+  // Runs the sweep, for its result or only for the states that it leaves.
+  void produce(Sweep sweep, const LaneView& target, int64_t heads, int64_t rows) {
+    sweep.emits = target.present() && sweep.tokens > 0;
+    if (!sweep.emits) {
+      if (sweep.end.present() || sweep.trace.present()) run_tasks(sweep);
+      return;
+    }
+    PartSum sum = new_sum(target, heads, rows, sweep.u_columns);
+    sum.count = sweep.x_slices;
+    if (sweep.normalizes && sweep.x_slices > 1) {
+      sum.eps = sweep.eps;
+      sum.denominators = sweep.denominators;
+      sum.denominator_parts = sweep.denominators = new_buffer(heads_, sum.count, rows, 1);
+    }
+    const bool fits = !tiling_.writes_vectors ||
+                      has_vector_rows(target.layout, {sum.kept, sum.heads, rows, sum.columns});
+    const Destination destination = destination_of(sum, fits);
+    sweep.result = destination.written;
+    run_tasks(sweep);
+    finish(destination);
+  }
+
+  // It has the same states as grad_k's sweep.
+  void produce_grad_v(const Sweep& keys) {
+    Sweep values = new_sweep(SweepKind::grad_v);
+    values.start.matrix = keys.start.matrix;
+    if (problem_.causal) {
+      values.segments = keys.segments;
+      values.segment_tokens = keys.segment_tokens;
+    }
+    produce(values, given_.grad_v, problem_.key_heads, problem_.keys);
+  }
+
+  void produce_grad_log_decay(const Sweep& queries, const StateView& later) {
+    const LaneView& target = given_.grad_log_decay;
+    const bool totals = target.layout.row == 0;
+    PartSum sum = new_sum(target, problem_.key_heads, totals ? 1 : problem_.keys, 1);
+    sum.count = totals ? chunks() : 1;
+    sum.parts = new_buffer(heads_, sum.count, sum.rows, 1);
+    DecayGradient gradient{queries, later, sum.parts, totals};
+    gradient.sweep.trace.matrix.first_only = gradient.sweep.trace.sum.first_only = false;
+    run_tasks(gradient);
+    finish({sum.parts, sum});
+  }
+
+  void find_row_factors() {
+    factors_ = new_buffer(heads_, 1, problem_.queries, 1);
+    extras_ = new_buffer(heads_, 1, problem_.queries, 1);
+    if (problem_.batch.count() * problem_.query_heads * problem_.queries == 0) return;
+    runner_.run(RowFactors{problem_.batch, heads_, problem_.queries, problem_.value_features,
+                           problem_.scale, given_.out, given_.grad_out, given_.denominators,
+                           factors_, extras_});
+  }
+
+  const LinearProblem& problem_;
+  const SweepTiling& tiling_;
+  std::byte* workspace_;
+  WorkspaceLayout buffers_;
+  StepRunner& runner_;
+  int64_t heads_;
+  int64_t group_;
+  LinearOperands<LaneView> given_;
+  LaneView factors_;
+  LaneView extras_;
+};
+
+}  // namespace
+
+int64_t for_each_step(const LinearProblem& problem, const SweepTiling& tiling,
+                      const LinearData& data, std::byte* workspace, WorkspaceLayout buffers,
+                      StepRunner& runner) {
+  StepMaker maker(problem, tiling, data, workspace, buffers, runner);
+  problem.backward ? maker.backward() : maker.forward();
+  return maker.bytes();
+}
+
+}  // namespace attentile

@@ -1,0 +1,44 @@
+// Breaks a linear attention call into steps, which a back end then runs in order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/workspace.hpp"
+#include "linear/problem.hpp"
+#include "linear/sweep.hpp"
+
+namespace attentile {
+
+// A state's rounding error grows with the number of chunks added to it, while the scan over
+// segments is in float64. Kernels also count a segment's tokens in 32 bits.
+inline constexpr int64_t kLongestSegment = 1024;
+
+// What a back end's sweeps can hold, and how many it runs at once.
+struct SweepTiling {
+  int64_t x_width = 0;
+  int64_t u_width = 0;
+  int64_t workers = 1;
+  int64_t longest_segment = kLongestSegment;  // in chunks
+  bool writes_vectors = false;                // a result must have rows of whole, aligned vectors
+};
+
+class StepRunner {
+ public:
+  virtual void run(const Sweep& sweep) = 0;
+  virtual void run(const SegmentScan& scan) = 0;
+  virtual void run(const PartSum& sum) = 0;
+  virtual void run(const RowFactors& factors) = 0;
+  virtual void run(const DecayGradient& gradient) = 0;
+
+ protected:
+  ~StepRunner() = default;
+};
+
+// No step is empty. Buffers are added to `buffers`, whose size is returned. The steps depend on no
+// address, so planning calls this with null pointers and a runner that only looks.
+int64_t for_each_step(const LinearProblem& problem, const SweepTiling& tiling,
+                      const LinearData& data, std::byte* workspace, WorkspaceLayout buffers,
+                      StepRunner& runner);
+
+}  // namespace attentile

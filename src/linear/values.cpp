@@ -1,0 +1,72 @@
+#include "linear/values.hpp"
+
+#include <cstring>
+
+#include "base/failure.hpp"
+
+namespace attentile {
+namespace {
+
+// Calls visit(element) for each element along the last `axes` axes, broadcast ones only once.
+template <typename Element, typename Visit>
+void for_each_element(const Argument& tensor, const std::byte* first, int axes,
+                      const Visit& visit) {
+  if (axes == 0) {
+    Element element;
+    std::memcpy(&element, first, sizeof element);
+    return visit(element);
+  }
+  const int64_t step = tensor.stride_from_end(axes - 1) * static_cast<int64_t>(sizeof(Element));
+  const int64_t size = step == 0 ? 1 : tensor.size_from_end(axes - 1);
+  for (int64_t index = 0; index < size; ++index) {
+    for_each_element<Element>(tensor, first + index * step, axes - 1, visit);
+  }
+}
+
+// In every floating-point type, the positive numbers are the bit patterns from 1 to infinity's.
+template <typename Bits>
+void refuse_positive(const Argument& log_decay, const std::byte* first, Bits infinity) {
+  for_each_element<Bits>(log_decay, first, log_decay.rank(), [&](Bits bits) {
+    if (bits == 0 || bits > infinity) return;
+    fail(Fault::invalid_argument, "log_decay holds a positive number; expected at most 0");
+  });
+}
+
+void check_key_lengths(const Argument& key_lengths, const std::byte* first, int64_t keys) {
+  const auto check = [&](int64_t length) {
+    if (length >= 0 && length <= keys) return;
+    fail(Fault::invalid_argument, "key_lengths holds ", length, "; expected 0 to ", keys);
+  };
+  if (key_lengths.type() == ElementType::int32) {
+    for_each_element<int32_t>(key_lengths, first, key_lengths.rank(), check);
+  } else {
+    for_each_element<int64_t>(key_lengths, first, key_lengths.rank(), check);
+  }
+}
+
+void check_log_decay(const Argument& log_decay, const std::byte* first) {
+  switch (log_decay.type()) {
+    case ElementType::float16:
+      return refuse_positive<uint16_t>(log_decay, first, 0x7c00);
+    case ElementType::bfloat16:
+      return refuse_positive<uint16_t>(log_decay, first, 0x7f80);
+    case ElementType::float32:
+      return refuse_positive<uint32_t>(log_decay, first, 0x7f800000);
+    default:
+      return refuse_positive<uint64_t>(log_decay, first, uint64_t{0x7ff} << 52);
+  }
+}
+
+}  // namespace
+
+void check_values(const ValidatedLinear& call,
+                  const std::function<const std::byte*(const Argument&)>& on_host) {
+  if (const Argument lengths = call.key_lengths(); lengths.present() && !lengths.empty()) {
+    check_key_lengths(lengths, on_host(lengths), call.problem().keys);
+  }
+  if (const Argument decay = call.log_decay(); decay.present() && !decay.empty()) {
+    check_log_decay(decay, on_host(decay));
+  }
+}
+
+}  // namespace attentile

@@ -1,0 +1,17 @@
+// Starts the kernels of one product.
+#pragma once
+
+#include <cstddef>
+
+#include "products/hopper_plan.hpp"
+#include "products/schedule.hpp"
+
+namespace attentile::cuda {
+
+void launch_sm80_product(const products::Product& product, const products::Schedule& schedule,
+                         const products::ProductData& data, std::byte* workspace, void* stream);
+
+void launch_sm90_product(const products::Product& product, const products::HopperKernel& kernel,
+                         const products::ProductData& data, void* stream);
+
+}  // namespace attentile::cuda

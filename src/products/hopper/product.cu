@@ -1,0 +1,100 @@
+// The tile product on Hopper. The shapes that it is meant for are bound by reading or writing a
+// score matrix, so a persistent block spends its shared memory on copies in flight, which run on
+// from one task into the next.
+#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/tensor_map.hpp"
+#include "base/cuda/tile/warp_roles.cuh"
+#include "products/gpu/launches.hpp"
+#include "products/hopper/consumer.cuh"
+#include "products/hopper/loader.cuh"
+#include "products/hopper/transform_warps.cuh"
+
+namespace attentile::cuda {
+namespace product {
+namespace {
+
+template <typename Block, bool kRightTransposed>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    hopper_product(const __grid_constant__ HopperParameters parameters) {
+  Block& block = dynamic_shared_memory<Block>();
+  const int warp = warp_index();
+  Loader<Block> loader(parameters, block);
+  if (warp == kLoadingWarp) {
+    loader.write_batch(0);
+  } else if (threadIdx.x == 0) {
+    block.init(parameters);
+    fence_shared_writes();
+  } else if (threadIdx.x == kWarpThreads) {
+    prefetch_tensor_map(parameters.left_map);
+    prefetch_tensor_map(parameters.right_map);
+    if (parameters.stores_boxes) prefetch_tensor_map(parameters.result_map);
+  }
+  __syncthreads();
+  if (warp < kSummingWarps) {
+    Summer<Block, kRightTransposed>(parameters, block, warp).run();
+  } else if (warp == kLoadingWarp) {
+    loader.run();
+  } else if (Block::prepares(parameters)) {
+    Preparer<Block>(parameters, block).run(warp - kLoadingWarp - 1);
+  }
+}
+
+template <typename Block>
+void launch(const HopperParameters& parameters, int blocks, void* stream) {
+  static_assert(sizeof(Block) <= products::kHopperSharedBytes);
+  with_flag(parameters.right.transposed, [&]<bool kTransposed>() {
+    // float32 is transposed as it is prepared.
+    launch_kernel<hopper_product<Block, kTransposed && !Block::kFloat32>, sizeof(Block)>(
+        blocks, kBlockThreads, stream, parameters);
+  });
+}
+
+HopperParameters parameters_of(const products::Product& product,
+                               const products::HopperKernel& kernel,
+                               const products::ProductData& data) {
+  const products::BoxMaps& maps = kernel.maps;
+  HopperParameters parameters{};
+  parameters.left_map = encode_tensor_map(data.left, maps.left);
+  parameters.right_map = encode_tensor_map(data.right, maps.right);
+  if (maps.result) {
+    const auto stride = [&](int axis) {
+      return static_cast<int64_t>(maps.result->stride_bytes[axis]) / size_of(product.type);
+    };
+    parameters.stores_boxes = true;
+    parameters.result_map = encode_tensor_map(data.result, *maps.result);
+    parameters.result_strides = {.batch = stride(2), .head = stride(1), .row = stride(0)};
+  }
+  parameters.schedule = kernel.schedule;
+  parameters.left = {product.layouts.left.map, product.layouts.left.transposed};
+  parameters.right = {product.layouts.right.map, product.layouts.right.transposed};
+  parameters.streams_left = kernel.streams_left;
+  parameters.streams_result = kernel.streams_result;
+  parameters.scale = static_cast<float>(product.scale);
+  parameters.fill = static_cast<float>(product.fill);
+  parameters.result = data.result;
+  parameters.item_boxes = maps.items;
+  parameters.summand_boxes = maps.summands;
+  parameters.data = data;
+  parameters.product = product;
+  return parameters;
+}
+
+}  // namespace
+}  // namespace product
+
+void launch_sm90_product(const products::Product& product, const products::HopperKernel& kernel,
+                         const products::ProductData& data, void* stream) {
+  using product::Block;
+  using products::kWideTileColumns;
+  const product::HopperParameters parameters = product::parameters_of(product, kernel, data);
+  with_any_element(product.type, [&]<typename Element>() {
+    if constexpr (!std::is_same_v<Element, float>) {
+      if (kernel.schedule.tile_columns == kWideTileColumns) {
+        return product::launch<Block<Element, kWideTileColumns>>(parameters, kernel.blocks, stream);
+      }
+    }
+    product::launch<Block<Element, products::kTileColumns>>(parameters, kernel.blocks, stream);
+  });
+}
+
+}  // namespace attentile::cuda

@@ -1,0 +1,46 @@
+// The kernels of sparse scores.
+#pragma once
+
+#include <cstdint>
+
+#include "scores/problem.hpp"
+
+namespace attentile::cuda::kept_scores {
+
+// Rows of 16-bit elements in whole, aligned vectors. Split rows have magnitudes, which are
+// negative where a row has elements so far below its largest that the halves lose their bits.
+struct ReadyRows {
+  MatrixBatch rows;
+  MatrixBatch magnitudes;
+};
+
+struct Mapping {
+  MatrixItems items;
+  MatrixBatch source;
+  ReadyRows target;
+  int64_t rows;
+  int features;
+  int padded_features;
+  FeatureMap map;
+};
+
+struct Search {
+  sparse_scores::Problem problem;
+  ReadyRows q;
+  ReadyRows k;
+  int padded_features;
+  int64_t tiles;        // of queries, over all items
+  float scales[2];      // the problem's two
+  bool stores_vectors;  // straight to a result whose arrays are packed and aligned
+  void* candidates;
+};
+
+void launch_mapping(const Mapping& mapping, void* stream);
+
+// A count leaves each row's own in the offset that starts the row.
+void launch_sm80_search(const Search& search, int64_t blocks, void* stream);
+void launch_sm90_search(const Search& search, int64_t blocks, void* stream);
+
+void launch_top_k_offsets(const sparse_scores::Problem& problem, void* stream);
+
+}  // namespace attentile::cuda::kept_scores

@@ -1,0 +1,81 @@
+#include "scores/gpu/run.hpp"
+
+#include "base/cuda/runtime/check.hpp"
+#include "base/cuda/runtime/host_copy.hpp"
+#include "csr/gpu/launches.hpp"
+#include "scores/gpu/launches.hpp"
+
+namespace attentile::cuda {
+namespace {
+
+using namespace kept_scores;
+using sparse_scores::GpuPlan;
+using sparse_scores::Problem;
+
+// Gathering entries into vectors costs more than it saves if under 2% of the scores are kept.
+bool stores_vectors(const Problem& problem) {
+  const auto holds_vectors = [](const sparse_scores::ResultArray& array) {
+    return array.stride == 1 && reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
+  };
+  return problem.top_k == 0 && problem.operand_type() == problem.type() &&
+         holds_vectors(problem.columns) && holds_vectors(problem.values) &&
+         problem.capacity * 50 / problem.rows() >= problem.visible(problem.queries / 2);
+}
+
+void search(const Problem& problem, const GpuPlan& plan, std::byte* workspace, void* stream) {
+  const auto padded = static_cast<int>(plan.padded_features);
+  const auto ready = [&](const GpuPlan::Input& input, const MatrixBatch& source, int64_t rows) {
+    if (input.reason == nullptr) return ReadyRows{source, {}};
+    const ReadyRows target{input.rows.in(workspace), input.magnitudes.in(workspace)};
+    launch_mapping({input.items, source, target, rows, static_cast<int>(problem.features), padded,
+                    problem.feature_map},
+                   stream);
+    return target;
+  };
+  const auto launch_search =
+      plan.sm90_objection == nullptr ? launch_sm90_search : launch_sm80_search;
+  launch_search({problem,
+                 ready(plan.q, problem.q, problem.queries),
+                 ready(plan.k, problem.k, problem.keys),
+                 padded,
+                 plan.tiles,
+                 {static_cast<float>(problem.scale), static_cast<float>(problem.extra_scale)},
+                 stores_vectors(problem),
+                 workspace + plan.candidates_offset},
+                plan.blocks, stream);
+}
+
+int64_t wait_for_total(const Problem& problem, const Queue& queue) {
+  int64_t total = 0;
+  auto* const stream = static_cast<cudaStream_t>(queue.stream);
+  check(cudaMemcpyAsync(&total, &problem.row_offsets.at<int64_t>(problem.rows()), sizeof total,
+                        cudaMemcpyDeviceToHost, stream),
+        "reading the number of entries");
+  check(cudaStreamSynchronize(stream), "reading the number of entries");
+  return total;
+}
+
+}  // namespace
+
+void run_sparse_scores(const sparse_scores::Validated& call, const GpuPlan& plan,
+                       std::byte* workspace, const Queue& queue) {
+  const DeviceScope scope(queue.device);
+  const Problem& problem = call.problem();
+  if (!problem.counts && checks_asked_for(queue)) {
+    call.check_offsets(HostCopy(queue)(call.row_offsets()));
+  }
+  if (problem.multiplies()) search(problem, plan, workspace, queue.stream);
+  if (problem.counts && problem.multiplies()) {
+    const auto [offsets, stride] = problem.row_offsets;
+    void* const sums = workspace + plan.scan_offset;
+    csr::gpu::scan_offsets({offsets, stride, ElementType::int64}, problem.rows(),
+                           static_cast<int64_t*>(sums), nullptr, queue.stream);
+    if (call.entries() != nullptr) *call.entries() = wait_for_total(problem, queue);
+  } else if (problem.counts) {
+    launch_top_k_offsets(problem, queue.stream);
+    if (call.entries() != nullptr) *call.entries() = problem.top_k_offset(problem.rows());
+  }
+  check_if_asked(queue);
+}
+
+}  // namespace attentile::cuda

@@ -1,0 +1,67 @@
+#include "vnm/cpu/run.hpp"
+
+#include <algorithm>
+
+#include "vnm/cpu/kernels.hpp"
+
+namespace attentile::cpu {
+namespace {
+
+template <typename Bits, vnm::PassKind kKind>
+void visit_tile(const vnm::Pass& pass, int64_t index) {
+  const vnm::PassTile<Bits, false> tile(pass, index);
+  const int64_t rows = std::min<int64_t>(vnm::kPassTileRows, pass.rows - tile.first_row);
+  const int64_t cells = std::min<int64_t>(vnm::kPassTileCells, pass.cells - tile.first_cell);
+  int64_t blocks[vnm::kPassTileRows];
+  for (int64_t row = 0; row < rows; ++row) {
+    blocks[row] = (tile.first_row + row) / pass.sparse.format.v;
+  }
+  const bool down = pass.down_first;
+  for (int64_t outer = 0; outer < (down ? cells : rows); ++outer) {
+    for (int64_t inner = 0; inner < (down ? rows : cells); ++inner) {
+      const int64_t row = down ? inner : outer;
+      tile.template visit<kKind>(tile.first_row + row, blocks[row],
+                                 tile.first_cell + (down ? outer : inner));
+    }
+  }
+}
+
+class RunSteps final : public vnm::Runner {
+ public:
+  RunSteps(const CpuInfo& cpu, const Threads& threads) : cpu_(cpu), threads_(threads) {}
+
+ private:
+  using Runner::run;
+
+  void run(const vnm::Pass& pass) override {
+    constexpr int64_t kCellsOfOneThread = 4096;
+    const int64_t bytes = size_of(pass.dense.layout.type);
+    const int64_t cells = pass.items.count() * pass.rows * pass.cells;
+    const int64_t workers = std::clamp<int64_t>(cells / kCellsOfOneThread, 1, cpu_.threads);
+    vnm::with_pass_kind(pass.kind, [&]<vnm::PassKind kKind>() {
+      auto* visit = bytes == 2 ? visit_tile<uint16_t, kKind> : visit_tile<uint32_t, kKind>;
+      if (bytes == 8) visit = visit_tile<uint64_t, kKind>;
+      for_each_item(threads_, workers, pass.tiles(),
+                    [&](int64_t /*worker*/, int64_t tile) { visit(pass, tile); });
+    });
+  }
+
+  void run(const vnm::Product& product, std::byte* scratch, int64_t workers) override {
+    auto* const multiply = ATTENTILE_BUILD_FOR(cpu_.instruction_set, run_vnm_product);
+    multiply({product, scratch, workers, threads_});
+  }
+
+  CpuInfo cpu_;
+  Threads threads_;
+};
+
+}  // namespace
+
+void run_vnm(const vnm::Validated& call, const vnm::CpuPlan& plan, std::byte* workspace,
+             const Threads& threads) {
+  call.check_patterns([](const Argument& tensor) { return tensor.view().data; });
+  RunSteps runner(std::get<CpuInfo>(plan.target), threads);
+  plan.visit(call.operands(), workspace, runner);
+}
+
+}  // namespace attentile::cpu

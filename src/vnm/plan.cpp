@@ -1,0 +1,115 @@
+#include "vnm/plan.hpp"
+
+#include <algorithm>
+
+#include "base/failure.hpp"
+
+namespace attentile::vnm {
+namespace {
+
+// Twice this, and a tile more, still fits the kernels' 32-bit indices.
+constexpr int64_t kLongestGpuAxis = 1'000'000'000;
+
+class IgnoreSteps final : public Runner {
+  using Runner::run;
+  void run(const Pass& /*pass*/) override {}
+  void run(const Product& /*product*/, std::byte* /*scratch*/, int64_t /*workers*/) override {}
+};
+
+class DescribeSteps final : public Runner {
+ public:
+  std::string text;
+  bool hopper = false;
+
+ private:
+  using Runner::run;
+
+  void run(const Pass& pass) override {
+    constexpr const char* kNames[] = {"sum the columns' magnitudes", "choose the columns",
+                                      "choose and pack the values",  "expand to dense",
+                                      "pick the kept elements",      "make rows contiguous"};
+    text += concatenate("step: ", kNames[static_cast<int>(pass.kind)], "\n");
+  }
+
+  void run(const Product& product, std::byte* /*scratch*/, int64_t workers) override {
+    constexpr const char* kNames[] = {"sparse x dense", "transposed sparse x dense",
+                                      "dense x dense at the kept elements", "dense x dense"};
+    text += concatenate("step: ", kNames[static_cast<int>(product.kind)], "\n");
+    if (workers > 0) {
+      text += concatenate("threads: ", workers, "\n");
+      return;
+    }
+    hopper = product.tile < kFirstPortableTile;
+    const GpuTile& tile = kGpuTiles[product.tile];
+    const char* const own = product.kind == ProductKind::sparse ? "wgmma.sp" : "wgmma";
+    const char* const portable = product.tile == kFloat32Tile ? "multiply-adds" : "mma.sp";
+    text += concatenate("tiles: ", product.tile_rows, " x ", tile.columns, ", ", tile.stages,
+                        " stages, ", hopper ? own : portable,
+                        product.sharers > 1 ? ", in pairs\n" : "\n");
+  }
+
+  void run(const Mending& /*mending*/) override {
+    text += "step: sum again what came out NaN, from the kept elements alone\n";
+  }
+
+  void note(const char* label, const char* subject, const char* reason) override {
+    const bool is_copy = std::string_view(label) == "copy";
+    text += concatenate(label, ": ", subject, is_copy ? " goes through the workspace" : "",
+                        ", because ", reason, "\n");
+  }
+};
+
+void check_gpu(const Problem& problem, const GpuTarget& target) {
+  const int capability = target.gpu.compute_capability;
+  if (problem.type() == ElementType::float64) {
+    fail(Fault::unsupported, "the values are float64; a GPU takes float32, float16 and bfloat16");
+  }
+  if (capability < 80) {
+    fail(Fault::unsupported, "the GPU is sm", capability, "; expected sm80 (Ampere) or later");
+  }
+  const auto& [a, b, out] = problem.operands;
+  const int64_t longest = std::max({a.format.rows, a.format.width, b.format.rows, b.format.width});
+  if (longest > kLongestGpuAxis) {
+    fail(Fault::unsupported, "a matrix has ", longest, " rows or columns; the limit on a GPU is ",
+         kLongestGpuAxis);
+  }
+}
+
+std::string describe_operand(const Operand& operand) {
+  const Format& format = operand.format;
+  const std::string size = concatenate(format.rows, " x ", format.width);
+  if (!operand.sparse()) return "dense " + size;
+  return concatenate(operand.transposed ? "transposed " : "", "2:", format.m, " ", size, " in ",
+                     format.blocks(), " blocks of rows");
+}
+
+}  // namespace
+
+std::variant<CpuPlan, GpuPlan> plan_call(const Problem& problem, const Target& target) {
+  const auto* const gpu = std::get_if<GpuTarget>(&target);
+  if (gpu != nullptr) check_gpu(problem, *gpu);
+  Steps steps{problem, target};
+  IgnoreSteps ignore;
+  steps.workspace_bytes = steps.visit(problem.operands, nullptr, ignore);
+  if (gpu != nullptr) return GpuPlan{steps};
+  return CpuPlan{steps};
+}
+
+std::string describe(const Problem& problem) {
+  const auto& [a, b, out] = problem.operands;
+  return concatenate("problem: ", name_of(problem.type()), ", batch ", problem.items.count(), ", ",
+                     describe_operand(a),
+                     problem.task == Task::product ? " times " + describe_operand(b) : "", " to ",
+                     describe_operand(out), "\n");
+}
+
+std::string describe(const Steps& plan) {
+  DescribeSteps steps;
+  plan.visit(plan.problem.operands, nullptr, steps);
+  const auto* const cpu = std::get_if<CpuInfo>(&plan.target);
+  if (cpu != nullptr)
+    return concatenate("kernel: ", name_of(cpu->instruction_set), "\n", steps.text);
+  return concatenate("kernel: ", steps.hopper ? "sm90" : "sm80", "\n", steps.text);
+}
+
+}  // namespace attentile::vnm
