@@ -15,11 +15,11 @@ struct Scan {
   static constexpr int kCell = 64;  // queries and keys
   enum CellFlags : uint8_t {
     kVisible = 1,  // something in the cell is not hidden
-    kMatters = 2,  // the hulls do not tell all: the bits, or the bias, must be read
+    kMatters = 2,  // the bounding ranges do not tell all: the bits, or the bias, must be read
   };
 
   Strided<const uint8_t> cells;
-  Strided<const Range<int>> hulls;  // of each query's visible keys
+  Strided<const Range<int>> bounding_ranges;  // of each query's visible keys
 
   // The union over the cells that a block touches. Neither range may be empty.
   ATTENTILE_HOST_DEVICE int flags(int item, int head, Range<int> queries, Range<int> keys) const {
@@ -73,7 +73,7 @@ struct Geometry {
     return query_offsets.present() ? query_offsets.at(item, 0, 0) : query_offset;
   }
 
-  // The hull of the band over a run of queries, which must not be empty.
+  // The bounding range of the band over a run of queries, which must not be empty.
   ATTENTILE_HOST_DEVICE Range<int> band_of(int item, Range<int> some) const {
     const int64_t offset = offset_of(item);
     return {static_cast<int>(band.keys_of(offset + some.begin, keys).begin),
@@ -87,8 +87,10 @@ struct Geometry {
       range = range.intersect(
           {key_ranges.at(item, head, query, 0), key_ranges.at(item, head, query, 1)});
     }
-    if (mask.hulls.present()) range = range.intersect(mask.hulls.at(item, head, query));
-    if (bias.hulls.present()) range = range.intersect(bias.hulls.at(item, head, query));
+    if (mask.bounding_ranges.present())
+      range = range.intersect(mask.bounding_ranges.at(item, head, query));
+    if (bias.bounding_ranges.present())
+      range = range.intersect(bias.bounding_ranges.at(item, head, query));
     return range.empty() ? Range<int>{} : range;
   }
 

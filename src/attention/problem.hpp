@@ -96,7 +96,7 @@ struct AttentionProblem {
   bool deterministic = false;
   // Backward only: out and row_stats are those of rows that have more keys than this call.
   bool partial_rows = false;
-  // If above 0, the tokens are this many sequences, and GPU tiles follow their frame.
+  // If above 0, the tokens are this many sequences, and GPU tiles follow their tile map.
   int64_t packed_sequences = 0;
 
   AttentionOperands<Layout> layouts;

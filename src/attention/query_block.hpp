@@ -20,7 +20,7 @@ struct alignas(16) QueryBlock {
   int32_t key_begin[kQueries];
   int32_t key_end[kQueries];
 
-  Range<int32_t> seen;   // the hull of every query's keys
+  Range<int32_t> seen;   // the bounding range of every query's keys
   Range<int32_t> plain;  // keys that every query sees; empty if any reference is not 0
   uint64_t blind;        // a bit for each query that exists but sees no key
   uint64_t unused;       // copies move multiples of 16 bytes
@@ -34,7 +34,7 @@ ATTENTILE_HOST_DEVICE RowSpan rows_of_block(int block, int blocks_per_head, int 
   return {head / heads, head % heads, first, queries - first};
 }
 
-// The same for packed sequences, which have two blocks in each tile of their frame.
+// The same for packed sequences, which have two blocks in each tile of their tile map.
 ATTENTILE_HOST_DEVICE RowSpan rows_of_block(int block, int blocks_per_head,
                                             const varlen::Sequence* owners) {
   const int own = block % blocks_per_head;

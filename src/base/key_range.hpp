@@ -25,7 +25,7 @@ struct Range {
   }
 
   // The shortest range that holds both.
-  ATTENTILE_HOST_DEVICE Range hull(Range other) const {
+  ATTENTILE_HOST_DEVICE Range bounding_range(Range other) const {
     if (empty()) return other;
     if (other.empty()) return *this;
     return {smaller(begin, other.begin), larger(end, other.end)};

@@ -23,14 +23,14 @@ struct LaunchCsr {
 };
 
 struct CsrCall : csr::Validated {
-  CsrCall(const csr::Pass* pass, const auto* args, const attentile_csr_gradients* gradients)
+  CsrCall(const csr::Stage* pass, const auto* args, const attentile_csr_gradients* gradients)
       : Validated(*pass, args, gradients) {}
 };
 
 using CsrOperation = Operation<CsrCall, LaunchCsr>;
-constexpr csr::Pass kCount = csr::Pass::count;
-constexpr csr::Pass kForward = csr::Pass::forward;
-constexpr csr::Pass kBackward = csr::Pass::backward;
+constexpr csr::Stage kCount = csr::Stage::count;
+constexpr csr::Stage kForward = csr::Stage::forward;
+constexpr csr::Stage kBackward = csr::Stage::backward;
 constexpr const attentile_csr_gradients* kNoGradients = nullptr;
 
 }  // namespace

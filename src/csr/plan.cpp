@@ -37,7 +37,7 @@ class Schedule {
   // `parallelism` counts a CPU's workers or a GPU's multiprocessors.
   Schedule(const Problem& problem, bool gpu, int64_t parallelism, std::byte* workspace)
       : problem_(problem), gpu_(gpu), parallelism_(parallelism), workspace_(workspace) {
-    const bool backward = problem.pass == Pass::backward;
+    const bool backward = problem.pass == Stage::backward;
     if (!problem.b.present()) {
       backward ? convert_backward() : convert();
     } else if (problem.out.is_dense()) {
@@ -76,7 +76,7 @@ class Schedule {
     const Matrix& out = problem_.out;
     if (out.is_dense()) return expand(a, out);
     if (!a.is_dense()) return sort(a.sparse, out.sparse, problem_.transpose);
-    Compress step{a.dense, out.sparse, items(a, {}, out), problem_.pass == Pass::count};
+    Compress step{a.dense, out.sparse, items(a, {}, out), problem_.pass == Stage::count};
     if (gpu_) step.scratch = take({GpuCompressScratch(step).bytes});
     steps_.emplace_back(step);
   }
@@ -160,7 +160,7 @@ class Schedule {
     const Matrix& sparse = flipped ? problem_.b : problem_.a;
     const Matrix dense = transposed_if_dense(flipped ? problem_.a : problem_.b, flipped);
     const Matrix out = transposed_if_dense(problem_.out, flipped);
-    if (problem_.pass == Pass::forward) {
+    if (problem_.pass == Stage::forward) {
       const Matrix rows = with_vector_rows(dense);
       return dense_product(flipped ? transposed_sparse(sparse) : sparse, rows, out);
     }
@@ -183,7 +183,7 @@ class Schedule {
 
   void multiply_sparse() {
     SparseProduct step{problem_.a.sparse, problem_.b.sparse, problem_.out.sparse,
-                       items(problem_.a, problem_.b, problem_.out), problem_.pass == Pass::count};
+                       items(problem_.a, problem_.b, problem_.out), problem_.pass == Stage::count};
     step.scratch = take({gpu_ ? GpuProductScratch(step, static_cast<int>(parallelism_)).bytes
                               : CpuProductScratch(step, parallelism_).bytes});
     steps_.emplace_back(step);

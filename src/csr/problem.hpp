@@ -27,10 +27,10 @@ struct Matrix {
   ElementType type() const { return is_dense() ? dense.type : sparse.values.type; }
 };
 
-enum class Pass { count, forward, backward };
+enum class Stage { count, forward, backward };
 
 struct Problem {
-  Pass pass = Pass::forward;
+  Stage pass = Stage::forward;
   bool transpose = false;
   Matrix a;
   Matrix b;    // absent in a conversion
@@ -41,7 +41,7 @@ struct Problem {
   // Whether the call finds out's offsets, rather than reads them.
   bool writes_offsets() const {
     const bool sorts = !b.present() && !a.is_dense() && !out.is_dense();
-    return pass == Pass::count || (pass == Pass::forward && sorts);
+    return pass == Stage::count || (pass == Stage::forward && sorts);
   }
 };
 

@@ -80,7 +80,7 @@ Shape product_shape(const Matrix& a, const Matrix& b) {
 
 }  // namespace
 
-Validated::Validated(Pass pass, const ConvertArgs* args, const Gradients* gradients) {
+Validated::Validated(Stage pass, const ConvertArgs* args, const Gradients* gradients) {
   const ConvertArgs given = read_sized_struct(args, kConvertFormat);
   if (given.reserved != 0) {
     fail(Fault::invalid_argument, "reserved is ", given.reserved, "; expected 0");
@@ -99,19 +99,19 @@ Validated::Validated(Pass pass, const ConvertArgs* args, const Gradients* gradie
     fail(Fault::invalid_argument, "a is ", a.is_dense() ? "dense" : "COO",
          " and out is not CSR; expected out.csr");
   }
-  if (pass == Pass::count && !a.is_dense()) {
+  if (pass == Stage::count && !a.is_dense()) {
     fail(Fault::invalid_argument, "a is sparse; only a dense matrix has its entries counted first");
   }
   read_results(problem_.transpose ? a.batch().followed_by({a.width(), a.height()}) : a.shape,
                gradients);
   const int64_t capacity = problem_.out.sparse.capacity;
-  if (pass == Pass::forward && to_sparse && capacity < a.sparse.capacity) {
+  if (pass == Stage::forward && to_sparse && capacity < a.sparse.capacity) {
     fail(Fault::invalid_argument, "out has room for ", capacity,
          " entries; expected at least a's capacity, ", a.sparse.capacity);
   }
 }
 
-Validated::Validated(Pass pass, const BmmArgs* args, const Gradients* gradients) {
+Validated::Validated(Stage pass, const BmmArgs* args, const Gradients* gradients) {
   const BmmArgs given = read_sized_struct(args, kBmmFormat);
   a_ = given.a;
   b_ = given.b;
@@ -132,7 +132,7 @@ Validated::Validated(Pass pass, const BmmArgs* args, const Gradients* gradients)
     fail(Fault::invalid_argument, "out is ", to_sparse ? "not " : "",
          "CSR; expected it to be CSR exactly if both a and b are");
   }
-  if (pass == Pass::count && !to_sparse) {
+  if (pass == Stage::count && !to_sparse) {
     fail(Fault::invalid_argument, "out is dense; only a sparse result has its entries counted");
   }
   if (!to_sparse && !b.is_dense() && b.height() > kMostColumns) {
@@ -193,7 +193,7 @@ Matrix Validated::read_sparse(const Names& names, const attentile_csr& given, Ac
   sparse.height = matrix.height();
   sparse.width = matrix.width();
 
-  if (!is_result || problem_.pass != Pass::count) {
+  if (!is_result || problem_.pass != Stage::count) {
     const Argument values = take(names.values, given.values, access);
     require_type(values, {float32, float16, bfloat16, float64});
     require_type_of(values, first_);
@@ -254,7 +254,7 @@ void Validated::read_results(const Shape& shape, const Gradients* gradients) {
   if (is_present(coordinates_) && problem_.a.is_dense()) {
     fail(Fault::invalid_argument, "coordinates are given beside a.dense; expected one format");
   }
-  if (problem_.pass == Pass::backward) {
+  if (problem_.pass == Stage::backward) {
     gradients_ = read_sized_struct(gradients, kGradientsFormat);
     const bool sparse = is_given(out_.csr);
     (sparse ? out_.csr.values : out_.dense) = gradients_.out;

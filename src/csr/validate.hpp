@@ -14,9 +14,9 @@ namespace attentile::csr {
 // `gradients`.
 class Validated {
  public:
-  Validated(Pass pass, const attentile_csr_convert_args* args,
+  Validated(Stage pass, const attentile_csr_convert_args* args,
             const attentile_csr_gradients* gradients);
-  Validated(Pass pass, const attentile_csr_bmm_args* args,
+  Validated(Stage pass, const attentile_csr_bmm_args* args,
             const attentile_csr_gradients* gradients);
 
   // memory() points into the object's own copies of the structs.

@@ -76,7 +76,7 @@ void check_indices(const Problem& problem, const OnHost& on_host) {
     if (matrix->format == Matrix::Format::coo) check_coo(*matrix, on_host);
   }
   if (!problem.out.is_dense() && !problem.writes_offsets()) {
-    check_csr(problem.out, problem.pass == Pass::backward, on_host);
+    check_csr(problem.out, problem.pass == Stage::backward, on_host);
   }
 }
 

@@ -113,10 +113,10 @@ GpuLinearPlan plan_for_gpu(const LinearProblem& problem, const GpuTarget& target
     fail(Fault::unsupported, "ATTENTILE_KERNEL is sm90, and the GPU is sm", capability);
   }
   GpuLinearPlan plan;
-  if (capability != 90) plan.sm90_objection = "the GPU is not sm90";
-  if (target.forced_family == "sm80") plan.sm90_objection = "ATTENTILE_KERNEL is sm80";
+  if (capability != 90) plan.hopper_objection = "the GPU is not sm90";
+  if (target.forced_family == "sm80") plan.hopper_objection = "ATTENTILE_KERNEL is sm80";
   plan.problem = problem;
-  plan.tiling = {most_sweep_panels(problem.type(), plan.sm90()) * kPanelColumns, kPanelColumns,
+  plan.tiling = {most_sweep_panels(problem.type(), plan.hopper()) * kPanelColumns, kPanelColumns,
                  target.gpu.multiprocessors,
                  problem.type() == ElementType::float32 ? kLongestFloat32Segment : kLongestSegment,
                  true};
@@ -159,10 +159,10 @@ std::string describe(const CpuLinearPlan& plan) {
 }
 
 std::string describe(const GpuLinearPlan& plan) {
-  std::string text = concatenate("kernel: ", plan.sm90() ? "sm90" : "sm80",
+  std::string text = concatenate("kernel: ", plan.hopper() ? "sm90" : "sm80",
                                  "\ntiles: ", kChunkTokens, " tokens, a state of up to ",
                                  plan.tiling.x_width, " x ", plan.tiling.u_width, "\n");
-  if (!plan.sm90()) text += concatenate("declined: sm90, because ", plan.sm90_objection, "\n");
+  if (!plan.hopper()) text += concatenate("declined: sm90, because ", plan.hopper_objection, "\n");
   for (const auto& [name, data, staging] : plan.copies) {
     text +=
         concatenate("copy: ", name, " goes through the workspace, because ", staging.reason, "\n");

@@ -38,9 +38,9 @@ struct GpuLinearPlan : LinearSteps {
   };
 
   std::vector<StagedInput> copies;
-  const char* sm90_objection = nullptr;  // null if those kernels run
+  const char* hopper_objection = nullptr;  // null if those kernels run
 
-  bool sm90() const { return sm90_objection == nullptr; }
+  bool hopper() const { return hopper_objection == nullptr; }
 };
 
 using LinearPlan = std::variant<CpuLinearPlan, GpuLinearPlan>;

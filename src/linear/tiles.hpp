@@ -16,8 +16,8 @@ constexpr int pieces_of(ElementType type) {
 }
 
 // How many panels of x a block holds. sm80 keeps within 99 KB of shared memory.
-constexpr int most_sweep_panels(ElementType type, bool sm90) {
-  return sm90 || pieces_of(type) == 1 ? 2 : 1;
+constexpr int most_sweep_panels(ElementType type, bool hopper) {
+  return hopper || pieces_of(type) == 1 ? 2 : 1;
 }
 
 // A CPU worker holds all of x, and this many columns of u.

@@ -73,8 +73,8 @@ GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
          problem.features, "; the limit on a GPU is ", kLongestGpuAxis);
   }
   GpuPlan plan;
-  if (gpu.compute_capability != 90) plan.sm90_objection = "the GPU is not sm90";
-  if (target.forced_family == "sm80") plan.sm90_objection = "ATTENTILE_KERNEL is sm80";
+  if (gpu.compute_capability != 90) plan.hopper_objection = "the GPU is not sm90";
+  if (target.forced_family == "sm80") plan.hopper_objection = "ATTENTILE_KERNEL is sm80";
   plan.tile_queries = gpu_tile_queries(problem.operand_type());
   if (!problem.multiplies()) return plan;
 
@@ -96,7 +96,7 @@ GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
 
   // With top_k each block has candidates of its own, so there are only as many as run at once.
   plan.tiles = problem.items.count() * ceil_div(problem.queries, plan.tile_queries);
-  const int resident = gpu_resident_blocks(plan.sm90_objection == nullptr) * gpu.multiprocessors;
+  const int resident = gpu_resident_blocks(plan.hopper_objection == nullptr) * gpu.multiprocessors;
   plan.blocks = std::min<int64_t>(plan.tiles, problem.top_k > 0 ? resident : 1 << 30);
   if (problem.counts) plan.scan_offset = workspace.reserve({csr::kScanBlocks, 8});
   if (problem.top_k > 0) {
@@ -131,11 +131,11 @@ std::string describe(const CpuPlan& plan) {
 }
 
 std::string describe(const GpuPlan& plan) {
-  std::string text = concatenate("kernel: ", plan.sm90_objection == nullptr ? "sm90" : "sm80",
+  std::string text = concatenate("kernel: ", plan.hopper_objection == nullptr ? "sm90" : "sm80",
                                  "\ntiles: ", plan.tile_queries, " queries x ", kGpuTileKeys,
                                  " keys, blocks ", plan.blocks, "\n");
-  if (plan.sm90_objection != nullptr)
-    text += concatenate("declined: sm90: ", plan.sm90_objection, "\n");
+  if (plan.hopper_objection != nullptr)
+    text += concatenate("declined: sm90: ", plan.hopper_objection, "\n");
   for (const auto& [name, reason] : {std::pair{"q", plan.q.reason}, {"k", plan.k.reason}}) {
     if (reason == nullptr) continue;
     text += concatenate("copy: ", name, " goes through the workspace, because ", reason, "\n");

@@ -43,7 +43,7 @@ struct GpuPlan {
     StandIn magnitudes;
   };
 
-  const char* sm90_objection = nullptr;
+  const char* hopper_objection = nullptr;
   Input q;
   Input k;
   int64_t padded_features = 0;

@@ -59,12 +59,12 @@ struct Operand {
 };
 
 // Which elements of one item are kept. The caller's numbers may be anything.
-struct Pattern {
+struct KeptElements {
   Format format;
   MatrixItem<uint32_t> positions;
   MatrixItem<int32_t> columns;
 
-  ATTENTILE_HOST_DEVICE Pattern(const Operand& matrix, const MatrixItems& items, int64_t item)
+  ATTENTILE_HOST_DEVICE KeptElements(const Operand& matrix, const MatrixItems& items, int64_t item)
       : format(matrix.format),
         positions(matrix.positions.item<uint32_t>(items, item)),
         columns(matrix.columns.item<int32_t>(items, item)) {}

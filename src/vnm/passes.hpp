@@ -10,7 +10,7 @@
 namespace attentile::vnm {
 
 // A pass visits each cell of a grid once for each item. The comments give what the grid indexes.
-enum class PassKind {
+enum class CellWalkKind {
   sum_columns,     // block of rows, span of columns: dense -> other
   choose_columns,  // block of rows, group: other -> columns
   pack,            // row, word: dense and columns -> values and positions
@@ -23,11 +23,11 @@ enum class PassKind {
 inline constexpr int kCpuSumSpan = 32;
 
 // The cells that are visited together.
-inline constexpr int kPassTileRows = 32;
-inline constexpr int kPassTileCells = 64;
+inline constexpr int kWalkTileRows = 32;
+inline constexpr int kWalkTileCells = 64;
 
-struct Pass {
-  PassKind kind = PassKind::copy;
+struct CellWalk {
+  CellWalkKind kind = CellWalkKind::copy;
   MatrixItems items;
   Operand sparse;
   MatrixBatch dense;
@@ -38,10 +38,10 @@ struct Pass {
   bool marks_gaps = false;  // on the CPU, expands what was dropped to -0, and nothing else
 
   ATTENTILE_HOST_DEVICE int64_t tiles_down() const {
-    return ceil_div<int64_t>(rows, kPassTileRows);
+    return ceil_div<int64_t>(rows, kWalkTileRows);
   }
   ATTENTILE_HOST_DEVICE int64_t tiles_across() const {
-    return ceil_div<int64_t>(cells, kPassTileCells);
+    return ceil_div<int64_t>(cells, kWalkTileCells);
   }
   ATTENTILE_HOST_DEVICE int64_t tiles() const {
     return items.count() * tiles_down() * tiles_across();
@@ -52,9 +52,9 @@ struct Pass {
 template <typename Bits, bool kOnGpu>
 class PassTile {
  public:
-  ATTENTILE_HOST_DEVICE PassTile(const Pass& pass, int64_t tile)
-      : first_row(tile / pass.tiles_across() % pass.tiles_down() * kPassTileRows),
-        first_cell(tile % pass.tiles_across() * kPassTileCells),
+  ATTENTILE_HOST_DEVICE PassTile(const CellWalk& pass, int64_t tile)
+      : first_row(tile / pass.tiles_across() % pass.tiles_down() * kWalkTileRows),
+        first_cell(tile % pass.tiles_across() * kWalkTileCells),
         item_(tile / pass.tiles_across() / pass.tiles_down()),
         is_float16_(pass.dense.layout.type == ElementType::float16),
         dropped_(pass.marks_gaps ? static_cast<Bits>(~kNan) : 0),
@@ -65,14 +65,14 @@ class PassTile {
         sums_(pass.other.item<Sum>(pass.items, item_)) {}
 
   // `block` is row / v.
-  template <PassKind kKind>
+  template <CellWalkKind kKind>
   ATTENTILE_HOST_DEVICE void visit(int64_t row, int64_t block, int64_t cell) const {
-    if constexpr (kKind == PassKind::sum_columns) sum_columns(row, cell);
-    if constexpr (kKind == PassKind::choose_columns) choose_columns(row, cell);
-    if constexpr (kKind == PassKind::pack) pack(row, block, cell);
-    if constexpr (kKind == PassKind::expand) expand(row, block, cell);
-    if constexpr (kKind == PassKind::copy) copy_(row, cell) = dense_(row, cell);
-    if constexpr (kKind == PassKind::sample) {
+    if constexpr (kKind == CellWalkKind::sum_columns) sum_columns(row, cell);
+    if constexpr (kKind == CellWalkKind::choose_columns) choose_columns(row, cell);
+    if constexpr (kKind == CellWalkKind::pack) pack(row, block, cell);
+    if constexpr (kKind == CellWalkKind::expand) expand(row, block, cell);
+    if constexpr (kKind == CellWalkKind::copy) copy_(row, cell) = dense_(row, cell);
+    if constexpr (kKind == CellWalkKind::sample) {
       const int64_t column = pattern_.column_of_value(row, block, cell);
       values_(row, cell) = column < 0 ? kNan : dense_(row, column);
     }
@@ -102,7 +102,7 @@ class PassTile {
     return static_cast<uint32_t>(first | second << 2) << (4 * index);
   }
 
-  ATTENTILE_HOST_DEVICE const Pattern& pattern() const { return pattern_; }
+  ATTENTILE_HOST_DEVICE const KeptElements& pattern() const { return pattern_; }
 
   int64_t first_row;
   int64_t first_cell;
@@ -192,7 +192,7 @@ class PassTile {
   int64_t item_;
   bool is_float16_;
   Bits dropped_;
-  Pattern pattern_;
+  KeptElements pattern_;
   MatrixItem<Bits> values_;
   MatrixItem<Bits> dense_;
   MatrixItem<Bits> copy_;
@@ -201,8 +201,8 @@ class PassTile {
 
 // Calls run<kind>().
 template <typename Run>
-void with_pass_kind(PassKind kind, const Run& run) {
-  using enum PassKind;
+void with_pass_kind(CellWalkKind kind, const Run& run) {
+  using enum CellWalkKind;
   if (kind == sum_columns) run.template operator()<sum_columns>();
   if (kind == choose_columns) run.template operator()<choose_columns>();
   if (kind == pack) run.template operator()<pack>();

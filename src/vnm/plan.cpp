@@ -12,7 +12,7 @@ constexpr int64_t kLongestGpuAxis = 1'000'000'000;
 
 class IgnoreSteps final : public Runner {
   using Runner::run;
-  void run(const Pass& /*pass*/) override {}
+  void run(const CellWalk& /*pass*/) override {}
   void run(const Product& /*product*/, std::byte* /*scratch*/, int64_t /*workers*/) override {}
 };
 
@@ -24,7 +24,7 @@ class DescribeSteps final : public Runner {
  private:
   using Runner::run;
 
-  void run(const Pass& pass) override {
+  void run(const CellWalk& pass) override {
     constexpr const char* kNames[] = {"sum the columns' magnitudes", "choose the columns",
                                       "choose and pack the values",  "expand to dense",
                                       "pick the kept elements",      "make rows contiguous"};

@@ -17,7 +17,7 @@ namespace attentile::vnm {
 class Runner {
  public:
   virtual ~Runner() = default;
-  virtual void run(const Pass& pass) = 0;
+  virtual void run(const CellWalk& pass) = 0;
   // `scratch` holds cpu_scratch_rows() for each of the workers. A GPU has neither.
   virtual void run(const Product& product, std::byte* scratch, int64_t workers) = 0;
   virtual void run(const Mending& /*mending*/) {}

@@ -40,23 +40,23 @@ class StepWriter {
 
   void prune(const MatrixBatch& dense, const Operand& sparse) {
     const Format& format = sparse.format;
-    Pass pass{PassKind::sum_columns, items_, sparse, dense, {}, format.blocks()};
+    CellWalk pass{CellWalkKind::sum_columns, items_, sparse, dense, {}, format.blocks()};
     if (format.gathers()) {
       pass.other = temporary(items_, format.blocks(), format.width, wide_type(type_));
       pass.cells = ceil_div<int64_t>(format.width, gpu_ != nullptr ? 1 : kCpuSumSpan);
       runner_.run(pass);
     }
-    pass.kind = PassKind::choose_columns;
+    pass.kind = CellWalkKind::choose_columns;
     pass.cells = format.groups();
     runner_.run(pass);
-    runner_.run(Pass{PassKind::pack,
-                     items_,
-                     sparse,
-                     dense,
-                     {},
-                     format.rows,
-                     format.words(),
-                     runs_down(dense.layout)});
+    runner_.run(CellWalk{CellWalkKind::pack,
+                         items_,
+                         sparse,
+                         dense,
+                         {},
+                         format.rows,
+                         format.words(),
+                         runs_down(dense.layout)});
   }
 
   // `rows` and `columns` are those of `dense`, which on a GPU may be padded.
@@ -64,26 +64,26 @@ class StepWriter {
               int64_t rows, int64_t columns, bool marks_gaps = false) {
     const MatrixBatch target = sparse.transposed ? dense.transposed() : dense;
     if (sparse.transposed) std::swap(rows, columns);
-    runner_.run(Pass{PassKind::expand,
-                     items,
-                     sparse,
-                     target,
-                     {},
-                     rows,
-                     gpu_ != nullptr ? columns : sparse.format.groups(),
-                     runs_down(target.layout),
-                     marks_gaps});
+    runner_.run(CellWalk{CellWalkKind::expand,
+                         items,
+                         sparse,
+                         target,
+                         {},
+                         rows,
+                         gpu_ != nullptr ? columns : sparse.format.groups(),
+                         runs_down(target.layout),
+                         marks_gaps});
   }
 
   void sample(const MatrixBatch& dense, const Operand& sparse) {
-    runner_.run(Pass{PassKind::sample,
-                     items_,
-                     sparse,
-                     dense,
-                     {},
-                     sparse.format.rows,
-                     sparse.format.kept(),
-                     runs_down(dense.layout)});
+    runner_.run(CellWalk{CellWalkKind::sample,
+                         items_,
+                         sparse,
+                         dense,
+                         {},
+                         sparse.format.rows,
+                         sparse.format.kept(),
+                         runs_down(dense.layout)});
   }
 
   void multiply(const Named& a, const Named& b, const Operand& out) {
@@ -152,7 +152,7 @@ class StepWriter {
       expand(items, matrix, result, rows, gpu_ != nullptr ? result.layout.row : columns,
              cpu_ != nullptr);
     } else {
-      runner_.run(Pass{PassKind::copy, items, {}, matrix.values, result, rows, columns});
+      runner_.run(CellWalk{CellWalkKind::copy, items, {}, matrix.values, result, rows, columns});
     }
     return result;
   }

@@ -51,12 +51,12 @@ TEST(CpuPlan, OneQueryOrOneHeadOccupiesEveryThread) {
   EXPECT_EQ(decode.threads, 16);
   EXPECT_GE(decode.key_splits, 16);
   EXPECT_EQ(plan_on(16, problem_of(Pass::forward, 1, 1, 4096, 4096)).threads, 16);
-  EXPECT_EQ(plan_on(16, problem_of(Pass::backward, 1, 1, 4096, 4096)).team.parts, 16);
+  EXPECT_EQ(plan_on(16, problem_of(Pass::backward, 1, 1, 4096, 4096)).gradient_group.parts, 16);
 }
 
 TEST(CpuPlan, ManyHeadsAreNotSplit) {
   EXPECT_EQ(plan_on(8, problem_of(Pass::forward, 32, 32, 1024, 1024)).key_splits, 1);
-  EXPECT_EQ(plan_on(8, problem_of(Pass::backward, 32, 32, 1024, 1024)).team.parts, 1);
+  EXPECT_EQ(plan_on(8, problem_of(Pass::backward, 32, 32, 1024, 1024)).gradient_group.parts, 1);
 }
 
 TEST(CpuPlan, ATinyCallWakesNoThread) {

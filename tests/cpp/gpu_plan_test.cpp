@@ -60,7 +60,7 @@ void expect_valid_map(const Layout& layout, int64_t rows, int64_t columns, int t
 
 // Returns the gradients that the plan's kernels write.
 int expect_kernels_fit(const GpuAttentionPlan& plan) {
-  using namespace sm90_tiles;
+  using namespace hopper_tiles;
   const AttentionProblem& staged = plan.staged;
   const auto expect_fit = [&](const QueryMajorTiles& tiles) {
     EXPECT_GE(tiles.key_features, staged.key_features);
@@ -68,10 +68,10 @@ int expect_kernels_fit(const GpuAttentionPlan& plan) {
     expect_valid_map(staged.layouts.k, staged.keys, staged.key_features, tiles.keys);
     expect_valid_map(staged.layouts.v, staged.keys, staged.value_features, tiles.keys);
     if (!staged.layouts.bias.present()) return;
-    EXPECT_NE(tiles.abilities & kAddsBias, 0);
+    EXPECT_NE(tiles.score_features & kAddsBias, 0);
     expect_valid_map(staged.layouts.bias, staged.queries, staged.keys, tiles.queries());
   };
-  const Sm90AttentionPlan& kernels = plan.sm90.value();
+  const HopperAttentionPlan& kernels = plan.hopper.value();
   int written = 0;
   if (kernels.forward) expect_fit(kForwardTiles.at(static_cast<size_t>(kernels.forward->tiles)));
   if (kernels.query_gradient) {
@@ -102,7 +102,7 @@ TEST(HopperPlan, EveryProblemThatItTakesGetsKernelsThatFit) {
           }
           SCOPED_TRACE(testing::Message() << features << "/" << value_features << " " << options);
           EXPECT_EQ(expect_kernels_fit(on_hopper(problem)),
-                    pass == Pass::forward ? 0 : sm90_tiles::kDQKV);
+                    pass == Pass::forward ? 0 : hopper_tiles::kDQKV);
         }
       }
     }
@@ -146,7 +146,7 @@ TEST(HopperPlan, WorkspaceIsAtMostLinearInTheLength) {
 TEST(HopperPlan, SmallCallsGetSmallerTilesOfQueries) {
   const auto tile_queries = [](int64_t length) {
     return on_hopper(problem_of(Pass::forward, length, 64, 64))
-        .sm90.value()
+        .hopper.value()
         .forward.value()
         .tile_queries;
   };
@@ -159,7 +159,7 @@ TEST(HopperPlan, SmallCallsGetSmallerTilesOfQueries) {
 TEST(HopperPlan, OneKeyHeadIsSplitToFillTheCard) {
   AttentionProblem problem = problem_of(Pass::backward, 1024, 64, 64);
   problem.key_heads = problem.value_heads = 1;
-  EXPECT_EQ(on_hopper(problem).sm90.value().key_major[0].value().blocks, kH100.multiprocessors);
+  EXPECT_EQ(on_hopper(problem).hopper.value().key_major[0].value().blocks, kH100.multiprocessors);
 }
 
 TEST(GpuPlan, AGradientOfNoScoresIsZeroed) {

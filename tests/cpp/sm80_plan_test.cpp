@@ -54,17 +54,17 @@ void add_shared_bias(AttentionProblem& problem) {
   if (problem.pass == Pass::backward) layouts.grad_bias = layouts.bias;
 }
 
-Sm80AttentionPlan plan_for(const AttentionProblem& problem, const GpuInfo& gpu) {
+PortableAttentionPlan plan_for(const AttentionProblem& problem, const GpuInfo& gpu) {
   WorkspaceLayout workspace;
   CommonGpuPlan common = plan_common_passes(problem, gpu, workspace);
-  return plan_sm80_attention(problem, gpu, false, common, workspace);
+  return plan_portable_attention(problem, gpu, false, common, workspace);
 }
 
 // Notes which entries of a list are chosen, and checks that each suits its problem.
 template <const auto& kList>
 class Choices {
  public:
-  const Sm80Tiles& check(int index, const AttentionProblem& problem, const GpuInfo& gpu) {
+  const PortableTiles& check(int index, const AttentionProblem& problem, const GpuInfo& gpu) {
     const auto& tiles = kList.at(static_cast<size_t>(index));
     chosen_.insert(index);
     EXPECT_LE(shared_bytes_of(tiles), gpu.shared_memory_bytes);
@@ -76,10 +76,10 @@ class Choices {
     return tiles;
   }
 
-  void check(const std::optional<Sm80Launch>& launch, const AttentionProblem& problem,
+  void check(const std::optional<PortableLaunch>& launch, const AttentionProblem& problem,
              const GpuInfo& gpu, int64_t columns) {
     if (!launch) return;
-    const Sm80Tiles& tiles = check(launch->tiles, problem, gpu);
+    const PortableTiles& tiles = check(launch->tiles, problem, gpu);
     EXPECT_GE(launch->column_blocks * tiles.features, columns);
     EXPECT_GE(launch->schedule.tiles_per_head * tiles.kept, problem.queries);
   }
@@ -111,15 +111,15 @@ std::vector<AttentionProblem> many_problems() {
   return problems;
 }
 
-TEST(Sm80Plan, EveryProblemFitsEveryCardAndEveryKernelIsUsed) {
-  Choices<sm80_tiles::kForward> forward;
-  Choices<sm80_tiles::kQueryGradient> query_gradient;
-  Choices<sm80_tiles::kKeyGradients> key_gradients;
-  Choices<sm80_tiles::kWeights> weights;
-  Choices<sm80_tiles::kBiasGradient> bias_gradient;
+TEST(PortablePlan, EveryProblemFitsEveryCardAndEveryKernelIsUsed) {
+  Choices<portable_tiles::kForward> forward;
+  Choices<portable_tiles::kQueryGradient> query_gradient;
+  Choices<portable_tiles::kKeyGradients> key_gradients;
+  Choices<portable_tiles::kWeights> weights;
+  Choices<portable_tiles::kBiasGradient> bias_gradient;
   for (const AttentionProblem& problem : many_problems()) {
     for (const GpuInfo& gpu : {kRtx, kA100, kH100}) {
-      const Sm80AttentionPlan plan = plan_for(problem, gpu);
+      const PortableAttentionPlan plan = plan_for(problem, gpu);
       const bool backward = problem.pass == Pass::backward;
       ASSERT_EQ(plan.forward.has_value(), !backward);
       ASSERT_EQ(plan.key_gradients.has_value(), backward);
@@ -142,7 +142,7 @@ TEST(Sm80Plan, EveryProblemFitsEveryCardAndEveryKernelIsUsed) {
   EXPECT_TRUE(bias_gradient.all_were_chosen());
 }
 
-TEST(Sm80Plan, WorkspaceIsLinearInTheLength) {
+TEST(PortablePlan, WorkspaceIsLinearInTheLength) {
   for (const ElementType type : {ElementType::float32, ElementType::bfloat16}) {
     const auto bytes = [&](int64_t tokens) {
       return plan_gpu_attention(make_problem(Pass::backward, type, tokens, 512, 512), kRtx, "")
@@ -152,24 +152,24 @@ TEST(Sm80Plan, WorkspaceIsLinearInTheLength) {
   }
 }
 
-TEST(Sm80Plan, LargeSharedBiasIsSummedInRegisters) {
+TEST(PortablePlan, LargeSharedBiasIsSummedInRegisters) {
   AttentionProblem problem = make_problem(Pass::backward, ElementType::bfloat16, 4096, 128, 128);
   add_shared_bias(problem);
-  const auto launch = plan_for(problem, kH100).bias_gradient.value_or(Sm80BiasGradientLaunch{});
+  const auto launch = plan_for(problem, kH100).bias_gradient.value_or(PortableBiasGradientLaunch{});
   EXPECT_EQ(launch.summed.count(), 4);
   EXPECT_FALSE(launch.sums_offset);
 }
 
-TEST(Sm80Plan, SmallBiasIsSharedAmongBlocks) {
+TEST(PortablePlan, SmallBiasIsSharedAmongBlocks) {
   AttentionProblem problem = make_problem(Pass::backward, ElementType::bfloat16, 4096, 128, 128);
   problem.layouts.bias =
       problem.layouts.grad_bias = {.type = problem.type(), .alignment = 16, .column = 1};
-  const auto launch = plan_for(problem, kH100).bias_gradient.value_or(Sm80BiasGradientLaunch{});
+  const auto launch = plan_for(problem, kH100).bias_gradient.value_or(PortableBiasGradientLaunch{});
   EXPECT_GE(launch.blocks(), kH100.multiprocessors);
   EXPECT_TRUE(launch.sums_offset);
 }
 
-TEST(Sm80Plan, ScoreTilesNumberEachPlaceOnce) {
+TEST(PortablePlan, ScoreTilesNumberEachPlaceOnce) {
   const ScoreTiles tiles{2, 3, 5, 7};
   unsigned index = 0;
   for (; index < tiles.count(); ++index) {
@@ -179,17 +179,17 @@ TEST(Sm80Plan, ScoreTilesNumberEachPlaceOnce) {
   }
 }
 
-TEST(Sm80Plan, HopperBorrowsTheGradientOfABiasWithOneRow) {
+TEST(PortablePlan, HopperBorrowsTheGradientOfABiasWithOneRow) {
   AttentionProblem problem = make_problem(Pass::backward, ElementType::bfloat16, 512, 64, 64);
   add_shared_bias(problem);
   problem.layouts.bias.row = problem.layouts.grad_bias.row = 0;
   const GpuAttentionPlan plan = plan_gpu_attention(problem, kH100, "");
-  const Sm80AttentionPlan borrowed = plan.sm80.value_or(Sm80AttentionPlan{});
-  EXPECT_TRUE(plan.sm90 && borrowed.bias_gradient);
+  const PortableAttentionPlan borrowed = plan.portable.value_or(PortableAttentionPlan{});
+  EXPECT_TRUE(plan.hopper && borrowed.bias_gradient);
   EXPECT_FALSE(borrowed.key_gradients || borrowed.query_gradient);
 }
 
-TEST(Sm80Plan, SaysWhyHopperDeclined) {
+TEST(PortablePlan, SaysWhyHopperDeclined) {
   const AttentionProblem problem = make_problem(Pass::forward, ElementType::float32, 512, 64, 64);
   const std::string text = describe(plan_gpu_attention(problem, kH100, ""));
   EXPECT_NE(text.find("kernel: cuda sm80"), std::string::npos) << text;
@@ -197,17 +197,18 @@ TEST(Sm80Plan, SaysWhyHopperDeclined) {
   EXPECT_THROW(plan_gpu_attention(problem, kH100, "sm90"), Failure);
 }
 
-TEST(Sm80Plan, ForcingTheFamilyRulesOutWgmma) {
+TEST(PortablePlan, ForcingTheFamilyRulesOutWgmma) {
   const AttentionProblem problem = make_problem(Pass::backward, ElementType::float32, 512, 64, 64);
   EXPECT_NE(describe(plan_gpu_attention(problem, kH100, "")).find("with wgmma"), std::string::npos);
   EXPECT_EQ(describe(plan_gpu_attention(problem, kH100, "sm80")).find("with wgmma"),
             std::string::npos);
 }
 
-TEST(Sm80Plan, RefusesCardsBeforeAmpere) {
-  EXPECT_NE(sm80_objection({75, 40, 64 * kKilobyte, 0}).find("7.5; expected 8.0"),
+TEST(PortablePlan, RefusesCardsBeforeAmpere) {
+  EXPECT_NE(portable_objection({75, 40, 64 * kKilobyte, 0}).find("7.5; expected 8.0"),
             std::string::npos);
-  EXPECT_NE(sm80_objection({80, 40, 64 * kKilobyte, 0}).find("shared memory"), std::string::npos);
+  EXPECT_NE(portable_objection({80, 40, 64 * kKilobyte, 0}).find("shared memory"),
+            std::string::npos);
 }
 
 }  // namespace

@@ -16,8 +16,8 @@ constexpr size_t kAllBytes = attentile::emulator::kMostSharedBytes + kGuardBytes
 // The names under which kernels declare their dynamic shared memory.
 namespace attentile::cuda {
 alignas(1024) thread_local unsigned char bytes[kAllBytes];
-namespace lockstep {
-extern thread_local unsigned char lockstep_bytes[kAllBytes]
+namespace portable {
+extern thread_local unsigned char portable_bytes[kAllBytes]
     __attribute__((alias("_ZN9attentile4cuda5bytesE")));
 }
 }  // namespace attentile::cuda

@@ -17,7 +17,7 @@ using test::join;
 using test::shape_of;
 using test::Sizes;
 
-struct Pass {
+struct EntryPoints {
   const char* name;
   std::function<attentile_status(const attentile_context*)> run;
   std::function<attentile_status(const attentile_context*, size_t*)> workspace;
@@ -37,7 +37,7 @@ class Call {
   static int64_t operations();
 
   // In the order in which they have to run.
-  const std::vector<Pass>& passes() const { return passes_; }
+  const std::vector<EntryPoints>& passes() const { return passes_; }
   // Every byte of a runnable call's tensors.
   const std::vector<std::vector<std::byte>>& memory() const { return memory_; }
   // Sets one field of one struct to a value that is most likely wrong.
@@ -99,7 +99,7 @@ class Call {
   std::vector<std::vector<std::byte>> structs_;
   std::vector<std::vector<std::byte>> memory_;
   std::vector<attentile_tensor*> tensors_;
-  std::vector<Pass> passes_;
+  std::vector<EntryPoints> passes_;
   const void* null_struct_ = nullptr;
   int64_t** destination_field_ = nullptr;
   int64_t destination_ = 0;

@@ -12,14 +12,14 @@
 namespace attentile::fuzz {
 namespace {
 
-void require(bool condition, const Pass& pass, const char* expectation) {
+void require(bool condition, const EntryPoints& pass, const char* expectation) {
   if (condition) return;
   std::cerr << pass.name << ": " << expectation << ". The last error: " << attentile_last_error()
             << '\n';
   std::abort();
 }
 
-attentile_status checked(attentile_status status, const Pass& pass) {
+attentile_status checked(attentile_status status, const EntryPoints& pass) {
   require(status >= ATTENTILE_OK && status < ATTENTILE_DEVICE_ERROR, pass,
           "the status must put the fault in the arguments");
   return status;
@@ -27,7 +27,7 @@ attentile_status checked(attentile_status status, const Pass& pass) {
 
 // A small, valid call runs in exactly the workspace that it asks for.
 void run(const Call& call, attentile_context context) {
-  for (const Pass& pass : call.passes()) {
+  for (const EntryPoints& pass : call.passes()) {
     require(pass.workspace(&context, &context.workspace_bytes) == ATTENTILE_OK, pass,
             "a valid call must be planned");
     std::vector<std::byte> workspace(context.workspace_bytes, std::byte{0xff});
@@ -36,7 +36,7 @@ void run(const Call& call, attentile_context context) {
   }
 }
 
-void plan(const Pass& pass, attentile_context context, Choices& choose) {
+void plan(const EntryPoints& pass, attentile_context context, Choices& choose) {
   const char* text = nullptr;
   const attentile_status status = checked(pass.workspace(&context, &context.workspace_bytes), pass);
   require(pass.explain(&context, &text) == status, pass, "_explain must agree with _workspace");
@@ -81,6 +81,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     return 0;
   }
   for (int64_t faults = choose.one_of({0, 0, 1, 1, 2, 4}); faults > 0; --faults) call.damage();
-  for (const Pass& pass : call.passes()) plan(pass, context, call.choose);
+  for (const EntryPoints& pass : call.passes()) plan(pass, context, call.choose);
   return 0;
 }

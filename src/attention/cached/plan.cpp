@@ -39,7 +39,7 @@ std::optional<GpuPrefillPlan> plan_prefill(const CacheProblem& problem, const Gp
   // A cache call is never refused for a family's sake: sm90 is only where it would be anyway.
   const std::string_view family = target.forced_family == "sm80" ? target.forced_family : "";
   GpuPrefillPlan plan{.dense = plan_gpu_attention(dense, target.gpu, family)};
-  if (!plan.dense.copies.empty() || (paged && !plan.dense.sm90)) return {};
+  if (!plan.dense.copies.empty() || (paged && !plan.dense.hopper)) return {};
   WorkspaceLayout workspace;
   workspace.reserve({plan.dense.workspace_bytes});
   plan.sequences_offset = workspace.reserve({problem.sequences(), sizeof(PrefillSequence)});

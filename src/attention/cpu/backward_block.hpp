@@ -83,7 +83,7 @@ class BackwardBlock {
     for (int64_t first = tiles.begin; first < tiles.end; first += kTilesPerSegment) {
       fill_zeros(grad_q_, round_up(block_.rows(), kPanelRows<Real>) * features_);
       for (int64_t tile = first; tile < smaller(first + kTilesPerSegment, tiles.end); ++tile) {
-        if (tile % plan_.team.parts == key_part && scores_.start_tile(tile)) run_tile();
+        if (tile % plan_.gradient_group.parts == key_part && scores_.start_tile(tile)) run_tile();
       }
       if (sums_.grad_q.data != nullptr) flush_grad_q();
       scores_.flush_row_sums(largest_key_);
@@ -140,7 +140,7 @@ class BackwardBlock {
     };
     Span rows;
     for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
-      if (!seen_from(row).empty()) rows = rows.hull({row, row + kPanelRows<Real>});
+      if (!seen_from(row).empty()) rows = rows.bounding_range({row, row + kPanelRows<Real>});
     }
     if (rows.empty()) return;
     for (int64_t row = rows.begin; row < rows.end; row += kPanelRows<Real>) {

@@ -13,7 +13,7 @@
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
 
-// A team's sums for the gradient of q, k or v: [batch slot][head][row][feature].
+// A gradient group's sums for the gradient of q, k or v: [batch slot][head][row][feature].
 template <typename Real>
 struct GradientSums {
   const Layout& layout;
@@ -28,25 +28,27 @@ struct GradientSums {
 
 // The batch items and heads that add to the same gradients of q, k or v.
 template <typename Real>
-class Team {
+class GradientGroup {
  public:
   // `buffer` picks one of the plan's sets of sums.
-  Team(const AttentionCall& call, BackwardAttempt<Real>& attempt, int64_t index, int64_t buffer)
+  GradientGroup(const AttentionCall& call, BackwardAttempt<Real>& attempt, int64_t index,
+                int64_t buffer)
       : call_(call),
         attempt_(attempt),
         problem_(call.problem),
-        team_(call.plan.team),
-        batch_(problem_.batch, [this](int axis) { return team_.shares_axis[axis]; }),
-        outer_(index * team_.query_heads / problem_.query_heads),
-        first_head_(index * team_.query_heads % problem_.query_heads),
-        gradients_{{problem_.layouts.grad_q, call.data.grad_q, sums_in(buffer, team_.grad_q), 1,
-                    problem_.queries, problem_.key_features, call.plan.key_pitch, problem_.scale},
-                   {problem_.layouts.grad_k, call.data.grad_k, sums_in(buffer, team_.grad_k),
-                    problem_.query_heads / problem_.key_heads, problem_.keys, problem_.key_features,
-                    call.plan.key_pitch, problem_.scale},
-                   {problem_.layouts.grad_v, call.data.grad_v, sums_in(buffer, team_.grad_v),
-                    problem_.query_heads / problem_.value_heads, problem_.keys,
-                    problem_.value_features, call.plan.value_pitch, 1}} {}
+        gradient_group_(call.plan.gradient_group),
+        batch_(problem_.batch, [this](int axis) { return gradient_group_.shares_axis[axis]; }),
+        outer_(index * gradient_group_.query_heads / problem_.query_heads),
+        first_head_(index * gradient_group_.query_heads % problem_.query_heads),
+        gradients_{
+            {problem_.layouts.grad_q, call.data.grad_q, sums_in(buffer, gradient_group_.grad_q), 1,
+             problem_.queries, problem_.key_features, call.plan.key_pitch, problem_.scale},
+            {problem_.layouts.grad_k, call.data.grad_k, sums_in(buffer, gradient_group_.grad_k),
+             problem_.query_heads / problem_.key_heads, problem_.keys, problem_.key_features,
+             call.plan.key_pitch, problem_.scale},
+            {problem_.layouts.grad_v, call.data.grad_v, sums_in(buffer, gradient_group_.grad_v),
+             problem_.query_heads / problem_.value_heads, problem_.keys, problem_.value_features,
+             call.plan.value_pitch, 1}} {}
 
   void clear(int64_t part) const {
     for_each_share(part,
@@ -99,15 +101,15 @@ class Team {
     const CpuAttentionPlan& plan = call_.plan;
     for (int64_t member = 0; member < batch_.inner_count(); ++member) {
       const int64_t slot = batch_.slot(problem_.layouts.grad_q, member).index;
-      for (int64_t head = 0; head < team_.query_heads; head += plan.folded_heads) {
-        const int64_t group = (slot * team_.query_heads + head) / plan.folded_heads;
+      for (int64_t head = 0; head < gradient_group_.query_heads; head += plan.folded_heads) {
+        const int64_t group = (slot * gradient_group_.query_heads + head) / plan.folded_heads;
         const auto if_wanted = [&](const Gradient& gradient) {
           return gradient.layout.present() ? sums_of(gradient, member, head) : AddTo<Real>{};
         };
         const BlockSums<Real> sums{if_wanted(gradients_[0]), if_wanted(gradients_[1]),
                                    if_wanted(gradients_[2])};
         for (int64_t index = 0; index < plan.query_blocks; ++index) {
-          if ((group * plan.query_blocks + index) % team_.parts != query_part) continue;
+          if ((group * plan.query_blocks + index) % gradient_group_.parts != query_part) continue;
           visit(Block(call_, batch_.item(outer_, member), first_head_ + head, index), sums);
         }
       }
@@ -115,14 +117,16 @@ class Team {
   }
 
   Real* sums_in(int64_t buffer, int64_t offset) const {
-    return workspace_at<Real>(call_, call_.plan.team_sums + buffer * team_.bytes + offset);
+    return workspace_at<Real>(call_,
+                              call_.plan.group_sums + buffer * gradient_group_.bytes + offset);
   }
 
-  // `head` is a query head, counted from the team's first.
+  // `head` is a query head, counted from the gradient group's first.
   AddTo<Real> sums_of(const Gradient& gradient, int64_t member, int64_t head) const {
     const int64_t slot = batch_.slot(gradient.layout, member).index;
-    const int64_t matrix = (slot * team_.query_heads + head) / gradient.query_heads_per_head;
-    const int64_t errors = team_.errors / static_cast<int64_t>(sizeof(Real));
+    const int64_t matrix =
+        (slot * gradient_group_.query_heads + head) / gradient.query_heads_per_head;
+    const int64_t errors = gradient_group_.errors / static_cast<int64_t>(sizeof(Real));
     return {gradient.sums + matrix * gradient.rows * gradient.pitch, gradient.pitch, errors};
   }
 
@@ -131,13 +135,14 @@ class Team {
   void for_each_share(int64_t part, const Visit& visit) const {
     for (const Gradient& gradient : gradients_) {
       if (!gradient.layout.present()) continue;
-      const Span rows{gradient.rows * part / team_.parts, gradient.rows * (part + 1) / team_.parts};
+      const Span rows{gradient.rows * part / gradient_group_.parts,
+                      gradient.rows * (part + 1) / gradient_group_.parts};
       const int64_t step = gradient.query_heads_per_head;
       for (int64_t member = 0; member < batch_.inner_count(); ++member) {
         if (!batch_.slot(gradient.layout, member).first) continue;
         const Operand result(gradient.layout, gradient.result, problem_.batch,
                              batch_.item(outer_, member));
-        for (int64_t head = 0; head < team_.query_heads; head += step) {
+        for (int64_t head = 0; head < gradient_group_.query_heads; head += step) {
           visit(gradient, sums_of(gradient, member, head).at(rows.begin, 0), rows.size(),
                 result.row((first_head_ + head) / step, rows.begin));
         }
@@ -148,7 +153,7 @@ class Team {
   const AttentionCall& call_;
   BackwardAttempt<Real>& attempt_;
   const AttentionProblem& problem_;
-  const CpuTeamLayout& team_;
+  const GradientGroupLayout& gradient_group_;
   BatchSplit batch_;
   int64_t outer_;
   int64_t first_head_;
@@ -156,36 +161,42 @@ class Team {
 };
 
 template <typename Real>
-void run_whole_teams(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
+void run_whole_groups(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
   const CpuAttentionPlan& plan = call.plan;
-  for_each_item(call.threads, plan.threads, plan.team.count, [&](int64_t worker, int64_t index) {
-    const Team<Real> team(call, attempt, index, worker);
-    team.clear(0);
-    team.accumulate(worker, 0, 0);
-    team.correct(worker, 0);
-    team.write(0);
-  });
+  for_each_item(call.threads, plan.threads, plan.gradient_group.count,
+                [&](int64_t worker, int64_t index) {
+                  const GradientGroup<Real> gradient_group(call, attempt, index, worker);
+                  gradient_group.clear(0);
+                  gradient_group.accumulate(worker, 0, 0);
+                  gradient_group.correct(worker, 0);
+                  gradient_group.write(0);
+                });
 }
 
 // In round r, part p takes its own queries and the keys of part p + r. The parts of a round touch
 // different sums, and the rounds together cover every pair.
 template <typename Real>
-void run_teams_in_rounds(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
-  const int64_t parts = call.plan.team.parts;
+void run_groups_in_rounds(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
+  const int64_t parts = call.plan.gradient_group.parts;
   const auto for_each_part = [&](const auto& body) {
-    for_each_item(call.threads, call.plan.threads, call.plan.team.count * parts,
+    for_each_item(call.threads, call.plan.threads, call.plan.gradient_group.count * parts,
                   [&](int64_t worker, int64_t at) {
-                    body(Team<Real>(call, attempt, at / parts, at / parts), worker, at % parts);
+                    body(GradientGroup<Real>(call, attempt, at / parts, at / parts), worker,
+                         at % parts);
                   });
   };
-  for_each_part([](const Team<Real>& team, int64_t /*worker*/, int64_t part) { team.clear(part); });
+  for_each_part([](const GradientGroup<Real>& gradient_group, int64_t /*worker*/, int64_t part) {
+    gradient_group.clear(part);
+  });
   for (int64_t round = 0; round < parts; ++round) {
-    for_each_part([&](const Team<Real>& team, int64_t worker, int64_t part) {
-      team.accumulate(worker, part, (part + round) % parts);
-      if (round == parts - 1) team.correct(worker, part);
+    for_each_part([&](const GradientGroup<Real>& gradient_group, int64_t worker, int64_t part) {
+      gradient_group.accumulate(worker, part, (part + round) % parts);
+      if (round == parts - 1) gradient_group.correct(worker, part);
     });
   }
-  for_each_part([](const Team<Real>& team, int64_t /*worker*/, int64_t part) { team.write(part); });
+  for_each_part([](const GradientGroup<Real>& gradient_group, int64_t /*worker*/, int64_t part) {
+    gradient_group.write(part);
+  });
 }
 
 // Returns whether any sum was not finite.
@@ -196,7 +207,8 @@ bool run_attempt(const AttentionCall& call, Attempt which) {
   find_row_terms(call, attempt.gain());
   if (layouts.grad_q.present() || layouts.grad_k.present() || layouts.grad_v.present() ||
       layouts.grad_alibi_slopes.present()) {
-    call.plan.team.parts == 1 ? run_whole_teams(call, attempt) : run_teams_in_rounds(call, attempt);
+    call.plan.gradient_group.parts == 1 ? run_whole_groups(call, attempt)
+                                        : run_groups_in_rounds(call, attempt);
   }
   if (layouts.grad_bias.present()) BiasGradient<Real>(call, attempt).run();
   if (layouts.grad_alibi_slopes.present()) write_slope_gradient(call, attempt);

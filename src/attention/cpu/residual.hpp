@@ -51,7 +51,7 @@ class ResidualCorrection {
         correct(block.part(suspects));
         suspects = {};
       }
-      suspects = suspects.hull({query, query + 1});
+      suspects = suspects.bounding_range({query, query + 1});
     }
     if (!suspects.empty()) correct(block.part(suspects));
   }

@@ -90,7 +90,8 @@ class Visibility {
     if (!panel.holes || keys.empty()) return keys;
     Span seen;
     for (int64_t row = first_row; row < end_of(first_row, kPanelRows<Real>); ++row) {
-      seen = seen.hull(trim_mask(block_.row_of(mask_, row), keys_of(row).intersect(keys)));
+      seen =
+          seen.bounding_range(trim_mask(block_.row_of(mask_, row), keys_of(row).intersect(keys)));
       if (seen.size() == keys.size()) break;
     }
     return seen;
@@ -100,7 +101,7 @@ class Visibility {
   Span keys_among(Span tile) const {
     Span seen;
     for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
-      seen = seen.hull(keys_of_panel(row, tile));
+      seen = seen.bounding_range(keys_of_panel(row, tile));
     }
     return seen;
   }
@@ -122,7 +123,7 @@ class Visibility {
 
  private:
   struct Panel {
-    Span any;  // the hull of the rows' runs
+    Span any;  // the bounding range of the rows' runs
     Span all;  // their intersection
     bool holes = false;
   };
@@ -137,10 +138,10 @@ class Visibility {
     begins_[row] = keys.begin;
     ends_[row] = keys.end;
     Panel& panel = panels_[row / kPanelRows<Real>];
-    panel.any = panel.any.hull(keys);
+    panel.any = panel.any.bounding_range(keys);
     panel.all = row % kPanelRows<Real> == 0 ? keys : panel.all.intersect(keys);
     panel.holes = panel.holes || holes;
-    keys_ = keys_.hull(keys);
+    keys_ = keys_.bounding_range(keys);
   }
 
   void hide_outside_runs(Strip<Real> strip, Span inner) const {

@@ -106,8 +106,9 @@ class SegmentPass {
   ATTENTILE_DEVICE Range<int> keys_of_task() const {
     const Sequence& sequence = segment_.sequence;
     if (call_.key_ranges.present()) [[unlikely]] {
-      return warp_hull(task_.keys_of(call_, sequence, lane_index())
-                           .hull(task_.keys_of(call_, sequence, lane_index() + kWarpThreads)));
+      return warp_bounding_range(
+          task_.keys_of(call_, sequence, lane_index())
+              .bounding_range(task_.keys_of(call_, sequence, lane_index() + kWarpThreads)));
     }
     return sequence.band_of(task_.place(call_, 0).query, task_.place(call_, task_.rows - 1).query);
   }

@@ -56,9 +56,9 @@ struct Parameters {
   float* partials;
 };
 
-void launch_sm80(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                 void* stream);
-void launch_sm90(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                 void* stream);
+void launch_portable(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
+                     void* stream);
+void launch_hopper(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
+                   void* stream);
 
 }  // namespace attentile::cuda::decode

@@ -25,7 +25,7 @@ void run_decode(const AttentionProblem& problem, const GpuDecodePlan& plan,
   const DeviceScope scope(queue.device);
   CommonGpuPlan whole_batch;
   whole_batch.items = problem.batch.count();
-  const Slice slice{problem, whole_batch, data, workspace, queue.stream, {}, 0, nullptr};
+  const LaunchArguments args{problem, whole_batch, data, workspace, queue.stream, {}, 0, nullptr};
   const AttentionOperands<Layout>& layouts = problem.layouts;
   const int64_t heads = problem.query_heads;
   const decode::Parameters parameters{
@@ -36,7 +36,7 @@ void run_decode(const AttentionProblem& problem, const GpuDecodePlan& plan,
       .group_heads = Divisor(plan.tiles.group_heads),
       .page_size =
           Divisor(static_cast<int>(larger<int64_t>(smaller(cache.page_size, problem.keys), 1))),
-      .items = slice.items(),
+      .items = args.items(),
       .queries = static_cast<int>(problem.queries),
       .keys = static_cast<int>(problem.keys),
       .longest = static_cast<int>(larger<int64_t>(problem.keys - cache.appended, -1)),
@@ -51,17 +51,17 @@ void run_decode(const AttentionProblem& problem, const GpuDecodePlan& plan,
       .cache = cache,
       .band = problem.band,
       .query_offset = cache.places_queries ? -problem.queries : problem.query_offset,
-      .query_offsets = slice.view<const int32_t>(data.query_offsets, layouts.query_offsets),
-      .key_ranges = slice.view<const int32_t>(data.key_ranges, layouts.key_ranges),
-      .mask = slice.view<const uint8_t>(data.mask, layouts.mask),
-      .modifiers = slice.modifiers(),
-      .out = slice.numbers(data.out, layouts.out),
+      .query_offsets = args.view<const int32_t>(data.query_offsets, layouts.query_offsets),
+      .key_ranges = args.view<const int32_t>(data.key_ranges, layouts.key_ranges),
+      .mask = args.view<const uint8_t>(data.mask, layouts.mask),
+      .modifiers = args.modifiers(),
+      .out = args.numbers(data.out, layouts.out),
       .out_in_vectors = plan.out_in_vectors,
-      .lse = slice.view<float>(data.lse, layouts.lse),
-      .row_stats = slice.view<float>(data.row_stats, layouts.row_stats),
+      .lse = args.view<float>(data.lse, layouts.lse),
+      .row_stats = args.view<float>(data.row_stats, layouts.row_stats),
       .partials = reinterpret_cast<float*>(workspace)};
-  (plan.hopper ? decode::launch_sm90 : decode::launch_sm80)(parameters, problem.type(), plan,
-                                                            queue.stream);
+  (plan.hopper ? decode::launch_hopper : decode::launch_portable)(parameters, problem.type(), plan,
+                                                                  queue.stream);
   check_if_asked(queue);
 }
 

@@ -30,7 +30,7 @@ class WarpRows {
       slopes_[r] = sloped ? alibi_slope(call.modifiers, item_, places_[r].head, 0) : 0;
       if (real_[r]) common = common.intersect(seen_[r]);
     }
-    hull_ = warp_hull(seen_[0].hull(seen_[1]));
+    bounds_ = warp_bounding_range(seen_[0].bounding_range(seen_[1]));
     plain_ = warp_intersection(common);
     if (call.mask.present() || call.modifiers.bias.present()) plain_ = {};
     outputs_.clear();
@@ -39,7 +39,7 @@ class WarpRows {
   // The three pointers are to the first of 16 rows in shared memory.
   ATTENTILE_DEVICE void attend(int first_key, const char* queries, const char* keys,
                                const char* values) {
-    if (hull_.intersect({first_key, first_key + kKeys}).empty()) return;
+    if (bounds_.intersect({first_key, first_key + kKeys}).empty()) return;
     Scores scores = multiply_keys<Tier>(queries, keys, tiles_.key_pitch);
     make_logits(scores, first_key);
     const SeenKeys seen = plain_.covers(first_key, kKeys) ? SeenKeys{} : hide(scores, first_key);
@@ -125,8 +125,8 @@ class WarpRows {
   Range<int> seen_[kThreadRows];
   Task::Place places_[kThreadRows];
   float slopes_[kThreadRows];
-  Range<int> hull_;   // of the warp's rows' keys
-  Range<int> plain_;  // keys that all its real rows see
+  Range<int> bounds_;  // of the warp's rows' keys
+  Range<int> plain_;   // keys that all its real rows see
   OnlineSoftmax softmax_;
   Outputs outputs_;
 };

@@ -9,34 +9,35 @@
 namespace attentile::cuda {
 namespace {
 
-void run_slice(const Slice& slice, const GpuAttentionPlan& plan) {
-  launch_scans(slice);
-  if (slice.problem.pass == Pass::backward) launch_backward_preparation(slice);
-  if (plan.sm90) sm90::run(slice, *plan.sm90);
-  if (plan.sm80) sm80::run(slice, *plan.sm80);
-  if (slice.plan.sink_sums_offset) launch_sink_gradient(slice);
+void run_slice(const LaunchArguments& args, const GpuAttentionPlan& plan) {
+  launch_scans(args);
+  if (args.problem.pass == Pass::backward) launch_backward_preparation(args);
+  if (plan.hopper) hopper::run(args, *plan.hopper);
+  if (plan.portable) portable::run(args, *plan.portable);
+  if (args.plan.sink_sums_offset) launch_sink_gradient(args);
 }
 
 void run_slices(const GpuAttentionPlan& plan, const CommonGpuPlan& common,
                 const AttentionData& data, std::byte* workspace, void* stream,
-                const varlen::Frame* frame, const PageTable& pages) {
+                const varlen::PackedTileMap* packed_map, const PageTable& pages) {
   BatchShape outer = plan.staged.batch;
   outer.sizes[common.batch_axis] = 1;
   for (int64_t index = 0; index < outer.count(); ++index) {
-    Slice slice{plan.staged, common, data, workspace, stream, outer, index, frame, pages};
+    LaunchArguments args{plan.staged, common, data,       workspace, stream,
+                         outer,       index,  packed_map, pages};
     for_each_operand(
         [&](const char*, void*& pointer, const Layout& layout) {
           if (pointer == nullptr) return;
           pointer = static_cast<std::byte*>(pointer) +
                     layout.batch_offset(outer, index) * size_of(layout.type);
         },
-        slice.data, plan.staged.layouts);
-    run_slice(slice, plan);
+        args.data, plan.staged.layouts);
+    run_slice(args, plan);
   }
 }
 
 // `whole` has the caller's own problem and tensors.
-void launch_exact_route(const Slice& whole) {
+void launch_exact_route(const LaunchArguments& whole) {
   const CommonGpuPlan& plan = whole.plan;
   const Geometry geometry =
       plan.items == whole.problem.batch.count() ? whole.geometry() : Geometry{};
@@ -44,20 +45,22 @@ void launch_exact_route(const Slice& whole) {
                          whole.data,
                          whole.modifiers(),
                          whole.pages,
-                         geometry.mask.hulls,
-                         geometry.bias.hulls,
-                         whole.problem.packed_sequences > 0 ? whole.frame->outcome : nullptr,
+                         geometry.mask.bounding_ranges,
+                         geometry.bias.bounding_ranges,
+                         whole.problem.packed_sequences > 0 ? whole.packed_map->outcome : nullptr,
                          whole.alarm(),
                          whole.scratch<QueryRecord>(plan.records_offset),
                          whole.scratch<Range<int>>(plan.group_keys_offset),
                          whole.scratch<double>(plan.slope_shares_offset)};
-  (plan.hopper ? exact::launch_sm90 : exact::launch_sm80)(call, plan.exact_blocks, whole.stream);
+  (plan.hopper ? exact::launch_hopper : exact::launch_portable)(call, plan.exact_blocks,
+                                                                whole.stream);
 }
 
 }  // namespace
 
 void run_attention(const GpuAttentionPlan& plan, const AttentionData& data, std::byte* workspace,
-                   const Queue& queue, const varlen::Frame* frame, const PageTable& pages) {
+                   const Queue& queue, const varlen::PackedTileMap* packed_map,
+                   const PageTable& pages) {
   const DeviceScope scope(queue.device);
   AttentionData staged = data;
   if (plan.row_stats_offset) staged.row_stats = workspace + *plan.row_stats_offset;
@@ -67,7 +70,8 @@ void run_attention(const GpuAttentionPlan& plan, const AttentionData& data, std:
       copy_in(staging.copy, data.*operand, staged.*operand, queue.stream);
     }
   }
-  if (plan.common) run_slices(plan, *plan.common, staged, workspace, queue.stream, frame, pages);
+  if (plan.common)
+    run_slices(plan, *plan.common, staged, workspace, queue.stream, packed_map, pages);
   for (const auto& [name, operand, staging] : plan.copies) {
     if (staging.direction == Staging::Direction::out) {
       copy_out(staging.copy, data.*operand, staged.*operand, queue.stream);
@@ -75,7 +79,7 @@ void run_attention(const GpuAttentionPlan& plan, const AttentionData& data, std:
   }
   if (plan.common) {
     launch_exact_route(
-        {plan.given, *plan.common, data, workspace, queue.stream, {}, 0, frame, pages});
+        {plan.given, *plan.common, data, workspace, queue.stream, {}, 0, packed_map, pages});
   }
   check_if_asked(queue);
 }

@@ -11,10 +11,10 @@
 
 namespace attentile::cuda {
 
-// Enqueues the planned copies and kernels. It neither allocates nor waits. `frame` is needed if
-// the problem has packed sequences. Only the Hopper forward kernel takes `pages`.
+// Enqueues the planned copies and kernels. It neither allocates nor waits. `packed_map` is needed
+// if the problem has packed sequences. Only the Hopper forward kernel takes `pages`.
 void run_attention(const GpuAttentionPlan& plan, const AttentionData& data, std::byte* workspace,
-                   const Queue& queue, const varlen::Frame* frame = nullptr,
+                   const Queue& queue, const varlen::PackedTileMap* packed_map = nullptr,
                    const PageTable& pages = {});
 
 }  // namespace attentile::cuda

@@ -8,19 +8,19 @@ namespace {
 
 // A packed [items, heads, rows, columns] array that broadcasts wherever the scanned tensor does.
 template <typename T>
-Strided<const T> scan_result(const Slice& slice, const ScanPlan& scan, int64_t offset, int64_t rows,
-                             int64_t columns) {
-  return {slice.scratch<const T>(offset),
+Strided<const T> scan_result(const LaunchArguments& args, const ScanPlan& scan, int64_t offset,
+                             int64_t rows, int64_t columns) {
+  return {args.scratch<const T>(offset),
           {scan.items > 1 ? scan.heads * rows * columns : 0, scan.heads > 1 ? rows * columns : 0,
            scan.rows > 1 ? columns : 0},
           scan.columns > 1 ? 1 : 0};
 }
 
-Scan scan_of(const Slice& slice, const std::optional<ScanPlan>& scan) {
+Scan scan_of(const LaunchArguments& args, const std::optional<ScanPlan>& scan) {
   if (!scan) return {};
-  return {scan_result<uint8_t>(slice, *scan, scan->cells_offset, scan->cell_rows(),
+  return {scan_result<uint8_t>(args, *scan, scan->cells_offset, scan->cell_rows(),
                                scan->cell_columns()),
-          scan_result<Range<int>>(slice, *scan, scan->hulls_offset, scan->rows, 1)};
+          scan_result<Range<int>>(args, *scan, scan->bounding_ranges_offset, scan->rows, 1)};
 }
 
 float nearest_finite(double value) {
@@ -29,7 +29,7 @@ float nearest_finite(double value) {
 
 }  // namespace
 
-Geometry Slice::geometry() const {
+Geometry LaunchArguments::geometry() const {
   Geometry result;
   result.band = problem.band;
   result.query_offset = problem.query_offset;
@@ -47,7 +47,7 @@ Geometry Slice::geometry() const {
   return result;
 }
 
-ScoreModifiers Slice::modifiers() const {
+ScoreModifiers LaunchArguments::modifiers() const {
   Layout numbering;
   int64_t step = 1;
   for (int axis = problem.batch.axes - 1; axis >= 0; --axis) {

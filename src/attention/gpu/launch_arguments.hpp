@@ -37,7 +37,7 @@ struct ScoreModifiers {
   bool weights_sum_to_one;  // over the call's keys: there is no sink, and rows are whole
 };
 
-struct Slice {
+struct LaunchArguments {
   const AttentionProblem& problem;
   const CommonGpuPlan& plan;
   AttentionData data;  // at this slice's first item
@@ -45,7 +45,7 @@ struct Slice {
   void* stream;
   BatchShape outer;  // the batch, with the launch's own axis cut to 1
   int64_t index;     // of this slice in `outer`
-  const varlen::Frame* frame;
+  const varlen::PackedTileMap* packed_map;
   PageTable pages = {};  // of k and v; only the Hopper forward kernel takes one
 
   int items() const { return static_cast<int>(plan.items); }
@@ -93,9 +93,9 @@ struct Slice {
                                     : nullptr;
   }
 
-  // The sequence in each tile of the frame; null unless tiles follow one.
+  // The sequence in each tile of the tile map; null unless tiles follow one.
   const varlen::Sequence* query_owners() const {
-    return problem.packed_sequences > 0 ? frame->queries.owners : nullptr;
+    return problem.packed_sequences > 0 ? packed_map->queries.owners : nullptr;
   }
 
   Geometry geometry() const;

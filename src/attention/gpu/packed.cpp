@@ -11,12 +11,13 @@ void run_varlen(const ValidatedVarlen& call, const GpuVarlenPlan& plan, std::byt
                 const Queue& queue) {
   const DeviceScope scope(queue.device);
   if (checks_asked_for(queue)) call.check_offsets(HostCopy(queue));
-  const BoundFrame bound = bind_frame(call, plan.frame, workspace);
-  launch_frame_layout(bound.frame, queue.stream);
-  launch_gather(bound.frame, bound.inputs, queue.stream);
-  run_attention(plan.dense, bound.dense, workspace + plan.frame.bytes, queue, &bound.frame);
-  launch_delivery(bound.frame, bound.results, queue.stream);
-  launch_slope_totals(bound.frame, bound.slope_gradient, queue.stream);
+  const BoundTileMap bound = bind_tile_map(call, plan.packed_map, workspace);
+  launch_tile_map(bound.packed_map, queue.stream);
+  launch_gather(bound.packed_map, bound.inputs, queue.stream);
+  run_attention(plan.dense, bound.dense, workspace + plan.packed_map.bytes, queue,
+                &bound.packed_map);
+  launch_delivery(bound.packed_map, bound.results, queue.stream);
+  launch_slope_totals(bound.packed_map, bound.slope_gradient, queue.stream);
   check_if_asked(queue);
 }
 

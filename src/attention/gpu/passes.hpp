@@ -5,13 +5,13 @@
 
 namespace attentile::cuda {
 
-// Fills in what Slice::geometry() points to, for the mask and the bias.
-void launch_scans(const Slice& slice);
+// Fills in what LaunchArguments::geometry() points to, for the mask and the bias.
+void launch_scans(const LaunchArguments& args);
 
 // Fills in the QueryBlocks and the dropout rows, and zeroes the counters and the query sums.
-void launch_backward_preparation(const Slice& slice);
+void launch_backward_preparation(const LaunchArguments& args);
 
 // Adds up the sinks' gradient from the QueryBlocks, and writes it after the last slice.
-void launch_sink_gradient(const Slice& slice);
+void launch_sink_gradient(const LaunchArguments& args);
 
 }  // namespace attentile::cuda

@@ -94,11 +94,11 @@ ATTENTILE_DEVICE void summarise(QueryBlock& block, int queries) {
   for (int first = 0; first < kQueries; first += kWarpThreads) {
     const int entry = first + lane_index();
     const Range<int> keys{block.key_begin[entry], block.key_end[entry]};
-    seen = seen.hull(keys);
+    seen = seen.bounding_range(keys);
     plain = plain.intersect(block.reference[entry] == 0 ? keys : Range<int>{});
     blind |= uint64_t{__ballot_sync(kWholeWarp, keys.empty() && entry < queries)} << first;
   }
-  seen = warp_hull(seen);
+  seen = warp_bounding_range(seen);
   plain = warp_intersection(plain);
   if (lane_index() == 0) {
     block.seen = seen;
@@ -149,25 +149,25 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_backward_preparation(const Slice& slice) {
-  const AttentionProblem& problem = slice.problem;
+void launch_backward_preparation(const LaunchArguments& args) {
+  const AttentionProblem& problem = args.problem;
   const AttentionOperands<Layout>& layouts = problem.layouts;
   const PreparationParameters parameters{
-      slice.geometry(), slice.modifiers(),
-      slice.rows(slice.data.out, layouts.out, problem.value_features),
-      slice.rows(slice.data.grad_out, layouts.grad_out, problem.value_features),
-      slice.view<const float>(slice.data.row_stats, layouts.row_stats),
-      slice.view<const float>(slice.data.grad_lse, layouts.grad_lse), slice.query_blocks(),
-      slice.dropout_rows(), slice.scratch<int>(slice.plan.counters_offset),
-      slice.scratch<uint4>(slice.plan.query_sums_offset),
-      static_cast<int>(slice.plan.query_sum_bytes_per_block / sizeof(uint4)),
-      static_cast<int>(slice.plan.blocks_per_head), slice.query_heads(),
+      args.geometry(), args.modifiers(),
+      args.rows(args.data.out, layouts.out, problem.value_features),
+      args.rows(args.data.grad_out, layouts.grad_out, problem.value_features),
+      args.view<const float>(args.data.row_stats, layouts.row_stats),
+      args.view<const float>(args.data.grad_lse, layouts.grad_lse), args.query_blocks(),
+      args.dropout_rows(), args.scratch<int>(args.plan.counters_offset),
+      args.scratch<uint4>(args.plan.query_sums_offset),
+      static_cast<int>(args.plan.query_sum_bytes_per_block / sizeof(uint4)),
+      static_cast<int>(args.plan.blocks_per_head), args.query_heads(),
       // float32 has no precision to spare for folding.
-      problem.type() == ElementType::float32 ? 0 : kLargestFoldedReference, slice.query_owners()};
+      problem.type() == ElementType::float32 ? 0 : kLargestFoldedReference, args.query_owners()};
   with_any_element(problem.type(), [&]<typename Element>() {
     with_flag(parameters.owners != nullptr, [&]<bool kPacked>() {
       launch_kernel<attention_backward_preparation<Element, kPacked>>(
-          slice.query_block_count(), kThreads, slice.stream, parameters);
+          args.query_block_count(), kThreads, args.stream, parameters);
     });
   });
 }

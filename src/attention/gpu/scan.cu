@@ -1,5 +1,5 @@
 // Reads a dense mask or bias once, and leaves what the attention kernels need in order to skip it:
-// each row's hull, flags for each cell, and a mask's bits.
+// each row's bounding range, flags for each cell, and a mask's bits.
 #include "attention/gpu/passes.hpp"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/numbers.cuh"
@@ -22,7 +22,7 @@ struct ScanParameters {
   int heads, rows, columns, cell_rows, cell_columns;
   int keys;  // more than `columns` if the source broadcasts over keys
   uint8_t* cells;
-  Range<int>* hulls;
+  Range<int>* bounding_ranges;
   uint16_t* bits;
 };
 
@@ -100,12 +100,13 @@ ATTENTILE_DEVICE uint32_t chunk_flags(Reading reading) {
 
 // One lane's view of one row.
 struct RowSummary {
-  Range<int> hull;
+  Range<int> bounds;
   int visible = 0;
 
   ATTENTILE_DEVICE void add(int first_key, uint32_t bits) {
     if (bits == 0) return;
-    hull = {visible == 0 ? first_key + __ffs(bits) - 1 : hull.begin, first_key + 32 - __clz(bits)};
+    bounds = {visible == 0 ? first_key + __ffs(bits) - 1 : bounds.begin,
+              first_key + 32 - __clz(bits)};
     visible += __popc(bits);
   }
 };
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
     bool settled = false;
     if constexpr (!kIsMask) {
       // A true bias gives itself away in one row, and then the other 63 need not be read. One
-      // element of each still is, so that a row of padding keeps its empty hull.
+      // element of each still is, so that a row of padding keeps its empty bounding range.
       const int row = smaller(first_row + lane_index() % kWarpRows, parameters.rows - 1);
       const float probe = source[parameters.source.offset(0, 0, row, chunk * kChunkKeys)];
       Reading sample[1];
@@ -178,13 +179,14 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
 
 #pragma unroll
   for (int r = 0; r < kWarpRows; ++r) {
-    Range<int> hull = warp_hull(rows[r].hull);
-    only_hides &= __reduce_add_sync(kWholeWarp, rows[r].visible) == hull.size();
-    if (hull.end == parameters.columns) hull.end = parameters.keys;
+    Range<int> bounds = warp_bounding_range(rows[r].bounds);
+    only_hides &= __reduce_add_sync(kWholeWarp, rows[r].visible) == bounds.size();
+    if (bounds.end == parameters.columns) bounds.end = parameters.keys;
     if (lane_index() == 0 && first_row + r < parameters.rows)
-      parameters.hulls[first_result_row + r] = hull;
+      parameters.bounding_ranges[first_result_row + r] = bounds;
   }
-  // Causal, window, padding and document masks leave each row one run, which its hull describes.
+  // Causal, window, padding and document masks leave each row one run, which its bounding range
+  // describes.
   if (__syncthreads_and(only_hides) != 0) {
     for (int cell = threadIdx.x; cell < parameters.cell_columns; cell += blockDim.x)
       cells[cell] &= Scan::kVisible;
@@ -192,8 +194,9 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
 }
 
 template <typename T>
-void launch_scan(const Slice& slice, const ScanPlan& scan, void* data, const Layout& layout) {
-  const Numbers source = slice.numbers(data, layout);
+void launch_scan(const LaunchArguments& args, const ScanPlan& scan, void* data,
+                 const Layout& layout) {
+  const Numbers source = args.numbers(data, layout);
   const int64_t strides = source.strides.batch | source.strides.head | source.strides.row;
   const ScanParameters parameters{source,
                                   source.column == 1 && strides % Vector<T>::kWidth == 0 &&
@@ -203,23 +206,23 @@ void launch_scan(const Slice& slice, const ScanPlan& scan, void* data, const Lay
                                   static_cast<int>(scan.columns),
                                   static_cast<int>(scan.cell_rows()),
                                   static_cast<int>(scan.cell_columns()),
-                                  static_cast<int>(slice.problem.keys),
-                                  slice.scratch<uint8_t>(scan.cells_offset),
-                                  slice.scratch<Range<int>>(scan.hulls_offset),
-                                  slice.scratch<uint16_t>(scan.bits_offset.value_or(0))};
+                                  static_cast<int>(args.problem.keys),
+                                  args.scratch<uint8_t>(scan.cells_offset),
+                                  args.scratch<Range<int>>(scan.bounding_ranges_offset),
+                                  args.scratch<uint16_t>(scan.bits_offset.value_or(0))};
   launch_kernel<attention_scan<T>>(scan.items * scan.heads * scan.cell_rows(),
-                                   kWarps * kWarpThreads, slice.stream, parameters);
+                                   kWarps * kWarpThreads, args.stream, parameters);
 }
 
 }  // namespace
 
-void launch_scans(const Slice& slice) {
-  const AttentionOperands<Layout>& layouts = slice.problem.layouts;
-  if (slice.plan.mask_scan)
-    launch_scan<uint8_t>(slice, *slice.plan.mask_scan, slice.data.mask, layouts.mask);
-  if (slice.plan.bias_scan) {
+void launch_scans(const LaunchArguments& args) {
+  const AttentionOperands<Layout>& layouts = args.problem.layouts;
+  if (args.plan.mask_scan)
+    launch_scan<uint8_t>(args, *args.plan.mask_scan, args.data.mask, layouts.mask);
+  if (args.plan.bias_scan) {
     with_any_element(layouts.bias.type, [&]<typename Element>() {
-      launch_scan<Element>(slice, *slice.plan.bias_scan, slice.data.bias, layouts.bias);
+      launch_scan<Element>(args, *args.plan.bias_scan, args.data.bias, layouts.bias);
     });
   }
 }

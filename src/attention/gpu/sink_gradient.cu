@@ -65,20 +65,20 @@ __global__ void attention_sink_gradient(const __grid_constant__ SinkParameters p
 
 }  // namespace
 
-void launch_sink_gradient(const Slice& slice) {
-  const AttentionOperands<Layout>& layouts = slice.problem.layouts;
-  const SinkParameters parameters{slice.query_blocks(),
-                                  slice.numbers(slice.data.sinks, layouts.sinks),
-                                  slice.numbers(slice.data.grad_sinks, layouts.grad_sinks),
-                                  slice.scratch<float>(*slice.plan.sink_sums_offset),
-                                  slice.items(),
-                                  slice.query_heads(),
-                                  static_cast<int>(slice.plan.blocks_per_head),
-                                  slice.index == 0,
-                                  slice.alarm()};
-  launch_kernel<attention_sink_sums>(parameters.heads, kThreads, slice.stream, parameters);
-  if (slice.index + 1 == slice.outer.count()) {
-    launch_kernel<attention_sink_gradient>(1, kWarpThreads, slice.stream, parameters);
+void launch_sink_gradient(const LaunchArguments& args) {
+  const AttentionOperands<Layout>& layouts = args.problem.layouts;
+  const SinkParameters parameters{args.query_blocks(),
+                                  args.numbers(args.data.sinks, layouts.sinks),
+                                  args.numbers(args.data.grad_sinks, layouts.grad_sinks),
+                                  args.scratch<float>(*args.plan.sink_sums_offset),
+                                  args.items(),
+                                  args.query_heads(),
+                                  static_cast<int>(args.plan.blocks_per_head),
+                                  args.index == 0,
+                                  args.alarm()};
+  launch_kernel<attention_sink_sums>(parameters.heads, kThreads, args.stream, parameters);
+  if (args.index + 1 == args.outer.count()) {
+    launch_kernel<attention_sink_gradient>(1, kWarpThreads, args.stream, parameters);
   }
 }
 

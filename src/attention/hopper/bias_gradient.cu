@@ -7,11 +7,11 @@
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 namespace {
 
-using sm90_tiles::kGroupRows;
-constexpr int kSide = sm90_tiles::kBiasGradientSide;
+using hopper_tiles::kGroupRows;
+constexpr int kSide = hopper_tiles::kBiasGradientSide;
 constexpr int kGroups = kSide / kGroupRows;
 using Roles = WarpRoles<kGroups>;
 using Scores = Accumulator<kSide>;
@@ -20,7 +20,7 @@ struct BiasGradientParameters {
   TensorMaps maps;
   Geometry geometry;
   ScoreModifiers modifiers;
-  Sm90BiasGradientLaunch launch;
+  HopperBiasGradientLaunch launch;
   const QueryBlock* blocks;
   int blocks_per_head;
   int query_heads;
@@ -53,7 +53,8 @@ struct BiasGradientParameters {
       const Corner term{tile.item + index / launch.summed.heads,
                         tile.head + index % launch.summed.heads, tile.query, tile.key};
       const QueryBlock* const own = blocks_of(term);
-      const Range<int> keys = own[0].seen.hull(own[1].seen).intersect({tile.key, tile.key + kSide});
+      const Range<int> keys =
+          own[0].seen.bounding_range(own[1].seen).intersect({tile.key, tile.key + kSide});
       const int flags =
           warp_uniform(keys.empty() ? 0 : geometry.tile_flags(term.item, term.head, queries, keys));
       if (flags != 0) visit(term, flags);
@@ -211,31 +212,31 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
 
 }  // namespace
 
-void launch_bias_gradient(const Slice& slice, const Sm90BiasGradientLaunch& launch) {
-  const AttentionProblem& problem = slice.problem;
+void launch_bias_gradient(const LaunchArguments& args, const HopperBiasGradientLaunch& launch) {
+  const AttentionProblem& problem = args.problem;
   const Layout& layout = problem.layouts.grad_bias;
-  const Numbers gradient = slice.numbers(slice.data.grad_bias, layout);
+  const Numbers gradient = args.numbers(args.data.grad_bias, layout);
   const int64_t steps =
       gradient.strides.batch | gradient.strides.head | gradient.strides.row | problem.keys;
   const BiasGradientParameters parameters{
-      {slice, kSide, kSide, kSide},
-      slice.geometry(),
-      slice.modifiers(),
+      {args, kSide, kSide, kSide},
+      args.geometry(),
+      args.modifiers(),
       launch,
-      slice.query_blocks(),
-      static_cast<int>(slice.plan.blocks_per_head),
-      slice.query_heads(),
+      args.query_blocks(),
+      static_cast<int>(args.plan.blocks_per_head),
+      args.query_heads(),
       static_cast<int>(problem.query_heads / problem.key_heads),
       static_cast<int>(problem.query_heads / problem.value_heads),
       gradient,
-      slice.alarm(),
+      args.alarm(),
       layout.column == 1 && layout.alignment == 16 && steps * size_of(layout.type) % 16 == 0};
   const bool large = larger(problem.key_features, problem.value_features) > kPanelColumns;
   with_kernel<2>(problem.type(), large ? 1 : 0, [&]<typename Element, int kIndex>() {
     constexpr int kFeatures = (kIndex + 1) * kPanelColumns;
     launch_kernel<attention_bias_gradient<Element, kFeatures>, sizeof(Shared<kFeatures>)>(
-        launch.blocks, Roles::kThreads, slice.stream, parameters);
+        launch.blocks, Roles::kThreads, args.stream, parameters);
   });
 }
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

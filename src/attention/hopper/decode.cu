@@ -8,7 +8,7 @@ namespace {
 template <typename Tier>
 void launch_tier(const Parameters& parameters, const GpuDecodePlan& plan, void* stream) {
   launch_kernel<attend_shares<Tier>>(
-      HopperLaunch{.blocks = plan.blocks,
+      LaunchConfig{.blocks = plan.blocks,
                    .threads = kThreads,
                    .shared_bytes = static_cast<size_t>(plan.tiles.shared_bytes()),
                    .shared_limit = static_cast<size_t>(plan.shared_limit),
@@ -17,13 +17,13 @@ void launch_tier(const Parameters& parameters, const GpuDecodePlan& plan, void* 
       stream, parameters);
   if (plan.cluster > 0) return;
   launch_kernel<join_shares<typename Tier::Element>>(
-      HopperLaunch{.blocks = plan.blocks, .threads = kThreads, .early = true}, stream, parameters);
+      LaunchConfig{.blocks = plan.blocks, .threads = kThreads, .early = true}, stream, parameters);
 }
 
 }  // namespace
 
-void launch_sm90(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                 void* stream) {
+void launch_hopper(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
+                   void* stream) {
   with_any_element(type, [&]<typename Element>() {
     if constexpr (sizeof(Element) == 2) {
       const int width = plan.fixed_width ? plan.tiles.columns : 0;

@@ -4,7 +4,7 @@
 
 namespace attentile::cuda::exact {
 
-void launch_sm90(const Call& call, int blocks, void* stream) {
+void launch_hopper(const Call& call, int blocks, void* stream) {
   for_each_kernel(
       call.problem.pass, [&]<auto kKernel>() {
         launch_kernel<kKernel>({.blocks = blocks, .threads = kThreads, .early = true}, stream,

@@ -5,7 +5,7 @@
 #include "attention/hopper/query_major.cuh"
 #include "base/cuda/runtime/launch.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 namespace {
 
 struct ForwardParameters {
@@ -14,7 +14,7 @@ struct ForwardParameters {
 };
 
 template <int kIndex>
-using Pipeline = QueryMajorPipeline<sm90_tiles::kForwardTiles, kIndex, Pass::forward>;
+using Pipeline = QueryMajorPipeline<hopper_tiles::kForwardTiles, kIndex, Pass::forward>;
 
 // One warpgroup, with 64 queries of each tile. It multiplies the last weights by V and the queries
 // by the next keys in one go, and then takes the softmax while other groups use the tensor cores.
@@ -295,15 +295,15 @@ __global__ void __launch_bounds__(Pipeline<kIndex>::Roles::kThreads, 1)
 
 }  // namespace
 
-void launch_forward(const Slice& slice, const Sm90Launch& launch) {
-  const ForwardParameters parameters{{slice, launch, sm90_tiles::kForwardTiles[launch.tiles]},
-                                     ForwardResults(slice)};
-  with_kernel<sm90_tiles::kForwardTiles.size()>(
-      slice.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
+void launch_forward(const LaunchArguments& args, const HopperLaunch& launch) {
+  const ForwardParameters parameters{{args, launch, hopper_tiles::kForwardTiles[launch.tiles]},
+                                     ForwardResults(args)};
+  with_kernel<hopper_tiles::kForwardTiles.size()>(
+      args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = Pipeline<kIndex>;
         launch_kernel<attention_forward<Element, kIndex>, sizeof(Shared)>(
-            launch.blocks, Shared::Roles::kThreads, slice.stream, parameters);
+            launch.blocks, Shared::Roles::kThreads, args.stream, parameters);
       });
 }
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

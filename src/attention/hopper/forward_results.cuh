@@ -8,7 +8,7 @@
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/cuda/runtime/tensor_map.hpp"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
 struct ForwardResults {
   CUtensorMap out_map;
@@ -16,14 +16,13 @@ struct ForwardResults {
   Strided<float> lse;
   Strided<float> row_stats;
 
-  explicit ForwardResults(const Slice& slice)
-      : out(slice.result_rows(slice.data.out, slice.problem.layouts.out,
-                              slice.problem.value_features)),
-        lse(slice.view<float>(slice.data.lse, slice.problem.layouts.lse)),
-        row_stats(slice.view<float>(slice.data.row_stats, slice.problem.layouts.row_stats)) {
+  explicit ForwardResults(const LaunchArguments& args)
+      : out(args.result_rows(args.data.out, args.problem.layouts.out, args.problem.value_features)),
+        lse(args.view<float>(args.data.lse, args.problem.layouts.lse)),
+        row_stats(args.view<float>(args.data.row_stats, args.problem.layouts.row_stats)) {
     out_map = encode_tensor_map(
-        out.data, RowMap(slice.items(), slice.query_heads(), slice.problem.queries, out.columns,
-                         out.strides, size_of(slice.problem.type()), sm90_tiles::kGroupRows));
+        out.data, RowMap(args.items(), args.query_heads(), args.problem.queries, out.columns,
+                         out.strides, size_of(args.problem.type()), hopper_tiles::kGroupRows));
   }
 
   // The four threads that share a pair of rows take one number each, and two of them an LSE.
@@ -66,7 +65,7 @@ ATTENTILE_DEVICE void exchange_rows(Shared& shared, const CUtensorMap& query_map
       const RowSpan rows = shared.works[shared.work_ring.slot(round - 1)].rows_of(group);
       const auto& tile = shared.result_tile(round - 1, group);
       // The rows after a tile that is not full belong to other work.
-      if (rows.count < sm90_tiles::kGroupRows) {
+      if (rows.count < hopper_tiles::kGroupRows) {
         store_rows(results.out, rows, tile);
       } else if (lane_index() == 0) {
         tile.start_store(results.out_map, rows);
@@ -79,4 +78,4 @@ ATTENTILE_DEVICE void exchange_rows(Shared& shared, const CUtensorMap& query_map
   }
 }
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

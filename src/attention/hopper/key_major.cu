@@ -6,7 +6,7 @@
 #include "attention/hopper/key_major_scores.cuh"
 #include "attention/hopper/query_sums.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 namespace {
 
 struct KeyMajorParameters {
@@ -327,19 +327,19 @@ __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
 
 }  // namespace
 
-void launch_key_major(const Slice& slice, const Sm90Launch& launch) {
-  const AttentionProblem& problem = slice.problem;
-  const KeyMajorParameters parameters{{slice, launch, sm90_tiles::kKeyMajorTiles[launch.tiles]},
-                                      QuerySums(slice),
-                                      slice.dropout_rows()};
-  with_kernel<sm90_tiles::kKeyMajorTiles.size()>(
+void launch_key_major(const LaunchArguments& args, const HopperLaunch& launch) {
+  const AttentionProblem& problem = args.problem;
+  const KeyMajorParameters parameters{{args, launch, hopper_tiles::kKeyMajorTiles[launch.tiles]},
+                                      QuerySums(args),
+                                      args.dropout_rows()};
+  with_kernel<hopper_tiles::kKeyMajorTiles.size()>(
       problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = KeyMajorPipeline<kIndex>;
         if constexpr (!Shared::kTiles.splits_roles()) {
-          launch_kernel<attention_key_major<Element, kIndex>>(Shared::shape_of(launch),
-                                                              slice.stream, parameters);
+          launch_kernel<attention_key_major<Element, kIndex>>(Shared::shape_of(launch), args.stream,
+                                                              parameters);
         }
       });
 }
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -14,10 +14,10 @@
 #include "base/cuda/tile/warp_ranges.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
-using sm90_tiles::kBiasStages;
-using sm90_tiles::kGroupRows;
+using hopper_tiles::kBiasStages;
+using hopper_tiles::kGroupRows;
 
 // Travels with a tile of queries.
 struct alignas(16) QueryHeader {
@@ -29,13 +29,14 @@ struct alignas(16) QueryHeader {
 
 template <int kIndex>
 struct KeyMajorPipeline {
-  static constexpr KeyMajorTiles kTiles = sm90_tiles::kKeyMajorTiles[kIndex];
-  static constexpr bool kModified = kTiles.abilities != sm90_tiles::kPlain;
-  static constexpr bool kBiased = (kTiles.abilities & sm90_tiles::kAddsBias) != 0;
-  static constexpr bool kNonlinear = (kTiles.abilities & sm90_tiles::kCapsAndDrops) != 0;
-  static constexpr bool kDQ = (kTiles.results & sm90_tiles::kDQ) != 0;
-  static constexpr bool kDK = (kTiles.results & sm90_tiles::kDK) != 0;
-  static constexpr bool kDV = (kTiles.results & sm90_tiles::kDV) != 0;
+  static constexpr KeyMajorTiles kTiles = hopper_tiles::kKeyMajorTiles[kIndex];
+  static constexpr bool kModified = kTiles.score_features != hopper_tiles::kPlain;
+  static constexpr bool kBiased = (kTiles.score_features & hopper_tiles::kAddsBias) != 0;
+  static constexpr bool kNonlinear =
+      (kTiles.score_features & hopper_tiles::kSoftcapAndDropout) != 0;
+  static constexpr bool kDQ = (kTiles.results & hopper_tiles::kDQ) != 0;
+  static constexpr bool kDK = (kTiles.results & hopper_tiles::kDK) != 0;
+  static constexpr bool kDV = (kTiles.results & hopper_tiles::kDV) != 0;
   static constexpr int kKeys = kTiles.keys();
   static constexpr int kQueries = kTiles.queries;
   static constexpr int kFeatures = kTiles.features;
@@ -76,8 +77,8 @@ struct KeyMajorPipeline {
   Barrier keys_landed;
   Barrier values_landed;
 
-  static HopperLaunch shape_of(const Sm90Launch& launch) {
-    static_assert(sizeof(KeyMajorPipeline) <= sm90_tiles::kHopperSharedBytes);
+  static LaunchConfig shape_of(const HopperLaunch& launch) {
+    static_assert(sizeof(KeyMajorPipeline) <= hopper_tiles::kHopperSharedBytes);
     return {.blocks = launch.blocks,
             .threads = Roles::kThreads,
             .shared_bytes = sizeof(KeyMajorPipeline),
@@ -128,7 +129,7 @@ struct KeyMajorPipeline {
         if (flags != 0 && geometry.irregular()) {
           const int query = (first + lane_index()) * kQueries;
           const QueryBlock* const own = inputs.blocks + inputs.block_of(work.item, head, query);
-          seen = own[0].seen.intersect(seen).hull(own[kBlocks - 1].seen.intersect(seen));
+          seen = own[0].seen.intersect(seen).bounding_range(own[kBlocks - 1].seen.intersect(seen));
           flags = seen.empty() ? 0
                                : geometry.tile_flags(
                                      work.item, head,
@@ -140,7 +141,7 @@ struct KeyMajorPipeline {
   }
 
   // A tile of keys, and the queries that the band lets see them. Packed queries are counted in rows
-  // of their frame, as their QueryBlocks are, and lie `shift` further on in their tensors.
+  // of their tile map, as their QueryBlocks are, and lie `shift` further on in their tensors.
   struct Extent {
     Range<int> keys;
     Range<int> queries;
@@ -183,9 +184,9 @@ struct KeyMajorPipeline {
     Range<int> all_seen;
     search(inputs, work, [&](int, int, Range<int> seen, int flags) {
       steps += __popc(__ballot_sync(kWholeWarp, flags != 0));
-      if (flags != 0) all_seen = all_seen.hull(seen);
+      if (flags != 0) all_seen = all_seen.bounding_range(seen);
     });
-    work.seen = warp_hull(all_seen);
+    work.seen = warp_bounding_range(all_seen);
     work.steps = steps;
   }
 
@@ -312,4 +313,4 @@ struct KeyMajorPipeline {
   }
 };
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -5,9 +5,9 @@
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/cuda/tile/warp_roles.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
-using sm90_tiles::KeyMajorTiles;
+using hopper_tiles::KeyMajorTiles;
 
 struct KeyMajorInputs {
   TensorMaps maps;
@@ -26,25 +26,25 @@ struct KeyMajorInputs {
   const varlen::Sequence* owners = nullptr;
   Band own_band;
 
-  KeyMajorInputs(const Slice& slice, const Sm90Launch& launch, const KeyMajorTiles& tiles)
-      : maps(slice, tiles.queries, tiles.keys(), tiles.queries),
-        geometry(slice.geometry()),
-        modifiers(slice.modifiers()),
-        source{launch.schedule, start_counter(slice, launch)},
-        grad_k(slice.result_rows(slice.data.grad_k, slice.problem.layouts.grad_k,
-                                 slice.problem.key_features)),
-        grad_v(slice.result_rows(slice.data.grad_v, slice.problem.layouts.grad_v,
-                                 slice.problem.value_features)),
-        blocks(slice.query_blocks()),
-        blocks_per_head(static_cast<int>(slice.plan.blocks_per_head)),
-        query_heads(slice.query_heads()),
-        heads_per_group(static_cast<int>(query_heads / slice.plan.head_groups)),
-        groups_per_key_head(static_cast<int>(slice.plan.head_groups / slice.problem.key_heads)),
-        groups_per_value_head(
-            static_cast<int>(slice.plan.head_groups / slice.problem.value_heads)) {
-    if (slice.problem.packed_sequences == 0) return;
-    owners = slice.frame->keys.owners;
-    own_band = slice.frame->band;
+  KeyMajorInputs(const LaunchArguments& args, const HopperLaunch& launch,
+                 const KeyMajorTiles& tiles)
+      : maps(args, tiles.queries, tiles.keys(), tiles.queries),
+        geometry(args.geometry()),
+        modifiers(args.modifiers()),
+        source{launch.schedule, start_counter(args, launch)},
+        grad_k(args.result_rows(args.data.grad_k, args.problem.layouts.grad_k,
+                                args.problem.key_features)),
+        grad_v(args.result_rows(args.data.grad_v, args.problem.layouts.grad_v,
+                                args.problem.value_features)),
+        blocks(args.query_blocks()),
+        blocks_per_head(static_cast<int>(args.plan.blocks_per_head)),
+        query_heads(args.query_heads()),
+        heads_per_group(static_cast<int>(query_heads / args.plan.head_groups)),
+        groups_per_key_head(static_cast<int>(args.plan.head_groups / args.problem.key_heads)),
+        groups_per_value_head(static_cast<int>(args.plan.head_groups / args.problem.value_heads)) {
+    if (args.problem.packed_sequences == 0) return;
+    owners = args.packed_map->keys.owners;
+    own_band = args.packed_map->band;
   }
 
   ATTENTILE_DEVICE int block_of(int item, int head, int query) const {
@@ -52,4 +52,4 @@ struct KeyMajorInputs {
   }
 };
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -6,7 +6,7 @@
 
 #include "attention/hopper/key_major.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
 // A QueryBlock's entry for one of this thread's columns. Neighbours share one 8-byte load.
 template <typename T>
@@ -116,4 +116,4 @@ struct KeyMajorScores {
   }
 };
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -4,7 +4,7 @@
 #include "attention/gpu/global_rows.cuh"
 #include "attention/hopper/key_major_scores.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 namespace {
 
 // The groups take turns at the tensor cores. In its turn a group adds one step to its gradient, and
@@ -159,16 +159,16 @@ __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
 
 }  // namespace
 
-void launch_key_major_wide(const Slice& slice, const Sm90Launch& launch) {
-  const KeyMajorInputs inputs(slice, launch, sm90_tiles::kKeyMajorTiles[launch.tiles]);
-  with_kernel<sm90_tiles::kKeyMajorTiles.size()>(
-      slice.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
+void launch_key_major_wide(const LaunchArguments& args, const HopperLaunch& launch) {
+  const KeyMajorInputs inputs(args, launch, hopper_tiles::kKeyMajorTiles[launch.tiles]);
+  with_kernel<hopper_tiles::kKeyMajorTiles.size()>(
+      args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = KeyMajorPipeline<kIndex>;
         if constexpr (Shared::kTiles.splits_roles()) {
           launch_kernel<attention_key_major_wide<Element, kIndex>>(Shared::shape_of(launch),
-                                                                   slice.stream, inputs);
+                                                                   args.stream, inputs);
         }
       });
 }
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -9,7 +9,7 @@
 #include "base/cuda/tile/ring.cuh"
 #include "base/cuda/tile/shared_tile.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
 // The bias of kQueries x kKeys scores. It has room for float32; 16 bits fill the first half.
 template <int kQueries, int kKeys>
@@ -217,4 +217,4 @@ class RowDropout {
   DropoutRow<uint32_t> rows_[kThreadRows] = {};
 };
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -5,7 +5,7 @@
 #include "attention/hopper/query_major.cuh"
 #include "base/cuda/runtime/launch.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 namespace {
 
 struct QueryGradientParameters {
@@ -16,7 +16,7 @@ struct QueryGradientParameters {
 };
 
 template <int kIndex>
-using Pipeline = QueryMajorPipeline<sm90_tiles::kQueryGradientTiles, kIndex, Pass::backward>;
+using Pipeline = QueryMajorPipeline<hopper_tiles::kQueryGradientTiles, kIndex, Pass::backward>;
 
 // A QueryBlock's entries for this thread's two queries.
 struct RowTerms {
@@ -127,19 +127,19 @@ __global__ void __launch_bounds__(Pipeline<kIndex>::Roles::kThreads, 1)
 
 }  // namespace
 
-void launch_query_gradient(const Slice& slice, const Sm90Launch& launch) {
-  const AttentionProblem& problem = slice.problem;
+void launch_query_gradient(const LaunchArguments& args, const HopperLaunch& launch) {
+  const AttentionProblem& problem = args.problem;
   const QueryGradientParameters parameters{
-      {slice, launch, sm90_tiles::kQueryGradientTiles[launch.tiles]},
-      slice.result_rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
-      slice.query_blocks(),
-      static_cast<int>(slice.plan.blocks_per_head)};
-  with_kernel<sm90_tiles::kQueryGradientTiles.size()>(
+      {args, launch, hopper_tiles::kQueryGradientTiles[launch.tiles]},
+      args.result_rows(args.data.grad_q, problem.layouts.grad_q, problem.key_features),
+      args.query_blocks(),
+      static_cast<int>(args.plan.blocks_per_head)};
+  with_kernel<hopper_tiles::kQueryGradientTiles.size()>(
       problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = Pipeline<kIndex>;
         launch_kernel<attention_query_gradient<Element, kIndex>, sizeof(Shared)>(
-            launch.blocks, Shared::Roles::kThreads, slice.stream, parameters);
+            launch.blocks, Shared::Roles::kThreads, args.stream, parameters);
       });
 }
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

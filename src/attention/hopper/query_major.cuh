@@ -13,10 +13,10 @@
 #include "base/cuda/tile/tile_loader.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
-using sm90_tiles::kBiasStages;
-using sm90_tiles::QueryMajorTiles;
+using hopper_tiles::kBiasStages;
+using hopper_tiles::QueryMajorTiles;
 
 struct QueryMajorInputs {
   TensorMaps maps;
@@ -29,16 +29,17 @@ struct QueryMajorInputs {
   int heads_per_value_head;
   const varlen::Sequence* owners;
 
-  QueryMajorInputs(const Slice& slice, const Sm90Launch& launch, const QueryMajorTiles& tiles)
-      : maps(slice, kGroupRows, tiles.keys, tiles.queries()),
-        geometry(slice.geometry()),
-        modifiers(slice.modifiers()),
-        source{launch.schedule, start_counter(slice, launch)},
+  QueryMajorInputs(const LaunchArguments& args, const HopperLaunch& launch,
+                   const QueryMajorTiles& tiles)
+      : maps(args, kGroupRows, tiles.keys, tiles.queries()),
+        geometry(args.geometry()),
+        modifiers(args.modifiers()),
+        source{launch.schedule, start_counter(args, launch)},
         tile_queries(launch.tile_queries),
-        query_heads(slice.query_heads()),
-        heads_per_key_head(static_cast<int>(query_heads / slice.problem.key_heads)),
-        heads_per_value_head(static_cast<int>(query_heads / slice.problem.value_heads)),
-        owners(slice.query_owners()) {}
+        query_heads(args.query_heads()),
+        heads_per_key_head(static_cast<int>(query_heads / args.problem.key_heads)),
+        heads_per_value_head(static_cast<int>(query_heads / args.problem.value_heads)),
+        owners(args.query_owners()) {}
 };
 
 // Travels with a tile of keys, so that the consumers need no geometry for most tiles.
@@ -69,9 +70,10 @@ ATTENTILE_DEVICE void release(Ring<kStages>& ring, uint32_t item) {
 template <const auto& kList, int kIndex, Pass kPass>
 struct QueryMajorPipeline {
   static constexpr QueryMajorTiles kTiles = kList[kIndex];
-  static constexpr bool kModified = kTiles.abilities != sm90_tiles::kPlain;
-  static constexpr bool kBiased = (kTiles.abilities & sm90_tiles::kAddsBias) != 0;
-  static constexpr bool kNonlinear = (kTiles.abilities & sm90_tiles::kCapsAndDrops) != 0;
+  static constexpr bool kModified = kTiles.score_features != hopper_tiles::kPlain;
+  static constexpr bool kBiased = (kTiles.score_features & hopper_tiles::kAddsBias) != 0;
+  static constexpr bool kNonlinear =
+      (kTiles.score_features & hopper_tiles::kSoftcapAndDropout) != 0;
   static constexpr int kGroups = kTiles.groups;
   static constexpr int kQueries = kTiles.queries();
   static constexpr int kKeys = kTiles.keys;
@@ -301,4 +303,4 @@ struct QueryMajorPipeline {
   }
 };
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

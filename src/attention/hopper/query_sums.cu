@@ -5,7 +5,7 @@
 #include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/runtime/launch_hopper.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 namespace {
 
 struct ConversionParameters {
@@ -39,25 +39,25 @@ __global__ void attention_query_sum_conversion(
 
 }  // namespace
 
-void launch_query_sum_conversion(const Slice& slice) {
-  const AttentionProblem& problem = slice.problem;
+void launch_query_sum_conversion(const LaunchArguments& args) {
+  const AttentionProblem& problem = args.problem;
   const ConversionParameters parameters{
-      slice.query_blocks(),
-      QuerySums(slice),
-      slice.result_rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
-      static_cast<int>(slice.plan.blocks_per_head),
-      slice.query_heads(),
+      args.query_blocks(),
+      QuerySums(args),
+      args.result_rows(args.data.grad_q, problem.layouts.grad_q, problem.key_features),
+      static_cast<int>(args.plan.blocks_per_head),
+      args.query_heads(),
       static_cast<int>(problem.queries),
       static_cast<float>(problem.scale),
-      slice.query_owners()};
+      args.query_owners()};
   const auto panels = ceil_div(static_cast<int>(problem.key_features), kPanelColumns);
   with_element(problem.type(), [&]<typename Element>() {
     with_flag(parameters.owners != nullptr, [&]<bool kPacked>() {
       launch_kernel<attention_query_sum_conversion<Element, kPacked>>(
-          {.blocks = slice.query_block_count(), .threads = panels * kGroupThreads, .early = true},
-          slice.stream, parameters);
+          {.blocks = args.query_block_count(), .threads = panels * kGroupThreads, .early = true},
+          args.stream, parameters);
     });
   });
 }
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -7,7 +7,7 @@
 #include "attention/query_block.hpp"
 #include "base/cuda/tile/parked_tile.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
 // Each warp's 16 queries have a strip of vectors, as in a ParkedTile, but one for every eight
 // features and no more. A tile is added by way of shared memory, from where the copy engine does
@@ -16,9 +16,9 @@ class QuerySums {
  public:
   using Tile = ParkedTile::Tile;
 
-  explicit QuerySums(const Slice& slice)
-      : data_(slice.scratch<WarpVector>(slice.plan.query_sums_offset)),
-        strip_vectors_(static_cast<int>(slice.plan.query_sum_bytes_per_block / kGroupWarps /
+  explicit QuerySums(const LaunchArguments& args)
+      : data_(args.scratch<WarpVector>(args.plan.query_sums_offset)),
+        strip_vectors_(static_cast<int>(args.plan.query_sum_bytes_per_block / kGroupWarps /
                                         sizeof(WarpVector))) {}
 
   // Leaving vectors out pays only in a kernel whose last panel is never full.
@@ -58,4 +58,4 @@ class QuerySums {
   int strip_vectors_;
 };
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -7,9 +7,9 @@
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/cuda/tile/warp_ranges.cuh"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
-using sm90_tiles::kGroupRows;
+using hopper_tiles::kGroupRows;
 
 // It lies in shared memory. A whole warp calls each method but rows_of.
 template <int kGroups, int kKeys>
@@ -41,24 +41,24 @@ struct QueryWork {
     queries = rows;
     // Read anew, or all that follows from it would be kept in registers, of which loaders have few.
     const int lane = fresh_thread_index() % kWarpThreads;
-    Range<int> hull = describe_band(geometry, of_item, rows, lane);
-    if (geometry.irregular()) hull = narrow_rows(geometry, lane);
-    Range<int> seen = warp_hull(hull);
+    Range<int> bounds = describe_band(geometry, of_item, rows, lane);
+    if (geometry.irregular()) bounds = narrow_rows(geometry, lane);
+    Range<int> seen = warp_bounding_range(bounds);
     if (geometry.irregular()) trusted = seen;
     // The copy engine wants the bias's columns aligned, and whole cells skip best.
     if (geometry.aligned()) seen.begin -= seen.begin % Scan::kCell;
     keys = seen;
 
     int tiles = larger(ceil_div(seen.size(), kKeys), 1);
-    Range<int> own{larger(hull.begin - seen.begin, 0) / kKeys,
-                   ceil_div(larger(hull.end - seen.begin, 0), kKeys)};
+    Range<int> own{larger(bounds.begin - seen.begin, 0) / kKeys,
+                   ceil_div(larger(bounds.end - seen.begin, 0), kKeys)};
     if (geometry.scanned()) {
       tiles = 0;
       own = {};
       for_each_tile(geometry, [&](int first_key, int) {
         ++tiles;
-        own.begin += first_key + kKeys <= hull.begin;
-        own.end += first_key < hull.end;
+        own.begin += first_key + kKeys <= bounds.begin;
+        own.end += first_key < bounds.end;
       });
     }
     key_tiles = tiles;
@@ -93,9 +93,9 @@ struct QueryWork {
   }
 
  private:
-  // Both of these fill `visible` and `common`, and give lane g the hull of warpgroup g's keys and
-  // the other lanes an empty one. This closed form matters because the whole block waits for its
-  // first work, and a lone warp is slow.
+  // Both of these fill `visible` and `common`, and give lane g the bounding range of warpgroup g's
+  // keys and the other lanes an empty one. This closed form matters because the whole block waits
+  // for its first work, and a lone warp is slow.
   ATTENTILE_DEVICE Range<int> describe_band(const Geometry& geometry, int of_item, Range<int> rows,
                                             int lane) {
     const int64_t position = geometry.offset_of(of_item) + rows.begin;
@@ -119,8 +119,8 @@ struct QueryWork {
     if (lane < kStrips) common[lane] = span(last_row(strip_row, kWarpThreads), strip_row);
     trusted = geometry.band_of(of_item, {0, geometry.queries});
     const int group_row = lane * kGroupRows;
-    const Range<int> hull = span(group_row, last_row(group_row, kGroupRows));
-    return group_row >= rows.end - rows.begin || hull.empty() ? Range<int>{} : hull;
+    const Range<int> bounds = span(group_row, last_row(group_row, kGroupRows));
+    return group_row >= rows.end - rows.begin || bounds.empty() ? Range<int>{} : bounds;
   }
 
   ATTENTILE_DEVICE Range<int> narrow_rows(const Geometry& geometry, int lane) {
@@ -148,20 +148,20 @@ struct QueryWork {
       return Range<int>{at[0], at[geometry.key_ranges.column]};
     });
     for (const Scan* scan : {&geometry.mask, &geometry.bias})
-      narrow(scan->hulls, [](const Range<int>* at) { return *at; });
+      narrow(scan->bounding_ranges, [](const Range<int>* at) { return *at; });
 
-    Range<int> hull;
+    Range<int> bounds;
 #pragma unroll 1
     for (int strip = 0; strip * kWarpThreads < queries.size(); ++strip) {
       const int row = strip * kWarpThreads + lane;
       const Range<int> own = visible[row];
       // A row past the last query is never stored, so it need not be masked either.
       common[strip] = warp_intersection(row < queries.size() ? own : Range<int>{0, INT_MAX});
-      const Range<int> of_strip = warp_hull(row < queries.size() ? own : Range<int>{});
-      if (strip * kWarpThreads / kGroupRows == lane) hull = hull.hull(of_strip);
+      const Range<int> of_strip = warp_bounding_range(row < queries.size() ? own : Range<int>{});
+      if (strip * kWarpThreads / kGroupRows == lane) bounds = bounds.bounding_range(of_strip);
     }
-    return hull;
+    return bounds;
   }
 };
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

@@ -4,8 +4,8 @@
 #include "attention/gpu/launch_arguments.hpp"
 #include "attention/plans/hopper_plan.hpp"
 
-namespace attentile::cuda::sm90 {
+namespace attentile::cuda::hopper {
 
-void run(const Slice& slice, const Sm90AttentionPlan& plan);
+void run(const LaunchArguments& args, const HopperAttentionPlan& plan);
 
-}  // namespace attentile::cuda::sm90
+}  // namespace attentile::cuda::hopper

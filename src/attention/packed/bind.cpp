@@ -12,7 +12,7 @@ varlen::Side bind_side(const varlen::SideShape& shape, const Argument& offsets, 
   return {shape, offsets_in(offsets, offsets.view().data), at<varlen::Sequence>(owners, 0)};
 }
 
-varlen::AlibiRows bind_alibi(const ValidatedVarlen& call, const FramePlan& plan,
+varlen::AlibiRows bind_alibi(const ValidatedVarlen& call, const TileMapPlan& plan,
                              std::byte* workspace) {
   const Layout& slopes = call.problem().tokens.layouts.alibi_slopes;
   if (!slopes.present()) return {};
@@ -29,10 +29,11 @@ varlen::AlibiRows bind_alibi(const ValidatedVarlen& call, const FramePlan& plan,
 
 }  // namespace
 
-BoundFrame bind_frame(const ValidatedVarlen& call, const FramePlan& plan, std::byte* workspace) {
+BoundTileMap bind_tile_map(const ValidatedVarlen& call, const TileMapPlan& plan,
+                           std::byte* workspace) {
   const VarlenProblem& problem = call.problem();
   const AttentionProblem& tokens = problem.tokens;
-  const varlen::Frame frame{
+  const varlen::PackedTileMap packed_map{
       .count = static_cast<int>(problem.sequences),
       .queries = bind_side(plan.queries, call.query_offsets(), workspace + plan.query_owners),
       .keys = bind_side(plan.keys, call.key_offsets(), workspace + plan.key_owners),
@@ -46,10 +47,10 @@ BoundFrame bind_frame(const ValidatedVarlen& call, const FramePlan& plan, std::b
       .key_ranges = at<Range<int>>(workspace, plan.key_ranges),
       .alibi = bind_alibi(call, plan, workspace)};
 
-  BoundFrame bound{frame, {}, {}, call.data()};
-  bound.dense.key_ranges = frame.key_ranges;
-  bound.dense.query_offsets = frame.alibi.query_offsets;
-  if (frame.alibi.slopes != nullptr) bound.dense.alibi_slopes = frame.alibi.slopes;
+  BoundTileMap bound{packed_map, {}, {}, call.data()};
+  bound.dense.key_ranges = packed_map.key_ranges;
+  bound.dense.query_offsets = packed_map.alibi.query_offsets;
+  if (packed_map.alibi.slopes != nullptr) bound.dense.alibi_slopes = packed_map.alibi.slopes;
   if (const int64_t heads = plan.dense.layouts.grad_alibi_slopes.row; heads != 0) {
     const Layout& result = tokens.layouts.grad_alibi_slopes;
     bound.dense.grad_alibi_slopes = workspace + plan.row_slope_gradients;
@@ -62,7 +63,7 @@ BoundFrame bind_frame(const ValidatedVarlen& call, const FramePlan& plan, std::b
     varlen::RowMoves& list = operand.is_result ? bound.results : bound.inputs;
     varlen::RowMove& move = list.moves[list.count++] = operand.move;
     move.packed = static_cast<std::byte*>(call.data().*operand.data);
-    if (!operand.in_place) bound.dense.*operand.data = move.framed = workspace + operand.offset;
+    if (!operand.in_place) bound.dense.*operand.data = move.padded = workspace + operand.offset;
   }
   return bound;
 }

@@ -1,4 +1,4 @@
-// Joins a frame's plan to a call's memory.
+// Joins a tile map's plan to a call's memory.
 #pragma once
 
 #include <cstddef>
@@ -9,14 +9,15 @@
 
 namespace attentile {
 
-struct BoundFrame {
-  varlen::Frame frame;
+struct BoundTileMap {
+  varlen::PackedTileMap packed_map;
   varlen::RowMoves inputs;
   varlen::RowMoves results;
   AttentionData dense;
   varlen::SlopeGradient slope_gradient{};
 };
 
-BoundFrame bind_frame(const ValidatedVarlen& call, const FramePlan& plan, std::byte* workspace);
+BoundTileMap bind_tile_map(const ValidatedVarlen& call, const TileMapPlan& plan,
+                           std::byte* workspace);
 
 }  // namespace attentile

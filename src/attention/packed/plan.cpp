@@ -16,7 +16,7 @@ using Layouts = AttentionOperands<Layout>;
 
 // Every GPU kernel's tiles divide this, but for Hopper's forward tiles of 192 or 256 queries.
 constexpr int64_t kTileRows = kPackedTileRows;
-// Dropout is drawn by row, so its frame must suit every kernel of both passes.
+// Dropout is drawn by row, so its tile map must suit every kernel of both passes.
 constexpr int64_t kDropoutTileRows = 384;
 constexpr int64_t kMaxRows = int64_t{1} << 30;
 
@@ -27,12 +27,12 @@ struct Arrangement {
   std::string reason;
 };
 
-class FramePlanner {
+class TileMapPlanner {
  public:
-  FramePlanner(const VarlenProblem& problem, Arrangement arrangement)
+  TileMapPlanner(const VarlenProblem& problem, Arrangement arrangement)
       : problem_(problem), given_(problem.tokens), how_(std::move(arrangement)) {}
 
-  FramePlan plan() {
+  TileMapPlan plan() {
     plan_.reason = how_.reason;
     plan_.queries = side(given_.queries, problem_.longest_queries, how_.queries_in_place);
     plan_.keys = side(given_.keys, problem_.longest_keys, how_.keys_in_place);
@@ -177,10 +177,10 @@ class FramePlanner {
   const AttentionProblem& given_;
   Arrangement how_;
   WorkspaceLayout workspace_;
-  FramePlan plan_;
+  TileMapPlan plan_;
 };
 
-// What dropout asks of the frame on every device. The reason is empty without it.
+// What dropout asks of the tile map on every device. The reason is empty without it.
 Arrangement arrangement_for_options(const VarlenProblem& problem) {
   if (problem.tokens.dropout_p == 0) return {};
   return {.tile_rows = kDropoutTileRows, .reason = "dropout is drawn by row"};
@@ -190,29 +190,30 @@ Arrangement arrangement_for_options(const VarlenProblem& problem) {
 CpuVarlenPlan plan_cpu(const VarlenProblem& problem, const CpuInfo& cpu) {
   Arrangement how = arrangement_for_options(problem);
   how.queries_in_place = how.keys_in_place = how.reason.empty();
-  FramePlan frame = FramePlanner(problem, how).plan();
-  const CpuAttentionPlan dense = plan_cpu_attention(frame.dense, cpu);
-  return {std::move(frame), dense};
+  TileMapPlan packed_map = TileMapPlanner(problem, how).plan();
+  const CpuAttentionPlan dense = plan_cpu_attention(packed_map.dense, cpu);
+  return {std::move(packed_map), dense};
 }
 
 GpuVarlenPlan plan_gpu(const VarlenProblem& problem, const GpuTarget& target) {
   Arrangement how = arrangement_for_options(problem);
   if (how.reason.empty()) {
-    how.reason = target.forced_family == "sm80" ? "ATTENTILE_KERNEL is sm80"
-                                                : sm90_packed_objection(problem.tokens, target.gpu);
+    how.reason = target.forced_family == "sm80"
+                     ? "ATTENTILE_KERNEL is sm80"
+                     : hopper_packed_objection(problem.tokens, target.gpu);
     if (problem.sequences == 0) how.reason = "there is no sequence";
     how.queries_in_place = how.reason.empty();
     // Going forward, kernels zero whatever lies outside a tile's key ranges.
     how.keys_in_place = how.reason.empty() || problem.tokens.pass == Pass::forward;
   }
-  // The kernel's tiles must divide the frame's, and may change with them.
+  // The kernel's tiles must divide the tile map's, and may change with them.
   while (true) {
-    FramePlan frame = FramePlanner(problem, how).plan();
-    if (how.queries_in_place) frame.dense.packed_sequences = problem.sequences;
-    GpuAttentionPlan dense = plan_gpu_attention(frame.dense, target.gpu, target.forced_family);
-    const auto& sm90 = dense.sm90;
-    const int64_t queries = sm90 && sm90->forward ? queries_in_tile(*sm90->forward) : 1;
-    if (how.tile_rows % queries == 0) return {std::move(frame), std::move(dense)};
+    TileMapPlan packed_map = TileMapPlanner(problem, how).plan();
+    if (how.queries_in_place) packed_map.dense.packed_sequences = problem.sequences;
+    GpuAttentionPlan dense = plan_gpu_attention(packed_map.dense, target.gpu, target.forced_family);
+    const auto& hopper = dense.hopper;
+    const int64_t queries = hopper && hopper->forward ? queries_in_tile(*hopper->forward) : 1;
+    if (how.tile_rows % queries == 0) return {std::move(packed_map), std::move(dense)};
     how.tile_rows = how.tile_rows == kTileRows ? queries : std::lcm(how.tile_rows, queries);
   }
 }
@@ -230,7 +231,7 @@ std::string describe(const VarlenProblem& problem) {
                      problem.longest_queries, " queries and ", problem.longest_keys, " keys\n");
 }
 
-std::string describe(const FramePlan& plan) {
+std::string describe(const TileMapPlan& plan) {
   std::string names;
   for (const MovedOperand& operand : plan.operands) {
     if (!operand.in_place) names.append(names.empty() ? "" : ", ").append(operand.name);

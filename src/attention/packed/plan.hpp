@@ -25,7 +25,7 @@ struct MovedOperand {
 };
 
 // Offsets are into the workspace.
-struct FramePlan {
+struct TileMapPlan {
   AttentionProblem dense;
   varlen::SideShape queries;
   varlen::SideShape keys;
@@ -45,9 +45,9 @@ struct FramePlan {
 
 template <typename DensePlan>
 struct VarlenPlan {
-  FramePlan frame;
+  TileMapPlan packed_map;
   DensePlan dense;
-  int64_t workspace_bytes = frame.bytes + dense.workspace_bytes;
+  int64_t workspace_bytes = packed_map.bytes + dense.workspace_bytes;
 };
 
 using CpuVarlenPlan = VarlenPlan<CpuAttentionPlan>;
@@ -57,11 +57,11 @@ std::variant<CpuVarlenPlan, GpuVarlenPlan> plan_call(const VarlenProblem& proble
                                                      const Target& target);
 
 std::string describe(const VarlenProblem& problem);
-std::string describe(const FramePlan& plan);
+std::string describe(const TileMapPlan& plan);
 
 template <typename DensePlan>
 std::string describe(const VarlenPlan<DensePlan>& plan) {
-  return describe(plan.dense) + describe(plan.frame);
+  return describe(plan.dense) + describe(plan.packed_map);
 }
 
 }  // namespace attentile

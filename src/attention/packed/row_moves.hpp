@@ -1,4 +1,4 @@
-// Moves rows between the caller's packed tensors and the frame.
+// Moves rows between the caller's packed tensors and the tile map.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace attentile::varlen {
 
 struct RowMove {
   std::byte* packed = nullptr;
-  std::byte* framed = nullptr;  // [rows, heads, units]; null if the tensor stays in place
+  std::byte* padded = nullptr;  // [rows, heads, units]; null if the tensor stays in place
   int64_t token_bytes = 0;      // the packed tensor's strides
   int64_t head_bytes = 0;
   int64_t unit_stride_bytes = 0;
@@ -68,13 +68,13 @@ ATTENTILE_HOST_DEVICE void move_units(const RowMove& move, Step step, int row, i
                                       index / move.units * move.head_bytes +
                                       column * move.unit_stride_bytes);
     };
-    const auto framed = [&]() -> Unit& {
-      return reinterpret_cast<Unit*>(move.framed)[int64_t{row} * units + index];
+    const auto padded = [&]() -> Unit& {
+      return reinterpret_cast<Unit*>(move.padded)[int64_t{row} * units + index];
     };
     const Unit value = step == Step::gather    ? packed()
-                       : step == Step::scatter ? framed()
+                       : step == Step::scatter ? padded()
                                                : filler<Unit>(step, column == move.logarithm);
-    (step == Step::gather || step == Step::pad ? framed() : packed()) = value;
+    (step == Step::gather || step == Step::pad ? padded() : packed()) = value;
   }
 }
 
@@ -92,9 +92,9 @@ ATTENTILE_HOST_DEVICE void move_row(const RowMove& move, Step step, int row, int
   }
 }
 
-ATTENTILE_HOST_DEVICE void move_framed_rows(const Frame& frame, const RowMove& move, Step step,
-                                            const Share& share) {
-  const Side& side = move.of_keys ? frame.keys : frame.queries;
+ATTENTILE_HOST_DEVICE void move_padded_rows(const PackedTileMap& packed_map, const RowMove& move,
+                                            Step step, const Share& share) {
+  const Side& side = move.of_keys ? packed_map.keys : packed_map.queries;
   for (int row = share.worker; row < side.tiles * side.tile_rows; row += share.workers) {
     const Sequence& owner = side.owners[row / side.tile_rows];
     const Range<int> token = (move.of_keys ? owner.keys : owner.queries).tokens_in(row, 1);
@@ -105,23 +105,23 @@ ATTENTILE_HOST_DEVICE void move_framed_rows(const Frame& frame, const RowMove& m
 
 }  // namespace detail
 
-ATTENTILE_HOST_DEVICE void gather_inputs(const Frame& frame, const RowMoves& inputs,
+ATTENTILE_HOST_DEVICE void gather_inputs(const PackedTileMap& packed_map, const RowMoves& inputs,
                                          const Share& share) {
   for (int index = 0; index < inputs.count; ++index) {
-    detail::move_framed_rows(frame, inputs.moves[index], detail::Step::gather, share);
+    detail::move_padded_rows(packed_map, inputs.moves[index], detail::Step::gather, share);
   }
 }
 
 // Also fills the rows that no good sequence owns.
-ATTENTILE_HOST_DEVICE void deliver_results(const Frame& frame, const RowMoves& results,
+ATTENTILE_HOST_DEVICE void deliver_results(const PackedTileMap& packed_map, const RowMoves& results,
                                            const Share& share) {
   using detail::Step;
-  const Outcome outcome = *frame.outcome;
+  const Outcome outcome = *packed_map.outcome;
   for (int index = 0; index < results.count; ++index) {
     const RowMove& move = results.moves[index];
-    if (move.framed != nullptr) detail::move_framed_rows(frame, move, Step::scatter, share);
+    if (move.padded != nullptr) detail::move_padded_rows(packed_map, move, Step::scatter, share);
     const Range<int> owned = move.of_keys ? outcome.keys : outcome.queries;
-    const int spare = (move.of_keys ? frame.keys : frame.queries).tokens - owned.size();
+    const int spare = (move.of_keys ? packed_map.keys : packed_map.queries).tokens - owned.size();
     for (int at = share.worker; at < spare; at += share.workers) {
       const bool leading = at < owned.begin;
       detail::move_row(move, outcome.spoiled && !leading ? Step::spoil : Step::blank, 0,

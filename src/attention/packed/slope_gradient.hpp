@@ -15,9 +15,10 @@ struct SlopeGradient {
   Numbers result;
 
   template <typename Wide>
-  ATTENTILE_HOST_DEVICE double total(const Frame& frame, int sequence, int head) const {
-    const Placed queries = frame.sequences[sequence].queries;
-    const int64_t first = frame.queries.first_dense_row(queries);
+  ATTENTILE_HOST_DEVICE double total(const PackedTileMap& packed_map, int sequence,
+                                     int head) const {
+    const Placed queries = packed_map.sequences[sequence].queries;
+    const int64_t first = packed_map.queries.first_dense_row(queries);
     double sum = 0;
     for (int64_t row = first; row < first + queries.tokens.size(); ++row) {
       sum += static_cast<const Wide*>(shares)[row * heads + head];

@@ -1,6 +1,6 @@
 // Packed sequences as one dense attention problem.
 //
-// The frame gives each sequence whole tiles of rows, so that no tile of a kernel holds two
+// The tile map gives each sequence whole tiles of rows, so that no tile of a kernel holds two
 // sequences. Tensors are copied into it, or else stay in place while kernels look their tiles up.
 #pragma once
 
@@ -21,11 +21,11 @@ constexpr int64_t most_tiles(int64_t tokens, int64_t sequences, int64_t tile_row
 // A sequence's queries, or its keys.
 struct Placed {
   Range<int> tokens;
-  int first_row = 0;  // in the frame
+  int first_row = 0;  // in the tile map
 
   ATTENTILE_HOST_DEVICE int end_row() const { return first_row + tokens.size(); }
 
-  // The token in a row of the frame is the row plus this.
+  // The token in a row of the tile map is the row plus this.
   ATTENTILE_HOST_DEVICE int shift() const { return tokens.begin - first_row; }
 
   ATTENTILE_HOST_DEVICE Range<int> tokens_in(int row, int rows) const {
@@ -101,7 +101,7 @@ struct AlibiRows {
   int slope_bytes = 0;
 };
 
-struct Frame {
+struct PackedTileMap {
   int count = 0;
   Side queries;
   Side keys;

@@ -103,23 +103,25 @@ int64_t choose_key_splits(const AttentionProblem& problem, const CpuAttentionPla
   return std::min(splits, most_key_splits(problem.keys));
 }
 
-// The batch items of a gradient that one team writes.
-int64_t own_items(const AttentionProblem& problem, const CpuTeamLayout& team,
+// The batch items of a gradient that one gradient group writes.
+int64_t own_items(const AttentionProblem& problem, const GradientGroupLayout& gradient_group,
                   const Layout& gradient) {
   int64_t items = 1;
   for (int axis = 0; axis < problem.batch.axes; ++axis) {
-    if (team.shares_axis[axis] && gradient.batch[axis] != 0) items *= problem.batch.sizes[axis];
+    if (gradient_group.shares_axis[axis] && gradient.batch[axis] != 0)
+      items *= problem.batch.sizes[axis];
   }
   return items;
 }
 
 // The count that leaves the fewest threads idle, given that each part repacks the queries.
 int64_t choose_parts(const AttentionProblem& problem, const CpuAttentionPlan& plan) {
-  const int64_t blocks = own_items(problem, plan.team, problem.layouts.grad_q) *
-                         (plan.team.query_heads / plan.folded_heads) * plan.query_blocks;
+  const int64_t blocks = own_items(problem, plan.gradient_group, problem.layouts.grad_q) *
+                         (plan.gradient_group.query_heads / plan.folded_heads) * plan.query_blocks;
   const int64_t most = std::min({plan.threads, blocks, ceil_div(problem.keys, kCpuTileKeys)});
   const auto time_with = [&](int64_t parts) {
-    const auto rounds = static_cast<double>(ceil_div(plan.team.count * parts, plan.threads));
+    const auto rounds =
+        static_cast<double>(ceil_div(plan.gradient_group.count * parts, plan.threads));
     const double repacking = 32.0 * static_cast<double>(parts) / static_cast<double>(problem.keys);
     const double waiting = parts > 1 ? 0.1 : 0;  // for the slowest part of each round
     return rounds / static_cast<double>(parts) * (1 + repacking + waiting);
@@ -131,33 +133,35 @@ int64_t choose_parts(const AttentionProblem& problem, const CpuAttentionPlan& pl
   return best;
 }
 
-void form_teams(const AttentionProblem& problem, CpuAttentionPlan& plan) {
+void form_groups(const AttentionProblem& problem, CpuAttentionPlan& plan) {
   const auto& layouts = problem.layouts;
-  CpuTeamLayout& team = plan.team;
+  GradientGroupLayout& gradient_group = plan.gradient_group;
   const int64_t per_key_head = problem.query_heads / problem.key_heads;
   const int64_t per_value_head = problem.query_heads / problem.value_heads;
-  team.query_heads = std::lcm(per_key_head, per_value_head);
-  team.count = problem.query_heads / team.query_heads;
+  gradient_group.query_heads = std::lcm(per_key_head, per_value_head);
+  gradient_group.count = problem.query_heads / gradient_group.query_heads;
   for (int axis = 0; axis < problem.batch.axes; ++axis) {
     for (const Layout* gradient : {&layouts.grad_q, &layouts.grad_k, &layouts.grad_v}) {
-      team.shares_axis[axis] |= gradient->present() && gradient->batch[axis] == 0;
+      gradient_group.shares_axis[axis] |= gradient->present() && gradient->batch[axis] == 0;
     }
-    if (!team.shares_axis[axis]) team.count *= problem.batch.sizes[axis];
+    if (!gradient_group.shares_axis[axis]) gradient_group.count *= problem.batch.sizes[axis];
   }
 
   WorkspaceLayout sums;
   const auto reserve = [&](const Layout& gradient, int64_t heads, int64_t rows, int64_t pitch) {
-    const int64_t items = gradient.present() ? own_items(problem, team, gradient) : 0;
+    const int64_t items = gradient.present() ? own_items(problem, gradient_group, gradient) : 0;
     return sums.reserve({items, heads, rows, pitch, wide_bytes(problem)});
   };
-  team.grad_q = reserve(layouts.grad_q, team.query_heads, problem.queries, plan.key_pitch);
-  team.grad_k =
-      reserve(layouts.grad_k, team.query_heads / per_key_head, problem.keys, plan.key_pitch);
-  team.grad_v =
-      reserve(layouts.grad_v, team.query_heads / per_value_head, problem.keys, plan.value_pitch);
-  if (plan.blocks / team.count > kMaxPlainTerms) team.errors = sums.reserve({sums.bytes()});
-  team.bytes = sums.bytes();
-  team.parts = choose_parts(problem, plan);
+  gradient_group.grad_q =
+      reserve(layouts.grad_q, gradient_group.query_heads, problem.queries, plan.key_pitch);
+  gradient_group.grad_k = reserve(layouts.grad_k, gradient_group.query_heads / per_key_head,
+                                  problem.keys, plan.key_pitch);
+  gradient_group.grad_v = reserve(layouts.grad_v, gradient_group.query_heads / per_value_head,
+                                  problem.keys, plan.value_pitch);
+  if (plan.blocks / gradient_group.count > kMaxPlainTerms)
+    gradient_group.errors = sums.reserve({sums.bytes()});
+  gradient_group.bytes = sums.bytes();
+  gradient_group.parts = choose_parts(problem, plan);
 }
 
 CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, const CpuAttentionPlan& plan) {
@@ -211,7 +215,7 @@ CpuAttentionPlan make_plan(const AttentionProblem& problem, const CpuInfo& cpu, 
     plan.key_splits = choose_key_splits(problem, plan, uneven);
     plan.threads = std::min(plan.threads, plan.blocks * plan.key_splits);
   } else {
-    form_teams(problem, plan);
+    form_groups(problem, plan);
   }
   plan.scratch = lay_out_scratch(problem, plan);
 
@@ -228,10 +232,12 @@ CpuAttentionPlan make_plan(const AttentionProblem& problem, const CpuInfo& cpu, 
         workspace.reserve({problem.batch.count(), problem.query_heads, problem.queries, element});
     plan.row_sums = workspace.reserve(
         {problem.batch.count(), problem.query_heads, problem.queries, sizeof(CpuRowSums)});
-    // A team in one part is finished by the worker that starts it, which then reuses the sums.
-    const int64_t at_once =
-        plan.team.parts == 1 ? std::min(plan.threads, plan.team.count) : plan.team.count;
-    plan.team_sums = workspace.reserve({at_once, plan.team.bytes});
+    // A gradient group in one part is finished by the worker that starts it, which then reuses the
+    // sums.
+    const int64_t at_once = plan.gradient_group.parts == 1
+                                ? std::min(plan.threads, plan.gradient_group.count)
+                                : plan.gradient_group.count;
+    plan.group_sums = workspace.reserve({at_once, plan.gradient_group.bytes});
   }
   plan.workspace_bytes = workspace.bytes();
   return plan;
@@ -269,7 +275,7 @@ std::string describe(const CpuAttentionPlan& plan) {
   return concatenate("kernel: cpu ", name_of(plan.instruction_set), ' ',
                      forward ? forward_kernel : "backward", "\ntiles: ", plan.block_queries,
                      " queries x ", plan.folded_heads, " heads x ", kCpuTileKeys,
-                     " keys\nsplits: ", forward ? plan.key_splits : plan.team.parts,
+                     " keys\nsplits: ", forward ? plan.key_splits : plan.gradient_group.parts,
                      "\nthreads: ", plan.threads, '\n');
 }
 

@@ -56,15 +56,16 @@ struct CpuRowSums {
   bool has_residual;     // false unless the row's statistics are those of these keys alone
 };
 
-// A team is the batch items and heads that add to the same gradients of q, k or v.
-struct CpuTeamLayout {
-  bool shares_axis[kMaxBatchAxes] = {};  // whether a team spans this batch axis
+// A gradient group is the batch items and heads that add to the same gradients of q, k or v.
+struct GradientGroupLayout {
+  bool shares_axis[kMaxBatchAxes] = {};  // whether a gradient group spans this batch axis
   int64_t query_heads = 1;
   int64_t count = 0;
-  // A team's queries and keys are each dealt into this many parts, to occupy as many threads.
+  // A gradient group's queries and keys are each dealt into this many parts, to occupy as many
+  // threads.
   int64_t parts = 1;
 
-  // One team's sums, as offsets in bytes.
+  // One gradient group's sums, as offsets in bytes.
   int64_t grad_q = 0;
   int64_t grad_k = 0;
   int64_t grad_v = 0;
@@ -88,13 +89,13 @@ struct CpuAttentionPlan {
   int64_t value_pitch = 0;
 
   CpuScratchLayout scratch;
-  CpuTeamLayout team;
+  GradientGroupLayout gradient_group;
 
   // Offsets in the workspace, whose start holds each worker's scratch.
   int64_t split_totals = 0;
   int64_t row_terms = 0;
   int64_t row_sums = 0;
-  int64_t team_sums = 0;
+  int64_t group_sums = 0;
   int64_t workspace_bytes = 0;
 };
 

@@ -45,7 +45,7 @@ std::string limit_passed(const AttentionProblem& problem, const GpuInfo& gpu) {
   if (const int64_t rows = problem.query_heads * problem.queries; rows > kMaxSequenceRows) {
     return concatenate("a sequence has ", rows, " queries in all heads; the limit is 2^29");
   }
-  return sm80_objection(gpu);
+  return portable_objection(gpu);
 }
 
 int64_t group_heads_of(const AttentionProblem& problem) {

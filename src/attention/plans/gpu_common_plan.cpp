@@ -33,7 +33,8 @@ std::optional<ScanPlan> plan_scan(const Layout& layout, const AttentionProblem& 
   if (layout.column != 0) scan.columns = problem.keys;
   scan.cells_offset =
       workspace.reserve({scan.items, scan.heads, scan.cell_rows(), scan.cell_columns()});
-  scan.hulls_offset = workspace.reserve({scan.items, scan.heads, scan.rows, sizeof(Range<int>)});
+  scan.bounding_ranges_offset =
+      workspace.reserve({scan.items, scan.heads, scan.rows, sizeof(Range<int>)});
   if (layout.type == ElementType::boolean) {
     scan.bits_offset =
         workspace.reserve({scan.items, scan.heads, scan.rows, scan.words(), sizeof(uint32_t)});

@@ -12,7 +12,7 @@
 
 namespace attentile {
 
-// The rows in a tile of the frame that the backward kernels for packed sequences follow.
+// The rows in a tile of the tile map that the backward kernels for packed sequences follow.
 inline constexpr int kPackedTileRows = 128;
 
 // The scan of a mask or a bias. Its sizes are 1 on the axes where that tensor broadcasts.
@@ -22,7 +22,7 @@ struct ScanPlan {
   int64_t rows = 1;
   int64_t columns = 1;
   int64_t cells_offset = 0;
-  int64_t hulls_offset = 0;
+  int64_t bounding_ranges_offset = 0;
   std::optional<int64_t> bits_offset;
 
   int64_t cell_rows() const;

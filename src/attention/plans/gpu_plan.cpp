@@ -117,26 +117,26 @@ class Planner {
   }
 
   void choose_family() {
-    plan_.sm90_declined =
-        forced_family_ == "sm80" ? "ATTENTILE_KERNEL is sm80" : sm90_objection(problem_, gpu_);
-    if (!plan_.sm90_declined.empty()) return choose_portable_family();
+    plan_.hopper_declined =
+        forced_family_ == "sm80" ? "ATTENTILE_KERNEL is sm80" : hopper_objection(problem_, gpu_);
+    if (!plan_.hopper_declined.empty()) return choose_portable_family();
     // The copy engine reads the bias too, but its rows may end anywhere.
     operands_.bias.shape.whole_vectors = false;
     stage(operands_.bias, Direction::in);
-    plan_.sm90 = plan_sm90_attention(plan_.staged, gpu_, *plan_.common, workspace_);
-    if (plan_.sm90->bias_gradient) return;
-    plan_.sm80 = plan_sm80_score_results(plan_.staged, gpu_, *plan_.common, workspace_);
+    plan_.hopper = plan_hopper_attention(plan_.staged, gpu_, *plan_.common, workspace_);
+    if (plan_.hopper->bias_gradient) return;
+    plan_.portable = plan_portable_score_results(plan_.staged, gpu_, *plan_.common, workspace_);
   }
 
   void choose_portable_family() {
     if (forced_family_ == "sm90") {
-      fail(Fault::unsupported, "ATTENTILE_KERNEL is sm90, which declines: ", plan_.sm90_declined);
+      fail(Fault::unsupported, "ATTENTILE_KERNEL is sm90, which declines: ", plan_.hopper_declined);
     }
-    if (const std::string objection = sm80_objection(gpu_); !objection.empty()) {
+    if (const std::string objection = portable_objection(gpu_); !objection.empty()) {
       fail(Fault::unsupported, "no GPU kernel takes this call: ", objection);
     }
-    plan_.sm80 = plan_sm80_attention(plan_.staged, gpu_, forced_family_ == "sm80", *plan_.common,
-                                     workspace_);
+    plan_.portable = plan_portable_attention(plan_.staged, gpu_, forced_family_ == "sm80",
+                                             *plan_.common, workspace_);
   }
 
   void stage(const Operand& operand, Direction direction) {
@@ -171,11 +171,11 @@ GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuIn
 
 std::string describe(const GpuAttentionPlan& plan) {
   std::string text = "kernel: none, as there are no scores\n";
-  if (plan.sm90) {
-    text = describe(*plan.sm90) + (plan.sm80 ? describe(*plan.sm80) : "");
-  } else if (plan.sm80) {
-    text = concatenate("kernel: cuda sm80 (portable)\n", describe(*plan.sm80),
-                       "declined: sm90: ", plan.sm90_declined, "\n");
+  if (plan.hopper) {
+    text = describe(*plan.hopper) + (plan.portable ? describe(*plan.portable) : "");
+  } else if (plan.portable) {
+    text = concatenate("kernel: cuda sm80 (portable)\n", describe(*plan.portable),
+                       "declined: sm90: ", plan.hopper_declined, "\n");
   }
   if (plan.common && plan.common->mask_scan) text += "scan: mask, to skip what it hides\n";
   if (plan.common && plan.common->bias_scan) text += "scan: bias, to skip where it is -inf or 0\n";

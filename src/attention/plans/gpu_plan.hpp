@@ -31,10 +31,10 @@ struct GpuAttentionPlan {
   std::optional<int64_t> row_stats_offset;
 
   std::optional<CommonGpuPlan> common;  // absent if the call has no query
-  std::optional<Sm90AttentionPlan> sm90;
-  // All the kernels, or after Hopper's only those of plan_sm80_score_results.
-  std::optional<Sm80AttentionPlan> sm80;
-  std::string sm90_declined;
+  std::optional<HopperAttentionPlan> hopper;
+  // All the kernels, or after Hopper's only those of plan_portable_score_results.
+  std::optional<PortableAttentionPlan> portable;
+  std::string hopper_declined;
   int64_t workspace_bytes = 0;
 };
 

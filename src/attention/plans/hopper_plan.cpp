@@ -10,7 +10,7 @@
 namespace attentile {
 namespace {
 
-using namespace sm90_tiles;
+using namespace hopper_tiles;
 
 constexpr int64_t kMaxFeatures = 256;
 constexpr int64_t kMaxBiasedFeatures = 128;
@@ -29,7 +29,7 @@ int abilities_needed(const AttentionProblem& problem) {
       problem.pass == Pass::backward || (problem.scale > 1e-20 && problem.scale < 1e20);
   return (!folds || problem.layouts.alibi_slopes.present() ? kScales : 0) |
          (problem.layouts.bias.present() ? kAddsBias : 0) |
-         (problem.softcap > 0 || problem.dropout_p > 0 ? kCapsAndDrops : 0);
+         (problem.softcap > 0 || problem.dropout_p > 0 ? kSoftcapAndDropout : 0);
 }
 
 struct Workload {
@@ -52,17 +52,17 @@ class Planner {
         workspace_(workspace),
         needed_(abilities_needed(problem)) {}
 
-  Sm90AttentionPlan forward() {
-    Sm90AttentionPlan plan;
+  HopperAttentionPlan forward() {
+    HopperAttentionPlan plan;
     plan.forward = query_major(kForwardTiles);
     return plan;
   }
 
-  Sm90AttentionPlan backward() {
+  HopperAttentionPlan backward() {
     const bool wants_dq = problem_.layouts.grad_q.present();
     const bool wants_dk = problem_.layouts.grad_k.present();
     const bool wants_dv = problem_.layouts.grad_v.present();
-    Sm90AttentionPlan plan;
+    HopperAttentionPlan plan;
     plan.bias_gradient = bias_gradient();
     if (problem_.packed_sequences > 0 ||
         (wants_dq && (wants_dk || wants_dv) && !problem_.deterministic && sums_pay())) {
@@ -88,14 +88,14 @@ class Planner {
   }
 
   // The portable kernel takes sums over queries, over several launches, or too long for one block.
-  std::optional<Sm90BiasGradientLaunch> bias_gradient() const {
+  std::optional<HopperBiasGradientLaunch> bias_gradient() const {
     const Layout& gradient = problem_.layouts.grad_bias;
     if (!gradient.present() || gradient.row == 0 || gradient.column == 0 ||
         problem_.batch.count() != common_.items || problem_.softcap > 0 ||
         problem_.layouts.alibi_slopes.present()) {
       return {};
     }
-    Sm90BiasGradientLaunch launch;
+    HopperBiasGradientLaunch launch;
     (gradient.batch[common_.batch_axis] != 0 ? launch.owned : launch.summed).items =
         static_cast<int>(common_.items);
     (gradient.head != 0 ? launch.owned : launch.summed).heads =
@@ -112,14 +112,14 @@ class Planner {
   template <typename List, typename Fits>
   size_t first_fit(const List& list, Fits fits) const {
     const auto found = std::ranges::find_if(list, [&](const auto& tiles) {
-      return (tiles.abilities & needed_) == needed_ &&
+      return (tiles.score_features & needed_) == needed_ &&
              tiles.packed == (problem_.packed_sequences > 0) && fits(tiles);
     });
     return static_cast<size_t>(found - list.begin());
   }
 
   template <typename List>
-  Sm90Launch query_major(const List& list) {
+  HopperLaunch query_major(const List& list) {
     const size_t index = first_fit(list, [&](const QueryMajorTiles& tiles) {
       return problem_.key_features <= tiles.key_features &&
              problem_.value_features <= tiles.value_features &&
@@ -128,7 +128,7 @@ class Planner {
     const int queries = tile_queries(list.at(index));
     const bool has_light_tile = problem_.pass == Pass::forward && problem_.queries > queries &&
                                 round_up<int64_t>(problem_.queries, kGroupRows) % queries != 0;
-    Sm90Launch result =
+    HopperLaunch result =
         launch(index, {.heads = problem_.query_heads,
                        .tiles_per_head = count_tiles(problem_, problem_.queries, queries),
                        .heads_per_stream = std::gcd(problem_.query_heads / problem_.key_heads,
@@ -159,7 +159,7 @@ class Planner {
     return queries;
   }
 
-  std::optional<Sm90Launch> key_major(Gradients results) {
+  std::optional<HopperLaunch> key_major(Gradients results) {
     const size_t index = first_fit(kKeyMajorTiles, [&](const KeyMajorTiles& tiles) {
       return features(problem_) <= tiles.features && tiles.results == results;
     });
@@ -184,7 +184,7 @@ class Planner {
     return (problem_.key_features + problem_.value_features) * size_of(problem_.type());
   }
 
-  Sm90Launch launch(size_t tiles, const Workload& work) {
+  HopperLaunch launch(size_t tiles, const Workload& work) {
     const AttentionOperands<Layout>& layouts = problem_.layouts;
     const bool uneven = has_uneven_tiles(problem_);
     const int64_t heads = common_.items * work.heads;
@@ -204,7 +204,7 @@ class Planner {
       section = larger(section, ceil_div(3 * blocks / 2, work.tiles_per_head));
     if (items_share_bias) section = smaller(common_.items, 2 * streams_in_cache);
 
-    Sm90Launch result;
+    HopperLaunch result;
     result.tiles = static_cast<int>(tiles);
     result.schedule = {static_cast<int>(common_.items), static_cast<int>(work.heads),
                        static_cast<int>(work.tiles_per_head),
@@ -232,9 +232,9 @@ class Planner {
   int counters_used_ = 0;
 };
 
-std::string describe(const Sm90Launch& launch, Abilities abilities, int queries, int keys,
-                     int features) {
-  return concatenate(abilities == kPlain ? "plain" : "general (slower)", " tier, tiles of ",
+std::string describe(const HopperLaunch& launch, ScoreFeatures score_features, int queries,
+                     int keys, int features) {
+  return concatenate(score_features == kPlain ? "plain" : "general (slower)", " tier, tiles of ",
                      queries, " queries x ", keys, " keys x ", features, " features; ",
                      launch.schedule.size(), " work items ",
                      launch.counter_offset ? "handed by a counter" : "dealt", " to ", launch.blocks,
@@ -242,24 +242,25 @@ std::string describe(const Sm90Launch& launch, Abilities abilities, int queries,
 }
 
 template <typename List>
-std::string describe_query_major(const Sm90Launch& launch, const List& list) {
+std::string describe_query_major(const HopperLaunch& launch, const List& list) {
   const QueryMajorTiles& tiles = list.at(static_cast<size_t>(launch.tiles));
-  return describe(launch, tiles.abilities, launch.tile_queries, tiles.keys, tiles.key_features);
+  return describe(launch, tiles.score_features, launch.tile_queries, tiles.keys,
+                  tiles.key_features);
 }
 
-std::string describe_key_major(const Sm90Launch& launch) {
+std::string describe_key_major(const HopperLaunch& launch) {
   const KeyMajorTiles& tiles = kKeyMajorTiles.at(static_cast<size_t>(launch.tiles));
   std::string results;
   if ((tiles.results & kDQ) != 0) results += ", dQ (atomic sums)";
   if ((tiles.results & kDK) != 0) results += ", dK";
   if ((tiles.results & kDV) != 0) results += ", dV";
   return results.substr(2) + ": " +
-         describe(launch, tiles.abilities, tiles.queries, tiles.keys(), tiles.features);
+         describe(launch, tiles.score_features, tiles.queries, tiles.keys(), tiles.features);
 }
 
 }  // namespace
 
-std::string sm90_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
+std::string hopper_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
   if (gpu.compute_capability != 90) {
     return concatenate("the card has compute capability ", gpu.compute_capability / 10, ".",
                        gpu.compute_capability % 10, "; expected 9.0 (Hopper)");
@@ -280,28 +281,28 @@ std::string sm90_objection(const AttentionProblem& problem, const GpuInfo& gpu) 
   return limit.empty() ? limit : limit + " with a bias";
 }
 
-std::string sm90_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
-  if (std::string objection = sm90_objection(problem, gpu); !objection.empty()) return objection;
+std::string hopper_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
+  if (std::string objection = hopper_objection(problem, gpu); !objection.empty()) return objection;
   if (abilities_needed(problem) != kPlain) return "the call needs the general tier";
   if (problem.pass == Pass::forward) return {};
   if (problem.deterministic) return "the call is deterministic";
   return feature_limit_passed(problem, kMaxPackedBackwardFeatures);
 }
 
-int queries_in_tile(const Sm90Launch& forward) { return forward.tile_queries; }
+int queries_in_tile(const HopperLaunch& forward) { return forward.tile_queries; }
 
-Sm90AttentionPlan plan_sm90_attention(const AttentionProblem& problem, const GpuInfo& gpu,
-                                      CommonGpuPlan& common, WorkspaceLayout& workspace) {
+HopperAttentionPlan plan_hopper_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                          CommonGpuPlan& common, WorkspaceLayout& workspace) {
   Planner planner(problem, gpu, common, workspace);
   return problem.pass == Pass::forward ? planner.forward() : planner.backward();
 }
 
-std::string describe(const Sm90AttentionPlan& plan) {
+std::string describe(const HopperAttentionPlan& plan) {
   std::string text = "kernel: cuda sm90 (TMA and wgmma)\n";
   if (plan.forward) text += "forward: " + describe_query_major(*plan.forward, kForwardTiles);
   if (plan.query_gradient)
     text += "dQ: " + describe_query_major(*plan.query_gradient, kQueryGradientTiles);
-  for (const std::optional<Sm90Launch>& launch : plan.key_major) {
+  for (const std::optional<HopperLaunch>& launch : plan.key_major) {
     if (launch) text += describe_key_major(*launch);
   }
   if (const auto& launch = plan.bias_gradient) {

@@ -14,8 +14,8 @@
 namespace attentile {
 
 // One launch of a persistent kernel.
-struct Sm90Launch {
-  int tiles = 0;  // an index into the kernel's list in sm90_tiles.hpp
+struct HopperLaunch {
+  int tiles = 0;  // an index into the kernel's list in hopper_tiles.hpp
   int blocks = 0;
   TileSchedule schedule;
   int tile_queries = 0;  // if a block keeps queries; fewer than fit leave warpgroups idle
@@ -23,31 +23,31 @@ struct Sm90Launch {
 };
 
 // Items and heads each count in either `owned` or `summed`, and are 1 in the other.
-struct Sm90BiasGradientLaunch {
+struct HopperBiasGradientLaunch {
   ScoreTiles owned;
   ScoreTiles summed;
   int blocks = 0;
 };
 
-struct Sm90AttentionPlan {
-  std::optional<Sm90Launch> forward;
-  std::optional<Sm90Launch> query_gradient;
-  std::optional<Sm90Launch> key_major[2];
-  std::optional<Sm90BiasGradientLaunch> bias_gradient;
+struct HopperAttentionPlan {
+  std::optional<HopperLaunch> forward;
+  std::optional<HopperLaunch> query_gradient;
+  std::optional<HopperLaunch> key_major[2];
+  std::optional<HopperBiasGradientLaunch> bias_gradient;
 };
 
 // Why these kernels cannot take the problem; empty if they can. They leave returned weights, and
 // any bias gradient that their plan lacks, to the portable kernels.
-std::string sm90_objection(const AttentionProblem& problem, const GpuInfo& gpu);
+std::string hopper_objection(const AttentionProblem& problem, const GpuInfo& gpu);
 
 // Why they cannot take packed sequences where those lie; empty if they can.
-std::string sm90_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu);
+std::string hopper_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu);
 
-int queries_in_tile(const Sm90Launch& forward);
+int queries_in_tile(const HopperLaunch& forward);
 
-Sm90AttentionPlan plan_sm90_attention(const AttentionProblem& problem, const GpuInfo& gpu,
-                                      CommonGpuPlan& common, WorkspaceLayout& workspace);
+HopperAttentionPlan plan_hopper_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                          CommonGpuPlan& common, WorkspaceLayout& workspace);
 
-std::string describe(const Sm90AttentionPlan& plan);
+std::string describe(const HopperAttentionPlan& plan);
 
 }  // namespace attentile

@@ -4,7 +4,7 @@
 
 #include <array>
 
-namespace attentile::sm90_tiles {
+namespace attentile::hopper_tiles {
 
 // One warpgroup's share of the rows that stay in place while others stream past.
 inline constexpr int kGroupRows = 64;
@@ -15,19 +15,19 @@ inline constexpr int kHopperSharedBytes = 227 * 1024;
 
 // What a kernel can do to its scores. Every kernel takes sinks and every kind of mask, and every
 // one but a plain one takes ALiBi and any scale.
-enum Abilities {
+enum ScoreFeatures {
   kPlain = 0,
   kScales = 1,
   kAddsBias = 2,
-  kCapsAndDrops = 4,  // softcap and dropout
+  kSoftcapAndDropout = 4,  // softcap and dropout
   kBiased = kScales | kAddsBias,
-  kUnbiased = kScales | kCapsAndDrops,
+  kUnbiased = kScales | kSoftcapAndDropout,
   kGeneral = kBiased | kUnbiased,
 };
 
 // For the kernels in which a block keeps a tile of queries and streams keys and values.
 struct QueryMajorTiles {
-  Abilities abilities;
+  ScoreFeatures score_features;
   int key_features;
   int value_features;
   int groups;  // consumer warpgroups
@@ -74,7 +74,7 @@ enum Gradients { kDQ = 1, kDK = 2, kDV = 4, kDKV = kDK | kDV, kDQKV = kDQ | kDKV
 
 // For the backward kernels in which a block keeps a tile of keys and streams queries.
 struct KeyMajorTiles {
-  Abilities abilities;
+  ScoreFeatures score_features;
   int features;
   Gradients results;
   int queries;
@@ -109,4 +109,4 @@ inline constexpr auto kKeyMajorTiles = std::to_array<KeyMajorTiles>({
     {kPlain, 128, kDQKV, 64, 2, 2, 2, true},
 });
 
-}  // namespace attentile::sm90_tiles
+}  // namespace attentile::hopper_tiles

@@ -39,11 +39,12 @@ class Planner {
         common_(common),
         workspace_(workspace) {}
 
-  Sm80Splits splits() {
-    Sm80Splits all{split(layouts_.q, problem_.query_heads, problem_.queries, problem_.key_features),
-                   split(layouts_.k, problem_.key_heads, problem_.keys, problem_.key_features),
-                   split(layouts_.v, problem_.value_heads, problem_.keys, problem_.value_features),
-                   {}};
+  PortableSplits splits() {
+    PortableSplits all{
+        split(layouts_.q, problem_.query_heads, problem_.queries, problem_.key_features),
+        split(layouts_.k, problem_.key_heads, problem_.keys, problem_.key_features),
+        split(layouts_.v, problem_.value_heads, problem_.keys, problem_.value_features),
+        {}};
     if (problem_.pass == Pass::backward) {
       all.grad_out =
           split(layouts_.grad_out, problem_.query_heads, problem_.queries, problem_.value_features);
@@ -53,7 +54,7 @@ class Planner {
 
   // `columns` are those of the result.
   template <typename List>
-  Sm80Launch query_major(const List& list, int64_t columns) const {
+  PortableLaunch query_major(const List& list, int64_t columns) const {
     const int index = first_fit(list);
     const int64_t heads_per_stream = std::gcd(problem_.query_heads / problem_.key_heads,
                                               problem_.query_heads / problem_.value_heads);
@@ -61,18 +62,18 @@ class Planner {
                   {problem_.query_heads, problem_.queries, heads_per_stream, problem_.keys});
   }
 
-  Sm80Launch key_major() const {
-    const int index = first_fit(sm80_tiles::kKeyGradients);
+  PortableLaunch key_major() const {
+    const int index = first_fit(portable_tiles::kKeyGradients);
     const int64_t passing_rows = problem_.query_heads / common_.head_groups * problem_.queries;
-    return launch(index, sm80_tiles::kKeyGradients.at(static_cast<size_t>(index)), features(),
+    return launch(index, portable_tiles::kKeyGradients.at(static_cast<size_t>(index)), features(),
                   {common_.head_groups, problem_.keys, 1, passing_rows});
   }
 
-  Sm80AttentionPlan score_results() {
-    Sm80AttentionPlan plan;
+  PortableAttentionPlan score_results() {
+    PortableAttentionPlan plan;
     if ((problem_.pass == Pass::forward ? layouts_.weights : layouts_.grad_weights).present() &&
         problem_.keys > 0) {
-      plan.weights = query_major(sm80_tiles::kWeights, 1);
+      plan.weights = query_major(portable_tiles::kWeights, 1);
     }
     if (layouts_.grad_bias.present()) plan.bias_gradient = bias_gradient(layouts_.grad_bias);
     if (layouts_.grad_alibi_slopes.present()) {
@@ -81,11 +82,12 @@ class Planner {
     return plan;
   }
 
-  Sm80BiasGradientLaunch bias_gradient(const Layout& layout) {
-    Sm80BiasGradientLaunch plan;
+  PortableBiasGradientLaunch bias_gradient(const Layout& layout) {
+    PortableBiasGradientLaunch plan;
     // A panel wider than the rows would multiply zeros.
-    plan.tiles = first_fit(sm80_tiles::kBiasGradient, round_up<int64_t>(features(), kPanelColumns));
-    const Sm80Tiles& tiles = sm80_tiles::kBiasGradient.at(static_cast<size_t>(plan.tiles));
+    plan.tiles =
+        first_fit(portable_tiles::kBiasGradient, round_up<int64_t>(features(), kPanelColumns));
+    const PortableTiles& tiles = portable_tiles::kBiasGradient.at(static_cast<size_t>(plan.tiles));
     const auto assign = [&](int ScoreTiles::*axis, int64_t count, int64_t stride) {
       ScoreTiles& side = stride == 0 ? plan.summed : plan.owned;
       side.*axis = static_cast<int>(count);
@@ -146,8 +148,8 @@ class Planner {
   }
 
   // Uneven tiles go longest first, over as many heads as the L2 cache has room for.
-  Sm80Launch launch(int index, const Sm80Tiles& tiles, int64_t columns,
-                    const Workload& work) const {
+  PortableLaunch launch(int index, const PortableTiles& tiles, int64_t columns,
+                        const Workload& work) const {
     const bool items_share_bias = layouts_.bias.present() &&
                                   layouts_.bias.batch[common_.batch_axis] == 0 &&
                                   layouts_.bias.row != 0;
@@ -158,7 +160,7 @@ class Planner {
       const int64_t rows_in_cache = gpu_.l2_bytes / 3 / larger<int64_t>(row_bytes, 1);
       section *= larger<int64_t>(rows_in_cache / larger<int64_t>(work.passing_rows, 1), 1);
     }
-    const Sm80Launch result{
+    const PortableLaunch result{
         index,
         tiles.products(),
         static_cast<int>(ceil_div<int64_t>(columns, tiles.features)),
@@ -169,10 +171,10 @@ class Planner {
     return result;
   }
 
-  Sm80Split split(const Layout& layout, int64_t heads, int64_t rows, int64_t columns) {
+  PortableSplit split(const Layout& layout, int64_t heads, int64_t rows, int64_t columns) {
     constexpr int64_t kVectorHalves = 8;
-    Sm80Split plan{layout.batch[common_.batch_axis] == 0 ? 1 : common_.items,
-                   layout.head == 0 ? 1 : heads, rows, round_up(columns, kVectorHalves)};
+    PortableSplit plan{layout.batch[common_.batch_axis] == 0 ? 1 : common_.items,
+                       layout.head == 0 ? 1 : heads, rows, round_up(columns, kVectorHalves)};
     plan.halves_offset =
         workspace_.reserve({plan.items, plan.heads, rows, plan.columns, 2 * sizeof(uint16_t)});
     plan.magnitudes_offset = workspace_.reserve({plan.items, plan.heads, rows, sizeof(float)});
@@ -190,7 +192,7 @@ class Planner {
 template <typename List>
 std::string describe_tiles(const List& list, int index, const char* kept, const char* passing,
                            int64_t blocks) {
-  const Sm80Tiles& tiles = list.at(static_cast<size_t>(index));
+  const PortableTiles& tiles = list.at(static_cast<size_t>(index));
   return concatenate(tiles.general() ? "general" : "plain", " tier",
                      tiles.products() == Products::wgmma ? " with wgmma" : "", ", tiles of ",
                      tiles.kept, " ", kept, " x ", tiles.passing, " ", passing, " x ",
@@ -200,53 +202,54 @@ std::string describe_tiles(const List& list, int index, const char* kept, const 
 
 template <typename List>
 std::string describe_query_major(const char* name, const List& list,
-                                 const std::optional<Sm80Launch>& launch) {
+                                 const std::optional<PortableLaunch>& launch) {
   return launch ? name + describe_tiles(list, launch->tiles, "queries", "keys", launch->blocks())
                 : "";
 }
 
 std::string describe_bias_gradient(const char* name,
-                                   const std::optional<Sm80BiasGradientLaunch>& launch) {
+                                   const std::optional<PortableBiasGradientLaunch>& launch) {
   if (!launch) return {};
   return concatenate(name, launch->sums_offset ? " (partial sums): " : ": ",
-                     describe_tiles(sm80_tiles::kBiasGradient, launch->tiles, "queries", "keys",
+                     describe_tiles(portable_tiles::kBiasGradient, launch->tiles, "queries", "keys",
                                     launch->blocks()));
 }
 
 }  // namespace
 
-std::string sm80_objection(const GpuInfo& gpu) {
+std::string portable_objection(const GpuInfo& gpu) {
   if (gpu.compute_capability < kOldestCapability) {
     return concatenate("the card has compute capability ", gpu.compute_capability / 10, ".",
                        gpu.compute_capability % 10, "; expected 8.0 (Ampere) or later");
   }
-  if (gpu.shared_memory_bytes < kSm80LeastSharedBytes) {
+  if (gpu.shared_memory_bytes < kPortableLeastSharedBytes) {
     return concatenate("a block can have ", gpu.shared_memory_bytes,
-                       " bytes of shared memory; expected at least ", kSm80LeastSharedBytes);
+                       " bytes of shared memory; expected at least ", kPortableLeastSharedBytes);
   }
   return {};
 }
 
-Sm80AttentionPlan plan_sm80_score_results(const AttentionProblem& problem, const GpuInfo& gpu,
-                                          const CommonGpuPlan& common, WorkspaceLayout& workspace) {
+PortableAttentionPlan plan_portable_score_results(const AttentionProblem& problem,
+                                                  const GpuInfo& gpu, const CommonGpuPlan& common,
+                                                  WorkspaceLayout& workspace) {
   return Planner(problem, gpu, /*portable_only=*/true, common, workspace).score_results();
 }
 
-Sm80AttentionPlan plan_sm80_attention(const AttentionProblem& problem, const GpuInfo& gpu,
-                                      bool portable_only, CommonGpuPlan& common,
-                                      WorkspaceLayout& workspace) {
+PortableAttentionPlan plan_portable_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                              bool portable_only, CommonGpuPlan& common,
+                                              WorkspaceLayout& workspace) {
   Planner planner(problem, gpu, portable_only, common, workspace);
-  Sm80AttentionPlan plan = planner.score_results();
+  PortableAttentionPlan plan = planner.score_results();
   if (problem.type() == ElementType::float32) plan.splits = planner.splits();
   if (problem.pass == Pass::forward) {
-    plan.forward = planner.query_major(sm80_tiles::kForward, problem.value_features);
+    plan.forward = planner.query_major(portable_tiles::kForward, problem.value_features);
     return plan;
   }
   const AttentionOperands<Layout>& layouts = problem.layouts;
   if (layouts.grad_k.present() || layouts.grad_v.present()) {
     plan.key_gradients = planner.key_major();
-    const Sm80Tiles& tiles =
-        sm80_tiles::kKeyGradients.at(static_cast<size_t>(plan.key_gradients->tiles));
+    const PortableTiles& tiles =
+        portable_tiles::kKeyGradients.at(static_cast<size_t>(plan.key_gradients->tiles));
     plan.sums_queries = layouts.grad_q.present() && tiles.sums_queries() && !problem.deterministic;
     if (plan.sums_queries) {
       common.query_sum_bytes_per_block =
@@ -257,20 +260,20 @@ Sm80AttentionPlan plan_sm80_attention(const AttentionProblem& problem, const Gpu
     }
   }
   if (layouts.grad_q.present() && !plan.sums_queries) {
-    plan.query_gradient = planner.query_major(sm80_tiles::kQueryGradient, problem.key_features);
+    plan.query_gradient = planner.query_major(portable_tiles::kQueryGradient, problem.key_features);
   }
   return plan;
 }
 
-std::string describe(const Sm80AttentionPlan& plan) {
+std::string describe(const PortableAttentionPlan& plan) {
   std::string text =
       plan.splits ? "split: float32 inputs become two float16 halves in the workspace\n" : "";
-  text += describe_query_major("forward: ", sm80_tiles::kForward, plan.forward);
-  text += describe_query_major("weights: ", sm80_tiles::kWeights, plan.weights);
-  text += describe_query_major("dQ: ", sm80_tiles::kQueryGradient, plan.query_gradient);
+  text += describe_query_major("forward: ", portable_tiles::kForward, plan.forward);
+  text += describe_query_major("weights: ", portable_tiles::kWeights, plan.weights);
+  text += describe_query_major("dQ: ", portable_tiles::kQueryGradient, plan.query_gradient);
   if (const auto& launch = plan.key_gradients) {
     text += plan.sums_queries ? "dQ (atomic sums), dK, dV: " : "dK, dV: ";
-    text += describe_tiles(sm80_tiles::kKeyGradients, launch->tiles, "keys", "queries",
+    text += describe_tiles(portable_tiles::kKeyGradients, launch->tiles, "keys", "queries",
                            launch->blocks());
   }
   text += describe_bias_gradient("dBias", plan.bias_gradient);

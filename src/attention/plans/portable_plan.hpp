@@ -15,8 +15,8 @@
 namespace attentile {
 
 // A launch with `column_blocks` blocks for each item of the schedule.
-struct Sm80Launch {
-  int tiles = 0;  // an index into the kernel's list in sm80_tiles.hpp
+struct PortableLaunch {
+  int tiles = 0;  // an index into the kernel's list in portable_tiles.hpp
   Products products = Products::mma;
   int column_blocks = 1;
   TileSchedule schedule;
@@ -25,7 +25,7 @@ struct Sm80Launch {
 };
 
 // A float32 tensor as float16 halves, packed in the workspace. Sizes are 1 where it broadcasts.
-struct Sm80Split {
+struct PortableSplit {
   int64_t items = 1;
   int64_t heads = 1;
   int64_t rows = 0;
@@ -34,14 +34,14 @@ struct Sm80Split {
   int64_t magnitudes_offset = 0;
 };
 
-struct Sm80Splits {
-  Sm80Split q, k, v;
-  std::optional<Sm80Split> grad_out;
+struct PortableSplits {
+  PortableSplit q, k, v;
+  std::optional<PortableSplit> grad_out;
 };
 
 // A block owns one tile of the gradient and adds up one of `parts` shares of its terms. Each axis
 // counts in either `owned` or `summed`, and is 1 in the other.
-struct Sm80BiasGradientLaunch {
+struct PortableBiasGradientLaunch {
   int tiles = 0;
   ScoreTiles owned;
   ScoreTiles summed;
@@ -52,32 +52,33 @@ struct Sm80BiasGradientLaunch {
   int64_t blocks() const { return owned.count() * parts; }
 };
 
-struct Sm80AttentionPlan {
-  std::optional<Sm80Splits> splits;
-  std::optional<Sm80Launch> forward;
+struct PortableAttentionPlan {
+  std::optional<PortableSplits> splits;
+  std::optional<PortableLaunch> forward;
   // Forward it writes the weights; backward it adds their gradient's share to each delta.
-  std::optional<Sm80Launch> weights;
-  std::optional<Sm80Launch> query_gradient;
-  std::optional<Sm80Launch> key_gradients;
+  std::optional<PortableLaunch> weights;
+  std::optional<PortableLaunch> query_gradient;
+  std::optional<PortableLaunch> key_gradients;
   bool sums_queries = false;  // the kernel of the keys' gradients adds up dQ too
-  std::optional<Sm80BiasGradientLaunch> bias_gradient;
-  std::optional<Sm80BiasGradientLaunch> slope_gradient;
+  std::optional<PortableBiasGradientLaunch> bias_gradient;
+  std::optional<PortableBiasGradientLaunch> slope_gradient;
 };
 
 // Why these kernels cannot run on the card; empty if they can. They take any problem.
-std::string sm80_objection(const GpuInfo& gpu);
+std::string portable_objection(const GpuInfo& gpu);
 
 // With `portable_only`, a Hopper card runs just what any other would.
-Sm80AttentionPlan plan_sm80_attention(const AttentionProblem& problem, const GpuInfo& gpu,
-                                      bool portable_only, CommonGpuPlan& common,
-                                      WorkspaceLayout& workspace);
+PortableAttentionPlan plan_portable_attention(const AttentionProblem& problem, const GpuInfo& gpu,
+                                              bool portable_only, CommonGpuPlan& common,
+                                              WorkspaceLayout& workspace);
 
 // Only the returned weights and the gradients of the bias and the slopes, to run after another
 // family's kernels.
-Sm80AttentionPlan plan_sm80_score_results(const AttentionProblem& problem, const GpuInfo& gpu,
-                                          const CommonGpuPlan& common, WorkspaceLayout& workspace);
+PortableAttentionPlan plan_portable_score_results(const AttentionProblem& problem,
+                                                  const GpuInfo& gpu, const CommonGpuPlan& common,
+                                                  WorkspaceLayout& workspace);
 
 // A line for each kernel.
-std::string describe(const Sm80AttentionPlan& plan);
+std::string describe(const PortableAttentionPlan& plan);
 
 }  // namespace attentile

@@ -11,14 +11,14 @@
 namespace attentile {
 
 // The least shared memory that a block can have on any card since Ampere.
-inline constexpr int64_t kSm80LeastSharedBytes = int64_t{99} * 1024;
+inline constexpr int64_t kPortableLeastSharedBytes = int64_t{99} * 1024;
 
 // The tensor-core instruction. Hopper runs mma.sync well below wgmma's rate, and float32 needs
 // three products for one, so the plain float32 kernels are also compiled with wgmma.
 enum class Products : uint8_t { mma, wgmma };
 
 // A block keeps some rows of one side, queries or keys, while the other side's pass by.
-struct Sm80Tiles {
+struct PortableTiles {
   enum Traits : unsigned {
     kPlain = 0,
     kGeneral = 1,  // takes every score modifier, and any scale
@@ -58,19 +58,19 @@ struct Sm80Tiles {
   }
 };
 
-struct Sm80Forward : Sm80Tiles {
+struct PortableForward : PortableTiles {
   constexpr int64_t tile_bytes() const {
     return bytes(passing, features) + (wide() ? panel_bytes() : bytes(kept + passing, features));
   }
 };
 
-struct Sm80QueryGradient : Sm80Tiles {
+struct PortableQueryGradient : PortableTiles {
   constexpr int64_t tile_bytes() const {
     return wide() ? bytes(passing, features) + panel_bytes() : 2 * bytes(kept + passing, features);
   }
 };
 
-struct Sm80KeyGradients : Sm80Tiles {
+struct PortableKeyGradients : PortableTiles {
   constexpr int64_t tile_bytes() const {
     const int score_tiles = (shares_weights() ? 1 : 0) + (sums_queries() ? 1 : 0);
     return (wide() ? panel_bytes() : 2 * bytes(kept, features)) +
@@ -79,11 +79,11 @@ struct Sm80KeyGradients : Sm80Tiles {
 };
 
 // In these two, `features` is the width of a panel.
-struct Sm80Weights : Sm80Tiles {
+struct PortableWeights : PortableTiles {
   constexpr int64_t tile_bytes() const { return panel_bytes(features); }
 };
 
-struct Sm80BiasGradient : Sm80Tiles {
+struct PortableBiasGradient : PortableTiles {
   constexpr int64_t tile_bytes() const {
     return panel_bytes(features) + int64_t{kept} * passing * 4;
   }
@@ -97,71 +97,71 @@ constexpr int64_t shared_bytes_of(const Tiles& tiles) {
   return tiles.tile_bytes() + kilobytes * 1024;
 }
 
-namespace sm80_tiles {
+namespace portable_tiles {
 
-using enum Sm80Tiles::Traits;
+using enum PortableTiles::Traits;
 
 inline constexpr std::array kForward = {
-    Sm80Forward{{kPlain, 64, 128, 128, 4, 2}},
-    Sm80Forward{{kPlain, 128, 128, 64, 4, 2}},
-    Sm80Forward{{kPlain, 256, 64, 64, 4, 1}},
-    Sm80Forward{{kGeneral, 64, 64, 64, 4, 1}},
-    Sm80Forward{{kGeneral, 128, 64, 64, 4, 1}},
-    Sm80Forward{{kGeneral, 256, 64, 64, 4, 1}},
-    Sm80Forward{{kGeneral | kWide, 256, 128, 64, 8, 1}},
-    Sm80Forward{{kSplit | kWgmma, 64, 64, 64, 4, 1}},
-    Sm80Forward{{kSplit | kWgmma, 128, 64, 64, 4, 1}},
-    Sm80Forward{{kSplit, 64, 64, 64, 4, 1}},
-    Sm80Forward{{kSplit, 128, 64, 64, 4, 1}},
-    Sm80Forward{{kSplit | kGeneral, 64, 64, 64, 4, 1}},
-    Sm80Forward{{kSplit | kGeneral, 128, 64, 64, 4, 1}},
-    Sm80Forward{{kSplit | kGeneral | kWide, 256, 64, 32, 4, 1}},
+    PortableForward{{kPlain, 64, 128, 128, 4, 2}},
+    PortableForward{{kPlain, 128, 128, 64, 4, 2}},
+    PortableForward{{kPlain, 256, 64, 64, 4, 1}},
+    PortableForward{{kGeneral, 64, 64, 64, 4, 1}},
+    PortableForward{{kGeneral, 128, 64, 64, 4, 1}},
+    PortableForward{{kGeneral, 256, 64, 64, 4, 1}},
+    PortableForward{{kGeneral | kWide, 256, 128, 64, 8, 1}},
+    PortableForward{{kSplit | kWgmma, 64, 64, 64, 4, 1}},
+    PortableForward{{kSplit | kWgmma, 128, 64, 64, 4, 1}},
+    PortableForward{{kSplit, 64, 64, 64, 4, 1}},
+    PortableForward{{kSplit, 128, 64, 64, 4, 1}},
+    PortableForward{{kSplit | kGeneral, 64, 64, 64, 4, 1}},
+    PortableForward{{kSplit | kGeneral, 128, 64, 64, 4, 1}},
+    PortableForward{{kSplit | kGeneral | kWide, 256, 64, 32, 4, 1}},
 };
 
 inline constexpr std::array kQueryGradient = {
-    Sm80QueryGradient{{kPlain, 64, 128, 64, 4, 2}},
-    Sm80QueryGradient{{kPlain, 128, 128, 32, 4, 2}},
-    Sm80QueryGradient{{kGeneral, 64, 64, 64, 4, 1}},
-    Sm80QueryGradient{{kGeneral, 128, 64, 64, 4, 1}},
-    Sm80QueryGradient{{kGeneral, 256, 64, 32, 4, 1}},
-    Sm80QueryGradient{{kGeneral | kWide, 256, 128, 32, 8, 1}},
-    Sm80QueryGradient{{kSplit | kWgmma, 64, 64, 64, 4, 1}},
-    Sm80QueryGradient{{kSplit | kWgmma, 128, 128, 64, 8, 1}},
-    Sm80QueryGradient{{kSplit, 64, 64, 64, 4, 1}},
-    Sm80QueryGradient{{kSplit, 128, 64, 32, 4, 1}},
-    Sm80QueryGradient{{kSplit | kGeneral, 64, 64, 64, 4, 1}},
-    Sm80QueryGradient{{kSplit | kGeneral, 128, 64, 32, 4, 1}},
-    Sm80QueryGradient{{kSplit | kGeneral | kWide, 256, 64, 32, 4, 1}},
+    PortableQueryGradient{{kPlain, 64, 128, 64, 4, 2}},
+    PortableQueryGradient{{kPlain, 128, 128, 32, 4, 2}},
+    PortableQueryGradient{{kGeneral, 64, 64, 64, 4, 1}},
+    PortableQueryGradient{{kGeneral, 128, 64, 64, 4, 1}},
+    PortableQueryGradient{{kGeneral, 256, 64, 32, 4, 1}},
+    PortableQueryGradient{{kGeneral | kWide, 256, 128, 32, 8, 1}},
+    PortableQueryGradient{{kSplit | kWgmma, 64, 64, 64, 4, 1}},
+    PortableQueryGradient{{kSplit | kWgmma, 128, 128, 64, 8, 1}},
+    PortableQueryGradient{{kSplit, 64, 64, 64, 4, 1}},
+    PortableQueryGradient{{kSplit, 128, 64, 32, 4, 1}},
+    PortableQueryGradient{{kSplit | kGeneral, 64, 64, 64, 4, 1}},
+    PortableQueryGradient{{kSplit | kGeneral, 128, 64, 32, 4, 1}},
+    PortableQueryGradient{{kSplit | kGeneral | kWide, 256, 64, 32, 4, 1}},
 };
 
 inline constexpr std::array kKeyGradients = {
-    Sm80KeyGradients{{kPlain, 64, 128, 32, 4, 2, 2}},
-    Sm80KeyGradients{{kPlain, 128, 128, 64, 8, 2, 2}},
-    Sm80KeyGradients{{kPlain, 128, 64, 64, 4, 1, 1}},
-    Sm80KeyGradients{{kPlain, 256, 64, 64, 8, 1, 2}},
-    Sm80KeyGradients{{kGeneral, 64, 64, 64, 4, 1, 2}},
-    Sm80KeyGradients{{kGeneral, 128, 64, 32, 4, 1, 2}},
-    Sm80KeyGradients{{kGeneral, 256, 64, 64, 8, 1, 1}},
-    Sm80KeyGradients{{kGeneral | kWide, 128, 128, 32, 8, 1}},
-    Sm80KeyGradients{{kSplit | kWgmma, 64, 64, 64, 4, 1, 1}},
-    Sm80KeyGradients{{kSplit | kWgmma, 128, 128, 32, 8, 1, 2}},
-    Sm80KeyGradients{{kSplit, 64, 64, 64, 4, 1, 1}},
-    Sm80KeyGradients{{kSplit, 128, 64, 32, 4, 1, 1}},
-    Sm80KeyGradients{{kSplit | kGeneral, 64, 64, 32, 4, 1, 2}},
-    Sm80KeyGradients{{kSplit | kGeneral, 128, 64, 32, 4, 1, 1}},
-    Sm80KeyGradients{{kSplit | kGeneral | kWide, 128, 64, 32, 4, 1}},
+    PortableKeyGradients{{kPlain, 64, 128, 32, 4, 2, 2}},
+    PortableKeyGradients{{kPlain, 128, 128, 64, 8, 2, 2}},
+    PortableKeyGradients{{kPlain, 128, 64, 64, 4, 1, 1}},
+    PortableKeyGradients{{kPlain, 256, 64, 64, 8, 1, 2}},
+    PortableKeyGradients{{kGeneral, 64, 64, 64, 4, 1, 2}},
+    PortableKeyGradients{{kGeneral, 128, 64, 32, 4, 1, 2}},
+    PortableKeyGradients{{kGeneral, 256, 64, 64, 8, 1, 1}},
+    PortableKeyGradients{{kGeneral | kWide, 128, 128, 32, 8, 1}},
+    PortableKeyGradients{{kSplit | kWgmma, 64, 64, 64, 4, 1, 1}},
+    PortableKeyGradients{{kSplit | kWgmma, 128, 128, 32, 8, 1, 2}},
+    PortableKeyGradients{{kSplit, 64, 64, 64, 4, 1, 1}},
+    PortableKeyGradients{{kSplit, 128, 64, 32, 4, 1, 1}},
+    PortableKeyGradients{{kSplit | kGeneral, 64, 64, 32, 4, 1, 2}},
+    PortableKeyGradients{{kSplit | kGeneral, 128, 64, 32, 4, 1, 1}},
+    PortableKeyGradients{{kSplit | kGeneral | kWide, 128, 64, 32, 4, 1}},
 };
 
 inline constexpr std::array kWeights = {
-    Sm80Weights{{kGeneral | kWide, 64, 128, 64, 8, 1}},
-    Sm80Weights{{kSplit | kGeneral | kWide, 64, 64, 64, 4, 1}},
+    PortableWeights{{kGeneral | kWide, 64, 128, 64, 8, 1}},
+    PortableWeights{{kSplit | kGeneral | kWide, 64, 64, 64, 4, 1}},
 };
 
 inline constexpr std::array kBiasGradient = {
-    Sm80BiasGradient{{kGeneral | kWide, 128, 128, 128, 8, 2}},
-    Sm80BiasGradient{{kGeneral | kWide, 64, 128, 64, 8, 2}},
-    Sm80BiasGradient{{kSplit | kGeneral | kWide, 64, 64, 64, 4, 1}},
+    PortableBiasGradient{{kGeneral | kWide, 128, 128, 128, 8, 2}},
+    PortableBiasGradient{{kGeneral | kWide, 64, 128, 64, 8, 2}},
+    PortableBiasGradient{{kSplit | kGeneral | kWide, 64, 64, 64, 4, 1}},
 };
 
-}  // namespace sm80_tiles
+}  // namespace portable_tiles
 }  // namespace attentile

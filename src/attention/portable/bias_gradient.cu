@@ -6,10 +6,8 @@
 #include "attention/portable/score_tile.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
 
-namespace attentile::cuda::sm80 {
+namespace attentile::cuda::portable {
 namespace {
-
-using namespace lockstep;
 
 // A float32 tile for each block, for the sums that are not final.
 struct PartialSums {
@@ -128,7 +126,7 @@ class LogitGradientSum {
     const QueryBlock* const blocks =
         inputs_.blocks + inputs_.block_number(at.item, at.head, at.first_query);
     const Range<int> seen = blocks[0]
-                                .seen.hull(blocks[kQueries / kFactQueries - 1].seen)
+                                .seen.bounding_range(blocks[kQueries / kFactQueries - 1].seen)
                                 .intersect({at.first_key, at.first_key + kKeys});
     if (seen.empty()) return 0;
     return geometry.tile_flags(
@@ -300,10 +298,10 @@ struct SliceRole {
   bool first = true;
   bool last = true;
 
-  SliceRole(const Slice& slice, const Layout& gradient) {
-    int64_t rest = slice.index;
-    for (int axis = slice.outer.axes - 1; axis >= 0; --axis) {
-      const int64_t size = slice.outer.sizes[axis];
+  SliceRole(const LaunchArguments& args, const Layout& gradient) {
+    int64_t rest = args.index;
+    for (int axis = args.outer.axes - 1; axis >= 0; --axis) {
+      const int64_t size = args.outer.sizes[axis];
       const int64_t place = rest % size;
       rest /= size;
       if (gradient.batch[axis] != 0) {
@@ -317,40 +315,41 @@ struct SliceRole {
 };
 
 template <template <typename, typename> class Block>
-void launch_sum(const Slice& slice, const Sm80AttentionPlan& plan,
-                const Sm80BiasGradientLaunch& launch, void* data, const Layout& layout) {
-  const AttentionProblem& problem = slice.problem;
-  const Sm80Tiles& tiles = sm80_tiles::kBiasGradient[launch.tiles];
+void launch_sum(const LaunchArguments& args, const PortableAttentionPlan& plan,
+                const PortableBiasGradientLaunch& launch, void* data, const Layout& layout) {
+  const AttentionProblem& problem = args.problem;
+  const PortableTiles& tiles = portable_tiles::kBiasGradient[launch.tiles];
   const auto queries = static_cast<int>(problem.queries);
   const auto keys = static_cast<int>(problem.keys);
-  const SliceRole role(slice, layout);
+  const SliceRole role(args, layout);
   PartialSums sums{nullptr, smaller(tiles.kept, queries), smaller(tiles.passing, keys),
                    !role.first};
   if (launch.sums_offset) {
-    sums.data = slice.scratch<float>(*launch.sums_offset) +
+    sums.data = args.scratch<float>(*launch.sums_offset) +
                 role.part * launch.blocks() * sums.rows * sums.columns;
   }
-  const Numbers gradient = slice.numbers(data, layout);
-  const BiasGradientParameters parameters{{slice, plan}, launch.owned, launch.summed,
-                                          launch.parts,  gradient,     sums};
-  launch_listed<Block, sm80_tiles::kBiasGradient>(slice, launch.tiles, launch.blocks(), parameters);
+  const Numbers gradient = args.numbers(data, layout);
+  const BiasGradientParameters parameters{{args, plan}, launch.owned, launch.summed,
+                                          launch.parts, gradient,     sums};
+  launch_listed<Block, portable_tiles::kBiasGradient>(args, launch.tiles, launch.blocks(),
+                                                      parameters);
   if (launch.sums_offset && role.last) {
     launch_kernel<attention_bias_gradient_total>(
-        launch.owned.count(), kTotalThreads, slice.stream,
-        TotalParameters{sums, launch.owned, launch.parts, queries, keys, gradient, slice.alarm()});
+        launch.owned.count(), kTotalThreads, args.stream,
+        TotalParameters{sums, launch.owned, launch.parts, queries, keys, gradient, args.alarm()});
   }
 }
 
 }  // namespace
 
-void launch_bias_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
-  launch_sum<BiasGradient>(slice, plan, *plan.bias_gradient, slice.data.grad_bias,
-                           slice.problem.layouts.grad_bias);
+void launch_bias_gradient(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  launch_sum<BiasGradient>(args, plan, *plan.bias_gradient, args.data.grad_bias,
+                           args.problem.layouts.grad_bias);
 }
 
-void launch_slope_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
-  launch_sum<SlopeGradient>(slice, plan, *plan.slope_gradient, slice.data.grad_alibi_slopes,
-                            slice.problem.layouts.grad_alibi_slopes);
+void launch_slope_gradient(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  launch_sum<SlopeGradient>(args, plan, *plan.slope_gradient, args.data.grad_alibi_slopes,
+                            args.problem.layouts.grad_alibi_slopes);
 }
 
-}  // namespace attentile::cuda::sm80
+}  // namespace attentile::cuda::portable

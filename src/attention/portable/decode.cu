@@ -3,8 +3,8 @@
 
 namespace attentile::cuda::decode {
 
-void launch_sm80(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                 void* stream) {
+void launch_portable(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
+                     void* stream) {
   with_any_element(type, [&]<typename Element>() {
     launch_kernel<attend_shares<Tier<Element>>>(plan.blocks, kThreads, plan.tiles.shared_bytes(),
                                                 plan.shared_limit, stream, parameters);

@@ -7,7 +7,7 @@
 #include "attention/portable/score_tile.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 // Of one warp's 16 rows.
 class DeltaResiduals {
@@ -68,4 +68,4 @@ class DeltaResiduals {
   float key_sizes_[kThreadRows] = {};
 };
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

@@ -3,7 +3,7 @@
 
 namespace attentile::cuda::exact {
 
-void launch_sm80(const Call& call, int blocks, void* stream) {
+void launch_portable(const Call& call, int blocks, void* stream) {
   for_each_kernel(
       call.problem.pass, [&]<auto kKernel>() {
         launch_kernel<kKernel>(blocks, kThreads, stream, call);

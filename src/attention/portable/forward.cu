@@ -1,8 +1,8 @@
 // The mma.sync kernels of forward.cuh.
 #include "attention/portable/forward.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
-template void launch_forward<Products::mma>(const Slice&, const Sm80AttentionPlan&);
+template void launch_forward<Products::mma>(const LaunchArguments&, const PortableAttentionPlan&);
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

@@ -3,14 +3,14 @@
 #pragma once
 
 #include "attention/gpu/online_softmax.cuh"
+#include "attention/portable/launches.hpp"
 #include "attention/portable/query_tile.cuh"
-#include "attention/portable/tile_launches.hpp"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 struct ForwardParameters {
   Inputs inputs;
-  Sm80Launch launch;
+  PortableLaunch launch;
   ResultRows out;
   Strided<float> lse;
   Strided<float> row_stats;
@@ -140,17 +140,17 @@ class Forward {
 };
 
 template <Products kProducts>
-void launch_forward(const Slice& slice, const Sm80AttentionPlan& plan) {
-  const AttentionOperands<Layout>& layouts = slice.problem.layouts;
-  const Sm80Launch& launch = *plan.forward;
+void launch_forward(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  const AttentionOperands<Layout>& layouts = args.problem.layouts;
+  const PortableLaunch& launch = *plan.forward;
   const ForwardParameters parameters{
-      {slice, plan},
+      {args, plan},
       launch,
-      slice.result_rows(slice.data.out, layouts.out, slice.problem.value_features),
-      slice.view<float>(slice.data.lse, layouts.lse),
-      slice.view<float>(slice.data.row_stats, layouts.row_stats)};
-  launch_listed<Forward, sm80_tiles::kForward, kProducts>(slice, launch.tiles, launch.blocks(),
-                                                          parameters);
+      args.result_rows(args.data.out, layouts.out, args.problem.value_features),
+      args.view<float>(args.data.lse, layouts.lse),
+      args.view<float>(args.data.row_stats, layouts.row_stats)};
+  launch_listed<Forward, portable_tiles::kForward, kProducts>(args, launch.tiles, launch.blocks(),
+                                                              parameters);
 }
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

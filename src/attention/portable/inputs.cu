@@ -2,9 +2,9 @@
 #include <cfloat>
 
 #include "attention/portable/inputs.cuh"
-#include "attention/portable/tile_launches.hpp"
+#include "attention/portable/launches.hpp"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 namespace {
 
 constexpr int kThreads = 256;
@@ -136,12 +136,12 @@ __global__ void __launch_bounds__(kThreads)
 struct Sources {
   GlobalRows q, k, v, grad_out;
 
-  explicit Sources(const Slice& slice) {
-    const AttentionProblem& problem = slice.problem;
-    q = slice.rows(slice.data.q, problem.layouts.q, problem.key_features);
-    k = slice.rows(slice.data.k, problem.layouts.k, problem.key_features);
-    v = slice.rows(slice.data.v, problem.layouts.v, problem.value_features);
-    grad_out = slice.rows(slice.data.grad_out, problem.layouts.grad_out, problem.value_features);
+  explicit Sources(const LaunchArguments& args) {
+    const AttentionProblem& problem = args.problem;
+    q = args.rows(args.data.q, problem.layouts.q, problem.key_features);
+    k = args.rows(args.data.k, problem.layouts.k, problem.key_features);
+    v = args.rows(args.data.v, problem.layouts.v, problem.value_features);
+    grad_out = args.rows(args.data.grad_out, problem.layouts.grad_out, problem.value_features);
   }
 };
 
@@ -149,45 +149,45 @@ OperandTensor operand(const GlobalRows& rows) {
   return {static_cast<const uint16_t*>(rows.data), rows.strides, rows.columns, nullptr, {}};
 }
 
-OperandTensor operand(const Slice& slice, const Sm80Split& split) {
+OperandTensor operand(const LaunchArguments& args, const PortableSplit& split) {
   const auto strides = [&](int64_t row) {
     return RowStrides{split.items > 1 ? split.heads * split.rows * row : 0,
                       split.heads > 1 ? split.rows * row : 0, row};
   };
-  return {slice.scratch<uint16_t>(split.halves_offset), strides(2 * split.columns),
-          static_cast<int>(split.columns), slice.scratch<float>(split.magnitudes_offset),
+  return {args.scratch<uint16_t>(split.halves_offset), strides(2 * split.columns),
+          static_cast<int>(split.columns), args.scratch<float>(split.magnitudes_offset),
           strides(1)};
 }
 
 }  // namespace
 
-Inputs::Inputs(const Slice& slice, const Sm80AttentionPlan& plan)
-    : geometry(slice.geometry()),
-      modifiers(slice.modifiers()),
-      query_heads(slice.query_heads()),
-      heads_per_key_head(static_cast<int>(query_heads / slice.problem.key_heads)),
-      heads_per_value_head(static_cast<int>(query_heads / slice.problem.value_heads)),
-      alarm(slice.alarm()),
-      grad_weights(slice.numbers(slice.data.grad_weights, slice.problem.layouts.grad_weights)),
-      blocks(slice.query_blocks()),
-      blocks_per_head(static_cast<int>(slice.plan.blocks_per_head)) {
-  const Sources sources(slice);
+Inputs::Inputs(const LaunchArguments& args, const PortableAttentionPlan& plan)
+    : geometry(args.geometry()),
+      modifiers(args.modifiers()),
+      query_heads(args.query_heads()),
+      heads_per_key_head(static_cast<int>(query_heads / args.problem.key_heads)),
+      heads_per_value_head(static_cast<int>(query_heads / args.problem.value_heads)),
+      alarm(args.alarm()),
+      grad_weights(args.numbers(args.data.grad_weights, args.problem.layouts.grad_weights)),
+      blocks(args.query_blocks()),
+      blocks_per_head(static_cast<int>(args.plan.blocks_per_head)) {
+  const Sources sources(args);
   const auto& splits = plan.splits;
-  q = splits ? operand(slice, splits->q) : operand(sources.q);
-  k = splits ? operand(slice, splits->k) : operand(sources.k);
-  v = splits ? operand(slice, splits->v) : operand(sources.v);
+  q = splits ? operand(args, splits->q) : operand(sources.q);
+  k = splits ? operand(args, splits->k) : operand(sources.k);
+  v = splits ? operand(args, splits->v) : operand(sources.v);
   grad_out =
-      splits && splits->grad_out ? operand(slice, *splits->grad_out) : operand(sources.grad_out);
+      splits && splits->grad_out ? operand(args, *splits->grad_out) : operand(sources.grad_out);
 }
 
-void launch_splits(const Slice& slice, const Sm80AttentionPlan& plan) {
+void launch_splits(const LaunchArguments& args, const PortableAttentionPlan& plan) {
   SplitParameters parameters{};
   int64_t blocks = 0;
-  const auto add = [&](const GlobalRows& source, const Sm80Split& split, bool by_feature) {
+  const auto add = [&](const GlobalRows& source, const PortableSplit& split, bool by_feature) {
     const auto blocks_per_head = static_cast<unsigned>(ceil_div<int64_t>(split.rows, kBlockRows));
     parameters.jobs[parameters.count++] = {source,
-                                           slice.scratch<uint16_t>(split.halves_offset),
-                                           slice.scratch<float>(split.magnitudes_offset),
+                                           args.scratch<uint16_t>(split.halves_offset),
+                                           args.scratch<float>(split.magnitudes_offset),
                                            static_cast<int>(split.heads),
                                            static_cast<int>(split.rows),
                                            static_cast<int>(split.columns),
@@ -196,13 +196,13 @@ void launch_splits(const Slice& slice, const Sm80AttentionPlan& plan) {
                                            by_feature || split.columns <= kThreadColumns};
     blocks += split.items * split.heads * blocks_per_head;
   };
-  const Sources sources(slice);
-  const bool backward = slice.problem.pass == Pass::backward;
+  const Sources sources(args);
+  const bool backward = args.problem.pass == Pass::backward;
   add(sources.q, plan.splits->q, backward);
   if (backward) add(sources.grad_out, *plan.splits->grad_out, true);
   add(sources.k, plan.splits->k, backward);
   add(sources.v, plan.splits->v, true);
-  launch_kernel<attention_split>(blocks, kThreads, slice.stream, parameters);
+  launch_kernel<attention_split>(blocks, kThreads, args.stream, parameters);
 }
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

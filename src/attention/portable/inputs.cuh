@@ -1,4 +1,4 @@
-// What every lockstep kernel is given, and how one is launched.
+// What every portable kernel is given, and how one is launched.
 #pragma once
 
 #include <utility>
@@ -9,7 +9,7 @@
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/tile_product.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 struct Inputs {
   OperandTensor q, k, v;
@@ -26,7 +26,7 @@ struct Inputs {
   QueryBlock* blocks;
   int blocks_per_head;
 
-  Inputs(const Slice& slice, const Sm80AttentionPlan& plan);
+  Inputs(const LaunchArguments& args, const PortableAttentionPlan& plan);
 
   // All of these take the query's head.
   ATTENTILE_DEVICE OperandRows keys(int item, int head) const {
@@ -40,7 +40,7 @@ struct Inputs {
   }
 };
 
-// The shapes of the kIndex-th kernel of a list in sm80_tiles.hpp.
+// The shapes of the kIndex-th kernel of a list in portable_tiles.hpp.
 template <const auto& kList, int kIndex>
 struct Shape {
   static constexpr auto kTiles = kList[kIndex];
@@ -64,15 +64,16 @@ inline constexpr int kResidentBlocksOf = 1;
 // A Block has the types Shared and Parameters, is made from them, and has run().
 template <typename Block, typename SpillPolicy>
 __global__ void __launch_bounds__(Block::kThreads, kResidentBlocksOf<Block>)
-    attention_lockstep(const __grid_constant__ typename Block::Parameters parameters) {
-  extern __shared__ __align__(1024) unsigned char lockstep_bytes[];
-  Block(*reinterpret_cast<typename Block::Shared*>(lockstep_bytes), parameters).run();
+    attention_portable(const __grid_constant__ typename Block::Parameters parameters) {
+  extern __shared__ __align__(1024) unsigned char portable_bytes[];
+  Block(*reinterpret_cast<typename Block::Shared*>(portable_bytes), parameters).run();
 }
 
 // Launches Block<Element, Shape<kList, index>>.
 template <template <typename, typename> class Block, const auto& kList,
           Products kProducts = Products::mma, typename Parameters>
-void launch_listed(const Slice& slice, int index, int64_t blocks, const Parameters& parameters) {
+void launch_listed(const LaunchArguments& args, int index, int64_t blocks,
+                   const Parameters& parameters) {
   const auto launch_if_chosen = [&]<typename Element, int kIndex>() {
     if constexpr (kList[kIndex].split() == kIsSplit<Element> &&
                   kList[kIndex].products() == kProducts) {
@@ -80,12 +81,12 @@ void launch_listed(const Slice& slice, int index, int64_t blocks, const Paramete
       constexpr size_t kBytes = sizeof(typename Chosen::Shared);
       static_assert(kBytes <= shared_bytes_of(kList[kIndex]));
       if (index == kIndex) {
-        launch_kernel<attention_lockstep<Chosen, SpillPolicy<kList[kIndex].general()>>, kBytes>(
-            blocks, Chosen::kThreads, slice.stream, parameters);
+        launch_kernel<attention_portable<Chosen, SpillPolicy<kList[kIndex].general()>>, kBytes>(
+            blocks, Chosen::kThreads, args.stream, parameters);
       }
     }
   };
-  with_any_element(slice.problem.type(), [&]<typename Element>() {
+  with_any_element(args.problem.type(), [&]<typename Element>() {
     [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
       (launch_if_chosen.template operator()<Element, kIndex>(), ...);
     }
@@ -93,4 +94,4 @@ void launch_listed(const Slice& slice, int index, int64_t blocks, const Paramete
   });
 }
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

@@ -4,14 +4,14 @@
 #pragma once
 
 #include "attention/portable/key_tile.cuh"
+#include "attention/portable/launches.hpp"
 #include "attention/portable/query_sums.cuh"
-#include "attention/portable/tile_launches.hpp"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 struct KeyGradientParameters {
   Inputs inputs;
-  Sm80Launch launch;
+  PortableLaunch launch;
   ResultRows grad_k;
   ResultRows grad_v;
   QuerySums query_sums;
@@ -231,17 +231,17 @@ class KeyGradients {
 };
 
 template <Products kProducts>
-void launch_key_gradients(const Slice& slice, const Sm80AttentionPlan& plan) {
-  const AttentionProblem& problem = slice.problem;
-  const Sm80Launch& launch = *plan.key_gradients;
+void launch_key_gradients(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  const AttentionProblem& problem = args.problem;
+  const PortableLaunch& launch = *plan.key_gradients;
   const KeyGradientParameters parameters{
-      {slice, plan},
+      {args, plan},
       launch,
-      slice.result_rows(slice.data.grad_k, problem.layouts.grad_k, problem.key_features),
-      slice.result_rows(slice.data.grad_v, problem.layouts.grad_v, problem.value_features),
-      {slice, plan.sums_queries}};
-  launch_listed<KeyGradients, sm80_tiles::kKeyGradients, kProducts>(slice, launch.tiles,
-                                                                    launch.blocks(), parameters);
+      args.result_rows(args.data.grad_k, problem.layouts.grad_k, problem.key_features),
+      args.result_rows(args.data.grad_v, problem.layouts.grad_v, problem.value_features),
+      {args, plan.sums_queries}};
+  launch_listed<KeyGradients, portable_tiles::kKeyGradients, kProducts>(
+      args, launch.tiles, launch.blocks(), parameters);
 }
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

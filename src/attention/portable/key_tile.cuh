@@ -6,7 +6,7 @@
 #include "attention/portable/score_tile.cuh"
 #include "base/cuda/tile/warp_ranges.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 // It lies in shared memory, and so spares the main loop its registers.
 template <typename Shape>
@@ -14,7 +14,7 @@ class KeyTile {
  public:
   // For a whole warp. Under a causal mask the first keys are seen by the most queries, so they go
   // first.
-  ATTENTILE_DEVICE KeyTile(const Inputs& inputs, const Sm80Launch& launch) {
+  ATTENTILE_DEVICE KeyTile(const Inputs& inputs, const PortableLaunch& launch) {
     const Geometry& geometry = inputs.geometry;
     const unsigned column_blocks = Shape::kWide ? launch.column_blocks : 1;
     const TileSchedule::Tile tile = launch.schedule.tile(blockIdx.x / column_blocks);
@@ -36,9 +36,9 @@ class KeyTile {
     if (geometry.irregular()) {
       Range<int> seen;
       for (int index = lane_index(); index < candidates_; index += kWarpThreads) {
-        seen = seen.hull(seen_by(inputs, place({index, 0})));
+        seen = seen.bounding_range(seen_by(inputs, place({index, 0})));
       }
-      seen_ = warp_hull(seen);
+      seen_ = warp_bounding_range(seen);
     }
   }
 
@@ -55,7 +55,7 @@ class KeyTile {
     }));
   }
 
-  // Keys outside the hull of those that are seen are never read.
+  // Keys outside the bounding range of those that are seen are never read.
   ATTENTILE_DEVICE TileRows keys(const Inputs& inputs) const {
     return {inputs.keys(rows_.item, first_head_), rows_.first, seen_};
   }
@@ -89,4 +89,4 @@ class KeyTile {
   Range<int> seen_;
 };
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

@@ -3,7 +3,7 @@
 
 #include "base/cuda/ptx/barrier.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 struct Step {
   int index;
@@ -44,4 +44,4 @@ class LiveSteps {
   unsigned own_ = kNone;
 };
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

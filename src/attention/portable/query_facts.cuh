@@ -4,7 +4,7 @@
 #include "attention/gpu/modifiers.cuh"
 #include "attention/portable/inputs.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 inline constexpr int kFactQueries = QueryBlock::kQueries;
 
@@ -65,4 +65,4 @@ ATTENTILE_DEVICE void load_query_blocks(Facts (&facts)[kCount], const Inputs& in
   draw_dropout_rows(facts, inputs, rows);
 }
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

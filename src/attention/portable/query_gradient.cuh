@@ -3,14 +3,14 @@
 #pragma once
 
 #include "attention/portable/delta_residuals.cuh"
+#include "attention/portable/launches.hpp"
 #include "attention/portable/query_tile.cuh"
-#include "attention/portable/tile_launches.hpp"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 struct QueryGradientParameters {
   Inputs inputs;
-  Sm80Launch launch;
+  PortableLaunch launch;
   ResultRows grad_q;
   Strided<const float> grad_lse;
   bool partial_rows;
@@ -164,17 +164,16 @@ inline constexpr int kResidentBlocksOf<QueryGradient<float, Shape>> =
     Shape::kTiles.products() == Products::wgmma&& Shape::kFeatures == 64 ? 3 : 1;
 
 template <Products kProducts>
-void launch_query_gradient(const Slice& slice, const Sm80AttentionPlan& plan) {
-  const Sm80Launch& launch = *plan.query_gradient;
+void launch_query_gradient(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  const PortableLaunch& launch = *plan.query_gradient;
   const QueryGradientParameters parameters{
-      {slice, plan},
+      {args, plan},
       launch,
-      slice.result_rows(slice.data.grad_q, slice.problem.layouts.grad_q,
-                        slice.problem.key_features),
-      slice.view<const float>(slice.data.grad_lse, slice.problem.layouts.grad_lse),
-      slice.problem.partial_rows};
-  launch_listed<QueryGradient, sm80_tiles::kQueryGradient, kProducts>(slice, launch.tiles,
-                                                                      launch.blocks(), parameters);
+      args.result_rows(args.data.grad_q, args.problem.layouts.grad_q, args.problem.key_features),
+      args.view<const float>(args.data.grad_lse, args.problem.layouts.grad_lse),
+      args.problem.partial_rows};
+  launch_listed<QueryGradient, portable_tiles::kQueryGradient, kProducts>(
+      args, launch.tiles, launch.blocks(), parameters);
 }
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

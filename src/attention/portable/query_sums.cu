@@ -1,10 +1,10 @@
 // Turns the float32 sums of dQ into the gradient itself.
 #include "attention/gpu/global_rows.cuh"
+#include "attention/portable/launches.hpp"
 #include "attention/portable/query_sums.cuh"
-#include "attention/portable/tile_launches.hpp"
 #include "base/cuda/runtime/launch.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 namespace {
 
 struct ConversionParameters {
@@ -19,7 +19,7 @@ struct ConversionParameters {
 
 // A block for each QueryBlock, the last first, and four warps for each panel.
 template <typename Element>
-__global__ void attention_lockstep_query_sums(
+__global__ void attention_portable_query_sums(
     const __grid_constant__ ConversionParameters parameters) {
   const int block = gridDim.x - 1 - blockIdx.x;
   const int first_column = threadIdx.x / kGroupThreads * kPanelColumns;
@@ -38,26 +38,26 @@ __global__ void attention_lockstep_query_sums(
 
 }  // namespace
 
-QuerySums::QuerySums(const Slice& slice, bool wanted)
-    : data(wanted ? slice.scratch<float>(slice.plan.query_sums_offset) : nullptr),
-      features(static_cast<int>(slice.plan.query_sum_bytes_per_block / QueryBlock::kQueries /
+QuerySums::QuerySums(const LaunchArguments& args, bool wanted)
+    : data(wanted ? args.scratch<float>(args.plan.query_sums_offset) : nullptr),
+      features(static_cast<int>(args.plan.query_sum_bytes_per_block / QueryBlock::kQueries /
                                 sizeof(float))) {}
 
-void launch_query_sum_conversion(const Slice& slice) {
-  const AttentionProblem& problem = slice.problem;
+void launch_query_sum_conversion(const LaunchArguments& args) {
+  const AttentionProblem& problem = args.problem;
   const ConversionParameters parameters{
-      {slice, true},
-      slice.query_blocks(),
-      static_cast<int>(slice.plan.blocks_per_head),
-      slice.query_heads(),
+      {args, true},
+      args.query_blocks(),
+      static_cast<int>(args.plan.blocks_per_head),
+      args.query_heads(),
       static_cast<int>(problem.queries),
-      slice.result_rows(slice.data.grad_q, problem.layouts.grad_q, problem.key_features),
+      args.result_rows(args.data.grad_q, problem.layouts.grad_q, problem.key_features),
       static_cast<float>(problem.scale)};
   const int threads = ceil_div(parameters.grad_q.columns, kPanelColumns) * kGroupThreads;
   with_element(problem.type(), [&]<typename Element>() {
-    launch_kernel<attention_lockstep_query_sums<Element>>(slice.query_block_count(), threads,
-                                                          slice.stream, parameters);
+    launch_kernel<attention_portable_query_sums<Element>>(args.query_block_count(), threads,
+                                                          args.stream, parameters);
   });
 }
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

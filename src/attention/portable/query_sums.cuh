@@ -5,13 +5,13 @@
 #include "attention/gpu/launch_arguments.hpp"
 #include "base/cuda/tile/warp_product.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 struct QuerySums {
   float* data;  // null if dQ is not summed
   int features;
 
-  QuerySums(const Slice& slice, bool wanted);
+  QuerySums(const LaunchArguments& args, bool wanted);
 
   // This thread's first value of a slab, numbered over all QueryBlocks; the next is kWarpThreads
   // on.
@@ -32,4 +32,4 @@ struct QuerySums {
   }
 };
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

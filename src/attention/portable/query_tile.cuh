@@ -5,7 +5,7 @@
 #include "attention/portable/score_tile.cuh"
 #include "base/cuda/tile/warp_ranges.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 // A copy of this lies in shared memory, and spares the main loop a dozen registers.
 struct QueryWork {
@@ -13,11 +13,11 @@ struct QueryWork {
   int first_column;  // of the result
   OperandRows keys;
   OperandRows values;
-  Range<int> seen;  // the hull of its queries' keys; no other key is read
+  Range<int> seen;  // the bounding range of its queries' keys; no other key is read
 
   // Under a causal mask the last queries see the most keys, so they go first.
   template <typename Shape>
-  static ATTENTILE_DEVICE QueryWork of_block(const Inputs& inputs, const Sm80Launch& launch) {
+  static ATTENTILE_DEVICE QueryWork of_block(const Inputs& inputs, const PortableLaunch& launch) {
     const unsigned column_blocks = Shape::kWide ? launch.column_blocks : 1;
     const TileSchedule::Tile tile = launch.schedule.tile(blockIdx.x / column_blocks);
     const int first = (launch.schedule.tiles_per_head - 1 - tile.rank) * Shape::kKept;
@@ -45,7 +45,7 @@ class QueryTile {
       : inputs_(inputs), work_(shared_work) {}
 
   // Returns the block's work. After a barrier it is in shared memory too.
-  ATTENTILE_DEVICE QueryWork begin(const Sm80Launch& launch) {
+  ATTENTILE_DEVICE QueryWork begin(const PortableLaunch& launch) {
     const QueryWork work = QueryWork::of_block<Shape>(inputs_, launch);
     if (threadIdx.x == 0) work_ = work;
     return work;
@@ -60,9 +60,9 @@ class QueryTile {
       for (int first = 0; first < Shape::kKept; first += kWarpThreads) {
         const Facts& some = facts[first / kFactQueries];
         const int entry = first % kFactQueries + lane_index();
-        seen = seen.hull({some.key_begin[entry], some.key_end[entry]});
+        seen = seen.bounding_range({some.key_begin[entry], some.key_end[entry]});
       }
-      seen = warp_hull(seen);
+      seen = warp_bounding_range(seen);
       if (threadIdx.x == 0) work_.seen = seen;
     }
     __syncthreads();
@@ -106,4 +106,4 @@ class QueryTile {
   LiveSteps steps_{0};
 };
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

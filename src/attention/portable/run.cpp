@@ -1,34 +1,33 @@
 #include "attention/portable/run.hpp"
 
 #include "attention/portable/launches.hpp"
-#include "attention/portable/tile_launches.hpp"
 
-namespace attentile::cuda::sm80 {
+namespace attentile::cuda::portable {
 
 namespace {
 
 template <Products kProducts>
-void launch_if_planned(const Slice& slice, const Sm80AttentionPlan& plan) {
-  const auto planned = [](const std::optional<Sm80Launch>& launch) {
+void launch_if_planned(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  const auto planned = [](const std::optional<PortableLaunch>& launch) {
     return launch && launch->products == kProducts;
   };
-  if (planned(plan.forward)) lockstep::launch_forward<kProducts>(slice, plan);
-  if (planned(plan.query_gradient)) lockstep::launch_query_gradient<kProducts>(slice, plan);
-  if (planned(plan.key_gradients)) lockstep::launch_key_gradients<kProducts>(slice, plan);
+  if (planned(plan.forward)) launch_forward<kProducts>(args, plan);
+  if (planned(plan.query_gradient)) launch_query_gradient<kProducts>(args, plan);
+  if (planned(plan.key_gradients)) launch_key_gradients<kProducts>(args, plan);
 }
 
 }  // namespace
 
-void run(const Slice& slice, const Sm80AttentionPlan& plan) {
-  const bool forward = slice.problem.pass == Pass::forward;
-  if (plan.splits) lockstep::launch_splits(slice, plan);
-  if (plan.weights && !forward) launch_weights(slice, plan);
-  launch_if_planned<Products::mma>(slice, plan);
-  launch_if_planned<Products::wgmma>(slice, plan);
-  if (plan.weights && forward) launch_weights(slice, plan);
-  if (plan.sums_queries) lockstep::launch_query_sum_conversion(slice);
-  if (plan.bias_gradient) launch_bias_gradient(slice, plan);
-  if (plan.slope_gradient) launch_slope_gradient(slice, plan);
+void run(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  const bool forward = args.problem.pass == Pass::forward;
+  if (plan.splits) launch_splits(args, plan);
+  if (plan.weights && !forward) launch_weights(args, plan);
+  launch_if_planned<Products::mma>(args, plan);
+  launch_if_planned<Products::wgmma>(args, plan);
+  if (plan.weights && forward) launch_weights(args, plan);
+  if (plan.sums_queries) launch_query_sum_conversion(args);
+  if (plan.bias_gradient) launch_bias_gradient(args, plan);
+  if (plan.slope_gradient) launch_slope_gradient(args, plan);
 }
 
-}  // namespace attentile::cuda::sm80
+}  // namespace attentile::cuda::portable

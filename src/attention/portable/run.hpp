@@ -4,8 +4,8 @@
 #include "attention/gpu/launch_arguments.hpp"
 #include "attention/plans/portable_plan.hpp"
 
-namespace attentile::cuda::sm80 {
+namespace attentile::cuda::portable {
 
-void run(const Slice& slice, const Sm80AttentionPlan& plan);
+void run(const LaunchArguments& args, const PortableAttentionPlan& plan);
 
-}  // namespace attentile::cuda::sm80
+}  // namespace attentile::cuda::portable

@@ -6,7 +6,7 @@
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/warp_product.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 // Its type is Element or float32. Rows and columns are those of the warp's registers, which are the
 // tensor's own unless kTransposed.
@@ -109,4 +109,4 @@ class ScoreMatrix {
   int64_t column_stride_;
 };
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

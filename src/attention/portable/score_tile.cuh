@@ -5,7 +5,7 @@
 #include "attention/portable/query_facts.cuh"
 #include "attention/portable/score_matrix.cuh"
 
-namespace attentile::cuda::lockstep {
+namespace attentile::cuda::portable {
 
 // Where a block's tile of scores lies.
 struct TilePlace {
@@ -298,4 +298,4 @@ class ScoreTile {
   int flags_;
 };
 
-}  // namespace attentile::cuda::lockstep
+}  // namespace attentile::cuda::portable

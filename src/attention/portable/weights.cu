@@ -4,14 +4,12 @@
 #include "attention/portable/launches.hpp"
 #include "attention/portable/query_tile.cuh"
 
-namespace attentile::cuda::sm80 {
+namespace attentile::cuda::portable {
 namespace {
-
-using namespace lockstep;
 
 struct WeightsParameters {
   Inputs inputs;
-  Sm80Launch launch;
+  PortableLaunch launch;
   Strided<const float> row_stats;
   Numbers weights;  // absent in the backward pass
 };
@@ -132,16 +130,16 @@ class Weights {
 
 }  // namespace
 
-void launch_weights(const Slice& slice, const Sm80AttentionPlan& plan) {
-  const AttentionOperands<Layout>& layouts = slice.problem.layouts;
-  const Sm80Launch& launch = *plan.weights;
-  const WeightsParameters parameters{
-      {slice, plan},
-      launch,
-      slice.view<const float>(slice.data.row_stats, layouts.row_stats),
-      slice.problem.pass == Pass::forward ? slice.numbers(slice.data.weights, layouts.weights)
-                                          : Numbers{}};
-  launch_listed<Weights, sm80_tiles::kWeights>(slice, launch.tiles, launch.blocks(), parameters);
+void launch_weights(const LaunchArguments& args, const PortableAttentionPlan& plan) {
+  const AttentionOperands<Layout>& layouts = args.problem.layouts;
+  const PortableLaunch& launch = *plan.weights;
+  const WeightsParameters parameters{{args, plan},
+                                     launch,
+                                     args.view<const float>(args.data.row_stats, layouts.row_stats),
+                                     args.problem.pass == Pass::forward
+                                         ? args.numbers(args.data.weights, layouts.weights)
+                                         : Numbers{}};
+  launch_listed<Weights, portable_tiles::kWeights>(args, launch.tiles, launch.blocks(), parameters);
 }
 
-}  // namespace attentile::cuda::sm80
+}  // namespace attentile::cuda::portable

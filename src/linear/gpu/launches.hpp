@@ -5,8 +5,8 @@
 
 namespace attentile::cuda::linear {
 
-void launch_sm90_sweep(const Sweep& sweep, void* stream);
-void launch_sm80_sweep(const Sweep& sweep, void* stream);
+void launch_hopper_sweep(const Sweep& sweep, void* stream);
+void launch_portable_sweep(const Sweep& sweep, void* stream);
 void launch(const SegmentScan& scan, void* stream);
 void launch(const PartSum& sum, void* stream);
 void launch(const RowFactors& factors, void* stream);

@@ -10,18 +10,18 @@ namespace {
 
 class LaunchSteps final : public StepRunner {
  public:
-  LaunchSteps(bool sm90, void* stream) : sm90_(sm90), stream_(stream) {}
+  LaunchSteps(bool hopper, void* stream) : hopper_(hopper), stream_(stream) {}
 
  private:
   void run(const Sweep& sweep) override {
-    (sm90_ ? linear::launch_sm90_sweep : linear::launch_sm80_sweep)(sweep, stream_);
+    (hopper_ ? linear::launch_hopper_sweep : linear::launch_portable_sweep)(sweep, stream_);
   }
   void run(const SegmentScan& scan) override { linear::launch(scan, stream_); }
   void run(const PartSum& sum) override { linear::launch(sum, stream_); }
   void run(const RowFactors& factors) override { linear::launch(factors, stream_); }
   void run(const DecayGradient& gradient) override { linear::launch(gradient, stream_); }
 
-  bool sm90_;
+  bool hopper_;
   void* stream_;
 };
 
@@ -36,7 +36,7 @@ void run_linear_attention(const ValidatedLinear& call, const GpuLinearPlan& plan
     staged.*operand = workspace + staging.offset;
     copy_in(staging.copy, call.data().*operand, staged.*operand, queue.stream);
   }
-  LaunchSteps launches(plan.sm90(), queue.stream);
+  LaunchSteps launches(plan.hopper(), queue.stream);
   plan.visit(staged, workspace, launches);
   check_if_asked(queue);
 }

@@ -7,7 +7,7 @@
 //
 // Each GPU family supplies its `Products`:
 //
-//   kSm90                      which family it is
+//   kHopper                      which family it is
 //   multiply<Over>(a, b)       a warpgroup's product of SplitFragments and a SplitPanel
 //   multiply_shared(a, b, f)   a b^T of two SplitPanels, which calls f while it runs
 //   publish()                  between writing a panel and the products that read it
@@ -21,13 +21,13 @@
 
 namespace attentile::cuda::linear {
 
-inline constexpr int kLockstepThreads = 2 * kGroupThreads;
+inline constexpr int kSynchronousThreads = 2 * kGroupThreads;
 
-ATTENTILE_DEVICE void tiles_ready() { named_barrier_sync(1, kLockstepThreads); }
-ATTENTILE_DEVICE void scores_ready() { named_barrier_sync(2, kLockstepThreads); }
+ATTENTILE_DEVICE void tiles_ready() { named_barrier_sync(1, kSynchronousThreads); }
+ATTENTILE_DEVICE void scores_ready() { named_barrier_sync(2, kSynchronousThreads); }
 
 template <typename Products, typename Element, typename Block>
-struct LockstepShared {
+struct SynchronousShared {
   static constexpr int kPieces = pieces_of(kTypeOf<Element>);
   // Splitting takes long, and these panels' products keep the tensor cores busy meanwhile. A
   // general sweep's would need the weights, which are being overwritten.
@@ -56,9 +56,9 @@ struct LockstepShared {
     return scores;
   }
 
-  static ATTENTILE_DEVICE void release_y() { named_barrier_arrive(4, kLockstepThreads); }
+  static ATTENTILE_DEVICE void release_y() { named_barrier_arrive(4, kSynchronousThreads); }
   static ATTENTILE_DEVICE void await_y() {
-    if (kLatePanels > 0) named_barrier_sync(4, kLockstepThreads);
+    if (kLatePanels > 0) named_barrier_sync(4, kSynchronousThreads);
   }
   static ATTENTILE_DEVICE void release(int /*n*/) {}
 };
@@ -110,9 +110,9 @@ ATTENTILE_DEVICE void load_and_score(const Block& block, Shared& shared) {
 }
 
 template <typename Products, typename Element, typename Block>
-__global__ void __launch_bounds__(kLockstepThreads, 1)
-    lockstep_sweep_kernel(const __grid_constant__ Sweep sweep) {
-  using Shared = LockstepShared<Products, Element, Block>;
+__global__ void __launch_bounds__(kSynchronousThreads, 1)
+    synchronous_sweep_kernel(const __grid_constant__ Sweep sweep) {
+  using Shared = SynchronousShared<Products, Element, Block>;
   auto& shared = dynamic_shared_memory<Shared>();
   if (threadIdx.x == 0) shared.doubt = {};
   __syncthreads();
@@ -126,15 +126,15 @@ __global__ void __launch_bounds__(kLockstepThreads, 1)
 }
 
 template <typename Products, typename Element>
-void launch_lockstep_sweep(const Sweep& sweep, void* stream) {
+void launch_synchronous_sweep(const Sweep& sweep, void* stream) {
   // Only where it pays most, as each kernel adds to the time of a build.
-  constexpr bool kHasPlain = Products::kSm90 || kTypeOf<Element> == ElementType::bfloat16;
-  constexpr int kMostPanels = most_sweep_panels(kTypeOf<Element>, Products::kSm90);
+  constexpr bool kHasPlain = Products::kHopper || kTypeOf<Element> == ElementType::bfloat16;
+  constexpr int kMostPanels = most_sweep_panels(kTypeOf<Element>, Products::kHopper);
   with_block<kMostPanels, kHasPlain>(sweep, [&]<typename Block>() {
-    constexpr size_t kBytes = sizeof(LockstepShared<Products, Element, Block>);
-    static_assert(Products::kSm90 || kBytes <= 99 * 1024);
-    launch_kernel<lockstep_sweep_kernel<Products, Element, Block>, kBytes>(
-        sweep.tasks(), kLockstepThreads, stream, sweep);
+    constexpr size_t kBytes = sizeof(SynchronousShared<Products, Element, Block>);
+    static_assert(Products::kHopper || kBytes <= 99 * 1024);
+    launch_kernel<synchronous_sweep_kernel<Products, Element, Block>, kBytes>(
+        sweep.tasks(), kSynchronousThreads, stream, sweep);
   });
 }
 

@@ -8,7 +8,7 @@ namespace attentile::cuda::linear {
 namespace {
 
 struct GroupProducts {
-  static constexpr bool kSm90 = true;
+  static constexpr bool kHopper = true;
 
   static ATTENTILE_DEVICE void publish() { fence_shared_writes(); }
 
@@ -99,12 +99,12 @@ struct GroupProducts {
 
 }  // namespace
 
-void launch_sm90_sweep(const Sweep& sweep, void* stream) {
+void launch_hopper_sweep(const Sweep& sweep, void* stream) {
   with_any_element(sweep.x.view.layout.type, [&]<typename Element>() {
     if constexpr (std::is_same_v<Element, BFloat16>) {
       launch_ring_sweep<GroupProducts>(sweep, stream);
     } else {
-      launch_lockstep_sweep<GroupProducts, Element>(sweep, stream);
+      launch_synchronous_sweep<GroupProducts, Element>(sweep, stream);
     }
   });
 }

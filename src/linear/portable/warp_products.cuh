@@ -7,7 +7,7 @@
 namespace attentile::cuda::linear {
 
 struct WarpProducts {
-  static constexpr bool kSm90 = false;
+  static constexpr bool kHopper = false;
 
   static ATTENTILE_DEVICE void publish() {}
 

@@ -5,9 +5,9 @@
 
 namespace attentile::cuda::linear {
 
-void launch_sm80_sweep(const Sweep& sweep, void* stream) {
+void launch_portable_sweep(const Sweep& sweep, void* stream) {
   with_any_element(sweep.x.view.layout.type, [&]<typename Element>() {
-    launch_lockstep_sweep<WarpProducts, Element>(sweep, stream);
+    launch_synchronous_sweep<WarpProducts, Element>(sweep, stream);
   });
 }
 

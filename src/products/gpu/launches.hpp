@@ -8,10 +8,10 @@
 
 namespace attentile::cuda {
 
-void launch_sm80_product(const products::Product& product, const products::Schedule& schedule,
-                         const products::ProductData& data, std::byte* workspace, void* stream);
+void launch_portable_product(const products::Product& product, const products::Schedule& schedule,
+                             const products::ProductData& data, std::byte* workspace, void* stream);
 
-void launch_sm90_product(const products::Product& product, const products::HopperKernel& kernel,
-                         const products::ProductData& data, void* stream);
+void launch_hopper_product(const products::Product& product, const products::HopperKernel& kernel,
+                           const products::ProductData& data, void* stream);
 
 }  // namespace attentile::cuda

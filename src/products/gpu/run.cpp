@@ -11,9 +11,9 @@ void run_products(const products::CallData& data, const products::GpuPlan& plan,
   for (size_t i = 0; i < plan.problem.count; ++i) {
     const products::Product& product = plan.problem.storage[i].product;
     if (const std::optional<products::HopperKernel>& hopper = plan.hopper_kernels[i]) {
-      launch_sm90_product(product, *hopper, data[i], queue.stream);
+      launch_hopper_product(product, *hopper, data[i], queue.stream);
     } else {
-      launch_sm80_product(product, plan.schedules[i], data[i], workspace, queue.stream);
+      launch_portable_product(product, plan.schedules[i], data[i], workspace, queue.stream);
     }
     if (needs_overflow_redo(product.type, product.scale * product.second_scale)) {
       launch_overflow_redo(product, data[i], queue.stream);

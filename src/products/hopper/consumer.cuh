@@ -11,9 +11,9 @@
 namespace attentile::cuda::product {
 
 template <typename Block, bool kRightTransposed>
-class Summer {
+class Consumer {
  public:
-  ATTENTILE_DEVICE Summer(const HopperParameters& parameters, Block& block, int warp)
+  ATTENTILE_DEVICE Consumer(const HopperParameters& parameters, Block& block, int warp)
       : parameters_(parameters),
         schedule_(parameters.schedule),
         block_(block),

@@ -31,11 +31,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   }
   __syncthreads();
   if (warp < kSummingWarps) {
-    Summer<Block, kRightTransposed>(parameters, block, warp).run();
+    Consumer<Block, kRightTransposed>(parameters, block, warp).run();
   } else if (warp == kLoadingWarp) {
     loader.run();
   } else if (Block::prepares(parameters)) {
-    Preparer<Block>(parameters, block).run(warp - kLoadingWarp - 1);
+    TransformWarps<Block>(parameters, block).run(warp - kLoadingWarp - 1);
   }
 }
 
@@ -82,8 +82,8 @@ HopperParameters parameters_of(const products::Product& product,
 }  // namespace
 }  // namespace product
 
-void launch_sm90_product(const products::Product& product, const products::HopperKernel& kernel,
-                         const products::ProductData& data, void* stream) {
+void launch_hopper_product(const products::Product& product, const products::HopperKernel& kernel,
+                           const products::ProductData& data, void* stream) {
   using product::Block;
   using products::kWideTileColumns;
   const product::HopperParameters parameters = product::parameters_of(product, kernel, data);

@@ -11,9 +11,9 @@
 namespace attentile::cuda::product {
 
 template <typename Block>
-class Preparer {
+class TransformWarps {
  public:
-  ATTENTILE_DEVICE Preparer(const HopperParameters& parameters, Block& block)
+  ATTENTILE_DEVICE TransformWarps(const HopperParameters& parameters, Block& block)
       : parameters_(parameters), factor_(parameters.right), block_(block) {}
 
   // The warps take the steps in turn. Each keeps to its own stages, so it sees their every phase.

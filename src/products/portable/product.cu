@@ -243,8 +243,9 @@ void launch(const Parameters& parameters, void* stream) {
 }  // namespace
 }  // namespace product
 
-void launch_sm80_product(const products::Product& product, const products::Schedule& schedule,
-                         const products::ProductData& data, std::byte* workspace, void* stream) {
+void launch_portable_product(const products::Product& product, const products::Schedule& schedule,
+                             const products::ProductData& data, std::byte* workspace,
+                             void* stream) {
   const product::Parameters parameters{product, schedule, data,
                                        reinterpret_cast<float4*>(workspace), 0};
   with_any_element(product.type,

@@ -38,8 +38,8 @@ struct Search {
 void launch_mapping(const Mapping& mapping, void* stream);
 
 // A count leaves each row's own in the offset that starts the row.
-void launch_sm80_search(const Search& search, int64_t blocks, void* stream);
-void launch_sm90_search(const Search& search, int64_t blocks, void* stream);
+void launch_portable_search(const Search& search, int64_t blocks, void* stream);
+void launch_hopper_search(const Search& search, int64_t blocks, void* stream);
 
 void launch_top_k_offsets(const sparse_scores::Problem& problem, void* stream);
 

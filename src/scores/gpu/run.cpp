@@ -33,7 +33,7 @@ void search(const Problem& problem, const GpuPlan& plan, std::byte* workspace, v
     return target;
   };
   const auto launch_search =
-      plan.sm90_objection == nullptr ? launch_sm90_search : launch_sm80_search;
+      plan.hopper_objection == nullptr ? launch_hopper_search : launch_portable_search;
   launch_search({problem,
                  ready(plan.q, problem.q, problem.queries),
                  ready(plan.k, problem.k, problem.keys),

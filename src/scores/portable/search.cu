@@ -3,7 +3,7 @@
 
 namespace attentile::cuda::kept_scores {
 
-void launch_sm80_search(const Search& search, int64_t blocks, void* stream) {
+void launch_portable_search(const Search& search, int64_t blocks, void* stream) {
   launch_search(search, blocks, stream);
 }
 

@@ -256,7 +256,7 @@ class Worker {
   }
 
   const vnm::Product& product_;
-  vnm::Pattern pattern_;
+  vnm::KeptElements pattern_;
   MatrixRows values_;
   MatrixRows dense_;
   MatrixRows other_;

@@ -7,12 +7,12 @@
 namespace attentile::cpu {
 namespace {
 
-template <typename Bits, vnm::PassKind kKind>
-void visit_tile(const vnm::Pass& pass, int64_t index) {
+template <typename Bits, vnm::CellWalkKind kKind>
+void visit_tile(const vnm::CellWalk& pass, int64_t index) {
   const vnm::PassTile<Bits, false> tile(pass, index);
-  const int64_t rows = std::min<int64_t>(vnm::kPassTileRows, pass.rows - tile.first_row);
-  const int64_t cells = std::min<int64_t>(vnm::kPassTileCells, pass.cells - tile.first_cell);
-  int64_t blocks[vnm::kPassTileRows];
+  const int64_t rows = std::min<int64_t>(vnm::kWalkTileRows, pass.rows - tile.first_row);
+  const int64_t cells = std::min<int64_t>(vnm::kWalkTileCells, pass.cells - tile.first_cell);
+  int64_t blocks[vnm::kWalkTileRows];
   for (int64_t row = 0; row < rows; ++row) {
     blocks[row] = (tile.first_row + row) / pass.sparse.format.v;
   }
@@ -33,12 +33,12 @@ class RunSteps final : public vnm::Runner {
  private:
   using Runner::run;
 
-  void run(const vnm::Pass& pass) override {
+  void run(const vnm::CellWalk& pass) override {
     constexpr int64_t kCellsOfOneThread = 4096;
     const int64_t bytes = size_of(pass.dense.layout.type);
     const int64_t cells = pass.items.count() * pass.rows * pass.cells;
     const int64_t workers = std::clamp<int64_t>(cells / kCellsOfOneThread, 1, cpu_.threads);
-    vnm::with_pass_kind(pass.kind, [&]<vnm::PassKind kKind>() {
+    vnm::with_pass_kind(pass.kind, [&]<vnm::CellWalkKind kKind>() {
       auto* visit = bytes == 2 ? visit_tile<uint16_t, kKind> : visit_tile<uint32_t, kKind>;
       if (bytes == 8) visit = visit_tile<uint64_t, kKind>;
       for_each_item(threads_, workers, pass.tiles(),

@@ -32,8 +32,8 @@ struct alignas(16) ExpandedTile {
 
   // The result may reach past the matrix, to pad a stand-in with zeros. A group whose pattern is
   // not valid becomes NaN.
-  ATTENTILE_DEVICE void scatter(const Pattern& pattern, const MatrixItem<Bits>& values, int top,
-                                int left, bool down) {
+  ATTENTILE_DEVICE void scatter(const KeptElements& pattern, const MatrixItem<Bits>& values,
+                                int top, int left, bool down) {
     const Format& format = pattern.format;
     const int rows = smaller<int>(kSide, format.rows - top);
     const int right = smaller<int>(left + kSide, format.width);
@@ -85,7 +85,7 @@ struct alignas(16) ExpandedTile {
 };
 
 template <typename Bits>
-__global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant__ CellWalk pass) {
   using Tile = ExpandedTile<Bits>;
   __shared__ Tile tile;
   const int64_t across = Tile::count(pass.cells);
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant_
     const auto left = static_cast<int>(work % tiles % across * Tile::kSide);
     tile.clear();
     __syncthreads();
-    tile.scatter(Pattern(pass.sparse, pass.items, item),
+    tile.scatter(KeptElements(pass.sparse, pass.items, item),
                  pass.sparse.values.item<Bits>(pass.items, item), top, left, pass.down_first);
     __syncthreads();
     const MatrixItem<Bits> out = pass.dense.item<Bits>(pass.items, item);
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant_
 }
 
 template <typename Bits>
-void launch(const Pass& pass, void* stream) {
+void launch(const CellWalk& pass, void* stream) {
   using Tile = ExpandedTile<Bits>;
   const int64_t tiles = pass.items.count() * Tile::count(pass.rows) * Tile::count(pass.cells);
   if (tiles > 0)
@@ -121,7 +121,7 @@ void launch(const Pass& pass, void* stream) {
 
 }  // namespace
 
-void launch_expansion(const Pass& pass, void* stream) {
+void launch_expansion(const CellWalk& pass, void* stream) {
   const bool wide = pass.dense.layout.type == ElementType::float32;
   (wide ? launch<uint32_t> : launch<uint16_t>)(pass, stream);
 }

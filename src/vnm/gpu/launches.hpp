@@ -6,16 +6,16 @@
 
 namespace attentile::cuda::vnm_kernels {
 
-void launch_pass(const vnm::Pass& pass, void* stream);
-void launch_expansion(const vnm::Pass& pass, void* stream);
+void launch_pass(const vnm::CellWalk& pass, void* stream);
+void launch_expansion(const vnm::CellWalk& pass, void* stream);
 void launch_mending(const vnm::Mending& step, void* stream);
 
-void launch_sm90_product(const vnm::Product& product, void* stream);
+void launch_hopper_product(const vnm::Product& product, void* stream);
 
 // Fills in product.prepared, which the two below read.
 void launch_preparation(const vnm::Product& product, void* stream);
 
-void launch_sm80_product(const vnm::Product& product, void* stream);
+void launch_portable_product(const vnm::Product& product, void* stream);
 void launch_float32_product(const vnm::Product& product, void* stream);
 
 }  // namespace attentile::cuda::vnm_kernels

@@ -68,7 +68,7 @@ class Factor {
 
   const Operand& matrix_;
   Elements values_;
-  Pattern pattern_;
+  KeptElements pattern_;
 };
 
 struct Shared {

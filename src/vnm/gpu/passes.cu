@@ -10,29 +10,29 @@ using namespace vnm;
 constexpr int kThreads = 256;
 constexpr int64_t kMostBlocks = 1 << 20;
 constexpr int kSlabRows = 16;
-constexpr int kCells = kPassTileRows * kPassTileCells;
+constexpr int kCells = kWalkTileRows * kWalkTileCells;
 
 // The blocks that share a tile. A cell of the passes that prune is long work, and gets a thread.
-template <PassKind kKind>
-constexpr int kTileParts = kKind <= PassKind::pack ? kCells / kThreads : 1;
+template <CellWalkKind kKind>
+constexpr int kTileParts = kKind <= CellWalkKind::pack ? kCells / kThreads : 1;
 
-template <typename Bits, PassKind kKind>
-__global__ void __launch_bounds__(kThreads) vnm_pass(const __grid_constant__ Pass pass) {
+template <typename Bits, CellWalkKind kKind>
+__global__ void __launch_bounds__(kThreads) vnm_pass(const __grid_constant__ CellWalk pass) {
   constexpr int kParts = kTileParts<kKind>;
   // A word is packed by one lane for each group, so that neighbours read and write neighbours.
-  constexpr int kLanes = kKind == PassKind::pack ? kWordGroups : 1;
+  constexpr int kLanes = kKind == CellWalkKind::pack ? kWordGroups : 1;
   for (int64_t work = blockIdx.x; work < pass.tiles() * kParts; work += gridDim.x) {
     const PassTile<Bits, true> tile(pass, work / kParts);
     const int first = (work % kParts * kThreads + threadIdx.x) / kLanes;
 #pragma unroll 1
     for (int index = first; index < kCells; index += kThreads * kParts / kLanes) {
       const int64_t row =
-          tile.first_row + (pass.down_first ? index % kPassTileRows : index / kPassTileCells);
+          tile.first_row + (pass.down_first ? index % kWalkTileRows : index / kWalkTileCells);
       const int64_t cell =
-          tile.first_cell + (pass.down_first ? index / kPassTileRows : index % kPassTileCells);
+          tile.first_cell + (pass.down_first ? index / kWalkTileRows : index % kWalkTileCells);
       const bool inside = row < pass.rows && cell < pass.cells;
       const auto block = static_cast<unsigned>(row) / static_cast<unsigned>(pass.sparse.format.v);
-      if constexpr (kKind == PassKind::pack) {
+      if constexpr (kKind == CellWalkKind::pack) {
         uint32_t bits = inside ? tile.pack_group(row, block, cell, threadIdx.x % kLanes) : 0;
 #pragma unroll
         for (int apart = 1; apart < kLanes; apart *= 2)
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) vnm_prepare(const __grid_constant__ 
   for (int64_t work = blockIdx.x; work < prepared.items.count() * slabs; work += gridDim.x) {
     const int64_t item = work / slabs;
     const int64_t first_row = work % slabs * kSlabRows;
-    const Pattern pattern(product.first, prepared.items, item);
+    const KeptElements pattern(product.first, prepared.items, item);
     if (threadIdx.x < kSlabRows) spoiled[threadIdx.x] = 0;
     __syncthreads();
 
@@ -98,11 +98,11 @@ __global__ void __launch_bounds__(kThreads) vnm_prepare(const __grid_constant__ 
 
 }  // namespace
 
-void launch_pass(const Pass& pass, void* stream) {
-  with_pass_kind(pass.kind, [&]<PassKind kKind>() {
-    if constexpr (kKind == PassKind::expand) {
+void launch_pass(const CellWalk& pass, void* stream) {
+  with_pass_kind(pass.kind, [&]<CellWalkKind kKind>() {
+    if constexpr (kKind == CellWalkKind::expand) {
       launch_expansion(pass, stream);
-    } else if constexpr (kKind != PassKind::copy) {
+    } else if constexpr (kKind != CellWalkKind::copy) {
       const int64_t blocks = smaller(pass.tiles() * kTileParts<kKind>, kMostBlocks);
       if (blocks == 0) return;
       if (pass.dense.layout.type == ElementType::float32) {

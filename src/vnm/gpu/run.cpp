@@ -14,7 +14,7 @@ class LaunchVnmSteps final : public vnm::Runner {
   explicit LaunchVnmSteps(void* stream) : stream_(stream) {}
 
  private:
-  void run(const vnm::Pass& pass) override { vnm_kernels::launch_pass(pass, stream_); }
+  void run(const vnm::CellWalk& pass) override { vnm_kernels::launch_pass(pass, stream_); }
 
   void run(const vnm::Mending& step) override { vnm_kernels::launch_mending(step, stream_); }
 
@@ -24,10 +24,10 @@ class LaunchVnmSteps final : public vnm::Runner {
 
   void run(const vnm::Product& product, std::byte* /*scratch*/, int64_t /*workers*/) override {
     using namespace vnm_kernels;
-    if (product.tile < vnm::kFirstPortableTile) return launch_sm90_product(product, stream_);
+    if (product.tile < vnm::kFirstPortableTile) return launch_hopper_product(product, stream_);
     if (product.kind == vnm::ProductKind::sparse) launch_preparation(product, stream_);
     if (product.tile == vnm::kFloat32Tile) return launch_float32_product(product, stream_);
-    launch_sm80_product(product, stream_);
+    launch_portable_product(product, stream_);
   }
 
   void* stream_;

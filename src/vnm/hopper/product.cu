@@ -180,7 +180,7 @@ HopperProduct describe_launch(const vnm::Product& product, const Slice& slice) {
 
 }  // namespace
 
-void launch_sm90_product(const vnm::Product& product, void* stream) {
+void launch_hopper_product(const vnm::Product& product, void* stream) {
   const auto launch = [&]<typename Element, int kTile>() {
     constexpr size_t kBytes = sizeof(HopperMemory<TileShape<kTile>>);
     static_assert(kBytes <= 227 * 1024);

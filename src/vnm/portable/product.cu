@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(TileShape<kTile>::kThreads, 1)
 
 }  // namespace
 
-void launch_sm80_product(const vnm::Product& product, void* stream) {
+void launch_portable_product(const vnm::Product& product, void* stream) {
   constexpr int kFirst = vnm::kFirstPortableTile;
   const auto launch = [&]<typename Element, int kIndex>() {
     using Shape = TileShape<kFirst + kIndex>;

@@ -14,8 +14,8 @@ struct Call {
   ScoreModifiers modifiers;  // but for its bias and slopes, which are one slice's
   PageTable pages;
   // They narrow the search for visible keys. Only a call of one slice still has them all.
-  Strided<const Range<int>> mask_hulls;
-  Strided<const Range<int>> bias_hulls;
+  Strided<const Range<int>> mask_bounding_ranges;
+  Strided<const Range<int>> bias_bounding_ranges;
   const varlen::Outcome* packed;  // if not null, queries outside it have no key ranges
   Alarm alarm;
 
@@ -27,7 +27,7 @@ struct Call {
 
 inline constexpr int kThreads = 128;
 
-void launch_sm80(const Call& call, int blocks, void* stream);
-void launch_sm90(const Call& call, int blocks, void* stream);
+void launch_portable(const Call& call, int blocks, void* stream);
+void launch_hopper(const Call& call, int blocks, void* stream);
 
 }  // namespace attentile::cuda::exact

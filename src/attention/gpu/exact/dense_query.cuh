@@ -110,11 +110,12 @@ struct DenseQuery {
       const auto* const ends = static_cast<const int32_t*>(given.data);
       range = range.intersect({ends[0], ends[given.step]});
     }
-    const auto narrow = [&](const Strided<const Range<int>>& hulls) {
-      if (hulls.present()) range = range.intersect(hulls.at(static_cast<int>(item), head, index));
+    const auto narrow = [&](const Strided<const Range<int>>& bounding_ranges) {
+      if (bounding_ranges.present())
+        range = range.intersect(bounding_ranges.at(static_cast<int>(item), head, index));
     };
-    narrow(call.mask_hulls);
-    narrow(call.bias_hulls);
+    narrow(call.mask_bounding_ranges);
+    narrow(call.bias_bounding_ranges);
     return range.empty() ? Range<int>{} : range;
   }
 

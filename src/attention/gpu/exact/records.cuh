@@ -147,7 +147,7 @@ ATTENTILE_DEVICE void write_records(const Call& call) {
   for_each_run(items, problem.query_heads, problem.queries, QueryRecord::kGroup,
                [&](const RowRun& run) {
                  const DenseQuery own{call, run.item, run.head, run.own_row()};
-                 const Range<int> keys = warp_hull(own.keys());
+                 const Range<int> keys = warp_bounding_range(own.keys());
                  if (lane_index() == 0) group_keys_of(own) = keys;
                });
 }

@@ -5,7 +5,7 @@
 
 namespace attentile::cuda {
 
-struct HopperLaunch {
+struct LaunchConfig {
   int64_t blocks = 0;
   int threads = 0;
   size_t shared_bytes = 0;
@@ -15,7 +15,7 @@ struct HopperLaunch {
 };
 
 template <auto kKernel, typename Parameters>
-void launch_kernel(const HopperLaunch& launch, void* stream, const Parameters& parameters) {
+void launch_kernel(const LaunchConfig& launch, void* stream, const Parameters& parameters) {
   const void* const kernel = reinterpret_cast<const void*>(kKernel);
   if (launch.shared_limit > 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

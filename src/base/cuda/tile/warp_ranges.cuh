@@ -9,7 +9,7 @@
 namespace attentile::cuda {
 
 // {0, 0} if all are empty.
-ATTENTILE_DEVICE Range<int> warp_hull(Range<int> own) {
+ATTENTILE_DEVICE Range<int> warp_bounding_range(Range<int> own) {
   const Range<int> all{__reduce_min_sync(kWholeWarp, own.empty() ? INT_MAX : own.begin),
                        __reduce_max_sync(kWholeWarp, own.empty() ? 0 : own.end)};
   return all.empty() ? Range<int>{} : all;

@@ -6,7 +6,7 @@
 
 namespace attentile::cuda {
 
-struct HopperLaunch {
+struct LaunchConfig {
   int64_t blocks = 0;
   int threads = 0;
   size_t shared_bytes = 0;
@@ -16,7 +16,7 @@ struct HopperLaunch {
 };
 
 template <auto kKernel, typename Parameters>
-void launch_kernel(const HopperLaunch& launch, void* stream, const Parameters& parameters) {
+void launch_kernel(const LaunchConfig& launch, void* stream, const Parameters& parameters) {
   if (launch.cluster != 1) fail(Fault::unsupported, "the emulator has no clusters");
   launch_kernel<kKernel>(launch.blocks, launch.threads, launch.shared_bytes, launch.shared_limit,
                          stream, parameters);
