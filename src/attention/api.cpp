@@ -33,44 +33,14 @@ struct LaunchAttention {
 };
 
 using Attention = Operation<ValidatedAttention, LaunchAttention>;
-constexpr Attention kForward("attention");
-constexpr Attention kBackward("attention backward");
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_attention, Attention("attention"),
+                      (const attentile_attention_args* args), args)
+ATTENTILE_DEFINE_PASS(attentile_attention_backward, Attention("attention backward"),
+                      (const attentile_attention_args* args,
+                       const attentile_attention_gradients* gradients),
+                      args, gradients)
+
 }  // namespace attentile::api
-
-using attentile::api::kBackward;
-using attentile::api::kForward;
-
-attentile_status attentile_attention(const attentile_attention_args* args,
-                                     const attentile_context* context) {
-  return kForward.run(context, args);
-}
-
-attentile_status attentile_attention_workspace(const attentile_attention_args* args,
-                                               const attentile_context* context, size_t* bytes) {
-  return kForward.workspace(bytes, context, args);
-}
-
-attentile_status attentile_attention_explain(const attentile_attention_args* args,
-                                             const attentile_context* context, const char** text) {
-  return kForward.explain(text, context, args);
-}
-
-attentile_status attentile_attention_backward(const attentile_attention_args* args,
-                                              const attentile_attention_gradients* gradients,
-                                              const attentile_context* context) {
-  return kBackward.run(context, args, gradients);
-}
-
-attentile_status attentile_attention_backward_workspace(
-    const attentile_attention_args* args, const attentile_attention_gradients* gradients,
-    const attentile_context* context, size_t* bytes) {
-  return kBackward.workspace(bytes, context, args, gradients);
-}
-
-attentile_status attentile_attention_backward_explain(
-    const attentile_attention_args* args, const attentile_attention_gradients* gradients,
-    const attentile_context* context, const char** text) {
-  return kBackward.explain(text, context, args, gradients);
-}

@@ -22,44 +22,25 @@ struct LaunchCsr {
   }
 };
 
-struct CsrCall : csr::Validated {
-  CsrCall(const csr::Stage* pass, const auto* args, const attentile_csr_gradients* gradients)
-      : Validated(*pass, args, gradients) {}
-};
-
-using CsrOperation = Operation<CsrCall, LaunchCsr>;
-constexpr csr::Stage kCount = csr::Stage::count;
-constexpr csr::Stage kForward = csr::Stage::forward;
-constexpr csr::Stage kBackward = csr::Stage::backward;
-constexpr const attentile_csr_gradients* kNoGradients = nullptr;
+using Csr = Operation<csr::Validated, LaunchCsr>;
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_csr_convert_count, Csr("csr_convert_count"),
+                      (const attentile_csr_convert_args* args), csr::Stage::count, args, nullptr)
+ATTENTILE_DEFINE_PASS(attentile_csr_convert, Csr("csr_convert"),
+                      (const attentile_csr_convert_args* args), csr::Stage::forward, args, nullptr)
+ATTENTILE_DEFINE_PASS(attentile_csr_convert_backward, Csr("csr_convert_backward"),
+                      (const attentile_csr_convert_args* args,
+                       const attentile_csr_gradients* gradients),
+                      csr::Stage::backward, args, gradients)
+ATTENTILE_DEFINE_PASS(attentile_csr_bmm_count, Csr("csr_bmm_count"),
+                      (const attentile_csr_bmm_args* args), csr::Stage::count, args, nullptr)
+ATTENTILE_DEFINE_PASS(attentile_csr_bmm, Csr("csr_bmm"), (const attentile_csr_bmm_args* args),
+                      csr::Stage::forward, args, nullptr)
+ATTENTILE_DEFINE_PASS(attentile_csr_bmm_backward, Csr("csr_bmm_backward"),
+                      (const attentile_csr_bmm_args* args,
+                       const attentile_csr_gradients* gradients),
+                      csr::Stage::backward, args, gradients)
+
 }  // namespace attentile::api
-
-using namespace attentile::api;
-using ConvertArgs = attentile_csr_convert_args;
-using BmmArgs = attentile_csr_bmm_args;
-using Gradients = attentile_csr_gradients;
-
-// The three functions of attentile_<name>, whose structs are the last parameters here.
-#define ATTENTILE_DEFINE_PASS(name, pass, gradients, ...)                                      \
-  attentile_status attentile_##name(__VA_ARGS__, const attentile_context* context) {           \
-    return CsrOperation(#name).run(context, &(pass), args, gradients);                         \
-  }                                                                                            \
-  attentile_status attentile_##name##_workspace(__VA_ARGS__, const attentile_context* context, \
-                                                size_t* bytes) {                               \
-    return CsrOperation(#name).workspace(bytes, context, &(pass), args, gradients);            \
-  }                                                                                            \
-  attentile_status attentile_##name##_explain(__VA_ARGS__, const attentile_context* context,   \
-                                              const char** text) {                             \
-    return CsrOperation(#name).explain(text, context, &(pass), args, gradients);               \
-  }
-
-ATTENTILE_DEFINE_PASS(csr_convert_count, kCount, kNoGradients, const ConvertArgs* args)
-ATTENTILE_DEFINE_PASS(csr_convert, kForward, kNoGradients, const ConvertArgs* args)
-ATTENTILE_DEFINE_PASS(csr_convert_backward, kBackward, gradients, const ConvertArgs* args,
-                      const Gradients* gradients)
-ATTENTILE_DEFINE_PASS(csr_bmm_count, kCount, kNoGradients, const BmmArgs* args)
-ATTENTILE_DEFINE_PASS(csr_bmm, kForward, kNoGradients, const BmmArgs* args)
-ATTENTILE_DEFINE_PASS(csr_bmm_backward, kBackward, gradients, const BmmArgs* args,
-                      const Gradients* gradients)

@@ -23,48 +23,14 @@ struct LaunchLinear {
 };
 
 using Linear = Operation<ValidatedLinear, LaunchLinear>;
-constexpr Linear kLinear("linear_attention");
-constexpr Linear kLinearBackward("linear_attention backward");
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_linear_attention, Linear("linear_attention"),
+                      (const attentile_linear_attention_args* args), args)
+ATTENTILE_DEFINE_PASS(attentile_linear_attention_backward, Linear("linear_attention backward"),
+                      (const attentile_linear_attention_args* args,
+                       const attentile_linear_attention_gradients* gradients),
+                      args, gradients)
+
 }  // namespace attentile::api
-
-using attentile::api::kLinear;
-using attentile::api::kLinearBackward;
-using Args = attentile_linear_attention_args;
-using Gradients = attentile_linear_attention_gradients;
-
-attentile_status attentile_linear_attention(const Args* args, const attentile_context* context) {
-  return kLinear.run(context, args);
-}
-
-attentile_status attentile_linear_attention_workspace(const Args* args,
-                                                      const attentile_context* context,
-                                                      size_t* bytes) {
-  return kLinear.workspace(bytes, context, args);
-}
-
-attentile_status attentile_linear_attention_explain(const Args* args,
-                                                    const attentile_context* context,
-                                                    const char** text) {
-  return kLinear.explain(text, context, args);
-}
-
-attentile_status attentile_linear_attention_backward(const Args* args, const Gradients* gradients,
-                                                     const attentile_context* context) {
-  return kLinearBackward.run(context, args, gradients);
-}
-
-attentile_status attentile_linear_attention_backward_workspace(const Args* args,
-                                                               const Gradients* gradients,
-                                                               const attentile_context* context,
-                                                               size_t* bytes) {
-  return kLinearBackward.workspace(bytes, context, args, gradients);
-}
-
-attentile_status attentile_linear_attention_backward_explain(const Args* args,
-                                                             const Gradients* gradients,
-                                                             const attentile_context* context,
-                                                             const char** text) {
-  return kLinearBackward.explain(text, context, args, gradients);
-}

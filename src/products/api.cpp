@@ -25,131 +25,26 @@ struct LaunchProducts {
 using Products = Operation<products::ValidatedCall, LaunchProducts>;
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_attention_scores, Products("attention_scores"),
+                      (const attentile_attention_scores_args* args), args)
+ATTENTILE_DEFINE_PASS(attentile_attention_scores_backward, Products("attention_scores backward"),
+                      (const attentile_attention_scores_args* args,
+                       const attentile_attention_scores_gradients* gradients),
+                      args, gradients)
+
+ATTENTILE_DEFINE_PASS(attentile_triangular_matmul, Products("triangular_matmul"),
+                      (const attentile_triangular_matmul_args* args), args)
+ATTENTILE_DEFINE_PASS(attentile_triangular_matmul_backward, Products("triangular_matmul backward"),
+                      (const attentile_triangular_matmul_args* args,
+                       const attentile_triangular_matmul_gradients* gradients),
+                      args, gradients)
+
+ATTENTILE_DEFINE_PASS(attentile_batched_matmul, Products("batched_matmul"),
+                      (const attentile_batched_matmul_args* args), args)
+ATTENTILE_DEFINE_PASS(attentile_batched_matmul_backward, Products("batched_matmul backward"),
+                      (const attentile_batched_matmul_args* args,
+                       const attentile_batched_matmul_gradients* gradients),
+                      args, gradients)
+
 }  // namespace attentile::api
-
-using attentile::api::Products;
-
-using ScoresArgs = attentile_attention_scores_args;
-using ScoresGradients = attentile_attention_scores_gradients;
-constexpr Products kScores("attention_scores");
-constexpr Products kScoresBackward("attention_scores backward");
-
-attentile_status attentile_attention_scores(const ScoresArgs* args,
-                                            const attentile_context* context) {
-  return kScores.run(context, args);
-}
-
-attentile_status attentile_attention_scores_workspace(const ScoresArgs* args,
-                                                      const attentile_context* context,
-                                                      size_t* bytes) {
-  return kScores.workspace(bytes, context, args);
-}
-
-attentile_status attentile_attention_scores_explain(const ScoresArgs* args,
-                                                    const attentile_context* context,
-                                                    const char** text) {
-  return kScores.explain(text, context, args);
-}
-
-attentile_status attentile_attention_scores_backward(const ScoresArgs* args,
-                                                     const ScoresGradients* gradients,
-                                                     const attentile_context* context) {
-  return kScoresBackward.run(context, args, gradients);
-}
-
-attentile_status attentile_attention_scores_backward_workspace(const ScoresArgs* args,
-                                                               const ScoresGradients* gradients,
-                                                               const attentile_context* context,
-                                                               size_t* bytes) {
-  return kScoresBackward.workspace(bytes, context, args, gradients);
-}
-
-attentile_status attentile_attention_scores_backward_explain(const ScoresArgs* args,
-                                                             const ScoresGradients* gradients,
-                                                             const attentile_context* context,
-                                                             const char** text) {
-  return kScoresBackward.explain(text, context, args, gradients);
-}
-
-using TriangularArgs = attentile_triangular_matmul_args;
-using TriangularGradients = attentile_triangular_matmul_gradients;
-constexpr Products kTriangular("triangular_matmul");
-constexpr Products kTriangularBackward("triangular_matmul backward");
-
-attentile_status attentile_triangular_matmul(const TriangularArgs* args,
-                                             const attentile_context* context) {
-  return kTriangular.run(context, args);
-}
-
-attentile_status attentile_triangular_matmul_workspace(const TriangularArgs* args,
-                                                       const attentile_context* context,
-                                                       size_t* bytes) {
-  return kTriangular.workspace(bytes, context, args);
-}
-
-attentile_status attentile_triangular_matmul_explain(const TriangularArgs* args,
-                                                     const attentile_context* context,
-                                                     const char** text) {
-  return kTriangular.explain(text, context, args);
-}
-
-attentile_status attentile_triangular_matmul_backward(const TriangularArgs* args,
-                                                      const TriangularGradients* gradients,
-                                                      const attentile_context* context) {
-  return kTriangularBackward.run(context, args, gradients);
-}
-
-attentile_status attentile_triangular_matmul_backward_workspace(
-    const TriangularArgs* args, const TriangularGradients* gradients,
-    const attentile_context* context, size_t* bytes) {
-  return kTriangularBackward.workspace(bytes, context, args, gradients);
-}
-
-attentile_status attentile_triangular_matmul_backward_explain(const TriangularArgs* args,
-                                                              const TriangularGradients* gradients,
-                                                              const attentile_context* context,
-                                                              const char** text) {
-  return kTriangularBackward.explain(text, context, args, gradients);
-}
-
-using BatchedArgs = attentile_batched_matmul_args;
-using BatchedGradients = attentile_batched_matmul_gradients;
-constexpr Products kBatched("batched_matmul");
-constexpr Products kBatchedBackward("batched_matmul backward");
-
-attentile_status attentile_batched_matmul(const BatchedArgs* args,
-                                          const attentile_context* context) {
-  return kBatched.run(context, args);
-}
-
-attentile_status attentile_batched_matmul_workspace(const BatchedArgs* args,
-                                                    const attentile_context* context,
-                                                    size_t* bytes) {
-  return kBatched.workspace(bytes, context, args);
-}
-
-attentile_status attentile_batched_matmul_explain(const BatchedArgs* args,
-                                                  const attentile_context* context,
-                                                  const char** text) {
-  return kBatched.explain(text, context, args);
-}
-
-attentile_status attentile_batched_matmul_backward(const BatchedArgs* args,
-                                                   const BatchedGradients* gradients,
-                                                   const attentile_context* context) {
-  return kBatchedBackward.run(context, args, gradients);
-}
-
-attentile_status attentile_batched_matmul_backward_workspace(const BatchedArgs* args,
-                                                             const BatchedGradients* gradients,
-                                                             const attentile_context* context,
-                                                             size_t* bytes) {
-  return kBatchedBackward.workspace(bytes, context, args, gradients);
-}
-
-attentile_status attentile_batched_matmul_backward_explain(const BatchedArgs* args,
-                                                           const BatchedGradients* gradients,
-                                                           const attentile_context* context,
-                                                           const char** text) {
-  return kBatchedBackward.explain(text, context, args, gradients);
-}

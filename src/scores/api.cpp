@@ -20,48 +20,13 @@ struct LaunchScores {
   }
 };
 
-template <bool kCounts>
-struct ScoresCall : sparse_scores::Validated {
-  explicit ScoresCall(const attentile_sparse_scores_args* args) : Validated(args, kCounts) {}
-};
-
-constexpr Operation<ScoresCall<true>, LaunchScores> kScoresCount("sparse_scores count");
-constexpr Operation<ScoresCall<false>, LaunchScores> kScores("sparse_scores");
+using Scores = Operation<sparse_scores::Validated, LaunchScores>;
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_sparse_scores_count, Scores("sparse_scores count"),
+                      (const attentile_sparse_scores_args* args), args, /*counts=*/true)
+ATTENTILE_DEFINE_PASS(attentile_sparse_scores, Scores("sparse_scores"),
+                      (const attentile_sparse_scores_args* args), args, /*counts=*/false)
+
 }  // namespace attentile::api
-
-using attentile::api::kScores;
-using attentile::api::kScoresCount;
-using Args = attentile_sparse_scores_args;
-
-attentile_status attentile_sparse_scores_count(const Args* args, const attentile_context* context) {
-  return kScoresCount.run(context, args);
-}
-
-attentile_status attentile_sparse_scores_count_workspace(const Args* args,
-                                                         const attentile_context* context,
-                                                         size_t* bytes) {
-  return kScoresCount.workspace(bytes, context, args);
-}
-
-attentile_status attentile_sparse_scores_count_explain(const Args* args,
-                                                       const attentile_context* context,
-                                                       const char** text) {
-  return kScoresCount.explain(text, context, args);
-}
-
-attentile_status attentile_sparse_scores(const Args* args, const attentile_context* context) {
-  return kScores.run(context, args);
-}
-
-attentile_status attentile_sparse_scores_workspace(const Args* args,
-                                                   const attentile_context* context,
-                                                   size_t* bytes) {
-  return kScores.workspace(bytes, context, args);
-}
-
-attentile_status attentile_sparse_scores_explain(const Args* args, const attentile_context* context,
-                                                 const char** text) {
-  return kScores.explain(text, context, args);
-}

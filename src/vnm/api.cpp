@@ -20,64 +20,15 @@ struct LaunchVnm {
   }
 };
 
-template <vnm::Task kTask>
-struct VnmConversion : vnm::Validated {
-  explicit VnmConversion(const attentile_vnm_conversion_args* args) : Validated(kTask, args) {}
-};
-
-constexpr Operation<VnmConversion<vnm::Task::prune>, LaunchVnm> kVnmPrune("vnm_prune");
-constexpr Operation<VnmConversion<vnm::Task::convert>, LaunchVnm> kVnmConvert("vnm_convert");
-constexpr Operation<vnm::Validated, LaunchVnm> kVnmProduct("vnm_product");
+using Vnm = Operation<vnm::Validated, LaunchVnm>;
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_vnm_prune, Vnm("vnm_prune"),
+                      (const attentile_vnm_conversion_args* args), vnm::Task::prune, args)
+ATTENTILE_DEFINE_PASS(attentile_vnm_convert, Vnm("vnm_convert"),
+                      (const attentile_vnm_conversion_args* args), vnm::Task::convert, args)
+ATTENTILE_DEFINE_PASS(attentile_vnm_product, Vnm("vnm_product"),
+                      (const attentile_vnm_product_args* args), args)
+
 }  // namespace attentile::api
-
-using attentile::api::kVnmConvert;
-using attentile::api::kVnmProduct;
-using attentile::api::kVnmPrune;
-using Conversion = attentile_vnm_conversion_args;
-using Product = attentile_vnm_product_args;
-
-attentile_status attentile_vnm_prune(const Conversion* args, const attentile_context* context) {
-  return kVnmPrune.run(context, args);
-}
-
-attentile_status attentile_vnm_prune_workspace(const Conversion* args,
-                                               const attentile_context* context, size_t* bytes) {
-  return kVnmPrune.workspace(bytes, context, args);
-}
-
-attentile_status attentile_vnm_prune_explain(const Conversion* args,
-                                             const attentile_context* context, const char** text) {
-  return kVnmPrune.explain(text, context, args);
-}
-
-attentile_status attentile_vnm_convert(const Conversion* args, const attentile_context* context) {
-  return kVnmConvert.run(context, args);
-}
-
-attentile_status attentile_vnm_convert_workspace(const Conversion* args,
-                                                 const attentile_context* context, size_t* bytes) {
-  return kVnmConvert.workspace(bytes, context, args);
-}
-
-attentile_status attentile_vnm_convert_explain(const Conversion* args,
-                                               const attentile_context* context,
-                                               const char** text) {
-  return kVnmConvert.explain(text, context, args);
-}
-
-attentile_status attentile_vnm_product(const Product* args, const attentile_context* context) {
-  return kVnmProduct.run(context, args);
-}
-
-attentile_status attentile_vnm_product_workspace(const Product* args,
-                                                 const attentile_context* context, size_t* bytes) {
-  return kVnmProduct.workspace(bytes, context, args);
-}
-
-attentile_status attentile_vnm_product_explain(const Product* args,
-                                               const attentile_context* context,
-                                               const char** text) {
-  return kVnmProduct.explain(text, context, args);
-}

@@ -50,19 +50,7 @@ typedef struct attentile_attention_args {
   int32_t deterministic; /* the backward pass gives the same bits on every run, as forward does */
 } attentile_attention_args;
 
-ATTENTILE_API attentile_status attentile_attention(const attentile_attention_args* args,
-                                                   const attentile_context* context);
-
-/* The workspace that the same call needs. Of the data pointers only the alignment matters. */
-ATTENTILE_API attentile_status attentile_attention_workspace(const attentile_attention_args* args,
-                                                             const attentile_context* context,
-                                                             size_t* bytes);
-
-/* Describes how the same call would run, without running it. `text` is valid until the thread's
- * next call. */
-ATTENTILE_API attentile_status attentile_attention_explain(const attentile_attention_args* args,
-                                                           const attentile_context* context,
-                                                           const char** text);
+ATTENTILE_DECLARE_PASS(attentile_attention, const attentile_attention_args* args);
 
 /* Each gradient has the shape and type of its tensor, and strides of its own. */
 typedef struct attentile_attention_gradients {
@@ -89,17 +77,8 @@ typedef struct attentile_attention_gradients {
 
 /* `args` is the forward call's, with `out` and `row_stats` as that call wrote them. Its `lse` and
  * `weights` are ignored. */
-ATTENTILE_API attentile_status attentile_attention_backward(
-    const attentile_attention_args* args, const attentile_attention_gradients* gradients,
-    const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_attention_backward_workspace(
-    const attentile_attention_args* args, const attentile_attention_gradients* gradients,
-    const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_attention_backward_explain(
-    const attentile_attention_args* args, const attentile_attention_gradients* gradients,
-    const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_attention_backward, const attentile_attention_args* args,
+                       const attentile_attention_gradients* gradients);
 
 #ifdef __cplusplus
 }

@@ -90,6 +90,20 @@ typedef struct attentile_context {
   int64_t threads;                     /* at most this many CPU workers; 0: one for each core */
 } attentile_context;
 
+/* Each pass of an operation has three functions, which all take its structs and then a context.
+ *
+ *   name            runs it.
+ *   name_workspace  gives the workspace that the same call needs. Of the data pointers only the
+ *                   alignment matters.
+ *   name_explain    describes how the same call would run, without running it. The text is valid
+ *                   until the thread's next call. */
+#define ATTENTILE_DECLARE_PASS(name, ...)                                                        \
+  ATTENTILE_API attentile_status name(__VA_ARGS__, const attentile_context* context);            \
+  ATTENTILE_API attentile_status name##_workspace(__VA_ARGS__, const attentile_context* context, \
+                                                  size_t* bytes);                                \
+  ATTENTILE_API attentile_status name##_explain(__VA_ARGS__, const attentile_context* context,   \
+                                                const char** text)
+
 #ifdef __cplusplus
 }
 #endif

@@ -54,17 +54,9 @@ typedef struct attentile_attention_with_cache_args {
   int32_t reserved; /* 0 */
 } attentile_attention_with_cache_args;
 
-ATTENTILE_API attentile_status attentile_attention_with_cache(
-    const attentile_attention_with_cache_args* args, const attentile_context* context);
-
-/* It does not depend on the lengths, so one workspace serves every step. */
-ATTENTILE_API attentile_status
-attentile_attention_with_cache_workspace(const attentile_attention_with_cache_args* args,
-                                         const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_attention_with_cache_explain(const attentile_attention_with_cache_args* args,
-                                       const attentile_context* context, const char** text);
+/* The workspace does not depend on the lengths, so one serves every step. */
+ATTENTILE_DECLARE_PASS(attentile_attention_with_cache,
+                       const attentile_attention_with_cache_args* args);
 
 #ifdef __cplusplus
 }

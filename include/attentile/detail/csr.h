@@ -73,14 +73,6 @@ typedef struct attentile_csr_bmm_args {
   int64_t* entries;
 } attentile_csr_bmm_args;
 
-/* Declares `name`, and with it name_workspace and name_explain as every operation has them. */
-#define ATTENTILE_DECLARE_PASS(name, ...)                                                        \
-  ATTENTILE_API attentile_status name(__VA_ARGS__, const attentile_context* context);            \
-  ATTENTILE_API attentile_status name##_workspace(__VA_ARGS__, const attentile_context* context, \
-                                                  size_t* bytes);                                \
-  ATTENTILE_API attentile_status name##_explain(__VA_ARGS__, const attentile_context* context,   \
-                                                const char** text)
-
 ATTENTILE_DECLARE_PASS(attentile_csr_convert_count, const attentile_csr_convert_args* args);
 ATTENTILE_DECLARE_PASS(attentile_csr_convert, const attentile_csr_convert_args* args);
 ATTENTILE_DECLARE_PASS(attentile_csr_bmm_count, const attentile_csr_bmm_args* args);
@@ -92,8 +84,6 @@ ATTENTILE_DECLARE_PASS(attentile_csr_convert_backward, const attentile_csr_conve
                        const attentile_csr_gradients* gradients);
 ATTENTILE_DECLARE_PASS(attentile_csr_bmm_backward, const attentile_csr_bmm_args* args,
                        const attentile_csr_gradients* gradients);
-
-#undef ATTENTILE_DECLARE_PASS
 
 #ifdef __cplusplus
 }

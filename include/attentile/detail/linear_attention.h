@@ -50,15 +50,7 @@ typedef struct attentile_linear_attention_args {
   int32_t reserved;    /* 0 */
 } attentile_linear_attention_args;
 
-ATTENTILE_API attentile_status attentile_linear_attention(
-    const attentile_linear_attention_args* args, const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_linear_attention_workspace(
-    const attentile_linear_attention_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_linear_attention_explain(const attentile_linear_attention_args* args,
-                                   const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_linear_attention, const attentile_linear_attention_args* args);
 
 /* Each gradient has the shape and type of its tensor, and strides of its own. */
 typedef struct attentile_linear_attention_gradients {
@@ -80,19 +72,9 @@ typedef struct attentile_linear_attention_gradients {
 
 /* `args` is the forward call's. With `normalize` it needs `out` and `denominators` as that call
  * wrote them; its other results are ignored. */
-ATTENTILE_API attentile_status attentile_linear_attention_backward(
-    const attentile_linear_attention_args* args,
-    const attentile_linear_attention_gradients* gradients, const attentile_context* context);
-
-ATTENTILE_API attentile_status
-attentile_linear_attention_backward_workspace(const attentile_linear_attention_args* args,
-                                              const attentile_linear_attention_gradients* gradients,
-                                              const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_linear_attention_backward_explain(const attentile_linear_attention_args* args,
-                                            const attentile_linear_attention_gradients* gradients,
-                                            const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_linear_attention_backward,
+                       const attentile_linear_attention_args* args,
+                       const attentile_linear_attention_gradients* gradients);
 
 #ifdef __cplusplus
 }

@@ -28,15 +28,7 @@ typedef struct attentile_merge_attention_args {
   attentile_tensor lse; /* optional */
 } attentile_merge_attention_args;
 
-ATTENTILE_API attentile_status attentile_merge_attention(const attentile_merge_attention_args* args,
-                                                         const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_merge_attention_workspace(
-    const attentile_merge_attention_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_merge_attention_explain(const attentile_merge_attention_args* args,
-                                  const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_merge_attention, const attentile_merge_attention_args* args);
 
 typedef struct attentile_merge_attention_gradients {
   size_t size;
@@ -51,19 +43,9 @@ typedef struct attentile_merge_attention_gradients {
 } attentile_merge_attention_gradients;
 
 /* `args` is the forward call's. Its `out` and `lse` are ignored. */
-ATTENTILE_API attentile_status attentile_merge_attention_backward(
-    const attentile_merge_attention_args* args,
-    const attentile_merge_attention_gradients* gradients, const attentile_context* context);
-
-ATTENTILE_API attentile_status
-attentile_merge_attention_backward_workspace(const attentile_merge_attention_args* args,
-                                             const attentile_merge_attention_gradients* gradients,
-                                             const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_merge_attention_backward_explain(const attentile_merge_attention_args* args,
-                                           const attentile_merge_attention_gradients* gradients,
-                                           const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_merge_attention_backward,
+                       const attentile_merge_attention_args* args,
+                       const attentile_merge_attention_gradients* gradients);
 
 #ifdef __cplusplus
 }

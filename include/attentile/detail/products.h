@@ -41,29 +41,11 @@ typedef struct attentile_attention_scores_gradients {
   attentile_tensor k;
 } attentile_attention_scores_gradients;
 
-ATTENTILE_API attentile_status attentile_attention_scores(
-    const attentile_attention_scores_args* args, const attentile_context* context);
+ATTENTILE_DECLARE_PASS(attentile_attention_scores, const attentile_attention_scores_args* args);
 
-ATTENTILE_API attentile_status attentile_attention_scores_workspace(
-    const attentile_attention_scores_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_attention_scores_explain(const attentile_attention_scores_args* args,
-                                   const attentile_context* context, const char** text);
-
-ATTENTILE_API attentile_status attentile_attention_scores_backward(
-    const attentile_attention_scores_args* args,
-    const attentile_attention_scores_gradients* gradients, const attentile_context* context);
-
-ATTENTILE_API attentile_status
-attentile_attention_scores_backward_workspace(const attentile_attention_scores_args* args,
-                                              const attentile_attention_scores_gradients* gradients,
-                                              const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_attention_scores_backward_explain(const attentile_attention_scores_args* args,
-                                            const attentile_attention_scores_gradients* gradients,
-                                            const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_attention_scores_backward,
+                       const attentile_attention_scores_args* args,
+                       const attentile_attention_scores_gradients* gradients);
 
 /* ---- Triangular product: out = tril(p) v, or tril(p)^T v ------------------------------------- */
 
@@ -85,29 +67,11 @@ typedef struct attentile_triangular_matmul_gradients {
   attentile_tensor v;
 } attentile_triangular_matmul_gradients;
 
-ATTENTILE_API attentile_status attentile_triangular_matmul(
-    const attentile_triangular_matmul_args* args, const attentile_context* context);
+ATTENTILE_DECLARE_PASS(attentile_triangular_matmul, const attentile_triangular_matmul_args* args);
 
-ATTENTILE_API attentile_status attentile_triangular_matmul_workspace(
-    const attentile_triangular_matmul_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_triangular_matmul_explain(const attentile_triangular_matmul_args* args,
-                                    const attentile_context* context, const char** text);
-
-ATTENTILE_API attentile_status attentile_triangular_matmul_backward(
-    const attentile_triangular_matmul_args* args,
-    const attentile_triangular_matmul_gradients* gradients, const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_triangular_matmul_backward_workspace(
-    const attentile_triangular_matmul_args* args,
-    const attentile_triangular_matmul_gradients* gradients, const attentile_context* context,
-    size_t* bytes);
-
-ATTENTILE_API attentile_status
-attentile_triangular_matmul_backward_explain(const attentile_triangular_matmul_args* args,
-                                             const attentile_triangular_matmul_gradients* gradients,
-                                             const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_triangular_matmul_backward,
+                       const attentile_triangular_matmul_args* args,
+                       const attentile_triangular_matmul_gradients* gradients);
 
 /* ---- Batched product over any axes ----------------------------------------------------------- */
 
@@ -140,26 +104,10 @@ typedef struct attentile_batched_matmul_gradients {
   attentile_tensor y;
 } attentile_batched_matmul_gradients;
 
-ATTENTILE_API attentile_status attentile_batched_matmul(const attentile_batched_matmul_args* args,
-                                                        const attentile_context* context);
+ATTENTILE_DECLARE_PASS(attentile_batched_matmul, const attentile_batched_matmul_args* args);
 
-ATTENTILE_API attentile_status attentile_batched_matmul_workspace(
-    const attentile_batched_matmul_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_batched_matmul_explain(
-    const attentile_batched_matmul_args* args, const attentile_context* context, const char** text);
-
-ATTENTILE_API attentile_status attentile_batched_matmul_backward(
-    const attentile_batched_matmul_args* args, const attentile_batched_matmul_gradients* gradients,
-    const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_batched_matmul_backward_workspace(
-    const attentile_batched_matmul_args* args, const attentile_batched_matmul_gradients* gradients,
-    const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_batched_matmul_backward_explain(
-    const attentile_batched_matmul_args* args, const attentile_batched_matmul_gradients* gradients,
-    const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_batched_matmul_backward, const attentile_batched_matmul_args* args,
+                       const attentile_batched_matmul_gradients* gradients);
 
 #ifdef __cplusplus
 }

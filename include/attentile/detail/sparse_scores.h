@@ -34,25 +34,11 @@ typedef struct attentile_sparse_scores_args {
 } attentile_sparse_scores_args;
 
 /* Writes out.row_offsets. */
-ATTENTILE_API attentile_status attentile_sparse_scores_count(
-    const attentile_sparse_scores_args* args, const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_sparse_scores_count_workspace(
-    const attentile_sparse_scores_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_sparse_scores_count_explain(
-    const attentile_sparse_scores_args* args, const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_sparse_scores_count, const attentile_sparse_scores_args* args);
 
 /* Writes out.columns and out.values, given the offsets that the same inputs and options gave.
  * Other offsets are an error on the CPU; on a GPU a row of the wrong length holds NaN. */
-ATTENTILE_API attentile_status attentile_sparse_scores(const attentile_sparse_scores_args* args,
-                                                       const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_sparse_scores_workspace(
-    const attentile_sparse_scores_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_sparse_scores_explain(
-    const attentile_sparse_scores_args* args, const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_sparse_scores, const attentile_sparse_scores_args* args);
 
 #ifdef __cplusplus
 }

@@ -30,31 +30,12 @@ typedef struct attentile_sequences {
  *   lse is [Hq, tokens], and row_stats [Hq, tokens, 2];
  *   query_offsets is [B], and alibi_slopes [Hq] or [B, Hq];
  *   mask, bias, key_ranges and weights are refused. */
-ATTENTILE_API attentile_status attentile_attention_varlen(const attentile_attention_args* args,
-                                                          const attentile_sequences* sequences,
-                                                          const attentile_context* context);
+ATTENTILE_DECLARE_PASS(attentile_attention_varlen, const attentile_attention_args* args,
+                       const attentile_sequences* sequences);
 
-ATTENTILE_API attentile_status attentile_attention_varlen_workspace(
-    const attentile_attention_args* args, const attentile_sequences* sequences,
-    const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_attention_varlen_explain(
-    const attentile_attention_args* args, const attentile_sequences* sequences,
-    const attentile_context* context, const char** text);
-
-ATTENTILE_API attentile_status attentile_attention_varlen_backward(
-    const attentile_attention_args* args, const attentile_sequences* sequences,
-    const attentile_attention_gradients* gradients, const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_attention_varlen_backward_workspace(
-    const attentile_attention_args* args, const attentile_sequences* sequences,
-    const attentile_attention_gradients* gradients, const attentile_context* context,
-    size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_attention_varlen_backward_explain(
-    const attentile_attention_args* args, const attentile_sequences* sequences,
-    const attentile_attention_gradients* gradients, const attentile_context* context,
-    const char** text);
+ATTENTILE_DECLARE_PASS(attentile_attention_varlen_backward, const attentile_attention_args* args,
+                       const attentile_sequences* sequences,
+                       const attentile_attention_gradients* gradients);
 
 #ifdef __cplusplus
 }

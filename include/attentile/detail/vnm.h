@@ -42,25 +42,11 @@ typedef struct attentile_vnm_conversion_args {
 /* Writes all three tensors of `target` from a dense `source`. A block keeps the columns with the
  * largest sums of magnitudes, and a row its largest magnitudes among them. Ties go to the lowest
  * column, and NaN counts as largest. */
-ATTENTILE_API attentile_status attentile_vnm_prune(const attentile_vnm_conversion_args* args,
-                                                   const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_vnm_prune_workspace(
-    const attentile_vnm_conversion_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_vnm_prune_explain(
-    const attentile_vnm_conversion_args* args, const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_vnm_prune, const attentile_vnm_conversion_args* args);
 
 /* Writes target.values. Exactly one side is dense: a dense target gets zeros where nothing is kept,
  * and a V:N:M target gets the elements at its own pattern. Each way is the other's gradient. */
-ATTENTILE_API attentile_status attentile_vnm_convert(const attentile_vnm_conversion_args* args,
-                                                     const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_vnm_convert_workspace(
-    const attentile_vnm_conversion_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_vnm_convert_explain(
-    const attentile_vnm_conversion_args* args, const attentile_context* context, const char** text);
+ATTENTILE_DECLARE_PASS(attentile_vnm_convert, const attentile_vnm_conversion_args* args);
 
 /* out = a b, where at least one of the three is V:N:M. If `out` is, only the elements at its
  * pattern are written. The gradients are products too: that of a.values is grad_out b^T at a's
@@ -72,15 +58,7 @@ typedef struct attentile_vnm_product_args {
   attentile_vnm_matrix out;
 } attentile_vnm_product_args;
 
-ATTENTILE_API attentile_status attentile_vnm_product(const attentile_vnm_product_args* args,
-                                                     const attentile_context* context);
-
-ATTENTILE_API attentile_status attentile_vnm_product_workspace(
-    const attentile_vnm_product_args* args, const attentile_context* context, size_t* bytes);
-
-ATTENTILE_API attentile_status attentile_vnm_product_explain(const attentile_vnm_product_args* args,
-                                                             const attentile_context* context,
-                                                             const char** text);
+ATTENTILE_DECLARE_PASS(attentile_vnm_product, const attentile_vnm_product_args* args);
 
 #ifdef __cplusplus
 }

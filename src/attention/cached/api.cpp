@@ -23,27 +23,11 @@ struct LaunchCache {
   }
 };
 
-constexpr Operation<ValidatedCache, LaunchCache> kCache("attention_with_cache");
+using Cached = Operation<ValidatedCache, LaunchCache>;
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_attention_with_cache, Cached("attention_with_cache"),
+                      (const attentile_attention_with_cache_args* args), args)
+
 }  // namespace attentile::api
-
-using attentile::api::kCache;
-using Args = attentile_attention_with_cache_args;
-
-attentile_status attentile_attention_with_cache(const Args* args,
-                                                const attentile_context* context) {
-  return kCache.run(context, args);
-}
-
-attentile_status attentile_attention_with_cache_workspace(const Args* args,
-                                                          const attentile_context* context,
-                                                          size_t* bytes) {
-  return kCache.workspace(bytes, context, args);
-}
-
-attentile_status attentile_attention_with_cache_explain(const Args* args,
-                                                        const attentile_context* context,
-                                                        const char** text) {
-  return kCache.explain(text, context, args);
-}

@@ -23,48 +23,14 @@ struct LaunchMerge {
 };
 
 using Merge = Operation<ValidatedMerge, LaunchMerge>;
-constexpr Merge kMerge("merge_attention");
-constexpr Merge kMergeBackward("merge_attention backward");
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_merge_attention, Merge("merge_attention"),
+                      (const attentile_merge_attention_args* args), args)
+ATTENTILE_DEFINE_PASS(attentile_merge_attention_backward, Merge("merge_attention backward"),
+                      (const attentile_merge_attention_args* args,
+                       const attentile_merge_attention_gradients* gradients),
+                      args, gradients)
+
 }  // namespace attentile::api
-
-using attentile::api::kMerge;
-using attentile::api::kMergeBackward;
-using Args = attentile_merge_attention_args;
-using Gradients = attentile_merge_attention_gradients;
-
-attentile_status attentile_merge_attention(const Args* args, const attentile_context* context) {
-  return kMerge.run(context, args);
-}
-
-attentile_status attentile_merge_attention_workspace(const Args* args,
-                                                     const attentile_context* context,
-                                                     size_t* bytes) {
-  return kMerge.workspace(bytes, context, args);
-}
-
-attentile_status attentile_merge_attention_explain(const Args* args,
-                                                   const attentile_context* context,
-                                                   const char** text) {
-  return kMerge.explain(text, context, args);
-}
-
-attentile_status attentile_merge_attention_backward(const Args* args, const Gradients* gradients,
-                                                    const attentile_context* context) {
-  return kMergeBackward.run(context, args, gradients);
-}
-
-attentile_status attentile_merge_attention_backward_workspace(const Args* args,
-                                                              const Gradients* gradients,
-                                                              const attentile_context* context,
-                                                              size_t* bytes) {
-  return kMergeBackward.workspace(bytes, context, args, gradients);
-}
-
-attentile_status attentile_merge_attention_backward_explain(const Args* args,
-                                                            const Gradients* gradients,
-                                                            const attentile_context* context,
-                                                            const char** text) {
-  return kMergeBackward.explain(text, context, args, gradients);
-}

@@ -21,52 +21,15 @@ struct LaunchVarlen {
 };
 
 using Varlen = Operation<ValidatedVarlen, LaunchVarlen>;
-constexpr Varlen kVarlen("attention_varlen");
-constexpr Varlen kVarlenBackward("attention_varlen backward");
 
 }  // namespace
+
+ATTENTILE_DEFINE_PASS(attentile_attention_varlen, Varlen("attention_varlen"),
+                      (const attentile_attention_args* args, const attentile_sequences* sequences),
+                      args, sequences)
+ATTENTILE_DEFINE_PASS(attentile_attention_varlen_backward, Varlen("attention_varlen backward"),
+                      (const attentile_attention_args* args, const attentile_sequences* sequences,
+                       const attentile_attention_gradients* gradients),
+                      args, sequences, gradients)
+
 }  // namespace attentile::api
-
-using attentile::api::kVarlen;
-using attentile::api::kVarlenBackward;
-
-attentile_status attentile_attention_varlen(const attentile_attention_args* args,
-                                            const attentile_sequences* sequences,
-                                            const attentile_context* context) {
-  return kVarlen.run(context, args, sequences);
-}
-
-attentile_status attentile_attention_varlen_workspace(const attentile_attention_args* args,
-                                                      const attentile_sequences* sequences,
-                                                      const attentile_context* context,
-                                                      size_t* bytes) {
-  return kVarlen.workspace(bytes, context, args, sequences);
-}
-
-attentile_status attentile_attention_varlen_explain(const attentile_attention_args* args,
-                                                    const attentile_sequences* sequences,
-                                                    const attentile_context* context,
-                                                    const char** text) {
-  return kVarlen.explain(text, context, args, sequences);
-}
-
-attentile_status attentile_attention_varlen_backward(const attentile_attention_args* args,
-                                                     const attentile_sequences* sequences,
-                                                     const attentile_attention_gradients* gradients,
-                                                     const attentile_context* context) {
-  return kVarlenBackward.run(context, args, sequences, gradients);
-}
-
-attentile_status attentile_attention_varlen_backward_workspace(
-    const attentile_attention_args* args, const attentile_sequences* sequences,
-    const attentile_attention_gradients* gradients, const attentile_context* context,
-    size_t* bytes) {
-  return kVarlenBackward.workspace(bytes, context, args, sequences, gradients);
-}
-
-attentile_status attentile_attention_varlen_backward_explain(
-    const attentile_attention_args* args, const attentile_sequences* sequences,
-    const attentile_attention_gradients* gradients, const attentile_context* context,
-    const char** text) {
-  return kVarlenBackward.explain(text, context, args, sequences, gradients);
-}

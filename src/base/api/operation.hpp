@@ -24,15 +24,14 @@ class Operation {
  public:
   explicit constexpr Operation(const char* name) : name_(name) {}
 
-  attentile_status run(const attentile_context* given, const auto*... structs) const {
+  attentile_status run(const attentile_context* given, auto... structs) const {
     const auto launch = [](const Call& call, const auto& plan, Context& context) {
       Launch{}(call, plan, context.claim_workspace(plan.workspace_bytes, call.memory()), context);
     };
     return with_plan(launch, given, structs...);
   }
 
-  attentile_status workspace(size_t* bytes, const attentile_context* given,
-                             const auto*... structs) const {
+  attentile_status workspace(size_t* bytes, const attentile_context* given, auto... structs) const {
     const auto answer = [&](const Call&, const auto& plan, Context&) {
       require_destination(bytes, "bytes");
       *bytes = static_cast<size_t>(workspace_to_ask_for(plan.workspace_bytes));
@@ -41,7 +40,7 @@ class Operation {
   }
 
   attentile_status explain(const char** text, const attentile_context* given,
-                           const auto*... structs) const {
+                           auto... structs) const {
     const auto answer = [&](const Call& call, const auto& plan, Context&) {
       require_destination(text, "text");
       *text = keep_text(concatenate(
@@ -53,7 +52,7 @@ class Operation {
 
  private:
   attentile_status with_plan(const auto& use, const attentile_context* given,
-                             const auto*... structs) const {
+                             auto... structs) const {
     return guarded(name_, [&] {
       const Call call(structs...);
       Context context(given, call.device());
@@ -66,3 +65,19 @@ class Operation {
 };
 
 }  // namespace attentile::api
+
+// Defines what ATTENTILE_DECLARE_PASS declares. `parameters` is in parentheses, and the arguments
+// after it build the operation's Call.
+#define ATTENTILE_DEFINE_PASS(name, operation, parameters, ...)                                   \
+  extern "C" attentile_status name(ATTENTILE_LIST parameters, const attentile_context* context) { \
+    return (operation).run(context, __VA_ARGS__);                                                 \
+  }                                                                                               \
+  extern "C" attentile_status name##_workspace(ATTENTILE_LIST parameters,                         \
+                                               const attentile_context* context, size_t* bytes) { \
+    return (operation).workspace(bytes, context, __VA_ARGS__);                                    \
+  }                                                                                               \
+  extern "C" attentile_status name##_explain(                                                     \
+      ATTENTILE_LIST parameters, const attentile_context* context, const char** text) {           \
+    return (operation).explain(text, context, __VA_ARGS__);                                       \
+  }
+#define ATTENTILE_LIST(...) __VA_ARGS__
