@@ -165,11 +165,11 @@ test-newest-torch: checked-wheel
 # The newer hub client's pytest plugin cannot load beside the older client.
 test-transformers: export ATTENTILE_TEST_ALL_MODELS := 1
 test-transformers: checked-wheel
-	$(call run_pytest,$(BIN)/python) --dist worksteal tests/python/test_transformers_*.py
+	$(call run_pytest,$(BIN)/python) --dist worksteal tests/python/integrations/test_transformers_*.py
 	rm -rf $(BUILD)/oldest
 	$(PIP_INSTALL) --quiet --no-compile --target $(BUILD)/oldest '$(OLDEST_TRANSFORMERS)'
 	$(call run_pytest,PYTHONPATH=$(BUILD)/oldest $(BIN)/python) --dist worksteal \
-		-p no:huggingface_hub tests/python/test_transformers_*.py
+		-p no:huggingface_hub tests/python/integrations/test_transformers_*.py
 
 # The GPU kernels on the host. It needs the CUDA toolkit's headers, so pass CUDA=ON without nvcc.
 test-emulated: checked-wheel

@@ -20,7 +20,7 @@ target_link_libraries(attentile_test_support
 target_compile_options(attentile_test_support PRIVATE -O2)
 
 # One program that needs only the C library, so it can be copied to a machine with a GPU.
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(attentile_tests ${test_sources})
 target_link_libraries(attentile_tests
   PRIVATE attentile_api attentile_calls attentile_test_support attentile_warnings GTest::gtest_main)

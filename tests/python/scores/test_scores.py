@@ -386,7 +386,7 @@ def test_the_fallback_agrees(draw, monkeypatch, rule):
 def test_the_example_says_which_ways_are_exact(monkeypatch, capsys):
     arguments = "--device cpu --tokens 256 --densities 0.5 --repeats 1"
     monkeypatch.setattr("sys.argv", ["example", *arguments.split()])
-    example = Path(__file__).parents[2] / "examples/relu_cross_attention.py"
+    example = Path(__file__).parents[3] / "examples/relu_cross_attention.py"
     runpy.run_path(str(example), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()[4:]
     rows = [[cell.strip() for cell in line.split("|")[3:-1]] for line in lines]

@@ -10,7 +10,7 @@ import attentile
 from attentile.sparse import VNM, BatchedCSR, bmm
 
 # It holds each object beside its plain tensors. Never write it anew.
-_STORED = Path(__file__).parent / "stored" / "34c0132.pt"
+_STORED = Path(__file__).parents[1] / "stored" / "34c0132.pt"
 
 
 def _assert_whole(loaded):
