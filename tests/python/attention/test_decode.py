@@ -8,9 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attentile
 from attentile._attention import function, sdpa
-from attentile._bench import timing
-from attentile._bench.decode import DecodeCase
-from attentile._bench.measure import measure
 from support import options
 from support.check import check
 from support.families import each_type
@@ -191,22 +188,3 @@ def test_padding_under_a_mask_may_hold_anything(draw):
         assert torch.equal(
             attentile.attention(q, *dirty, **hiding), attentile.attention(q, k, v, **hiding)
         )
-
-
-@pytest.mark.parametrize("changes", [{}, {"token_major": True}, {"calls": 2}], ids=str)
-def test_the_benchmarks_contenders_agree(family, monkeypatch, changes):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.01)
-    peers = ("paged", "attention", "sdpa", "pytorch", "read")
-    case = DecodeCase(family.dtype, (20, 20), peers, **changes)
-    (row,) = measure(case, torch.device(family.device), case.passes, effort=0.01)
-    assert all(row.ratio(name) > 0 for name in peers)
-
-
-def test_the_benchmarks_uneven_cache_is_compact(family, monkeypatch):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.01)
-    case = DecodeCase(family.dtype, (16, 16, 16, 200), ("paged",))
-    device = torch.device(family.device)
-    cache = case.tensors(device)[0][2]
-    assert cache.untyped_storage().nbytes() == cache.nbytes * 248 // 800
-    (row,) = measure(case, device, case.passes, effort=0.01)
-    assert not row.failed

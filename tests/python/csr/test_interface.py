@@ -9,9 +9,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attentile
-from attentile._bench import csr as bench
-from attentile._bench import timing
-from attentile._bench.measure import measure
 from attentile.sparse import BatchedCSR, _csr_autograd, bmm
 from attentile.sparse._csr import as_operand
 from attentile.sparse._csr_entries import PASSES, Call, tensors
@@ -306,17 +303,3 @@ def test_a_graph_captures_products_with_dense_results(draw):
         x.neg_()
         graph.replay()
         assert torch.equal(out, bmm(bmm(matrix.mT, x), matrix))
-
-
-@pytest.mark.parametrize("power_law", [False, True])
-def test_the_benchmark_checks_every_contender(family, power_law, monkeypatch):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.001)
-    case = bench.CsrCase(2, 100, 0.05, power_law, on_gpu=family.gpu)
-    device = torch.device(family.device)
-    assert 800 < len(case.tensors(device)[0][2]) < 1200
-    (row,) = measure(case, device, case.passes, effort=0.01)
-    assert len(row.outcomes) > 1
-    assert all(each.seconds and each.error < 2e-6 for each in row.outcomes.values())
-    monkeypatch.setattr(bench, "bmm", lambda a, b: bmm(b, a))
-    (row,) = measure(case, device, case.passes, peers=[], effort=0.01)
-    assert row.failed

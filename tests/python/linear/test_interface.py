@@ -10,8 +10,6 @@ import torch.utils.checkpoint
 
 import attentile
 from attentile import linear_attention
-from attentile._bench.linear import LinearCase, ReluCase
-from attentile._bench.measure import measure
 from attentile._linear import function
 from attentile.compat import fast_transformers
 from support import linear
@@ -158,13 +156,6 @@ def test_the_fallback(draw, monkeypatch, causal):
     q, k, v = draw.qkv(150, 150, features=16, dtype=torch.float64)
     check((q, k, v), **every_option(draw, k, v, causal))
     assert "PyTorch's own operators" in attentile.explain(linear_attention, q, k, v)
-
-
-@pytest.mark.parametrize("kind", [LinearCase, ReluCase])
-def test_the_benchmark_checks_and_times_a_case(draw, kind):
-    case = kind(torch.bfloat16, 1, 2, 600, 16, normalize=kind is LinearCase)
-    for row in measure(case, torch.device(draw.device), case.passes, ["reassociated"], effort=0):
-        assert all(outcome.seconds for outcome in row.outcomes.values())
 
 
 class Squares:

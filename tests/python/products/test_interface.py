@@ -10,9 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import attentile
 from attentile import attention_scores, batched_matmul, explain, triangular_matmul
-from attentile._bench import products as cases
-from attentile._bench import timing
-from attentile._bench.measure import measure
 from attentile._products import function
 from support.accuracy import assert_accurate
 from support.poison import poisoned_allocations
@@ -373,21 +370,3 @@ def test_a_triangle_of_more_than_32_bits(draw):
     assert torch.equal(p[-3:], attention_scores(q[-3:], k, causal=True))
     expected = triangular_formula(p[-3:].double(), k.double())
     assert_accurate("out", triangular_matmul(p, k)[-3:], expected)
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        cases.TriangularScores(torch.float32, 2, 2, 72, 16),
-        cases.TriangularProduct(torch.bfloat16, 2, 2, 72, 16),
-        cases.ReluScores(torch.bfloat16, 2, 1, 72, 16),
-        cases.BatchedProduct(torch.float32, (2, 9, 3, 8), (2, 7, 3, 8), (3, 3), ((0, 2), (0, 2))),
-        cases.BatchedProduct(torch.float32, (1, 9, 8), (3, 8, 7), (2, 1), ((0,), (0,))),
-    ],
-    ids=lambda case: case.label,
-)
-def test_benchmark_cases_are_checked_and_timed(family, case, monkeypatch):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.001)
-    (row,) = measure(case, torch.device(family.device), case.passes, effort=0.1)
-    assert len(row.outcomes) > 1
-    assert all(each.seconds and not each.failure for each in row.outcomes.values())

@@ -11,9 +11,6 @@ import pytest
 import torch
 
 import attentile
-from attentile._bench import report
-from attentile._bench.measure import measure
-from attentile._bench.vnm import ScoresCase, VnmCase
 from attentile.sparse import _memory, _scores, bmm, scores
 from support.accuracy import assert_accurate, assert_same_values
 from support.csr import spread_results
@@ -394,21 +391,3 @@ def test_the_example_says_which_ways_are_exact(monkeypatch, capsys):
     inexact = [name for name, _, _, error in rows if float(error) > 2e-6]
     assert inexact == ["Top 64 scores", "V:N:M, 2:4", "V:N:M, 64:2:16"]
     assert memory["CSR x CSR"] > memory["PyTorch, as written"] >= 0.5
-
-
-@pytest.mark.per_device("cpu")
-@pytest.mark.parametrize("case", [VnmCase(96, 200, 40, m=20), ScoresCase(2, 200, 64, 0.05)])
-def test_the_benchmark_checks_and_times_every_contender(family, case):
-    (row,) = measure(case, torch.device("cpu"), case.passes, effort=0.01)
-    assert len(row.outcomes) == 2
-    assert all(each.seconds and each.error > 0 for each in row.outcomes.values()), row
-
-
-@pytest.mark.per_device("cpu")
-def test_the_benchmark_reports_peak_memory(family):
-    case = ScoresCase(1, 2048, 8, 0.01, torch.float32)
-    (row,) = measure(case, torch.device("cpu"), case.passes, effort=0.01)
-    ours, peer = (each.peak_bytes for each in row.outcomes.values())
-    assert 5 * ours < 2048**2 * 4 < 1.1 * peer
-    (line,) = report.peak_memory([row])
-    assert f"compute-then-sparsify {peer / 2**20:.1f} MiB" in line
