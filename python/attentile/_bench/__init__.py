@@ -1,1 +1,1 @@
-"""The benchmark. A suite is a file in suites/; an operation brings its own kind of Case."""
+"""The benchmark. Each operation brings its own kind of Case, and suites.py lists the rows."""

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from attentile._bench import machine, report, scaling
+from attentile._bench.case import PASSES, Case
 from attentile._bench.measure import measure
 from attentile._bench.report import Table
-from attentile._bench.suite import PASSES, Case, Suite
-from attentile._bench.suites import all_suites
+from attentile._bench.suites import LETTERS, SUITES, Suite
 from attentile._native.library import has_gpu
 
 _LEGEND = (
@@ -25,9 +25,10 @@ _LEGEND = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--suite", nargs="+", choices=list(all_suites()), help="default: all that can run here")
+    names = list(dict.fromkeys(suite.name for suite in SUITES))
+    add("--suite", nargs="+", type=_name, choices=names, help="default: all that can run here")
     add("--scaling", action="store_true", help="instead of the suites: growth with the length")
-    add("--pass", dest="passes", nargs="+", choices=PASSES, default=PASSES, help="default: both")
+    add("--pass", dest="passes", nargs="+", choices=PASSES, default=PASSES, help="default: all")
     add("--peers", nargs="*", metavar="NAME", help="such as cudnn or deterministic; default: all")
     add("--rows", type=_pattern, default="", metavar="REGEX", help="only the cases that match")
     add("--effort", type=float, default=1.0, help="multiplies the time spent measuring")
@@ -42,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
         if options.suite or options.peers or options.plot or options.hide_host:
             sys.exit("bench: --scaling takes no --suite, --peers, --hide-host or --plot")
         return scaling.run(options)
+    if options.hide_host and not hasattr(torch.cuda, "_sleep"):
+        sys.exit("bench: this release of PyTorch cannot keep a GPU waiting, as --hide-host needs")
     chosen = [(suite, _cases(suite, options)) for suite in _suites(options.suite)]
     chosen = [(suite, cases) for suite, cases in chosen if cases]
     _check_options(options, chosen)
@@ -64,6 +67,10 @@ def run(options: argparse.Namespace) -> int:
     return int(any(row.failed for table in tables for row in table.rows))
 
 
+def _name(text: str) -> str:
+    return LETTERS.get(text, text)
+
+
 def _pattern(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
@@ -72,17 +79,25 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _suites(names: Sequence[str] | None) -> list[Suite]:
+    """A name stands for one suite, or for one on each device."""
     suites = []
-    for name, suite in all_suites().items():
-        if names and name not in names:
-            continue
-        if suite.device_type == "cpu" or has_gpu():
-            suites.append(suite)
-        elif names:
-            sys.exit(f"bench: suite {name} needs a GPU that this build has kernels for")
+    for name in dict.fromkeys(names or (suite.name for suite in SUITES)):
+        named = [suite for suite in SUITES if suite.name == name]
+        able = [suite for suite in named if suite.device_type == "cpu" or has_gpu()]
+        if lack := _lack(able):
+            if names:
+                sys.exit(f"bench: suite {name} needs {lack}")
+            print(f"Suite {name} is skipped: it needs {lack}.")
         else:
-            print(f"Suite {name} is skipped: it needs a GPU that this build has kernels for.")
+            suites += able
     return suites
+
+
+def _lack(able: Sequence[Suite]) -> str | None:
+    if not able:
+        return "a GPU that this build has kernels for"
+    package = able[0].needs
+    return package if package and importlib.util.find_spec(package) is None else None
 
 
 def _passes(case: Case, options: argparse.Namespace) -> list[str]:
@@ -102,13 +117,11 @@ def _check_options(options: argparse.Namespace, chosen: list[tuple[Suite, list[C
         contender.name
         for _, cases in chosen
         for case in cases
-        for pass_name in PASSES
+        for pass_name in case.passes
         for contender in case.contenders(pass_name)
     }
-    if unknown := set(options.peers or ()) - known:
-        sys.exit(
-            f"bench: no peer {', '.join(sorted(unknown))}; there are {', '.join(sorted(known))}"
-        )
+    if unknown := ", ".join(sorted(set(options.peers or ()) - known)):
+        sys.exit(f"bench: no peer {unknown}; there are {', '.join(sorted(known))}")
     for path in (options.json, options.plot):
         if path and not path.parent.is_dir():
             sys.exit(f"bench: cannot write {path}, since {path.parent} is not a folder")

@@ -1,15 +1,14 @@
 """The benchmark's cases of CSR x CSR, with their peers and their reference."""
 
-import importlib
-import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attentile._bench.suite import FORWARD, OURS, Contender
+from attentile._bench.calls import built_once, imported
+from attentile._bench.case import OURS, Case, Contender, Reference, words
 from attentile.sparse import BatchedCSR, bmm
 
 _SAMPLED_ROWS = 48
@@ -17,7 +16,7 @@ _MOST_DENSE_SIDE = 8192
 
 
 def _to_scipy(matrix: BatchedCSR) -> list[Any]:
-    csr_array = importlib.import_module("scipy.sparse").csr_array
+    csr_array = imported("scipy.sparse", "csr_array")
     return [
         csr_array(
             (x.values().numpy(), x.col_indices().numpy(), x.crow_indices().numpy()), shape=x.shape
@@ -64,32 +63,8 @@ def _dense_row(result: Any, item: int, row: int) -> Tensor:
     return zeros.index_add(0, columns[entries].cpu(), values[entries].cpu().double())
 
 
-class _Reference:
-    """The float64 product in some rows of the first and the last item, their longest among them."""
-
-    def __init__(self, a: BatchedCSR, b: BatchedCSR) -> None:
-        items, side, _ = a.shape
-        self._rows: list[tuple[int, int]] = []
-        expected = []
-        for item in (0, items - 1):
-            offsets = b.row_offsets[item * side : (item + 1) * side + 1].cpu()
-            inner = torch.repeat_interleave(offsets.diff())
-            entries = slice(int(offsets[0]), int(offsets[-1]))
-            columns, values = b.columns[entries].cpu(), b.values[entries].cpu().double()
-            longest = int(a.row_offsets.diff().view(items, side)[item].argmax())
-            for row in (longest, *range(0, side, max(side // _SAMPLED_ROWS, 1))):
-                terms = _dense_row(a, item, row)[inner] * values
-                expected.append(terms.new_zeros(side).index_add(0, columns, terms))
-                self._rows.append((item, row))
-        self._expected = torch.stack(expected)
-
-    def error(self, pass_name: str, results: Sequence[Any]) -> float:
-        found = torch.stack([_dense_row(results[0], *place) for place in self._rows])
-        return float((found - self._expected).norm() / self._expected.norm())
-
-
 @dataclass(frozen=True)
-class CsrCase:
+class CsrCase(Case):
     """The product of two batches of square matrices. Each contender has its own format at hand.
 
     With `power_law`, the rows' lengths are in proportion to 1 / rank, up to nearly the whole row.
@@ -100,39 +75,48 @@ class CsrCase:
     density: float
     power_law: bool = False
     on_gpu: bool = True
-    dtype: torch.dtype = torch.float32
-    passes: Sequence[str] = (FORWARD,)
 
     @property
     def label(self) -> str:
         sizes = f"B{self.batch} N{self.side} {100 * self.density:g}%"
-        return f"CSR x CSR {sizes}" + " power law" * self.power_law
+        return words("CSR x CSR", sizes, self.power_law and "power law")
 
     @property
     def groups(self) -> Sequence[str]:
         return ("CSR x CSR",)
 
-    def operations(self, pass_name: str) -> float:
+    @property
+    def operations(self) -> float:
         return 2 * self.batch * self.side * (self.side * self.density) ** 2
 
-    def tensors(self, device: torch.device) -> tuple[Sequence[Tensor], Tensor]:
+    def tensors(self, device: torch.device) -> Sequence[Tensor]:
         matrices = (self._draw(device), self._draw(device))
-        inputs = [part for x in matrices for part in (x.row_offsets, x.columns, x.values)]
-        return inputs, torch.zeros((), device=device)
+        return [part for x in matrices for part in (x.row_offsets, x.columns, x.values)]
 
-    def contenders(self, pass_name: str) -> Sequence[Contender]:
-        found = [
-            Contender(OURS, self._in_format(lambda matrix: matrix, bmm), ours=True),
-            Contender("cusparse" if self.on_gpu else "pytorch", self._in_format(_to_torch, _loop)),
-        ]
+    def contenders(self, pass_name: str) -> Iterator[Contender]:
+        yield Contender(OURS, self._in_format(lambda matrix: matrix, bmm))
+        yield Contender("cusparse" if self.on_gpu else "pytorch", self._in_format(_to_torch, _loop))
         if self.on_gpu and self.side <= _MOST_DENSE_SIDE:
-            found.append(Contender("dense", self._in_format(BatchedCSR.to_dense, torch.bmm)))
-        if not self.on_gpu and importlib.util.find_spec("scipy"):
-            found.append(Contender("scipy", self._in_format(_to_scipy, _loop)))
-        return found
+            yield Contender("dense", self._in_format(BatchedCSR.to_dense, torch.bmm))
+        if not self.on_gpu and imported("scipy.sparse", "csr_array"):
+            yield Contender("scipy", self._in_format(_to_scipy, _loop))
 
-    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> _Reference:
-        return _Reference(*self._matrices(inputs))
+    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
+        """Some rows of the first and the last item, their longest among them."""
+        (a, b), side = self._matrices(inputs), self.side
+        places, rows = [], []
+        for item in (0, self.batch - 1):
+            offsets = b.row_offsets[item * side : (item + 1) * side + 1].cpu()
+            inner = torch.repeat_interleave(offsets.diff())
+            entries = slice(int(offsets[0]), int(offsets[-1]))
+            columns, values = b.columns[entries].cpu(), b.values[entries].cpu().double()
+            longest = int(a.row_offsets.diff().view(-1, side)[item].argmax())
+            for row in (longest, *range(0, side, max(side // _SAMPLED_ROWS, 1))):
+                terms = _dense_row(a, item, row)[inner] * values
+                rows.append(terms.new_zeros(side).index_add(0, columns, terms))
+                places.append((item, row))
+        expected = torch.stack(rows)
+        return lambda out: [(torch.stack([_dense_row(out[0], *at) for at in places]), expected)]
 
     def _draw(self, device: torch.device) -> BatchedCSR:
         shares = torch.full((self.side,), self.density)
@@ -158,12 +142,8 @@ class CsrCase:
     def _in_format(
         self, convert: Callable[[BatchedCSR], Any], multiply: Callable[[Any, Any], Any]
     ) -> Callable[..., Any]:
-        """Converts the operands in the first call, which is not timed."""
-        operands: list[Any] = []
+        def build(*inputs: Tensor) -> Callable[..., Any]:
+            a, b = map(convert, self._matrices(inputs))
+            return lambda *_: multiply(a, b)
 
-        def run(*inputs: Tensor) -> Any:
-            if not operands:
-                operands.extend(map(convert, self._matrices(inputs)))
-            return multiply(*operands)
-
-        return run
+        return built_once(build)

@@ -7,8 +7,8 @@ import torch
 from attentile import attention, explain
 from attentile._bench import machine, report
 from attentile._bench.attention.case import AttentionCase
+from attentile._bench.case import OURS
 from attentile._bench.measure import measure
-from attentile._bench.suite import OURS, PASSES
 from attentile._native.library import has_gpu
 
 
@@ -22,10 +22,10 @@ def run(_: argparse.Namespace) -> int:
     print(machine.describe(device.type))
     print(f"Llama 3 8B's attention: {case.label}\n")
     with torch.no_grad():
-        print(explain(attention, *case.tensors(device)[0], causal=True), flush=True)
+        print(explain(attention, *case.tensors(device), causal=True), flush=True)
 
     units = report.UNITS[device.type]
-    rows = list(measure(case, device, PASSES))
+    rows = list(measure(case, device, case.passes))
     for row in rows:
         header = [row.pass_name, "error", units.time, units.rate, "attentile's speed-up"]
         body = [

@@ -1,16 +1,21 @@
 """Checks, then times, every contender of a case."""
 
+import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from attentile._bench.case import BACKWARD, FORWARD, OURS, Case, Reference
 from attentile._bench.memory import peak_bytes
-from attentile._bench.suite import BACKWARD, OURS, Case, Contender, tolerance
-from attentile._bench.timing import Timed, median_seconds
+from attentile._bench.timing import CLOCKS, median_seconds
 
+# The accuracy rule: the largest relative error against float64 on normal inputs. Gradients get
+# twice as much.
+_TOLERANCES = {torch.float32: 2e-6, torch.float16: 7e-4, torch.bfloat16: 5e-3}
 # A peer need not meet our accuracy rule, but one this far outside it computes something else.
 _PEER_LENIENCY = 20
 
@@ -54,49 +59,51 @@ def measure(
     hide_host: bool = False,
 ) -> Iterator[Row]:
     """Yields a row for each pass. `peers` limits who runs beside attentile's default mode."""
+    hidden = hide_host and device.type == "cuda"
+    clock = case.clock or CLOCKS["cuda, host hidden" if hidden else device.type]
     torch.manual_seed(0)
-    inputs, grad_out = case.tensors(device)
-    reference = case.reference(inputs, grad_out if BACKWARD in passes else None)
+    inputs = case.tensors(device)
     for pass_name in passes:
+        differentiated = pass_name != FORWARD and inputs[0].requires_grad
+        grad_out = torch.randn_like(inputs[0]) if differentiated else None
+        reference = case.reference(inputs, grad_out)
+        tolerance = _TOLERANCES[case.dtype] * (2 if differentiated else 1)
         outcomes, entrants = {}, {}
         for contender in case.contenders(pass_name):
             if peers is not None and contender.name not in (OURS, *peers):
                 continue
-            outcome = outcomes[contender.name] = Outcome(contender.ours)
+            outcome = outcomes[contender.name] = Outcome(contender.name == OURS or contender.mode)
             try:
                 # PyTorch warns of every reason for which a back end declines, then raises.
-                with contender.setting(), warnings.catch_warnings():
+                with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
-                    call = prepare(contender, inputs, grad_out, pass_name)
-                    results = call()
-            except (RuntimeError, ValueError) as error:
+                    timed = case.prepare(contender, pass_name, inputs, grad_out)
+                    with timed.setting():
+                        results = timed.call()
+            # The last two come from a release of a peer that lacks a function or an argument.
+            except (RuntimeError, ValueError, AttributeError, TypeError) as error:
                 outcome.failure = f"refuses: {str(error).partition(chr(10))[0]}"
                 continue
-            if not contender.computes:
-                entrants[contender.name] = Timed(call, contender.setting)
-                continue
-            outcome.error = reference.error(pass_name, results)
-            limit = tolerance(case.dtype, pass_name) * (1 if contender.ours else _PEER_LENIENCY)
-            if outcome.error <= limit:
-                entrants[contender.name] = Timed(call, contender.setting)
-                if contender.weighed:
-                    with contender.setting():
-                        outcome.peak_bytes = peak_bytes(call, device)
+            limit = tolerance * (1 if outcome.ours else _PEER_LENIENCY)
+            outcome.error = _error(case, reference, results) if contender.computes else None
+            if outcome.error is None or outcome.error <= limit:
+                entrants[contender.name] = timed
             else:
                 outcome.failure = f"wrong: the error is {outcome.error:.2g}; the limit is {limit:g}"
-        times = median_seconds(list(entrants.values()), device, effort, hide_host)
-        for name, seconds in zip(entrants, times, strict=True):
+        times = median_seconds(list(entrants.values()), clock, effort * case.effort)
+        for (name, timed), seconds in zip(entrants.items(), times, strict=True):
             outcomes[name].seconds = seconds
-        yield Row(case.label, pass_name, case.groups, case.operations(pass_name), outcomes)
+            if case.weighed:
+                with timed.setting():
+                    outcomes[name].peak_bytes = peak_bytes(timed.call, device)
+        operations = case.operations * (2.5 if pass_name == BACKWARD else 1)
+        yield Row(case.label, pass_name, case.groups, operations, outcomes)
 
 
-def prepare(
-    contender: Contender, inputs: Sequence[Tensor], grad_out: Tensor, pass_name: str
-) -> Callable[[], Sequence[Tensor]]:
-    function = contender.function
-    if pass_name != BACKWARD:
-        constants = [each.detach() for each in inputs]
-        return lambda: [function(*constants)]
-    out = function(*inputs)
-    leaves = [each for each in inputs if each.requires_grad]
-    return lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True)
+def _error(case: Case, reference: Reference, results: Sequence[Any]) -> float:
+    """The largest relative error among the samples."""
+    dense = [each for each in results if case.fills_result and isinstance(each, Tensor)]
+    if not all(each.isfinite().all() for each in dense):
+        return math.inf
+    errors = [(found - expected).norm() / expected.norm() for found, expected in reference(results)]
+    return float(torch.stack(errors).max())

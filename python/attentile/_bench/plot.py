@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from attentile._bench.report import UNITS, Table
-from attentile._bench.suite import OURS
+from attentile._bench.case import OURS
+from attentile._bench.report import Table
 
 
 def save(tables: Sequence[Table], machine: str, path: Path) -> None:
@@ -23,7 +23,7 @@ def save(tables: Sequence[Table], machine: str, path: Path) -> None:
 
 
 def _draw(axes: Axes, table: Table, colour_order: list[str]) -> None:
-    units = UNITS[table.suite.device_type]
+    units = table.units
     names = [OURS, *table.others]
     thickness = 0.85 / len(names)
     for slot, name in enumerate(names):

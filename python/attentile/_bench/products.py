@@ -2,53 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from attentile._bench.suite import FORWARD, OURS, Contender
-from attentile._products.function import attention_scores, batched_matmul, triangular_matmul
-
-
-class _Reference:
-    """The first and the last matrix of the result, in float64."""
-
-    def __init__(
-        self, formula: Callable[..., Tensor], factors: Sequence[Tensor], lower: bool = False
-    ) -> None:
-        self._lower = lower
-        self._expected = [formula(*(self._matrix(x, i) for x in factors)) for i in (0, -1)]
-
-    @staticmethod
-    def _matrix(tensor: Tensor, index: int) -> Tensor:
-        return tensor[(index,) * (tensor.dim() - 2)].double()
-
-    def error(self, pass_name: str, results: Sequence[Tensor]) -> float:
-        errors = []
-        for index, expected in zip((0, -1), self._expected, strict=True):
-            gap = self._matrix(results[0], index) - expected
-            errors.append((gap.tril() if self._lower else gap).norm() / expected.norm())
-        return float(torch.stack(errors).max())
+from attentile import attention_scores, batched_matmul, triangular_matmul
+from attentile._bench.case import OURS, Case, Contender, Reference
+from attentile._bench.samples import first_and_last, on_samples
 
 
 @dataclass(frozen=True)
-class _Case:
-    dtype: torch.dtype
-    passes: ClassVar[Sequence[str]] = (FORWARD,)
-
-    @property
-    def _type_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
-
-    def _normal(self, device: torch.device, *shape: int) -> Tensor:
-        return torch.randn(shape, device=device).to(self.dtype)
-
-
-@dataclass(frozen=True)
-class _HeadsCase(_Case):
+class _HeadsCase(Case):
     batch: int
     heads: int
     length: int
@@ -59,18 +26,19 @@ class _HeadsCase(_Case):
     @property
     def label(self) -> str:
         sizes = f"B{self.batch} H{self.heads} L{self.length} D{self.features}"
-        return f"{self.name} {self._type_name} {sizes}"
+        return f"{self.name} {self.type_name} {sizes}"
 
     @property
     def groups(self) -> Sequence[str]:
-        return (f"{self.name} in {self._type_name}",)
+        return (f"{self.name} in {self.type_name}",)
 
-    def operations(self, pass_name: str) -> float:
+    @property
+    def operations(self) -> float:
         return 2 * self.share * self.batch * self.heads * self.length**2 * self.features
 
     def _packed(self, device: torch.device) -> Sequence[Tensor]:
         """q, k and v as views of one [B, T, 3, H, D] buffer."""
-        packed = self._normal(device, self.batch, self.length, 3, self.heads, self.features)
+        packed = self.normal(device, self.batch, self.length, 3, self.heads, self.features)
         return packed.transpose(1, 3).unbind(2)
 
 
@@ -78,30 +46,27 @@ class TriangularScores(_HeadsCase):
     """The peer `matmul` is handed copies that were permuted beforehand."""
 
     name = "triangular scores"
+    fills_result = False
 
-    def tensors(self, device: torch.device) -> tuple[Sequence[Tensor], Tensor]:
+    def tensors(self, device: torch.device) -> Sequence[Tensor]:
         q, k, _ = self._packed(device)
-        return [q, k, q.contiguous(), k.contiguous()], torch.empty(0)
+        return [q, k, q.contiguous(), k.contiguous()]
 
-    def contenders(self, pass_name: str) -> Sequence[Contender]:
+    def contenders(self, pass_name: str) -> Iterator[Contender]:
         scale = self.features**-0.5
 
         def scaled(q: Tensor, k: Tensor) -> Tensor:
             flat = q.flatten(0, 1), k.flatten(0, 1).mT
             return torch.baddbmm(q.new_empty(()), *flat, beta=0, alpha=scale)
 
-        return [
-            Contender(
-                OURS, lambda q, k, *_: attention_scores(q, k, causal=True, fill=None), ours=True
-            ),
-            Contender("permute-matmul", lambda q, k, *_: scaled(q.contiguous(), k.contiguous())),
-            Contender("matmul", lambda *inputs: scaled(*inputs[2:])),
-        ]
+        yield Contender(OURS, lambda q, k, *_: attention_scores(q, k, causal=True, fill=None))
+        yield Contender("permute-matmul", lambda q, k, *_: scaled(q.contiguous(), k.contiguous()))
+        yield Contender("matmul", lambda *inputs: scaled(*inputs[2:]))
 
-    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> _Reference:
-        return _Reference(
-            lambda q, k: (q @ k.mT).tril() / self.features**0.5, inputs[:2], lower=True
-        )
+    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
+        q, k = (first_and_last(each).double() for each in inputs[:2])
+        expected = (q @ k.mT).tril() / self.features**0.5
+        return lambda results: [(first_and_last(results[0]).tril(), expected)]
 
 
 class TriangularProduct(_HeadsCase):
@@ -109,20 +74,18 @@ class TriangularProduct(_HeadsCase):
 
     name = "triangular matmul"
 
-    def tensors(self, device: torch.device) -> tuple[Sequence[Tensor], Tensor]:
-        p = self._normal(device, self.batch, self.heads, self.length, self.length).tril_()
+    def tensors(self, device: torch.device) -> Sequence[Tensor]:
+        p = self.normal(device, self.batch, self.heads, self.length, self.length).tril_()
         v = self._packed(device)[2]
-        return [p, v, v.contiguous()], torch.empty(0)
+        return [p, v, v.contiguous()]
 
-    def contenders(self, pass_name: str) -> Sequence[Contender]:
-        return [
-            Contender(OURS, lambda p, v, _: triangular_matmul(p, v), ours=True),
-            Contender("permute-matmul", lambda p, v, _: p @ v),
-            Contender("matmul", lambda p, _, v: p @ v),
-        ]
+    def contenders(self, pass_name: str) -> Iterator[Contender]:
+        yield Contender(OURS, lambda p, v, _: triangular_matmul(p, v))
+        yield Contender("permute-matmul", lambda p, v, _: p @ v)
+        yield Contender("matmul", lambda p, _, v: p @ v)
 
-    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> _Reference:
-        return _Reference(torch.matmul, inputs[:2])
+    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
+        return on_samples(torch.matmul, first_and_last, inputs[:2])
 
 
 def _relu_scores(q: Tensor, k: Tensor) -> Tensor:
@@ -133,20 +96,20 @@ class ReluScores(_HeadsCase):
     name = "ReLU scores"
     share = 1.0
 
-    def tensors(self, device: torch.device) -> tuple[Sequence[Tensor], Tensor]:
+    def tensors(self, device: torch.device) -> Sequence[Tensor]:
         shape = self.batch, self.heads, self.length, self.features
-        return [self._normal(device, *shape) for _ in range(2)], torch.empty(0)
+        return [self.normal(device, *shape) for _ in range(2)]
 
-    def contenders(self, pass_name: str) -> Sequence[Contender]:
-        ours = functools.partial(attention_scores, scale=1.0, feature_map="relu")
-        return [Contender(OURS, ours, ours=True), Contender("as-written", _relu_scores)]
+    def contenders(self, pass_name: str) -> Iterator[Contender]:
+        yield Contender(OURS, functools.partial(attention_scores, scale=1.0, feature_map="relu"))
+        yield Contender("as-written", _relu_scores)
 
-    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> _Reference:
-        return _Reference(_relu_scores, inputs)
+    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
+        return on_samples(_relu_scores, first_and_last, inputs)
 
 
 @dataclass(frozen=True)
-class BatchedProduct(_Case):
+class BatchedProduct(Case):
     x: tuple[int, ...]
     y: tuple[int, ...]
     contracting: tuple[int, int]
@@ -154,35 +117,30 @@ class BatchedProduct(_Case):
 
     @property
     def label(self) -> str:
-        return f"batched {self._type_name} {list(self.x)} x {list(self.y)} over {self.contracting}"
+        return f"batched {self.type_name} {list(self.x)} x {list(self.y)} over {self.contracting}"
 
     @property
     def groups(self) -> Sequence[str]:
         return ("batched matmul",)
 
-    def operations(self, pass_name: str) -> float:
+    @property
+    def operations(self) -> float:
         x, y = self._permuted(*(torch.empty(shape, device="meta") for shape in (self.x, self.y)))
-        return (
-            2.0
-            * math.prod(map(max, x.shape[:-2], y.shape[:-2]))
-            * math.prod(x.shape[-2:])
-            * y.shape[-1]
-        )
+        matrices = math.prod(map(max, x.shape[:-2], y.shape[:-2]))
+        return 2.0 * matrices * math.prod(x.shape[-2:]) * y.shape[-1]
 
-    def tensors(self, device: torch.device) -> tuple[Sequence[Tensor], Tensor]:
-        return [self._normal(device, *self.x), self._normal(device, *self.y)], torch.empty(0)
+    def tensors(self, device: torch.device) -> Sequence[Tensor]:
+        return [self.normal(device, *self.x), self.normal(device, *self.y)]
 
-    def contenders(self, pass_name: str) -> Sequence[Contender]:
+    def contenders(self, pass_name: str) -> Iterator[Contender]:
         ours = functools.partial(
             batched_matmul, contracting_dims=self.contracting, batching_dims=self.batching
         )
-        return [
-            Contender(OURS, ours, ours=True),
-            Contender("permute-matmul", lambda x, y: torch.matmul(*self._permuted(x, y))),
-        ]
+        yield Contender(OURS, ours)
+        yield Contender("permute-matmul", lambda x, y: torch.matmul(*self._permuted(x, y)))
 
-    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> _Reference:
-        return _Reference(torch.matmul, self._permuted(*inputs))
+    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
+        return on_samples(torch.matmul, first_and_last, self._permuted(*inputs))
 
     def _permuted(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         front = range(len(self.batching[0]))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from attentile._bench.case import OURS
 from attentile._bench.measure import Outcome, Row
-from attentile._bench.suite import OURS, Suite
+from attentile._bench.suites import Suite
 
 
 @dataclass
@@ -32,6 +33,10 @@ class Table:
     @property
     def title(self) -> str:
         return f"Suite {self.suite.name}, {self.pass_name}: {self.suite.title}"
+
+    @property
+    def units(self) -> "Units":
+        return UNITS[self.suite.units or self.suite.device_type]
 
     @property
     def others(self) -> list[str]:
@@ -85,7 +90,11 @@ class Units:
         return f"{row.operations / outcome.seconds / self.operations:.0f}"
 
 
-UNITS = {"cuda": Units("us", 1e-6, "TFLOP/s", 1e12), "cpu": Units("ms", 1e-3, "GFLOP/s", 1e9)}
+UNITS = {
+    "cuda": Units("us", 1e-6, "TFLOP/s", 1e12),
+    "cpu": Units("ms", 1e-3, "GFLOP/s", 1e9),
+    "calls": Units("us", 1e-6, "calls/ms", 1e3),
+}
 
 
 def error_of(outcome: Outcome) -> str:
@@ -120,7 +129,7 @@ def peak_memory(rows: Sequence[Row]) -> list[str]:
 
 
 def as_text(table: Table) -> str:
-    units = UNITS[table.suite.device_type]
+    units = table.units
     header = ["case", "error", units.rate, f"{OURS} {units.time}"]
     for name in table.others:
         header += f"{name} {units.time}", "ratio"
@@ -154,6 +163,7 @@ def as_json(table: Table) -> dict[str, Any]:
 
     return {
         "suite": table.suite.name,
+        "device": table.suite.device_type,
         "pass": table.pass_name,
         "rows": [
             {

@@ -2,23 +2,21 @@
 
 import argparse
 import dataclasses
-import functools
 import json
 import math
+import operator
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attentile._attention.function import attention
+from attentile import attention, linear_attention
 from attentile._bench import machine, report
-from attentile._bench.measure import prepare
-from attentile._bench.memory import peak_bytes
-from attentile._bench.suite import BACKWARD, FORWARD, OURS, PASSES, Contender, tolerance
-from attentile._bench.timing import Timed, median_seconds
-from attentile._linear.function import linear_attention
+from attentile._bench.case import BACKWARD, FORWARD, OURS, Case, Contender, Reference
+from attentile._bench.measure import measure
+from attentile._bench.samples import on_samples
 from attentile._native.library import has_gpu
 
 GROWTH = 10
@@ -26,38 +24,52 @@ _CHECKED_ROWS = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class ScalingCase:
+class ScalingCase(Case):
     """Causal attention of one kind: "softmax", "window", "decode" or "linear"."""
 
     device_type: str
     kind: str
-    dtype: torch.dtype
     heads: int
     key_heads: int
     length: int
     features: int
     window: int = 1024
+    weighed = True
 
     @property
     def label(self) -> str:
-        name = str(self.dtype).removeprefix("torch.")
-        return f"{self.kind} {name} H{self.heads}/{self.key_heads} L{self.length} D{self.features}"
+        sizes = f"H{self.heads}/{self.key_heads} L{self.length} D{self.features}"
+        return f"{self.kind} {self.type_name} {sizes}"
 
     @property
     def passes(self) -> Sequence[str]:
-        return (FORWARD,) if self.kind == "decode" else PASSES
+        return (FORWARD,) if self.kind == "decode" else (FORWARD, BACKWARD)
 
     @property
     def queries(self) -> int:
         return 1 if self.kind == "decode" else self.length
 
     @property
-    def work(self) -> float:
+    def operations(self) -> float:
         """In proportion to the arithmetic that the formula needs."""
         if self.kind in ("decode", "linear"):
             return self.length
         band = min(self.window, self.length) if self.kind == "window" else self.length
         return band * self.length - band * (band - 1) / 2
+
+    def tensors(self, device: torch.device) -> Sequence[Tensor]:
+        sizes = [(self.heads, self.queries), *[(self.key_heads, self.length)] * 2]
+        return [self.normal(device, 1, *each, self.features).requires_grad_() for each in sizes]
+
+    def contenders(self, pass_name: str) -> Iterator[Contender]:
+        yield Contender(OURS, self.run)
+
+    def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
+        """The last rows of the last head see the most keys, and lie at the largest offsets."""
+        k, v = (each.detach()[0, -1].double() for each in inputs[1:])
+        rows = operator.itemgetter((0, -1, slice(-_CHECKED_ROWS, None)))
+        compare = on_samples(lambda q: self.formula(q, k, v), rows, inputs[:1], grad_out)
+        return lambda results: compare(results[:1])
 
     def run(self, q: Tensor, k: Tensor, v: Tensor) -> Any:
         if self.kind == "linear":
@@ -78,69 +90,43 @@ class ScalingCase:
 
 # The lengths are those of the other suites.
 CASES = [
-    ScalingCase("cpu", "softmax", torch.float32, 2, 2, 4096, 64),
-    ScalingCase("cpu", "window", torch.float32, 4, 4, 4096, 64),
-    ScalingCase("cpu", "decode", torch.bfloat16, 32, 8, 32768, 128),
-    ScalingCase("cpu", "linear", torch.float32, 16, 16, 4096, 64),
-    ScalingCase("cuda", "softmax", torch.bfloat16, 16, 16, 16384, 128),
-    ScalingCase("cuda", "window", torch.bfloat16, 64, 64, 4096, 128),
-    ScalingCase("cuda", "decode", torch.bfloat16, 32, 8, 131072, 128),
-    ScalingCase("cuda", "linear", torch.bfloat16, 8, 8, 65536, 128),
+    ScalingCase(torch.float32, "cpu", "softmax", 2, 2, 4096, 64),
+    ScalingCase(torch.float32, "cpu", "window", 4, 4, 4096, 64),
+    ScalingCase(torch.bfloat16, "cpu", "decode", 32, 8, 32768, 128),
+    ScalingCase(torch.float32, "cpu", "linear", 16, 16, 4096, 64),
+    ScalingCase(torch.bfloat16, "cuda", "softmax", 16, 16, 16384, 128),
+    ScalingCase(torch.bfloat16, "cuda", "window", 64, 64, 4096, 128),
+    ScalingCase(torch.bfloat16, "cuda", "decode", 32, 8, 131072, 128),
+    ScalingCase(torch.bfloat16, "cuda", "linear", 8, 8, 65536, 128),
 ]
-
-
-class _Figures(NamedTuple):
-    error: float
-    seconds: float
-    memory: int  # beyond the inputs
-
-
-def _measure(case: ScalingCase, passes: Sequence[str], effort: float) -> Iterator[_Figures]:
-    torch.manual_seed(0)
-    device = torch.device(case.device_type)
-    normal = functools.partial(torch.randn, dtype=case.dtype, device=device)
-    q, grad_out = (normal(1, case.heads, case.queries, case.features) for _ in range(2))
-    k, v = (normal(1, case.key_heads, case.length, case.features) for _ in range(2))
-
-    # The last rows of the last head see the most keys, and lie at the largest offsets.
-    sample = (0, -1, slice(-_CHECKED_ROWS, None))
-    queries = q[sample].double().requires_grad_()
-    out = case.formula(queries, k[0, -1].double(), v[0, -1].double())
-    (grad_q,) = torch.autograd.grad(out, queries, grad_out[sample].double())
-
-    inputs = [each.requires_grad_() for each in (q, k, v)]
-    contender = Contender(OURS, case.run)
-    for pass_name in passes:
-        call = prepare(contender, inputs, grad_out, pass_name)
-        expected = grad_q if pass_name == BACKWARD else out.detach()
-        error = float((call()[0][sample] - expected).norm() / expected.norm())
-        (seconds,) = median_seconds([Timed(call, contender.setting)], device, effort)
-        yield _Figures(error, seconds, peak_bytes(call, device))
 
 
 def _rows(case: ScalingCase, passes: Sequence[str], effort: float) -> Iterator[dict[str, Any]]:
     grown = dataclasses.replace(case, length=case.length * GROWTH)
-    before = list(_measure(case, passes, effort))
+    device = torch.device(case.device_type)
+    before = list(measure(case, device, passes, effort=effort))
     # Its calls are long enough to need few repeats.
-    after = _measure(grown, passes, effort / 3)
-    for pass_name, short, long in zip(passes, before, after, strict=True):
-        limit = tolerance(case.dtype, pass_name)
+    after = measure(grown, device, passes, effort=effort / 3)
+    for rows in zip(before, after, strict=True):
+        outcomes = [row.outcomes[OURS] for row in rows]
         yield {
             "case": case.label,
             "device": case.device_type,
-            "pass": pass_name,
-            "errors": [short.error, long.error],
-            "failed": not (short.error <= limit and long.error <= limit),
-            "seconds": [short.seconds, long.seconds],
-            "expected_time_growth": grown.work / case.work,
-            "bytes": [short.memory, long.memory],
+            "pass": rows[0].pass_name,
+            "errors": [each.error for each in outcomes],
+            "failed": "; ".join(each.failure for each in outcomes if each.failure),
+            "seconds": [each.seconds for each in outcomes],
+            "expected_time_growth": grown.operations / case.operations,
+            "bytes": [each.peak_bytes for each in outcomes],
             "expected_memory_growth": grown.queries / case.queries,
         }
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
     cells = [f"{row['device']} {row['case']}, {row['pass']}"]
-    cells.append("FAILED" if row["failed"] else f"{max(row['errors']):.1e}")
+    if row["failed"]:
+        return [*cells, f"FAILED, {row['failed']}", *"-" * 8]
+    cells.append(f"{max(row['errors']):.1e}")
     for (short, long), unit, expected in (
         (row["seconds"], 1e-3, row["expected_time_growth"]),
         (row["bytes"], 1 << 20, row["expected_memory_growth"]),
@@ -168,7 +154,6 @@ def run(options: argparse.Namespace) -> int:
     print(*machines.values(), "Memory is the peak beyond the inputs.\n", sep="\n")
     print(*report.markdown(header, [_cells(row) for row in rows]), sep="\n")
     if options.json:
-        options.json.write_text(
-            json.dumps({"machines": machines, "scaling": rows}, indent=1) + "\n"
-        )
+        results = {"machines": machines, "scaling": rows}
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
     return int(any(row["failed"] for row in rows))

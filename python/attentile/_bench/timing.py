@@ -7,6 +7,7 @@ all alike. Each one's time is the median of all its calls.
 import contextlib
 import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,48 +15,45 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_GPU_ROUNDS = 3
-_GPU_SECONDS = 0.025
 _GPU_PAUSE_SECONDS = 0.01  # lets the card's power draw settle, so that no turn inherits a throttle
 _FLUSH_BYTES = 256 << 20
 _HEAD_START_CYCLES = 6_000_000  # about 3 ms
-_MOST_HIDDEN_CALLS = 7
-_CPU_ROUNDS = 7
-_CPU_SECONDS = 0.35
+
+Setting = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class Timed(NamedTuple):
     call: Callable[[], Any]
-    setting: Callable[[], contextlib.AbstractContextManager[Any]]
+    setting: Setting
 
 
-def median_seconds(
-    functions: Sequence[Timed], device: torch.device, effort: float, hide_host: bool = False
-) -> list[float]:
-    """The functions must have been called once before.
+class Clock(NamedTuple):
+    """Each function gets `rounds` turns, which together take about `seconds`."""
 
-    Args:
-        effort: multiplies the number of turns.
-        hide_host: keeps a GPU waiting while each call is enqueued, so that only its kernels count.
-    """
-    gpu = device.type == "cuda"
-    rounds, seconds = (_GPU_ROUNDS, _GPU_SECONDS) if gpu else (_CPU_ROUNDS, _CPU_SECONDS)
-    time_calls = functools.partial(_time_on_gpu, hide_host=hide_host) if gpu else _time_on_cpu
+    time_calls: Callable[[Callable[[], Any], int], list[float]]
+    rounds: int
+    seconds: float
+    most_calls: int = sys.maxsize  # in one turn
+
+
+def median_seconds(functions: Sequence[Timed], clock: Clock, effort: float) -> list[float]:
+    """The functions must have been called once before. `effort` multiplies the number of turns."""
 
     def turn(function: Timed, calls: int) -> list[float]:
         with function.setting():
-            return time_calls(function.call, calls)
+            return clock.time_calls(function.call, min(max(calls, 1), clock.most_calls))
 
-    calls = [max(round(seconds / rounds / max(turn(each, 1)[0], 1e-5)), 1) for each in functions]
+    seconds = clock.seconds / clock.rounds
+    calls = [round(seconds / max(turn(each, 1)[0], 1e-5)) for each in functions]
     samples: list[list[float]] = [[] for _ in functions]
-    for first in range(max(round(rounds * effort), 1)):
+    for first in range(max(round(clock.rounds * effort), 1)):
         for step in range(len(functions)):
             index = (first + step) % len(functions)
             samples[index] += turn(functions[index], calls[index])
     return [statistics.median(each) for each in samples]
 
 
-def _time_on_cpu(call: Callable[[], Any], calls: int) -> list[float]:
+def time_on_host(call: Callable[[], Any], calls: int) -> list[float]:
     samples = []
     for _ in range(calls):
         start = time.perf_counter()
@@ -69,10 +67,9 @@ def _flush_buffer() -> Tensor:
     return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
 
 
-def _time_on_gpu(call: Callable[[], Any], calls: int, hide_host: bool) -> list[float]:
+def time_on_gpu(call: Callable[[], Any], calls: int, hide_host: bool = False) -> list[float]:
     """Nothing synchronises between calls, so the host's time counts where it starves the card."""
     event = functools.partial(torch.cuda.Event, enable_timing=True)
-    calls = min(calls, _MOST_HIDDEN_CALLS) if hide_host else calls
     events = [(event(), event()) for _ in range(calls)]
     flush = _flush_buffer()
     torch.cuda.synchronize()
@@ -80,10 +77,18 @@ def _time_on_gpu(call: Callable[[], Any], calls: int, hide_host: bool) -> list[f
     call()  # wakes the host's threads and the card after the pause
     for start, end in events:
         if hide_host:
-            torch.cuda._sleep(_HEAD_START_CYCLES)
+            torch.cuda._sleep(_HEAD_START_CYCLES)  # no public function idles the card
         flush.zero_()
         start.record()
         call()
         end.record()
     torch.cuda.synchronize()
     return [start.elapsed_time(end) / 1000 for start, end in events]
+
+
+CLOCKS = {
+    "cpu": Clock(time_on_host, 7, 0.35),
+    "cuda": Clock(time_on_gpu, 3, 0.025),
+    # Keeps the card waiting while each call is enqueued, so that only its kernels count.
+    "cuda, host hidden": Clock(functools.partial(time_on_gpu, hide_host=True), 3, 0.025, 7),
+}

@@ -14,10 +14,9 @@ import attentile
 from attentile.__main__ import main
 from attentile._bench import command, timing
 from attentile._bench.attention import contenders, reference
-from attentile._bench.attention.case import AttentionCase, Pattern
+from attentile._bench.attention.case import AttentionCase, Mask
 from attentile._bench.measure import measure
-from attentile._bench.suite import Suite
-from attentile._bench.suites import all_suites
+from attentile._bench.suites import SUITES, Suite
 from attentile._bench.varlen import VarlenCase
 
 pytestmark = pytest.mark.per_device
@@ -28,14 +27,13 @@ def bench(family, monkeypatch, tmp_path):
     """Runs the command on a small suite. Returns its exit status and its tables."""
     shape = (2, 4, 2, 200, 200, 64)
     small = AttentionCase(family.dtype, *shape, token_major=True, peers=[_peer(family)])
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.01)
     # Several blocks of rows, as in the real suites.
     monkeypatch.setattr(reference, "_BLOCK_ELEMENTS", 30_000)
 
     def run(*arguments, changes=({"causal": True}, {})):
         cases = [dataclasses.replace(small, **each) for each in changes]
         suite = Suite("T", "small", family.device, cases)
-        monkeypatch.setattr(command, "all_suites", lambda: {"T": suite})
+        monkeypatch.setattr(command, "SUITES", [suite])
         status = main(["bench", "--json", str(tmp_path / "results.json"), *arguments])
         return status, json.loads((tmp_path / "results.json").read_text())["tables"]
 
@@ -72,8 +70,8 @@ def test_packed_sequences(family):
 
 
 def test_masks_and_bias(bench):
-    band = Pattern("band", lambda item, head, query, key: (query - key).abs() < 10 + 40 * item)
-    kinds = ({"pattern": band}, {"bias": "fixed"}, {"bias": "learned"})
+    band = Mask("band", lambda item, head, query, key: (query - key).abs() < 10 + 40 * item)
+    kinds = ({"mask": band}, {"bias": "fixed"}, {"bias": "learned"})
     status, tables = bench(changes=[each | {"peers": ["pytorch"]} for each in kinds])
     assert status == 0
     for table in tables:
@@ -102,9 +100,10 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys):
 
 
 @pytest.mark.per_device("cpu")
-def test_a_peer_may_refuse(bench, monkeypatch):
+@pytest.mark.parametrize("error", [RuntimeError, AttributeError])
+def test_a_peer_may_refuse_or_lack_a_function(bench, monkeypatch, error):
     def refuse(*args, **kwargs):
-        raise RuntimeError("No available kernel")
+        raise error("No available kernel")
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", refuse)
     status, (table,) = bench("--pass", "forward")
@@ -144,35 +143,43 @@ def test_contenders_take_turns_at_going_first(family):
 
         return timing.Timed(lambda: time.sleep(seconds), setting)
 
-    times = timing.median_seconds([timed("a", 0.002), timed("b", 0.05)], torch.device("cpu"), 0.4)
+    clock = timing.Clock(timing.time_on_host, rounds=2, seconds=0.02)
+    times = timing.median_seconds([timed("a", 0.002), timed("b", 0.05)], clock, 1.5)
     assert "".join(order) == "ab" + "ab" + "ba" + "ab"
     assert 0.002 <= times[0] < 0.05 <= times[1]
 
 
-def test_the_suites_keep_their_rows():
-    labels = {name: [case.label for case in suite.cases] for name, suite in all_suites().items()}
-    assert {name: len(set(rows)) for name, rows in labels.items()} == {
-        "A": 23,
-        "B": 3,
-        "C": 5,
-        "D": 8,
-        "DC": 6,
-        "E": 8,
-        "F": 14,
-        "G": 14,
-        "H": 11,
-        "O": 13,
-        "P": 23,
-        "S": 5,
-        "V": 8,
-    }
-    assert labels["A"][-1] == "bfloat16 B1 H8/8 L16384 D256 causal"
+@pytest.mark.parametrize("suite", SUITES, ids=lambda suite: f"{suite.name}-{suite.device_type}")
+def test_a_label_names_one_row(suite):
+    assert len({case.label for case in suite.cases}) == len(suite.cases) > 0
+
+
+def test_the_first_releases_commands_choose_the_same_suites(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(command, "has_gpu", lambda: True)
+    monkeypatch.setattr(command.machine, "describe", str)
+    monkeypatch.setattr(command, "_run_suite", lambda suite, *_: chosen.append(suite.name) or [])
+    main(["bench", "--suite", "A", "O", "--peers", "cudnn", "deterministic"])
+    assert chosen == ["dense", "odd-shapes"]
+    main(["bench", "--suite", *"BCDEFGPVH", "DC", "S"])
+    assert " ".join(chosen[2:]) == (
+        "float32 masks decode linear products sparse portable packed cpu decode-cpu sparse-cpu"
+    )
+
+
+def test_a_suite_that_cannot_run_says_what_it_needs(monkeypatch):
+    monkeypatch.setattr(command, "has_gpu", lambda: False)
+    with pytest.raises(SystemExit, match="suite dense needs a GPU"):
+        main(["bench", "--suite", "dense"])
+    monkeypatch.setattr(command, "SUITES", [Suite("T", "", "cpu", [], needs="abacus")])
+    with pytest.raises(SystemExit, match="suite T needs abacus"):
+        main(["bench", "--suite", "T"])
 
 
 @pytest.mark.slow
 def test_demo(family, monkeypatch, capsys):
     monkeypatch.setattr("attentile._bench.demo.has_gpu", lambda: family.device == "cuda")
-    monkeypatch.setattr(timing, "_CPU_ROUNDS", 1)
+    monkeypatch.setitem(timing.CLOCKS, "cpu", timing.CLOCKS["cpu"]._replace(rounds=1))
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
     assert f"kernel: {family.device}" in printed
@@ -190,5 +197,5 @@ def test_hiding_the_host_keeps_the_card_waiting(family):
         idle.append(torch.cuda.current_stream().query())
 
     functions = [timing.Timed(slow_host, contextlib.nullcontext)]
-    timing.median_seconds(functions, torch.device(family.device), 1, hide_host=True)
+    timing.median_seconds(functions, timing.CLOCKS["cuda, host hidden"], 1)
     assert not all(idle)

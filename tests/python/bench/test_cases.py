@@ -1,91 +1,136 @@
 """Each operation's cases in the benchmark, at small sizes."""
 
+import json
+
 import pytest
 import torch
+from torch import bfloat16, float16, float32
 
-from attentile._bench import csr as bench
-from attentile._bench import products as cases
-from attentile._bench import report, timing
+import attentile
+from attentile.__main__ import main
+from attentile._bench import csr, report
 from attentile._bench.decode import DecodeCase
+from attentile._bench.host_time import HostCase
 from attentile._bench.linear import LinearCase, ReluCase
+from attentile._bench.llama import LlamaCase
 from attentile._bench.measure import measure
+from attentile._bench.products import (
+    BatchedProduct,
+    ReluScores,
+    TriangularProduct,
+    TriangularScores,
+)
 from attentile._bench.vnm import ScoresCase, VnmCase
 from attentile.sparse import bmm
 
 pytestmark = pytest.mark.per_device
 
-
-@pytest.mark.parametrize("changes", [{}, {"token_major": True}, {"calls": 2}], ids=str)
-def test_the_benchmarks_contenders_agree(family, monkeypatch, changes):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.01)
-    peers = ("paged", "attention", "sdpa", "pytorch", "read")
-    case = DecodeCase(family.dtype, (20, 20), peers, **changes)
-    (row,) = measure(case, torch.device(family.device), case.passes, effort=0.01)
-    assert all(row.ratio(name) > 0 for name in peers)
+DECODE_PEERS = ("paged", "attention", "sdpa", "pytorch", "read")
 
 
-def test_the_benchmarks_uneven_cache_is_compact(family, monkeypatch):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.01)
-    case = DecodeCase(family.dtype, (16, 16, 16, 200), ("paged",))
-    device = torch.device(family.device)
-    cache = case.tensors(device)[0][2]
-    assert cache.untyped_storage().nbytes() == cache.nbytes * 248 // 800
-    (row,) = measure(case, device, case.passes, effort=0.01)
-    assert not row.failed
+def rows_of(case, family, peers=None):
+    rows = list(measure(case, torch.device(family.device), case.passes, peers, effort=0.01))
+    assert [row.pass_name for row in rows] == list(case.passes)
+    return rows
 
 
-@pytest.mark.parametrize("power_law", [False, True])
-def test_the_benchmark_checks_every_contender(family, power_law, monkeypatch):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.001)
-    case = bench.CsrCase(2, 100, 0.05, power_law, on_gpu=family.gpu)
-    device = torch.device(family.device)
-    assert 800 < len(case.tensors(device)[0][2]) < 1200
-    (row,) = measure(case, device, case.passes, effort=0.01)
-    assert len(row.outcomes) > 1
-    assert all(each.seconds and each.error < 2e-6 for each in row.outcomes.values())
-    monkeypatch.setattr(bench, "bmm", lambda a, b: bmm(b, a))
-    (row,) = measure(case, device, case.passes, peers=[], effort=0.01)
-    assert row.failed
-
-
-@pytest.mark.parametrize("kind", [LinearCase, ReluCase])
-def test_the_benchmark_checks_and_times_a_case(draw, kind):
-    case = kind(torch.bfloat16, 1, 2, 600, 16, normalize=kind is LinearCase)
-    for row in measure(case, torch.device(draw.device), case.passes, ["reassociated"], effort=0):
-        assert all(outcome.seconds for outcome in row.outcomes.values())
+def assert_all_timed(case, family, peers):
+    for row in rows_of(case, family, peers):
+        assert all(row.ratio(name) > 0 for name in [*peers, "attentile"]), row
+        assert row.outcomes["attentile"].error > 0
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("case", "peers"),
     [
-        cases.TriangularScores(torch.float32, 2, 2, 72, 16),
-        cases.TriangularProduct(torch.bfloat16, 2, 2, 72, 16),
-        cases.ReluScores(torch.bfloat16, 2, 1, 72, 16),
-        cases.BatchedProduct(torch.float32, (2, 9, 3, 8), (2, 7, 3, 8), (3, 3), ((0, 2), (0, 2))),
-        cases.BatchedProduct(torch.float32, (1, 9, 8), (3, 8, 7), (2, 1), ((0,), (0,))),
+        (DecodeCase(bfloat16, (20, 20), DECODE_PEERS), DECODE_PEERS),
+        (DecodeCase(bfloat16, (20, 20), DECODE_PEERS, token_major=True), DECODE_PEERS),
+        (DecodeCase(bfloat16, (20, 20), DECODE_PEERS, calls=2), DECODE_PEERS),
+        (LinearCase(bfloat16, 1, 2, 600, 16, normalize=True), []),
+        (ReluCase(bfloat16, 1, 2, 600, 16), ["reassociated", "as-written"]),
+        (TriangularScores(float32, 2, 2, 72, 16), ["permute-matmul", "matmul"]),
+        (TriangularProduct(bfloat16, 2, 2, 72, 16), ["permute-matmul", "matmul"]),
+        (ReluScores(bfloat16, 2, 1, 72, 16), ["as-written"]),
+        (
+            BatchedProduct(float32, (2, 9, 3, 8), (2, 7, 3, 8), (3, 3), ((0, 2), (0, 2))),
+            ["permute-matmul"],
+        ),
+        (BatchedProduct(float32, (1, 9, 8), (3, 8, 7), (2, 1), ((0,), (0,))), ["permute-matmul"]),
+        (VnmCase(float16, 96, 200, 40, m=20), ["dense"]),
+        (ScoresCase(bfloat16, 2, 200, 64, 0.05), ["compute-then-sparsify"]),
+        (HostCase(bfloat16, "attention", (8, 16, 64), ["flash"], new_shapes=True), ["flash"]),
     ],
-    ids=lambda case: case.label,
+    ids=lambda each: getattr(each, "label", ""),
 )
-def test_benchmark_cases_are_checked_and_timed(family, case, monkeypatch):
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.001)
-    (row,) = measure(case, torch.device(family.device), case.passes, effort=0.1)
+def test_every_contender_is_checked_and_timed(family, case, peers):
+    assert_all_timed(case, family, peers)
+
+
+def test_an_uneven_cache_is_compact(family):
+    case = DecodeCase(family.dtype, (16, 16, 16, 200), ("paged",))
+    cache = case.tensors(torch.device(family.device))[2]
+    assert cache.untyped_storage().nbytes() == cache.nbytes * 248 // 800
+    assert_all_timed(case, family, ["paged"])
+
+
+@pytest.mark.parametrize("power_law", [False, True])
+def test_a_product_of_csr_matrices(family, power_law, monkeypatch):
+    case = csr.CsrCase(float32, 2, 100, 0.05, power_law, on_gpu=family.gpu)
+    assert 800 < len(case.tensors(torch.device(family.device))[2]) < 1200
+    (row,) = rows_of(case, family)
     assert len(row.outcomes) > 1
-    assert all(each.seconds and not each.failure for each in row.outcomes.values())
+    assert all(each.seconds and each.error < 2e-6 for each in row.outcomes.values())
+    monkeypatch.setattr(csr, "bmm", lambda a, b: bmm(b, a))
+    (row,) = rows_of(case, family, peers=[])
+    assert row.failed
 
 
 @pytest.mark.per_device("cpu")
-@pytest.mark.parametrize("case", [VnmCase(96, 200, 40, m=20), ScoresCase(2, 200, 64, 0.05)])
-def test_the_benchmark_checks_and_times_every_contender(family, case):
-    (row,) = measure(case, torch.device("cpu"), case.passes, effort=0.01)
-    assert len(row.outcomes) == 2
-    assert all(each.seconds and each.error > 0 for each in row.outcomes.values()), row
-
-
-@pytest.mark.per_device("cpu")
-def test_the_benchmark_reports_peak_memory(family):
-    case = ScoresCase(1, 2048, 8, 0.01, torch.float32)
-    (row,) = measure(case, torch.device("cpu"), case.passes, effort=0.01)
+def test_sparse_scores_report_their_peak_memory(family):
+    (row,) = rows_of(ScoresCase(float32, 1, 2048, 8, 0.01), family)
     ours, peer = (each.peak_bytes for each in row.outcomes.values())
     assert 5 * ours < 2048**2 * 4 < 1.1 * peer
     (line,) = report.peak_memory([row])
     assert f"compute-then-sparsify {peer / 2**20:.1f} MiB" in line
+
+
+def test_the_suite_of_host_times_runs_on_any_machine(tmp_path):
+    path, threads = tmp_path / "results.json", torch.get_num_threads()
+    assert main(["bench", "--suite", "host-time", "--effort", "0.01", "--json", str(path)]) == 0
+    tables = [each for each in json.loads(path.read_text())["tables"] if each["device"] == "cpu"]
+    assert {each["pass"]: len(each["rows"]) for each in tables} == {"forward": 4, "training": 4}
+    assert all(row["contenders"]["pytorch"]["ratio"] for each in tables for row in each["rows"])
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.per_device("cpu")
+def test_new_shapes_never_repeat_a_call(family, monkeypatch):
+    calls, attention = [], attentile.attention
+
+    def record(q, k, v):
+        assert torch.get_num_threads() == 1
+        calls.append((q.shape, k.shape, q.stride()))
+        return attention(q, k, v)
+
+    monkeypatch.setattr(attentile, "attention", record)
+    rows_of(HostCase(float32, "attention", (1, 2, 8), [], new_shapes=True), family)
+    timed = [call for call in calls if call != calls[0]]
+    assert len(set(timed)) == len(calls) - 2 > 2
+
+
+@pytest.mark.slow
+def test_a_llama_is_checked_and_trained(family, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    assert LlamaCase(bfloat16, 4, 2048).label == "Llama 309M bfloat16 B4 L2048"
+    case = LlamaCase(family.dtype, 2, 24, layers=1, width=512, vocabulary=64)
+    assert_all_timed(case, family, ["sdpa"])
+
+    layer = transformers.AttentionInterface()["attentile"]
+
+    def unscaled(*arguments, **options):
+        return layer(*arguments, **options | {"scaling": 1.0})
+
+    monkeypatch.setattr("attentile._bench.llama.register_transformers", lambda: None)
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "attentile", unscaled)
+    (row,) = rows_of(case, family, peers=[])
+    assert row.outcomes["attentile"].failure.startswith("wrong")

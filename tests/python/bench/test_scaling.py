@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attentile.__main__ import main
-from attentile._bench import scaling, timing
+from attentile._bench import scaling
 from attentile._bench.memory import peak_bytes
 
 CPU_CASES = [case for case in scaling.CASES if case.device_type == "cpu"]
@@ -17,7 +17,6 @@ CPU_CASES = [case for case in scaling.CASES if case.device_type == "cpu"]
 def bench(monkeypatch, tmp_path):
     small = [dataclasses.replace(case, length=200, window=50) for case in CPU_CASES]
     monkeypatch.setattr(scaling, "CASES", small)
-    monkeypatch.setattr(timing, "_CPU_SECONDS", 0.001)
 
     def run(*arguments):
         path = tmp_path / "results.json"

@@ -1,0 +1,249 @@
+"""The rows of every suite."""
+
+import dataclasses
+import functools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, bfloat16, float16, float32
+
+from attentile._bench.attention.case import AttentionCase, Mask
+from attentile._bench.attention.contenders import DENSE_GPU_PEERS
+from attentile._bench.case import FORWARD, Case
+from attentile._bench.csr import CsrCase
+from attentile._bench.decode import DecodeCase
+from attentile._bench.host_time import HostCase
+from attentile._bench.linear import LinearCase, ReluCase
+from attentile._bench.llama import LlamaCase
+from attentile._bench.products import (
+    BatchedProduct,
+    ReluScores,
+    TriangularProduct,
+    TriangularScores,
+)
+from attentile._bench.varlen import VarlenCase
+from attentile._bench.vnm import ScoresCase, VnmCase
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    device_type: str
+    cases: Sequence[Case]
+    units: str | None = None  # a key of report.UNITS; by default, the device's
+    needs: str | None = None  # a package
+
+
+def _square(dtype: Any, *sizes: int, **options: Any) -> AttentionCase:
+    """As many keys as queries. The defaults are those of the GPU's suites."""
+    batch, heads, key_heads, length, features = sizes
+    options = {"token_major": True, "peers": DENSE_GPU_PEERS, **options}
+    return AttentionCase(dtype, batch, heads, key_heads, length, length, features, **options)
+
+
+# The shapes that fused attention kernels are usually compared on.
+_DENSE = [
+    # The grouped-query shapes of PyTorch's own enable_gqa benchmark.
+    *(_square(bfloat16, batch, 32, 8, 2048, 64, causal=True) for batch in (1, 8, 16, 32)),
+    _square(bfloat16, 2, 32, 8, 8192, 128, causal=True),
+    *(
+        _square(bfloat16, 16384 // length, heads, heads, length, 2048 // heads, causal=causal)
+        for heads in (32, 16, 8)
+        for length in (1024, 4096, 16384)
+        for causal in (False, True)
+    ),
+]
+_PORTABLE = [dataclasses.replace(case, kernel="sm80", peers=("flash",)) for case in _DENSE]
+
+# Shapes that fit no tile, as a check that the kernels are not tuned to the dense suite alone.
+_ODD_SHAPES = [
+    _square(bfloat16, 16, 16, 16, 1000, 64),
+    _square(bfloat16, 32, 16, 16, 577, 64),
+    _square(bfloat16, 4, 16, 16, 3001, 128, causal=True),
+    _square(bfloat16, 32, 16, 16, 520, 128, causal=True),
+    _square(bfloat16, 16, 16, 16, 729, 72),
+    _square(bfloat16, 4, 16, 16, 4096, 72),
+    _square(bfloat16, 4, 32, 32, 2048, 80, causal=True),
+    _square(bfloat16, 4, 32, 32, 2048, 96),
+    _square(bfloat16, 2, 32, 32, 4096, 96, causal=True),
+    _square(bfloat16, 2, 28, 4, 4096, 128, causal=True),
+    _square(bfloat16, 8, 14, 2, 1500, 64, causal=True),
+    _square(float16, 4, 32, 32, 2048, 64),
+    _square(float16, 4, 16, 16, 4096, 128, causal=True),
+]
+
+# The memory-efficient back end is PyTorch's only fused one for float32.
+_FLOAT32 = [
+    _square(float32, 4, 4, 4, 4096, 64, causal=True, peers=("efficient",)),  # Lux.jl's benchmark
+    _square(float32, 8, 12, 12, 1024, 64, causal=True, peers=("efficient",)),  # GPT-2
+    _square(float32, 2, 16, 16, 4096, 128, peers=("efficient",)),
+]
+
+
+def _masks() -> Iterator[Case]:
+    """attentile's time includes its scan of the mask."""
+
+    def padded(item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key < 4096 - item * 1024)
+
+    def window(item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key > query - 1024)
+
+    def documents(item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key // 512 == query // 512)
+
+    case, peers = functools.partial(_square, bfloat16, 4, 16, 16, 4096, 128), ("cudnn", "efficient")
+    masks = {"padded": padded, "window of 1024": window, "documents of 512": documents}
+    for name, keeps in masks.items():
+        yield case(mask=Mask(f"causal, {name}", keeps), peers=(*peers, "flex"), groups=("masks",))
+    for bias in ("fixed", "learned"):
+        yield case(bias=bias, peers=peers, groups=(f"{bias} bias",))
+
+
+def _packed() -> Iterator[Case]:
+    """Each is followed by a dense batch, to compare its rate with."""
+    lengths = random.Random(0).choices(range(64, 8193), k=16)
+    for heads, features in ((32, 64), (16, 128)):
+        for causal in (False, True):
+            yield VarlenCase(bfloat16, lengths, heads, features, causal)
+            sizes = (len(lengths), heads, heads, 4096, features)
+            yield _square(bfloat16, *sizes, causal=causal, peers=(), groups=())
+
+
+_EAGER_PEERS = ("paged", "attention", "sdpa", "pytorch")
+
+
+def _decode() -> Iterator[Case]:
+    case = functools.partial(DecodeCase, bfloat16)
+    for batch, keys in [(1, 1024), (1, 32768), (1, 131072), (8, 8192), (64, 4096)]:
+        yield case((keys,) * batch, ("paged", "attention", "cudnn", "read"), groups=("even",))
+    yield case((*[1024] * 63, 65536), ("paged", "read"), groups=("uneven",))
+    yield case((8192,) * 8, ("paged", "cudnn", "read"), token_major=True, groups=("token-major",))
+    # So few keys that the card keeps up, and the time is the host's.
+    yield case((64,), _EAGER_PEERS, calls=1000, groups=("host",))
+
+
+def _decode_on_cpu() -> Iterator[Case]:
+    case = functools.partial(DecodeCase, float32, groups=("float32",))
+    peers = ("paged", "attention", "read")
+    yield case((32768,), (*peers, "pytorch"))
+    yield case((32768,), peers, token_major=True)
+    yield case((4096,) * 8, peers)
+    yield case((16384, *[1024] * 15), ("paged", "read"))
+    yield DecodeCase(bfloat16, (32768,), (*peers, "pytorch"), groups=("bfloat16",))
+    yield case((1,), _EAGER_PEERS, calls=1000, groups=("host",))
+
+
+_LINEAR = [
+    LinearCase(bfloat16, 8, 16, 4096, 64),
+    LinearCase(bfloat16, 4, 16, 4096, 128),
+    LinearCase(bfloat16, 4, 16, 4096, 128, normalize=True),
+    LinearCase(bfloat16, 1, 8, 65536, 128),
+    LinearCase(float32, 8, 16, 4096, 64),
+    LinearCase(float32, 4, 16, 4096, 128),
+    LinearCase(float32, 1, 8, 65536, 128),
+    LinearCase(float32, 1, 4, 2048, 1024),
+]
+
+_TRIANGULAR = [
+    case(dtype, 8, 12, 1024, 64)
+    for case in (TriangularScores, TriangularProduct)
+    for dtype in (float32, bfloat16)
+]
+_BATCHED = [
+    ((8, 1024, 12, 64), (8, 1024, 12, 64), (3, 3), ((0, 2), (0, 2))),
+    ((8, 12, 1024, 1024), (8, 1024, 12, 64), (3, 1), ((0, 1), (0, 2))),
+    ((4096, 32, 32), (4096, 32, 32), (2, 1), ((0,), (0,))),
+    ((1, 512, 512), (64, 512, 512), (2, 1), ((0,), (0,))),
+]
+_PRODUCTS = [
+    *_TRIANGULAR,
+    ReluScores(bfloat16, 4, 1, 16384, 64),
+    ReluCase(bfloat16, 4, 1, 16384, 64),
+    *(BatchedProduct(dtype, *shapes) for dtype in (float32, bfloat16) for shapes in _BATCHED),
+]
+
+_SPARSE = [
+    *(CsrCase(float32, 8, 4096, density) for density in (0.001, 0.01, 0.05)),
+    *(CsrCase(float32, 8, 4096, density, power_law=True) for density in (0.001, 0.01)),
+    *(CsrCase(float32, 8, 65536, 0.0002, power_law) for power_law in (False, True)),
+    VnmCase(float16, 1024, 4096, 4096),
+    VnmCase(float16, 1024, 12288, 4096),
+    VnmCase(float16, 8192, 8192, 8192),
+    *(VnmCase(float16, 1024, 12288, 4096, m) for m in (8, 20, 100)),
+    ScoresCase(bfloat16, 4, 16384, 64, 0.01),
+]
+_SPARSE_ON_CPU = [
+    CsrCase(float32, 8, 4096, 0.001, on_gpu=False),
+    CsrCase(float32, 8, 4096, 0.01, on_gpu=False),
+    CsrCase(float32, 2, 4096, 0.05, on_gpu=False),
+    CsrCase(float32, 8, 4096, 0.01, power_law=True, on_gpu=False),
+    CsrCase(float32, 2, 65536, 0.0002, on_gpu=False),
+]
+
+
+def _on_cpu() -> Iterator[Case]:
+    prefill = functools.partial(_square, causal=True, token_major=False, peers=("pytorch",))
+    for sizes in [(2, 12, 12, 1024, 64), (1, 4, 4, 4096, 64), (1, 32, 8, 1024, 128)]:
+        yield prefill(float32, *sizes, groups=("prefill", "prefill in float32"))
+    yield prefill(bfloat16, 1, 32, 8, 1024, 128, groups=("prefill", "prefill in bfloat16"))
+    for dtype in (float32, bfloat16):
+        yield AttentionCase(dtype, 1, 32, 8, 1, 32768, 128, passes=(FORWARD,), groups=("decode",))
+    yield LinearCase(float32, 2, 8, 4096, 64)
+    yield from _TRIANGULAR
+
+
+def _host_time(device_type: str) -> Suite:
+    cases: list[Case] = []
+    for function in ("scaled_dot_product_attention", "attention"):
+        if device_type == "cpu":
+            case = functools.partial(HostCase, float32, function, (1, 2, 8), ("pytorch",))
+            cases += case(), case(new_shapes=True)
+            continue
+        for shape in [(8, 16, 64), (4, 128, 64)]:
+            case = functools.partial(HostCase, bfloat16, function, shape)
+            # PyTorch may choose cuDNN, which compiles anew for every shape.
+            cases += case(("pytorch", "flash")), case(("flash",), new_shapes=True)
+    return Suite("host-time", f"a tiny call on {device_type}", device_type, cases, "calls")
+
+
+# The second is so small that the host bounds it.
+_LLAMA = [LlamaCase(bfloat16, 4, 2048), LlamaCase(bfloat16, 1, 512)]
+
+SUITES = [
+    Suite("dense", "bfloat16, [B,L,H,D] in memory", "cuda", _DENSE),
+    Suite("odd-shapes", "odd lengths, features and heads, and float16", "cuda", _ODD_SHAPES),
+    Suite("portable", "the dense suite forced onto the portable kernels", "cuda", _PORTABLE),
+    Suite("float32", "dense float32", "cuda", _FLOAT32),
+    Suite("masks", "masks and bias", "cuda", [*_masks()]),
+    Suite("packed", "packed sequences", "cuda", [*_packed()]),
+    Suite("decode", "decode, one query", "cuda", [*_decode()]),
+    Suite("linear", "causal linear attention", "cuda", _LINEAR),
+    Suite("products", "products without a softmax", "cuda", _PRODUCTS),
+    Suite("sparse", "sparse products", "cuda", _SPARSE),
+    Suite("llama", "one step of a model in transformers", "cuda", _LLAMA, needs="transformers"),
+    _host_time("cuda"),
+    _host_time("cpu"),
+    Suite("cpu", "prefill, training, decoding and products on the CPU", "cpu", [*_on_cpu()]),
+    Suite("decode-cpu", "decode on the CPU, one query", "cpu", [*_decode_on_cpu()]),
+    Suite("sparse-cpu", "sparse products on the CPU", "cpu", _SPARSE_ON_CPU),
+]
+
+# The suites' names in release 0.1.0, which `--suite` still takes.
+LETTERS = {
+    "A": "dense",
+    "B": "float32",
+    "C": "masks",
+    "D": "decode",
+    "DC": "decode-cpu",
+    "E": "linear",
+    "F": "products",
+    "G": "sparse",
+    "H": "cpu",
+    "O": "odd-shapes",
+    "P": "portable",
+    "S": "sparse-cpu",
+    "V": "packed",
+}
