@@ -11,8 +11,7 @@
 namespace attentile::csr {
 namespace {
 
-// Below this many entries or elements for each, waking another thread costs more than it saves.
-constexpr double kWorkOfOneThread = 1e4;
+constexpr double kWorkOfOneThread = 1e4;  // in entries or elements
 
 // The stride along a batch axis, counted from the last axis, as ItemStarts measures it.
 int64_t item_stride(const Matrix& matrix, int axis) {
@@ -37,7 +36,7 @@ class Schedule {
   // `parallelism` counts a CPU's workers or a GPU's multiprocessors.
   Schedule(const Problem& problem, bool gpu, int64_t parallelism, std::byte* workspace)
       : problem_(problem), gpu_(gpu), parallelism_(parallelism), workspace_(workspace) {
-    const bool backward = problem.pass == Stage::backward;
+    const bool backward = problem.stage == Stage::backward;
     if (!problem.b.present()) {
       backward ? convert_backward() : convert();
     } else if (problem.out.is_dense()) {
@@ -76,7 +75,7 @@ class Schedule {
     const Matrix& out = problem_.out;
     if (out.is_dense()) return expand(a, out);
     if (!a.is_dense()) return sort(a.sparse, out.sparse, problem_.transpose);
-    Compress step{a.dense, out.sparse, items(a, {}, out), problem_.pass == Stage::count};
+    Compress step{a.dense, out.sparse, items(a, {}, out), problem_.stage == Stage::count};
     if (gpu_) step.scratch = take({GpuCompressScratch(step).bytes});
     steps_.emplace_back(step);
   }
@@ -160,7 +159,7 @@ class Schedule {
     const Matrix& sparse = flipped ? problem_.b : problem_.a;
     const Matrix dense = transposed_if_dense(flipped ? problem_.a : problem_.b, flipped);
     const Matrix out = transposed_if_dense(problem_.out, flipped);
-    if (problem_.pass == Stage::forward) {
+    if (problem_.stage == Stage::forward) {
       const Matrix rows = with_vector_rows(dense);
       return dense_product(flipped ? transposed_sparse(sparse) : sparse, rows, out);
     }
@@ -183,7 +182,7 @@ class Schedule {
 
   void multiply_sparse() {
     SparseProduct step{problem_.a.sparse, problem_.b.sparse, problem_.out.sparse,
-                       items(problem_.a, problem_.b, problem_.out), problem_.pass == Stage::count};
+                       items(problem_.a, problem_.b, problem_.out), problem_.stage == Stage::count};
     step.scratch = take({gpu_ ? GpuProductScratch(step, static_cast<int>(parallelism_)).bytes
                               : CpuProductScratch(step, parallelism_).bytes});
     steps_.emplace_back(step);
@@ -219,7 +218,9 @@ double stored_size(const Matrix& matrix) {
   return size;
 }
 
-CpuPlan plan_for_cpu(const Problem& problem, const CpuInfo& cpu) {
+}  // namespace
+
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu) {
   double work = stored_size(problem.a) + stored_size(problem.b) + stored_size(problem.out);
   if (problem.b.present()) {
     const auto inner = static_cast<double>(std::max<int64_t>(problem.a.width(), 1));
@@ -227,25 +228,16 @@ CpuPlan plan_for_cpu(const Problem& problem, const CpuInfo& cpu) {
     for (const int64_t size : problem.out.batch()) items *= static_cast<double>(std::max(size, 1L));
     work += stored_size(problem.a) * stored_size(problem.b) / inner / items;
   }
-  const auto workers = static_cast<int64_t>(
-      std::clamp(work / kWorkOfOneThread, 1.0, static_cast<double>(cpu.threads)));
+  const int64_t workers = workers_for(work, kWorkOfOneThread, cpu.threads);
   return {problem, cpu.instruction_set, workers,
           Schedule(problem, false, workers, nullptr).bytes()};
 }
 
-GpuPlan plan_for_gpu(const Problem& problem, const GpuInfo& gpu) {
-  if (problem.a.type() == ElementType::float64) {
-    fail(Fault::unsupported, "a has type float64; a GPU takes float32, float16 and bfloat16");
-  }
-  if (gpu.compute_capability < 80) {
-    fail(Fault::unsupported, "the GPU is sm", gpu.compute_capability,
-         "; expected sm80 (Ampere) or later");
-  }
-  return {problem, gpu.multiprocessors,
-          Schedule(problem, true, gpu.multiprocessors, nullptr).bytes()};
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target) {
+  require_gpu_takes(target, "a", problem.a.type());
+  const int multiprocessors = target.gpu.multiprocessors;
+  return {problem, multiprocessors, Schedule(problem, true, multiprocessors, nullptr).bytes()};
 }
-
-}  // namespace
 
 std::vector<Step> CpuPlan::steps(std::byte* workspace) const {
   return Schedule(problem, false, workers, workspace).steps();
@@ -253,11 +245,6 @@ std::vector<Step> CpuPlan::steps(std::byte* workspace) const {
 
 std::vector<Step> GpuPlan::steps(std::byte* workspace) const {
   return Schedule(problem, true, multiprocessors, workspace).steps();
-}
-
-std::variant<CpuPlan, GpuPlan> plan_call(const Problem& problem, const Target& target) {
-  if (const auto* cpu = std::get_if<CpuInfo>(&target)) return plan_for_cpu(problem, *cpu);
-  return plan_for_gpu(problem, std::get<GpuTarget>(target).gpu);
 }
 
 }  // namespace attentile::csr

@@ -1,13 +1,9 @@
 // Turns a call on CSR matrices into steps, on either kind of device.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <variant>
 #include <vector>
 
-#include "base/target.hpp"
+#include "base/planning.hpp"
 #include "csr/problem.hpp"
 #include "csr/steps.hpp"
 
@@ -33,11 +29,16 @@ struct GpuPlan {
   std::vector<Step> steps(std::byte* workspace) const;
 };
 
-std::variant<CpuPlan, GpuPlan> plan_call(const Problem& problem, const Target& target);
+class Validated;
 
-// Lines of "name: value", each ended by a newline.
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu);
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target);
 std::string describe(const Problem& problem);
 std::string describe(const CpuPlan& plan);
 std::string describe(const GpuPlan& plan);
+void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads);
+void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue);
 
 }  // namespace attentile::csr

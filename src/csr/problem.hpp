@@ -30,7 +30,7 @@ struct Matrix {
 enum class Stage { count, forward, backward };
 
 struct Problem {
-  Stage pass = Stage::forward;
+  Stage stage = Stage::forward;
   bool transpose = false;
   Matrix a;
   Matrix b;    // absent in a conversion
@@ -41,7 +41,7 @@ struct Problem {
   // Whether the call finds out's offsets, rather than reads them.
   bool writes_offsets() const {
     const bool sorts = !b.present() && !a.is_dense() && !out.is_dense();
-    return pass == Stage::count || (pass == Stage::forward && sorts);
+    return stage == Stage::count || (stage == Stage::forward && sorts);
   }
 };
 

@@ -1,12 +1,24 @@
-#include "csr/values.hpp"
-
+// Checks what the indices of a call's sparse matrices hold.
 #include <algorithm>
 #include <string>
 
 #include "base/failure.hpp"
+#include "csr/validate.hpp"
 
 namespace attentile::csr {
 namespace {
+
+// The first `count` elements of an array, in host memory.
+Array first_on_host(const Array& array, int64_t count, const OnHost& on_host) {
+  if (count == 0) return array;
+  attentile_tensor view{};
+  view.data = array.data;
+  view.dtype = static_cast<int32_t>(array.type);
+  view.rank = 1;
+  view.shape[0] = count;
+  view.strides[0] = array.stride;
+  return {const_cast<std::byte*>(on_host({"indices", &view})), array.stride, array.type};
+}
 
 // The first element that is not from 0 to size - 1, or `count`.
 int64_t first_outside(const Array& indices, int64_t count, int64_t size) {
@@ -42,10 +54,10 @@ void check_offsets(const char* name, const Sparse& matrix) {
 
 void check_csr(const Matrix& given, bool with_columns, const OnHost& on_host) {
   Sparse matrix = given.sparse;
-  matrix.row_offsets = on_host(matrix.row_offsets, matrix.rows() + 1);
+  matrix.row_offsets = first_on_host(matrix.row_offsets, matrix.rows() + 1, on_host);
   check_offsets(given.name, matrix);
   if (!with_columns) return;
-  const Array columns = on_host(matrix.columns, matrix.entries());
+  const Array columns = first_on_host(matrix.columns, matrix.entries(), on_host);
   const int64_t entry = first_outside(columns, matrix.entries(), matrix.width);
   if (entry == matrix.entries()) return;
   fail(Fault::invalid_argument, given.name, " has column index ", columns.integer(entry), " in ",
@@ -59,7 +71,7 @@ void check_coo(const Matrix& given, const OnHost& on_host) {
     Array indices = matrix.coordinates;
     indices.data =
         static_cast<std::byte*>(indices.data) + axis * matrix.axis_stride * size_of(indices.type);
-    indices = on_host(indices, matrix.capacity);
+    indices = first_on_host(indices, matrix.capacity, on_host);
     const int64_t size = given.shape.begin()[axis];
     const int64_t entry = first_outside(indices, matrix.capacity, size);
     if (entry == matrix.capacity) continue;
@@ -70,13 +82,13 @@ void check_coo(const Matrix& given, const OnHost& on_host) {
 
 }  // namespace
 
-void check_indices(const Problem& problem, const OnHost& on_host) {
-  for (const Matrix* matrix : {&problem.a, &problem.b}) {
+void Validated::check_values(const OnHost& on_host) const {
+  for (const Matrix* matrix : {&problem_.a, &problem_.b}) {
     if (matrix->format == Matrix::Format::csr) check_csr(*matrix, true, on_host);
     if (matrix->format == Matrix::Format::coo) check_coo(*matrix, on_host);
   }
-  if (!problem.out.is_dense() && !problem.writes_offsets()) {
-    check_csr(problem.out, problem.pass == Stage::backward, on_host);
+  if (!problem_.out.is_dense() && !problem_.writes_offsets()) {
+    check_csr(problem_.out, problem_.stage == Stage::backward, on_host);
   }
 }
 

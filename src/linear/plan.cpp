@@ -11,20 +11,11 @@ namespace {
 
 constexpr int64_t kMostFeatures = 2048;
 
-// Below this many multiply-adds for each, waking another thread costs more than it saves.
-constexpr double kWorkOfOneThread = 2e5;
+constexpr double kWorkOfOneThread = 2e5;  // in multiply-adds
 
 // A GPU has no registers to keep its state's rounding errors in, and those of similar tokens add
 // up.
 constexpr int64_t kLongestFloat32Segment = 256;
-
-class IgnoreSteps final : public StepRunner {
-  void run(const Sweep& /*sweep*/) override {}
-  void run(const SegmentScan& /*scan*/) override {}
-  void run(const PartSum& /*sum*/) override {}
-  void run(const RowFactors& /*factors*/) override {}
-  void run(const DecayGradient& /*gradient*/) override {}
-};
 
 class DescribeSteps final : public StepRunner {
  public:
@@ -50,7 +41,7 @@ class DescribeSteps final : public StepRunner {
 };
 
 void size_workspace(LinearSteps& plan) {
-  IgnoreSteps ignore;
+  StepRunner ignore;
   plan.workspace_bytes = plan.visit({}, nullptr, ignore);
 }
 
@@ -58,26 +49,6 @@ std::string describe_steps(const LinearSteps& plan) {
   DescribeSteps steps;
   plan.visit({}, nullptr, steps);
   return steps.text;
-}
-
-CpuLinearPlan plan_for_cpu(const LinearProblem& problem, const CpuInfo& cpu) {
-  const auto real = [](int64_t size) { return static_cast<double>(size); };
-  // Reading and writing a state costs about as much as a few tokens.
-  const double work = real(problem.batch.count()) * real(problem.query_heads) *
-                      real(problem.queries + problem.keys + 16) * real(problem.key_features + 8) *
-                      real(problem.value_features + 8);
-  const double workers = std::clamp(work / kWorkOfOneThread, 1.0, real(cpu.threads));
-
-  CpuLinearPlan plan;
-  plan.problem = problem;
-  plan.tiling = {kMostFeatures, kCpuSweepColumns, static_cast<int64_t>(workers)};
-  plan.instruction_set = cpu.instruction_set;
-  plan.scratch_bytes =
-      cpu_scratch_elements(std::max(problem.key_features, problem.value_features)) *
-      size_of(wide_type(problem.type()));
-  plan.reserved.reserve({plan.tiling.workers, plan.scratch_bytes});
-  size_workspace(plan);
-  return plan;
 }
 
 void plan_copies(GpuLinearPlan& plan) {
@@ -101,20 +72,41 @@ void plan_copies(GpuLinearPlan& plan) {
         problem.value_features);
 }
 
-GpuLinearPlan plan_for_gpu(const LinearProblem& problem, const GpuTarget& target) {
+void require_few_features(const LinearProblem& problem) {
+  if (std::max(problem.key_features, problem.value_features) <= kMostFeatures) return;
+  fail(Fault::unsupported, "q has ", problem.key_features, " features and v has ",
+       problem.value_features, "; the limit is ", kMostFeatures);
+}
+
+}  // namespace
+
+CpuLinearPlan plan_for(const LinearProblem& problem, const CpuInfo& cpu) {
+  require_few_features(problem);
+  // Reading and writing a state costs about as much as a few tokens.
+  const double work =
+      work_of(problem.batch.count(), problem.query_heads, problem.queries + problem.keys + 16,
+              problem.key_features + 8, problem.value_features + 8);
+  CpuLinearPlan plan;
+  plan.problem = problem;
+  plan.tiling = {kMostFeatures, kCpuSweepColumns, workers_for(work, kWorkOfOneThread, cpu.threads)};
+  plan.instruction_set = cpu.instruction_set;
+  plan.scratch_bytes =
+      cpu_scratch_elements(std::max(problem.key_features, problem.value_features)) *
+      size_of(wide_type(problem.type()));
+  plan.reserved.reserve({plan.tiling.workers, plan.scratch_bytes});
+  size_workspace(plan);
+  return plan;
+}
+
+GpuLinearPlan plan_for(const LinearProblem& problem, const GpuTarget& target) {
+  require_few_features(problem);
+  require_gpu_takes(target, "q", problem.type());
   const int capability = target.gpu.compute_capability;
-  if (problem.type() == ElementType::float64) {
-    fail(Fault::unsupported, "q has type float64; a GPU takes float32, float16 and bfloat16");
-  }
-  if (capability < 80) {
-    fail(Fault::unsupported, "the GPU is sm", capability, "; expected sm80 (Ampere) or later");
-  }
   if (target.forced_family == "sm90" && capability != 90) {
     fail(Fault::unsupported, "ATTENTILE_KERNEL is sm90, and the GPU is sm", capability);
   }
   GpuLinearPlan plan;
-  if (capability != 90) plan.hopper_objection = "the GPU is not sm90";
-  if (target.forced_family == "sm80") plan.hopper_objection = "ATTENTILE_KERNEL is sm80";
+  plan.hopper_objection = hopper_ruled_out(target);
   plan.problem = problem;
   plan.tiling = {most_sweep_panels(problem.type(), plan.hopper()) * kPanelColumns, kPanelColumns,
                  target.gpu.multiprocessors,
@@ -123,17 +115,6 @@ GpuLinearPlan plan_for_gpu(const LinearProblem& problem, const GpuTarget& target
   plan_copies(plan);
   size_workspace(plan);
   return plan;
-}
-
-}  // namespace
-
-LinearPlan plan_call(const LinearProblem& problem, const Target& target) {
-  if (std::max(problem.key_features, problem.value_features) > kMostFeatures) {
-    fail(Fault::unsupported, "q has ", problem.key_features, " features and v has ",
-         problem.value_features, "; the limit is ", kMostFeatures);
-  }
-  if (const auto* cpu = std::get_if<CpuInfo>(&target)) return plan_for_cpu(problem, *cpu);
-  return plan_for_gpu(problem, std::get<GpuTarget>(target));
 }
 
 std::string describe(const LinearProblem& problem) {
@@ -159,14 +140,10 @@ std::string describe(const CpuLinearPlan& plan) {
 }
 
 std::string describe(const GpuLinearPlan& plan) {
-  std::string text = concatenate("kernel: ", plan.hopper() ? "sm90" : "sm80",
-                                 "\ntiles: ", kChunkTokens, " tokens, a state of up to ",
+  std::string text = concatenate(describe_gpu_family(plan.hopper_objection),
+                                 "tiles: ", kChunkTokens, " tokens, a state of up to ",
                                  plan.tiling.x_width, " x ", plan.tiling.u_width, "\n");
-  if (!plan.hopper()) text += concatenate("declined: sm90, because ", plan.hopper_objection, "\n");
-  for (const auto& [name, data, staging] : plan.copies) {
-    text +=
-        concatenate("copy: ", name, " goes through the workspace, because ", staging.reason, "\n");
-  }
+  for (const auto& [name, data, staging] : plan.copies) text += describe_copy(name, staging.reason);
   return text + describe_steps(plan);
 }
 

@@ -1,13 +1,10 @@
 // The plan of a linear attention call on either kind of device.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <variant>
 #include <vector>
 
+#include "base/planning.hpp"
 #include "base/staging.hpp"
-#include "base/target.hpp"
 #include "linear/problem.hpp"
 #include "linear/steps.hpp"
 
@@ -43,13 +40,16 @@ struct GpuLinearPlan : LinearSteps {
   bool hopper() const { return hopper_objection == nullptr; }
 };
 
-using LinearPlan = std::variant<CpuLinearPlan, GpuLinearPlan>;
+class ValidatedLinear;
 
-LinearPlan plan_call(const LinearProblem& problem, const Target& target);
-
-// Lines of "name: value", each ended by a newline.
+CpuLinearPlan plan_for(const LinearProblem& problem, const CpuInfo& cpu);
+GpuLinearPlan plan_for(const LinearProblem& problem, const GpuTarget& target);
 std::string describe(const LinearProblem& problem);
 std::string describe(const CpuLinearPlan& plan);
 std::string describe(const GpuLinearPlan& plan);
+void run(const ValidatedLinear& call, const CpuLinearPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads);
+void run(const ValidatedLinear& call, const GpuLinearPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue);
 
 }  // namespace attentile

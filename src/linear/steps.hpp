@@ -23,16 +23,15 @@ struct SweepTiling {
   bool writes_vectors = false;                // a result must have rows of whole, aligned vectors
 };
 
+// As it stands it ignores every step, which is how planning sizes the workspace.
 class StepRunner {
  public:
-  virtual void run(const Sweep& sweep) = 0;
-  virtual void run(const SegmentScan& scan) = 0;
-  virtual void run(const PartSum& sum) = 0;
-  virtual void run(const RowFactors& factors) = 0;
-  virtual void run(const DecayGradient& gradient) = 0;
-
- protected:
-  ~StepRunner() = default;
+  virtual ~StepRunner() = default;
+  virtual void run(const Sweep& /*sweep*/) {}
+  virtual void run(const SegmentScan& /*scan*/) {}
+  virtual void run(const PartSum& /*sum*/) {}
+  virtual void run(const RowFactors& /*factors*/) {}
+  virtual void run(const DecayGradient& /*gradient*/) {}
 };
 
 // No step is empty. Buffers are added to `buffers`, whose size is returned. The steps depend on no

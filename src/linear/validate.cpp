@@ -1,14 +1,12 @@
 #include "linear/validate.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstddef>
 #include <limits>
 
-#include "base/failure.hpp"
 #include "base/validation/batch.hpp"
-#include "base/validation/sized_struct.hpp"
+#include "base/validation/options.hpp"
 
 namespace attentile {
 namespace {
@@ -23,15 +21,8 @@ constexpr StructFormat kGradientsFormat = {"gradients", offsetof(Gradients, fina
                                            offsetof(Gradients, out), sizeof(Gradients)};
 constexpr double kDefaultEps = 1e-6;
 
-// How a pass uses one tensor. With no view, it ignores it.
-struct LinearUse {
-  const attentile_tensor* view = nullptr;
-  int inner_axes = 0;
-  Access access = Access::read;
-};
-
-LinearOperands<LinearUse> uses_of(bool backward, const Args& args, const Gradients& gradients) {
-  LinearOperands<LinearUse> uses = {.q = {&args.q, 3},
+LinearOperands<TensorUse> uses_of(bool backward, const Args& args, const Gradients& gradients) {
+  LinearOperands<TensorUse> uses = {.q = {&args.q, 3},
                                     .k = {&args.k, 3},
                                     .v = {&args.v, 3},
                                     .log_decay = {&args.log_decay, 2},
@@ -62,24 +53,14 @@ LinearOperands<LinearUse> uses_of(bool backward, const Args& args, const Gradien
 }
 
 void read_options(const Args& args, LinearProblem& problem) {
-  if (args.feature_map < ATTENTILE_NO_FEATURE_MAP || args.feature_map > ATTENTILE_ELU_PLUS_ONE) {
-    fail(Fault::invalid_argument, "feature_map is ", args.feature_map,
-         "; expected an attentile_feature_map");
-  }
-  if (args.reserved != 0) {
-    fail(Fault::invalid_argument, "reserved is ", args.reserved, "; expected 0");
-  }
+  require_unset("reserved", args.reserved);
   problem.causal = args.causal != 0;
   problem.normalize = args.normalize != 0;
-  problem.feature_map = static_cast<FeatureMap>(args.feature_map);
-  problem.scale = args.has_scale != 0 ? args.scale : 1;
+  problem.feature_map = read_feature_map(args.feature_map);
+  problem.scale = scale_or(args, 1);
   problem.eps = args.has_eps != 0 ? args.eps : kDefaultEps;
-  if (!std::isfinite(problem.scale)) {
-    fail(Fault::invalid_argument, "scale is ", problem.scale, "; expected a finite number");
-  }
-  if (!std::isfinite(problem.eps) || problem.eps < 0) {
-    fail(Fault::invalid_argument, "eps is ", problem.eps, "; expected a finite number, at least 0");
-  }
+  require_option(std::isfinite(problem.eps) && problem.eps >= 0, "eps", problem.eps,
+                 "a finite number, at least 0");
 }
 
 // Rounded to the type of the sums, such a number would silently become 0 or an infinity.
@@ -94,7 +75,7 @@ void require_within_sums(const char* name, double number, ElementType type) {
 }
 
 void check_presence(const Arguments& given, const LinearProblem& problem) {
-  for (const Argument& argument : {given.k, given.v}) require_present(argument);
+  for (const Argument& argument : {given.q, given.k, given.v}) require_present(argument);
   if (!problem.backward || problem.normalize) require_present(given.out);
   if (problem.backward) require_present(given.grad_out);
   if (problem.backward && problem.normalize) require_present(given.denominators);
@@ -109,7 +90,7 @@ void check_presence(const Arguments& given, const LinearProblem& problem) {
 
 void check_types(const Arguments& given) {
   using enum ElementType;
-  require_type(given.q, {float32, float16, bfloat16, float64});
+  require_floating(given.q);
   for (const Argument& argument : {given.k, given.v, given.out, given.grad_out}) {
     require_type_of(argument, given.q);
   }
@@ -122,30 +103,18 @@ void check_types(const Arguments& given) {
   }
 }
 
-// Returns the size that both have along an axis, counted from the last.
-int64_t matching_size(const Argument& a, const Argument& b, int axis, const char* what,
-                      const char* condition = "") {
-  if (a.size_from_end(axis) == b.size_from_end(axis)) return a.size_from_end(axis);
-  fail(Fault::invalid_argument, a.name(), " has ", a.size_from_end(axis), " ", what, " and ",
-       b.name(), " has ", b.size_from_end(axis), "; ", condition, "they must have the same number");
-}
-
 void read_sizes(const Arguments& given, LinearProblem& problem) {
   for (const Argument& argument : {given.q, given.k, given.v}) {
     require_rank(argument, 2, "[..., heads, tokens, features]");
   }
   problem.query_heads = given.q.size_from_end(2);
-  problem.key_heads = matching_size(given.k, given.v, 2, "heads");
+  problem.key_heads = common_size(given.k, given.v, 2, "heads");
   problem.queries = given.q.size_from_end(1);
-  problem.keys = matching_size(given.k, given.v, 1, "tokens");
-  problem.key_features = matching_size(given.q, given.k, 0, "features");
+  problem.keys = common_size(given.k, given.v, 1, "tokens");
+  problem.key_features = common_size(given.q, given.k, 0, "features");
   problem.value_features = given.v.size_from_end(0);
-  if (problem.causal) matching_size(given.q, given.k, 1, "tokens", "with causal ");
-  if (problem.query_heads > 0 &&
-      (problem.key_heads == 0 || problem.query_heads % problem.key_heads != 0)) {
-    fail(Fault::invalid_argument, "q has ", problem.query_heads, " heads and k has ",
-         problem.key_heads, "; the query heads must be a multiple of the key heads");
-  }
+  if (problem.causal) common_size(given.q, given.k, 1, "tokens", "with causal ");
+  require_grouped_heads(given.q, given.k);
 }
 
 // A state's batch axes and heads may broadcast, but features that did would hide a mistake.
@@ -196,50 +165,36 @@ void check_shapes(const Arguments& given, const Shape& batch, const LinearProble
 
 }  // namespace
 
-// gradients_ stays unset, since the forward pass never reads it.
-ValidatedLinear::ValidatedLinear(const Args* args) : args_(read_sized_struct(args, kArgsFormat)) {
-  validate();
-}
-
-ValidatedLinear::ValidatedLinear(const Args* args, const Gradients* gradients)
-    : args_(read_sized_struct(args, kArgsFormat)),
-      gradients_(read_sized_struct(gradients, kGradientsFormat)) {
-  problem_.backward = true;
-  validate();
-}
-
-void ValidatedLinear::validate() {
-  const LinearOperands<LinearUse> uses = uses_of(problem_.backward, args_, gradients_);
+ValidatedLinear::ValidatedLinear(const Args* given_args, IfBackward<Gradients> given_gradients) {
+  const Args args = read_sized_struct(given_args, kArgsFormat);
+  const Gradients gradients = read_sized_struct(given_gradients, kGradientsFormat);
+  problem_.backward = given_gradients.has_value();
+  const LinearOperands<TensorUse> uses = uses_of(problem_.backward, args, gradients);
   Arguments given;
-  require_present(q());
   for_each_linear_operand(
-      [&](const char* name, const LinearUse& use, Argument& argument) {
-        argument = Argument(name, use.view);
-        if (argument.present()) check_view(argument);
-        require_device_of(argument, q());
+      [&](const char* name, const TensorUse& use, Argument& argument) {
+        argument = memory_.take(name, use.view, use.access);
       },
       uses, given);
-  read_options(args_, problem_);
+  log_decay_ = given.log_decay;
+  key_lengths_ = given.key_lengths;
+  read_options(args, problem_);
   check_presence(given, problem_);
   check_types(given);
   read_sizes(given, problem_);
   const Shape batch = broadcast_batch({given.q, given.k, given.v});
   check_shapes(given, batch, problem_);
 
-  std::array<Layout*, sizeof(LinearData) / sizeof(void*)> layouts{};
-  size_t count = 0;
+  BatchLayouts layouts(batch);
   for_each_linear_operand(
-      [&](const char*, const LinearUse& use, const Argument& given_as, Layout& layout, void*& at) {
+      [&](const char*, const TensorUse& use, const Argument& argument, Layout& layout, void*& at) {
         // An empty gradient's strides say nothing of which axes it is summed over.
-        const bool is_gradient = problem_.backward && use.access == Access::write;
-        if (!given_as.present() || (is_gradient && given_as.empty())) return;
-        memory_.add(given_as, use.access);
-        at = given_as.view().data;
-        layout = layout_of(given_as, batch, use.inner_axes);
-        layouts[count++] = &layout;
+        if (problem_.backward && use.access == Access::write && argument.empty()) return;
+        layouts.set(layout, argument, use.inner_axes);
+        at = argument.view().data;
       },
       uses, given, problem_.layouts, data_);
-  problem_.batch = merge_batch_axes(batch, {layouts.data(), count});
+  problem_.batch = layouts.merge();
   require_within_sums("scale", problem_.scale, problem_.type());
 }
 

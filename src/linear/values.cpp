@@ -1,8 +1,8 @@
-#include "linear/values.hpp"
-
+// Checks the values of linear attention's lengths and decays.
 #include <cstring>
 
 #include "base/failure.hpp"
+#include "linear/validate.hpp"
 
 namespace attentile {
 namespace {
@@ -59,14 +59,11 @@ void check_log_decay(const Argument& log_decay, const std::byte* first) {
 
 }  // namespace
 
-void check_values(const ValidatedLinear& call,
-                  const std::function<const std::byte*(const Argument&)>& on_host) {
-  if (const Argument lengths = call.key_lengths(); lengths.present() && !lengths.empty()) {
-    check_key_lengths(lengths, on_host(lengths), call.problem().keys);
+void ValidatedLinear::check_values(const OnHost& on_host) const {
+  if (key_lengths_.present() && !key_lengths_.empty()) {
+    check_key_lengths(key_lengths_, on_host(key_lengths_), problem_.keys);
   }
-  if (const Argument decay = call.log_decay(); decay.present() && !decay.empty()) {
-    check_log_decay(decay, on_host(decay));
-  }
+  if (log_decay_.present() && !log_decay_.empty()) check_log_decay(log_decay_, on_host(log_decay_));
 }
 
 }  // namespace attentile

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "base/planning.hpp"
 #include "products/parts.hpp"
 
 namespace attentile::products {
@@ -15,8 +16,7 @@ int tile_columns_of(const Product& product) {
 
 const char* objection_to(const Product& product, const GpuTarget& target) {
   constexpr int64_t kMostTiles = 1 << 29;
-  if (target.gpu.compute_capability != 90) return "the GPU is not sm90";
-  if (target.forced_family == "sm80") return "ATTENTILE_KERNEL is sm80";
+  if (const char* const objection = hopper_ruled_out(target)) return objection;
   if (target.gpu.shared_memory_bytes < kHopperSharedBytes) return "too little shared memory";
   if (product.terms == 0) return "the sums are empty";
   const int64_t tiles = product.items.count * ceil_div<int64_t>(product.rows, kTileRows) *

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/failure.hpp"
+#include "base/validation/batch.hpp"
+#include "base/validation/options.hpp"
 
 namespace attentile::products {
 namespace {
@@ -58,10 +59,8 @@ AxisRoles roles_of(const attentile_batched_matmul_args& args, const Argument& te
   if (args.has_batching_dims == 0) {
     return default_roles(tensor, contracted, std::max(args.x.rank, args.y.rank));
   }
-  if (args.batching_count < 0 || args.batching_count > ATTENTILE_MAX_BATCHING_DIMS) {
-    fail(Fault::invalid_argument, "batching_count is ", args.batching_count, "; expected 0 to ",
-         ATTENTILE_MAX_BATCHING_DIMS);
-  }
+  require_option(args.batching_count >= 0 && args.batching_count <= ATTENTILE_MAX_BATCHING_DIMS,
+                 "batching_count", args.batching_count, "0 to ", ATTENTILE_MAX_BATCHING_DIMS);
   return given_roles(tensor, contracted, {args.batching_dims[side], args.batching_count});
 }
 
@@ -83,17 +82,7 @@ MatmulAxes read_matmul_axes(const attentile_batched_matmul_args& args, const Arg
     fail(Fault::invalid_argument, "the contracted axis of x has size ", x_terms,
          " and that of y has ", y_terms, "; they must have the same size");
   }
-  const Shape x_batch = batch_of(x, axes.x);
-  const Shape y_batch = batch_of(y, axes.y);
-  for (int axis = x_batch.rank() - 1; axis >= 0; --axis) {
-    const int64_t of_x = x_batch.from_end(axis);
-    const int64_t of_y = y_batch.from_end(axis);
-    if (of_x != of_y && of_x != 1 && of_y != 1) {
-      fail(Fault::invalid_argument, "x has batch shape ", x_batch, " and y has ", y_batch,
-           "; each batch axis must match or be 1");
-    }
-    axes.batch.append(of_x == 1 ? of_y : of_x);
-  }
+  axes.batch = broadcast_batch("x", batch_of(x, axes.x), "y", batch_of(y, axes.y));
   return axes;
 }
 

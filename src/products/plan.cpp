@@ -9,8 +9,6 @@
 namespace attentile::products {
 namespace {
 
-double real(int64_t size) { return static_cast<double>(size); }
-
 // The largest block of at most about `most` that cuts `size` evenly, as a multiple of `unit`.
 int64_t even_block(int64_t size, int64_t most, int64_t unit) {
   return round_up(ceil_div(size, ceil_div(size, most)), unit);
@@ -24,9 +22,9 @@ CpuBlocking block_for_cpu(const Product& product, int64_t threads) {
   constexpr int64_t kMostPlainPieces = 256;
 
   CpuBlocking blocking;
-  const double work = real(product.items.count) * real(product.summands.count) *
-                      real(product.rows + 4) * real(product.columns + 16) * real(product.terms + 8);
-  blocking.workers = static_cast<int64_t>(std::clamp(work / kWorkOfOneThread, 1.0, real(threads)));
+  const double work = work_of(product.items.count, product.summands.count, product.rows + 4,
+                              product.columns + 16, product.terms + 8);
+  blocking.workers = workers_for(work, kWorkOfOneThread, threads);
   const int64_t terms = std::max<int64_t>(product.terms, 1);
   const int64_t widest = kCachedElements / std::clamp<int64_t>(terms, 64, 2 * kPieceTerms);
   blocking.columns = even_block(product.columns, widest, kWidestPanel);
@@ -51,18 +49,6 @@ CpuBlocking block_for_cpu(const Product& product, int64_t threads) {
   return blocking;
 }
 
-CpuPlan plan_for_cpu(const Problem& problem, const CpuInfo& cpu) {
-  CpuPlan plan{problem, cpu.instruction_set, {}, 0};
-  for (size_t i = 0; i < problem.count; ++i) {
-    const CpuBlocking& blocking = plan.blockings[i] =
-        block_for_cpu(problem.storage[i].product, cpu.threads);
-    WorkspaceLayout workspace;
-    workspace.reserve({blocking.workers, blocking.scratch_size, size_of(wide_type(problem.type))});
-    plan.workspace_bytes = std::max(plan.workspace_bytes, workspace.bytes());
-  }
-  return plan;
-}
-
 Schedule schedule_for_gpu(const Product& product, const GpuInfo& gpu) {
   constexpr int64_t kLongestRun = 16;
   constexpr int64_t kFewestWaves = 3;
@@ -81,9 +67,10 @@ Schedule schedule_for_gpu(const Product& product, const GpuInfo& gpu) {
   if (product.triangle != Triangle::none) {
     // Every row of tiles reads the right factor, which should still be in the L2 cache.
     const double right_bytes =
-        real(product.columns) * real(std::max<int64_t>(steps, 1)) * kPanelRowBytes;
-    schedule.section_items = static_cast<int64_t>(
-        std::clamp(real(gpu.l2_bytes) / 2 / right_bytes, 1.0, real(product.items.count)));
+        work_of(product.columns, std::max<int64_t>(steps, 1), kPanelRowBytes);
+    schedule.section_items = std::clamp<int64_t>(
+        static_cast<int64_t>(static_cast<double>(gpu.l2_bytes) / 2 / right_bytes), 1,
+        product.items.count);
   }
   return schedule;
 }
@@ -96,16 +83,30 @@ void require_short_axes(const Product& product) {
   }
 }
 
-GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
-  const GpuInfo& gpu = target.gpu;
-  if (problem.type == ElementType::float64) {
-    fail(Fault::unsupported, problem.first_input,
-         " has type float64; a GPU takes float32, float16 and bfloat16");
+const char* access_of(const MatrixLayout& layout) {
+  return layout.vectors ? "by vectors" : "by elements (no unit stride, or not aligned to 16 bytes)";
+}
+
+}  // namespace
+
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu) {
+  CpuPlan plan{problem, cpu.instruction_set, {}, 0};
+  for (size_t i = 0; i < problem.count; ++i) {
+    const CpuBlocking& blocking = plan.blockings[i] =
+        block_for_cpu(problem.storage[i].product, cpu.threads);
+    WorkspaceLayout workspace;
+    workspace.reserve({blocking.workers, blocking.scratch_size, size_of(wide_type(problem.type))});
+    plan.workspace_bytes = std::max(plan.workspace_bytes, workspace.bytes());
   }
-  if (gpu.compute_capability < 80 || gpu.shared_memory_bytes < kSharedBytes) {
-    fail(Fault::unsupported, "the GPU is sm", gpu.compute_capability, " with ",
-         gpu.shared_memory_bytes, " bytes of shared memory; expected sm80 (Ampere) or later, with ",
-         kSharedBytes);
+  return plan;
+}
+
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target) {
+  const GpuInfo& gpu = target.gpu;
+  require_gpu_takes(target, problem.first_input, problem.type);
+  if (gpu.shared_memory_bytes < kSharedBytes) {
+    fail(Fault::unsupported, "the GPU has ", gpu.shared_memory_bytes,
+         " bytes of shared memory; expected ", kSharedBytes);
   }
   GpuPlan plan;
   plan.problem = problem;
@@ -122,17 +123,6 @@ GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
     plan.workspace_bytes = std::max(plan.workspace_bytes, workspace.bytes());
   }
   return plan;
-}
-
-const char* access_of(const MatrixLayout& layout) {
-  return layout.vectors ? "by vectors" : "by elements (no unit stride, or not aligned to 16 bytes)";
-}
-
-}  // namespace
-
-Plan plan_call(const Problem& problem, const Target& target) {
-  if (const auto* cpu = std::get_if<CpuInfo>(&target)) return plan_for_cpu(problem, *cpu);
-  return plan_for_gpu(problem, std::get<GpuTarget>(target));
 }
 
 std::string describe(const Problem& problem) {

@@ -2,12 +2,9 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <optional>
-#include <string>
-#include <variant>
 
-#include "base/target.hpp"
+#include "base/planning.hpp"
 #include "products/hopper_plan.hpp"
 #include "products/problem.hpp"
 #include "products/schedule.hpp"
@@ -51,13 +48,16 @@ struct GpuPlan {
   int64_t workspace_bytes = 0;
 };
 
-using Plan = std::variant<CpuPlan, GpuPlan>;
+class Validated;
 
-Plan plan_call(const Problem& problem, const Target& target);
-
-// Lines of "name: value", each ended by a newline.
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu);
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target);
 std::string describe(const Problem& problem);
 std::string describe(const CpuPlan& plan);
 std::string describe(const GpuPlan& plan);
+void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads);
+void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue);
 
 }  // namespace attentile::products

@@ -10,8 +10,7 @@
 namespace attentile::sparse_scores {
 namespace {
 
-// Below this many multiply-adds for each, waking another thread costs more than it saves.
-constexpr double kWorkOfOneThread = 4e5;
+constexpr double kWorkOfOneThread = 4e5;  // in multiply-adds
 constexpr int64_t kLongestGpuAxis = 1'000'000'000;
 
 StandIn reserve(WorkspaceLayout& workspace, const MatrixItems& items, int64_t rows, int64_t pitch,
@@ -20,16 +19,27 @@ StandIn reserve(WorkspaceLayout& workspace, const MatrixItems& items, int64_t ro
           packed_layout(items, rows, pitch, type)};
 }
 
-CpuPlan plan_for_cpu(const Problem& problem, const CpuInfo& cpu) {
+const char* obstacle(const Problem& problem, Layout layout, const MatrixItems& items,
+                     int64_t rows) {
+  if (problem.operand_type() == ElementType::float32)
+    return "float32 is split into two float16 halves";
+  if (problem.feature_map != FeatureMap::none) return "the feature map is applied once";
+  WorkspaceLayout unused;
+  return stage_if_needed(layout, {items.batch, items.heads, rows, problem.features},
+                         Staging::Direction::in, unused)
+      .reason;
+}
+
+}  // namespace
+
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu) {
   CpuPlan plan;
   plan.instruction_set = cpu.instruction_set;
   if (!problem.multiplies()) return plan;
   const ElementType wide = wide_type(problem.type());
   const int64_t tile_keys = kCpuTileBytes / size_of(wide);
-  const double work = static_cast<double>(problem.rows()) * static_cast<double>(problem.keys) *
-                      static_cast<double>(problem.features + 8);
-  plan.workers = static_cast<int64_t>(
-      std::clamp(work / kWorkOfOneThread, 1.0, static_cast<double>(cpu.threads)));
+  plan.workers = workers_for(work_of(problem.rows(), problem.keys, problem.features + 8),
+                             kWorkOfOneThread, cpu.threads);
 
   // An odd number of cache lines, so that the rows of a tile fall into different sets.
   plan.query_pitch = round_up(problem.features, tile_keys) + tile_keys / 2;
@@ -48,33 +58,15 @@ CpuPlan plan_for_cpu(const Problem& problem, const CpuInfo& cpu) {
   return plan;
 }
 
-const char* obstacle(const Problem& problem, Layout layout, const MatrixItems& items,
-                     int64_t rows) {
-  if (problem.operand_type() == ElementType::float32)
-    return "float32 is split into two float16 halves";
-  if (problem.feature_map != FeatureMap::none) return "the feature map is applied once";
-  WorkspaceLayout unused;
-  return stage_if_needed(layout, {items.batch, items.heads, rows, problem.features},
-                         Staging::Direction::in, unused)
-      .reason;
-}
-
-GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target) {
   const GpuInfo& gpu = target.gpu;
-  if (problem.type() == ElementType::float64) {
-    fail(Fault::unsupported, "q has type float64; a GPU takes float32, float16 and bfloat16");
-  }
-  if (gpu.compute_capability < 80) {
-    fail(Fault::unsupported, "the GPU is sm", gpu.compute_capability,
-         "; expected sm80 (Ampere) or later");
-  }
+  require_gpu_takes(target, "q", problem.type());
   if (std::max({problem.queries, problem.keys, problem.features}) > kLongestGpuAxis) {
     fail(Fault::unsupported, "L is ", problem.queries, ", S is ", problem.keys, " and D is ",
          problem.features, "; the limit on a GPU is ", kLongestGpuAxis);
   }
   GpuPlan plan;
-  if (gpu.compute_capability != 90) plan.hopper_objection = "the GPU is not sm90";
-  if (target.forced_family == "sm80") plan.hopper_objection = "ATTENTILE_KERNEL is sm80";
+  plan.hopper_objection = hopper_ruled_out(target);
   plan.tile_queries = gpu_tile_queries(problem.operand_type());
   if (!problem.multiplies()) return plan;
 
@@ -107,13 +99,6 @@ GpuPlan plan_for_gpu(const Problem& problem, const GpuTarget& target) {
   return plan;
 }
 
-}  // namespace
-
-std::variant<CpuPlan, GpuPlan> plan_call(const Problem& problem, const Target& target) {
-  if (const auto* cpu = std::get_if<CpuInfo>(&target)) return plan_for_cpu(problem, *cpu);
-  return plan_for_gpu(problem, std::get<GpuTarget>(target));
-}
-
 std::string describe(const Problem& problem) {
   return concatenate("problem: ", name_of(problem.type()), ", batch ", problem.items.batch.count(),
                      ", Hq ", problem.items.heads, ", Hkv ", problem.key_items.heads, ", L ",
@@ -131,15 +116,11 @@ std::string describe(const CpuPlan& plan) {
 }
 
 std::string describe(const GpuPlan& plan) {
-  std::string text = concatenate("kernel: ", plan.hopper_objection == nullptr ? "sm90" : "sm80",
-                                 "\ntiles: ", plan.tile_queries, " queries x ", kGpuTileKeys,
-                                 " keys, blocks ", plan.blocks, "\n");
-  if (plan.hopper_objection != nullptr)
-    text += concatenate("declined: sm90: ", plan.hopper_objection, "\n");
-  for (const auto& [name, reason] : {std::pair{"q", plan.q.reason}, {"k", plan.k.reason}}) {
-    if (reason == nullptr) continue;
-    text += concatenate("copy: ", name, " goes through the workspace, because ", reason, "\n");
-  }
+  std::string text =
+      concatenate(describe_gpu_family(plan.hopper_objection), "tiles: ", plan.tile_queries,
+                  " queries x ", kGpuTileKeys, " keys, blocks ", plan.blocks, "\n");
+  if (plan.q.reason != nullptr) text += describe_copy("q", plan.q.reason);
+  if (plan.k.reason != nullptr) text += describe_copy("k", plan.k.reason);
   return text;
 }
 

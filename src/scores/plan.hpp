@@ -1,12 +1,7 @@
 // The plan of a call of sparse scores on either kind of device.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <variant>
-
-#include "base/target.hpp"
+#include "base/planning.hpp"
 #include "scores/problem.hpp"
 
 namespace attentile::sparse_scores {
@@ -55,11 +50,16 @@ struct GpuPlan {
   int64_t workspace_bytes = 0;
 };
 
-std::variant<CpuPlan, GpuPlan> plan_call(const Problem& problem, const Target& target);
+class Validated;
 
-// Lines of "name: value", each ended by a newline.
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu);
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target);
 std::string describe(const Problem& problem);
 std::string describe(const CpuPlan& plan);
 std::string describe(const GpuPlan& plan);
+void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads);
+void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue);
 
 }  // namespace attentile::sparse_scores

@@ -3,37 +3,26 @@
 
 #include <cstdint>
 
-#include "attentile/attentile.h"
-#include "base/validation/argument.hpp"
-#include "base/validation/call_memory.hpp"
+#include "base/validation/validated_call.hpp"
 #include "scores/problem.hpp"
 
 namespace attentile::sparse_scores {
 
-// A valid call. Its constructor throws Failure on anything else.
-class Validated {
+class Validated : public ValidatedCall<Problem> {
  public:
-  Validated(const attentile_sparse_scores_args* args, bool counts);
+  Validated(const attentile_sparse_scores_args* given, bool counts);
 
-  // memory() points into the object's own copy of the struct.
-  Validated(const Validated&) = delete;
-  Validated& operator=(const Validated&) = delete;
+  // Where the caller wants the number of the result's entries, or null.
+  int64_t* entries() const { return entries_; }
 
-  const Problem& problem() const { return problem_; }
-  const CallMemory& memory() const { return memory_; }
-  DeviceId device() const { return Argument("q", &args_.q).device(); }
-  Argument row_offsets() const { return {"out.row_offsets", &args_.out.row_offsets}; }
-  int64_t* entries() const { return args_.entries; }
-
-  // For the call that reads the offsets. `first` is the first of them, in host memory.
-  void check_offsets(const void* first) const;
+  // Checks the row offsets, if the call reads them.
+  void check_values(const OnHost& on_host) const;
 
  private:
-  void read_result(const Shape& shape);
+  void read_result(const attentile_csr& out, const Shape& shape);
 
-  attentile_sparse_scores_args args_;
-  Problem problem_;
-  CallMemory memory_;
+  Argument row_offsets_;
+  int64_t* entries_ = nullptr;
 };
 
 }  // namespace attentile::sparse_scores

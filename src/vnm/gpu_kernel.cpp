@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/failure.hpp"
+#include "base/planning.hpp"
 #include "base/strided_copy.hpp"
 
 namespace attentile::vnm {
@@ -63,8 +64,7 @@ bool has_map(const Layout& layout, int64_t rows, int64_t columns) {
 }
 
 const char* hopper_objection(const GpuTarget& target, ElementType type) {
-  if (target.gpu.compute_capability != 90) return "the GPU is not sm90";
-  if (target.forced_family == "sm80") return "ATTENTILE_KERNEL is sm80";
+  if (const char* const objection = hopper_ruled_out(target)) return objection;
   if (type == ElementType::float32) return "sparse tensor cores lack float32's accuracy";
   return nullptr;
 }

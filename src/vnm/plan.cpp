@@ -10,12 +10,6 @@ namespace {
 // Twice this, and a tile more, still fits the kernels' 32-bit indices.
 constexpr int64_t kLongestGpuAxis = 1'000'000'000;
 
-class IgnoreSteps final : public Runner {
-  using Runner::run;
-  void run(const CellWalk& /*pass*/) override {}
-  void run(const Product& /*product*/, std::byte* /*scratch*/, int64_t /*workers*/) override {}
-};
-
 class DescribeSteps final : public Runner {
  public:
   std::string text;
@@ -59,20 +53,11 @@ class DescribeSteps final : public Runner {
   }
 };
 
-void check_gpu(const Problem& problem, const GpuTarget& target) {
-  const int capability = target.gpu.compute_capability;
-  if (problem.type() == ElementType::float64) {
-    fail(Fault::unsupported, "the values are float64; a GPU takes float32, float16 and bfloat16");
-  }
-  if (capability < 80) {
-    fail(Fault::unsupported, "the GPU is sm", capability, "; expected sm80 (Ampere) or later");
-  }
-  const auto& [a, b, out] = problem.operands;
-  const int64_t longest = std::max({a.format.rows, a.format.width, b.format.rows, b.format.width});
-  if (longest > kLongestGpuAxis) {
-    fail(Fault::unsupported, "a matrix has ", longest, " rows or columns; the limit on a GPU is ",
-         kLongestGpuAxis);
-  }
+Steps steps_for(const Problem& problem, const Target& target) {
+  Steps steps{problem, target};
+  Runner ignore;
+  steps.workspace_bytes = steps.visit(problem.operands, nullptr, ignore);
+  return steps;
 }
 
 std::string describe_operand(const Operand& operand) {
@@ -85,14 +70,17 @@ std::string describe_operand(const Operand& operand) {
 
 }  // namespace
 
-std::variant<CpuPlan, GpuPlan> plan_call(const Problem& problem, const Target& target) {
-  const auto* const gpu = std::get_if<GpuTarget>(&target);
-  if (gpu != nullptr) check_gpu(problem, *gpu);
-  Steps steps{problem, target};
-  IgnoreSteps ignore;
-  steps.workspace_bytes = steps.visit(problem.operands, nullptr, ignore);
-  if (gpu != nullptr) return GpuPlan{steps};
-  return CpuPlan{steps};
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu) { return {steps_for(problem, cpu)}; }
+
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target) {
+  require_gpu_takes(target, problem.task == Task::product ? "a" : "source", problem.type());
+  const auto& [a, b, out] = problem.operands;
+  const int64_t longest = std::max({a.format.rows, a.format.width, b.format.rows, b.format.width});
+  if (longest > kLongestGpuAxis) {
+    fail(Fault::unsupported, "a matrix has ", longest, " rows or columns; the limit on a GPU is ",
+         kLongestGpuAxis);
+  }
+  return {steps_for(problem, target)};
 }
 
 std::string describe(const Problem& problem) {
@@ -107,9 +95,9 @@ std::string describe(const Steps& plan) {
   DescribeSteps steps;
   plan.visit(plan.problem.operands, nullptr, steps);
   const auto* const cpu = std::get_if<CpuInfo>(&plan.target);
-  if (cpu != nullptr)
-    return concatenate("kernel: ", name_of(cpu->instruction_set), "\n", steps.text);
-  return concatenate("kernel: ", steps.hopper ? "sm90" : "sm80", "\n", steps.text);
+  const char* const on_gpu = steps.hopper ? "sm90" : "sm80";
+  return concatenate("kernel: ", cpu != nullptr ? name_of(cpu->instruction_set) : on_gpu, "\n",
+                     steps.text);
 }
 
 }  // namespace attentile::vnm

@@ -1,25 +1,21 @@
 // The plan of a call on V:N:M matrices: a few steps, most of which both devices share.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <string>
-#include <variant>
-
+#include "base/planning.hpp"
 #include "base/staging.hpp"
-#include "base/target.hpp"
 #include "vnm/passes.hpp"
 #include "vnm/problem.hpp"
 #include "vnm/product.hpp"
 
 namespace attentile::vnm {
 
+// As it stands it ignores every step, which is how planning sizes the workspace.
 class Runner {
  public:
   virtual ~Runner() = default;
-  virtual void run(const CellWalk& pass) = 0;
+  virtual void run(const CellWalk& /*walk*/) {}
   // `scratch` holds cpu_scratch_rows() for each of the workers. A GPU has neither.
-  virtual void run(const Product& product, std::byte* scratch, int64_t workers) = 0;
+  virtual void run(const Product& /*product*/, std::byte* /*scratch*/, int64_t /*workers*/) {}
   virtual void run(const Mending& /*mending*/) {}
   virtual void run(const StridedCopy& /*copy*/, void* /*caller*/, void* /*packed*/) {}
   // A line for `explain`.
@@ -38,10 +34,15 @@ struct Steps {
 struct CpuPlan : Steps {};
 struct GpuPlan : Steps {};
 
-std::variant<CpuPlan, GpuPlan> plan_call(const Problem& problem, const Target& target);
+class Validated;
 
-// Lines of "name: value", each ended by a newline.
+CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu);
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target);
 std::string describe(const Problem& problem);
 std::string describe(const Steps& plan);
+void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads);
+void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue);
 
 }  // namespace attentile::vnm

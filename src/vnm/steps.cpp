@@ -12,8 +12,7 @@
 namespace attentile::vnm {
 namespace {
 
-// Below this many multiply-adds for each, waking another thread costs more than it saves.
-constexpr double kWorkOfOneThread = 2e5;
+constexpr double kWorkOfOneThread = 2e5;  // in multiply-adds
 
 struct Named {
   Operand matrix;
@@ -176,12 +175,10 @@ class StepWriter {
       product.columns = out.format.width;
       product.dense_has_empty_rows = right.matrix.transposed && right.matrix.format.gathers();
     }
-    const auto real = [](int64_t size) { return static_cast<double>(size); };
     const Format& format = product.first.format;
-    const double work = real(items_.count()) * real(format.rows) * real(format.kept() + 8) *
-                        real(product.columns + 8);
-    const auto workers =
-        static_cast<int64_t>(std::clamp(work / kWorkOfOneThread, 1.0, real(cpu_->threads)));
+    const double work =
+        work_of(items_.count(), format.rows, format.kept() + 8, product.columns + 8);
+    const int64_t workers = workers_for(work, kWorkOfOneThread, cpu_->threads);
     runner_.run(product, reserve({workers, cpu_scratch_rows(product), kCpuPanelBytes}), workers);
   }
 

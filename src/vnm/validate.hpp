@@ -2,11 +2,8 @@
 #pragma once
 
 #include <array>
-#include <functional>
 
-#include "attentile/attentile.h"
-#include "base/validation/argument.hpp"
-#include "base/validation/call_memory.hpp"
+#include "base/validation/validated_call.hpp"
 #include "vnm/problem.hpp"
 
 namespace attentile::vnm {
@@ -14,39 +11,24 @@ namespace attentile::vnm {
 // One matrix of a call, under the names that errors give it.
 struct MatrixArguments {
   const char* name = "";
-  const attentile_vnm_matrix* given = nullptr;  // null if the call has no such matrix
   Argument values;
   Argument positions;
   Argument columns;
 };
 
-// A valid call. Its constructors throw Failure on anything else.
-class Validated {
+// Its data are the problem's operands with their pointers.
+class Validated : public ValidatedCall<Problem, Operands> {
  public:
   Validated(Task task, const attentile_vnm_conversion_args* args);
   explicit Validated(const attentile_vnm_product_args* args);
 
-  // memory() points into the object's own copy of the struct.
-  Validated(const Validated&) = delete;
-  Validated& operator=(const Validated&) = delete;
-
-  const Problem& problem() const { return problem_; }
-  const Operands& operands() const { return operands_; }  // with their pointers
-  const CallMemory& memory() const { return memory_; }
-  DeviceId device() const { return matrices_[0].values.device(); }
-
-  // Checks the contents of each pattern that the call reads. `on_host` gives the address of a
-  // tensor's first element, in memory that stays readable until this returns.
-  void check_patterns(const std::function<const void*(const Argument&)>& on_host) const;
+  // Checks the positions and columns that the call reads. It needs both on the host at once.
+  void check_values(const OnHost& on_host) const;
 
  private:
-  void validate();
+  void validate(const std::array<const attentile_vnm_matrix*, 3>& given);
 
-  attentile_vnm_product_args args_{};
-  std::array<MatrixArguments, 3> matrices_;
-  Problem problem_;
-  Operands operands_;
-  CallMemory memory_;
+  std::array<MatrixArguments, 3> matrices_;  // a, b and out
 };
 
 }  // namespace attentile::vnm

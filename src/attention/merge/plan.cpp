@@ -1,6 +1,5 @@
 #include "attention/merge/plan.hpp"
 
-#include "attention/plans/cpu_plan.hpp"
 #include "base/failure.hpp"
 
 namespace attentile {
@@ -12,21 +11,17 @@ constexpr int64_t kMaxBlocks = int64_t{1} << 20;
 
 }  // namespace
 
-std::variant<CpuMergePlan, GpuMergePlan> plan_call(const MergeProblem& problem,
-                                                   const Target& target) {
-  if (const auto* cpu = std::get_if<CpuInfo>(&target)) {
-    const int64_t rows = ceil_div(kElementsPerItem / problem.parts, problem.features + 16);
-    return CpuMergePlan{
-        .instruction_set = cpu->instruction_set,
-        .threads = clamped<int64_t>(ceil_div(problem.rows(), rows), 1, cpu->threads),
-        .rows_per_item = rows};
-  }
-  if (problem.layouts.whole.out.type == ElementType::float64) {
-    fail(Fault::unsupported, "no GPU kernel takes this call: outs[0] is float64; ",
-         "expected float32, float16 or bfloat16");
-  }
-  return GpuMergePlan{
-      .blocks = smaller(ceil_div<int64_t>(problem.rows(), GpuMergePlan::kBlockRows), kMaxBlocks)};
+CpuMergePlan plan_for(const MergeProblem& problem, const CpuInfo& cpu) {
+  const int64_t rows = ceil_div(kElementsPerItem / problem.parts, problem.features + 16);
+  return {.instruction_set = cpu.instruction_set,
+          .threads = clamped<int64_t>(ceil_div(problem.rows(), rows), 1, cpu.threads),
+          .rows_per_item = rows};
+}
+
+GpuMergePlan plan_for(const MergeProblem& problem, const GpuTarget& target) {
+  require_gpu_takes(target, "outs[0]", problem.layouts.whole.out.type);
+  return {.blocks =
+              smaller(ceil_div<int64_t>(problem.rows(), GpuMergePlan::kBlockRows), kMaxBlocks)};
 }
 
 std::string describe(const MergeProblem& problem) {

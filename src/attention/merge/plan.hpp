@@ -1,12 +1,8 @@
 // How partial attention is merged on either kind of device.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <variant>
-
 #include "attention/merge/problem.hpp"
-#include "base/target.hpp"
+#include "base/planning.hpp"
 
 namespace attentile {
 
@@ -25,12 +21,16 @@ struct GpuMergePlan {
   int64_t workspace_bytes = 0;
 };
 
-std::variant<CpuMergePlan, GpuMergePlan> plan_call(const MergeProblem& problem,
-                                                   const Target& target);
+class ValidatedMerge;
 
-// Lines of "name: value", each ended by a newline.
+CpuMergePlan plan_for(const MergeProblem& problem, const CpuInfo& cpu);
+GpuMergePlan plan_for(const MergeProblem& problem, const GpuTarget& target);
 std::string describe(const MergeProblem& problem);
 std::string describe(const CpuMergePlan& plan);
 std::string describe(const GpuMergePlan& plan);
+void run(const ValidatedMerge& call, const CpuMergePlan& plan, std::byte* workspace,
+         const cpu::Threads& threads);
+void run(const ValidatedMerge& call, const GpuMergePlan& plan, std::byte* workspace,
+         const cuda::Queue& queue);
 
 }  // namespace attentile

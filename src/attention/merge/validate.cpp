@@ -1,10 +1,8 @@
 #include "attention/merge/validate.hpp"
 
-#include <array>
 #include <cstddef>
 
 #include "base/validation/batch.hpp"
-#include "base/validation/sized_struct.hpp"
 
 namespace attentile {
 namespace {
@@ -16,14 +14,10 @@ using Pair = OutAndLse<Argument>;
 
 static_assert(kMaxMergedParts == ATTENTILE_MAX_MERGED_PARTS);
 
-constexpr StructFormat kArgsFormat = {.name = "args",
-                                      .least_bytes = offsetof(Args, lse),
-                                      .tensors_begin = offsetof(Args, outs),
-                                      .tensors_end = sizeof(Args)};
-constexpr StructFormat kGradientsFormat = {.name = "gradients",
-                                           .least_bytes = offsetof(Gradients, lse),
-                                           .tensors_begin = offsetof(Gradients, out),
-                                           .tensors_end = sizeof(Gradients)};
+constexpr StructFormat kArgsFormat = {"args", offsetof(Args, lse), offsetof(Args, outs),
+                                      sizeof(Args)};
+constexpr StructFormat kGradientsFormat = {"gradients", offsetof(Gradients, lse),
+                                           offsetof(Gradients, out), sizeof(Gradients)};
 
 #define ATTENTILE_NAMES_OF_PARTS(name) \
   { name "[0]", name "[1]", name "[2]", name "[3]", name "[4]", name "[5]", name "[6]", name "[7]" }
@@ -33,16 +27,19 @@ constexpr const char* kGradOuts[] = ATTENTILE_NAMES_OF_PARTS("the gradient of ou
 constexpr const char* kGradLses[] = ATTENTILE_NAMES_OF_PARTS("the gradient of lses");
 #undef ATTENTILE_NAMES_OF_PARTS
 
-Arguments arguments_of(Pass pass, const Args& args, const Gradients& gradients) {
+Arguments take_arguments(bool backward, const Args& args, const Gradients& gradients,
+                         CallMemory& memory) {
   Arguments given;
-  given.whole = pass == Pass::forward ? Pair{{"out", &args.out}, {"lse", &args.lse}}
-                                      : Pair{{"the gradient of out", &gradients.out},
-                                             {"the gradient of lse", &gradients.lse}};
   for (int part = 0; part < kMaxMergedParts; ++part) {
-    given.parts[part] = {{kOuts[part], &args.outs[part]}, {kLses[part], &args.lses[part]}};
-    given.gradients[part] = {{kGradOuts[part], &gradients.outs[part]},
-                             {kGradLses[part], &gradients.lses[part]}};
+    given.parts[part] = {memory.take(kOuts[part], &args.outs[part]),
+                         memory.take(kLses[part], &args.lses[part])};
+    given.gradients[part] = {memory.take(kGradOuts[part], &gradients.outs[part], Access::write),
+                             memory.take(kGradLses[part], &gradients.lses[part], Access::write)};
   }
+  given.whole = backward ? Pair{memory.take("the gradient of out", &gradients.out),
+                                memory.take("the gradient of lse", &gradients.lse)}
+                         : Pair{memory.take("out", &args.out, Access::write),
+                                memory.take("lse", &args.lse, Access::write)};
   return given;
 }
 
@@ -60,10 +57,6 @@ int count_parts(const Arguments& given) {
 
 void check_like_first(const Pair& pair, const Argument& first) {
   using enum ElementType;
-  for (const Argument& argument : {pair.out, pair.lse}) {
-    if (argument.present()) check_view(argument);
-    require_device_of(argument, first);
-  }
   if (first.type() == float64) {
     require_type_of(pair.out, first);
   } else {
@@ -75,10 +68,8 @@ void check_like_first(const Pair& pair, const Argument& first) {
 }
 
 void check_arguments(const Arguments& given) {
-  using enum ElementType;
   const Argument& first = given.parts[0].out;
-  check_view(first);
-  require_type(first, {float32, float16, bfloat16, float64});
+  require_floating(first);
   require_rank(first, 1, "[..., features]");
   require_present(given.whole.out);
   for (int part = 0; part < kMaxMergedParts; ++part) {
@@ -92,51 +83,35 @@ void check_arguments(const Arguments& given) {
 
 }  // namespace
 
-ValidatedMerge::ValidatedMerge(const Args* args) : args_(read_sized_struct(args, kArgsFormat)) {
-  validate(Pass::forward);
-}
-
-ValidatedMerge::ValidatedMerge(const Args* args, const Gradients* gradients)
-    : args_(read_sized_struct(args, kArgsFormat)),
-      gradients_(read_sized_struct(gradients, kGradientsFormat)) {
-  validate(Pass::backward);
-}
-
-void ValidatedMerge::validate(Pass pass) {
-  const Arguments given = arguments_of(pass, args_, gradients_);
-  problem_.pass = pass;
+ValidatedMerge::ValidatedMerge(const Args* given_args, IfBackward<Gradients> given_gradients) {
+  const Args args = read_sized_struct(given_args, kArgsFormat);
+  const Gradients gradients = read_sized_struct(given_gradients, kGradientsFormat);
+  const Arguments given = take_arguments(given_gradients.has_value(), args, gradients, memory_);
+  problem_.pass = given_gradients ? Pass::backward : Pass::forward;
   problem_.parts = count_parts(given);
   check_arguments(given);
   const Argument& first = given.parts[0].out;
-  device_ = first.device();
   problem_.heads = first.size_from_end(2);
   problem_.queries = first.size_from_end(1);
   problem_.features = first.size_from_end(0);
 
-  const Shape batch = broadcast_batch({first});
-  std::array<Layout*, sizeof(MergeData) / sizeof(void*)> layouts{};
-  size_t count = 0;
-  const auto add = [&](const Argument& argument, Access access, int inner_axes, Layout& layout) {
-    if (!argument.present()) return static_cast<void*>(nullptr);
-    memory_.add(argument, access);
+  BatchLayouts layouts(broadcast_batch({first}));
+  const auto add = [&](const Argument& argument, int inner_axes, Layout& layout) {
+    layouts.set(layout, argument, inner_axes);
     // The data of an empty tensor may be null, and nothing may be added to that.
-    layout =
-        argument.empty() ? Layout{.type = argument.type()} : layout_of(argument, batch, inner_axes);
-    layouts[count++] = &layout;
+    if (argument.empty()) layout = {.type = argument.type()};
     return argument.view().data;
   };
-  const auto add_pair = [&](const Pair& pair, Access access, OutAndLse<Layout>& layout) {
-    return OutAndLse<void*>{add(pair.out, access, 3, layout.out),
-                            add(pair.lse, access, 2, layout.lse)};
+  const auto add_pair = [&](const Pair& pair, OutAndLse<Layout>& layout) {
+    return OutAndLse<void*>{add(pair.out, 3, layout.out), add(pair.lse, 2, layout.lse)};
   };
   MergeOperands<Layout>& all = problem_.layouts;
-  data_.whole =
-      add_pair(given.whole, pass == Pass::forward ? Access::write : Access::read, all.whole);
+  data_.whole = add_pair(given.whole, all.whole);
   for (int part = 0; part < problem_.parts; ++part) {
-    data_.parts[part] = add_pair(given.parts[part], Access::read, all.parts[part]);
-    data_.gradients[part] = add_pair(given.gradients[part], Access::write, all.gradients[part]);
+    data_.parts[part] = add_pair(given.parts[part], all.parts[part]);
+    data_.gradients[part] = add_pair(given.gradients[part], all.gradients[part]);
   }
-  problem_.batch = merge_batch_axes(batch, {layouts.data(), count});
+  problem_.batch = layouts.merge();
 }
 
 }  // namespace attentile

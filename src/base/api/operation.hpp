@@ -9,17 +9,29 @@
 #include "attentile/attentile.h"
 #include "base/api/boundary.hpp"
 #include "base/api/context.hpp"
+#include "base/api/target.hpp"
 #include "base/failure.hpp"
+#include "base/planning.hpp"
 
 namespace attentile::api {
 
-// The three entry points of one pass of one operation, whose C structs are `structs`.
-//
-// Call is built from the structs, validates them, and has problem(), device() and memory().
-// plan_call(problem, target) returns a variant with one plan for each kind of device. Each plan has
-// workspace_bytes, and the problem and the plans each have a describe().
-// Launch is called with (call, plan, workspace, context).
-template <typename Call, typename Launch>
+struct RunOnBackEnd {
+  void operator()(const auto& call, const auto& plan, std::byte* workspace,
+                  const Context& context) const {
+    if constexpr (requires { run(call, plan, workspace, context.threads()); }) {
+      run(call, plan, workspace, context.threads());
+    } else if constexpr (kWithCuda) {
+      const cuda::Queue queue = context.queue();
+      const cuda::DeviceScope scope(queue.device);
+      run(call, plan, workspace, queue);
+      cuda::check_if_asked(queue);
+    }
+  }
+};
+
+// The three entry points of one pass of one operation. Call is a ValidatedCall that is built from
+// the pass's C structs, and base/planning.hpp lists the functions that go with it.
+template <typename Call, typename Launch = RunOnBackEnd>
 class Operation {
  public:
   explicit constexpr Operation(const char* name) : name_(name) {}

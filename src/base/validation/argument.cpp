@@ -106,6 +106,11 @@ void require_type(const Argument& argument, std::initializer_list<ElementType> a
        list_of(allowed));
 }
 
+void require_floating(const Argument& argument) {
+  using enum ElementType;
+  require_type(argument, {float32, float16, bfloat16, float64});
+}
+
 void require_type_of(const Argument& argument, const Argument& model) {
   if (!argument.present() || argument.type() == model.type()) return;
   fail(Fault::invalid_type, argument.name(), " has type ", name_of(argument.type()), " and ",
@@ -142,6 +147,27 @@ void require_gradient_of(const Argument& gradient, const Argument& tensor) {
   }
   require_type_of(gradient, tensor);
   require_shape(gradient, tensor.shape());
+}
+
+int64_t common_size(const Argument& a, const Argument& b, int axis, const char* what,
+                    const char* condition) {
+  if (a.size_from_end(axis) == b.size_from_end(axis)) return a.size_from_end(axis);
+  fail(Fault::invalid_argument, a.name(), " has ", a.size_from_end(axis), " ", what, " and ",
+       b.name(), " has ", b.size_from_end(axis), "; ", condition, "they must have the same number");
+}
+
+void require_grouped_heads(const Argument& by_query, const Argument& by_key) {
+  const int64_t query_heads = by_query.size_from_end(2);
+  const int64_t key_heads = by_key.size_from_end(2);
+  if (query_heads == 0 || (key_heads > 0 && query_heads % key_heads == 0)) return;
+  fail(Fault::invalid_argument, by_query.name(), " has ", query_heads, " heads and ", by_key.name(),
+       " has ", key_heads, "; the query heads must be a multiple of the key heads");
+}
+
+void require_inner_sizes(int64_t columns_of_a, int64_t rows_of_b) {
+  if (columns_of_a == rows_of_b) return;
+  fail(Fault::invalid_argument, "a has ", columns_of_a, " columns and b has ", rows_of_b,
+       " rows; they must have the same number");
 }
 
 }  // namespace attentile

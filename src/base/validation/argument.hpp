@@ -80,6 +80,7 @@ void require_present(const Argument& argument);
 // Each of these passes an absent argument.
 void require_rank(const Argument& argument, int lowest, const char* axes);
 void require_type(const Argument& argument, std::initializer_list<ElementType> allowed);
+void require_floating(const Argument& argument);
 void require_type_of(const Argument& argument, const Argument& model);
 void require_device_of(const Argument& argument, const Argument& model);
 void require_shape(const Argument& argument, const Shape& expected);
@@ -87,5 +88,15 @@ void require_broadcasts_to(const Argument& argument, const Shape& full);
 
 // A gradient has the type and shape of its tensor, which must be there.
 void require_gradient_of(const Argument& gradient, const Argument& tensor);
+
+// The size that both have along an axis, counted from the last, of which `what` is the plural.
+int64_t common_size(const Argument& a, const Argument& b, int axis, const char* what,
+                    const char* condition = "");
+
+// Each head of `by_key` must serve the same number of `by_query`'s.
+void require_grouped_heads(const Argument& by_query, const Argument& by_key);
+
+// A matrix product a b needs these two sizes to be equal.
+void require_inner_sizes(int64_t columns_of_a, int64_t rows_of_b);
 
 }  // namespace attentile

@@ -8,32 +8,46 @@
 namespace attentile {
 namespace {
 
-constexpr int kInnerAxes = 3;
-static_assert(kMaxBatchAxes + kInnerAxes == ATTENTILE_MAX_RANK);
+static_assert(kMaxBatchAxes + 3 == ATTENTILE_MAX_RANK);
 
 // Whether one step along `outer` is `inner_size` steps along `inner`.
 bool continues(const Layout& layout, int outer, int inner, int64_t inner_size) {
   return layout.batch[outer] == layout.batch[inner] * inner_size;
 }
 
+[[noreturn]] void refuse_batches(const char* a_name, const Shape& a, const char* b_name,
+                                 const Shape& b) {
+  fail(Fault::invalid_argument, a_name, " has batch shape ", a, " and ", b_name, " has ", b,
+       "; each batch axis must match or be 1");
+}
+
 }  // namespace
 
-Shape broadcast_batch(std::initializer_list<Argument> arguments) {
+Shape broadcast_batch(std::initializer_list<Argument> arguments, int inner_axes) {
   int rank = 0;
   for (const Argument& argument : arguments) rank = std::max(rank, argument.rank());
 
   Shape batch;
-  for (int axis = rank - 1; axis >= kInnerAxes; --axis) {
+  for (int axis = rank - 1; axis >= inner_axes; --axis) {
     const Argument* widest = arguments.begin();
     for (const Argument& argument : arguments) {
       const int64_t size = argument.size_from_end(axis);
       if (widest->size_from_end(axis) == 1) widest = &argument;
       if (size == 1 || size == widest->size_from_end(axis)) continue;
-      fail(Fault::invalid_argument, widest->name(), " has batch shape ",
-           widest->shape().without_last(kInnerAxes), " and ", argument.name(), " has ",
-           argument.shape().without_last(kInnerAxes), "; each batch axis must match or be 1");
+      refuse_batches(widest->name(), widest->shape().without_last(inner_axes), argument.name(),
+                     argument.shape().without_last(inner_axes));
     }
     batch.append(widest->size_from_end(axis));
+  }
+  return batch;
+}
+
+Shape broadcast_batch(const char* a_name, const Shape& a, const char* b_name, const Shape& b) {
+  Shape batch;
+  for (int axis = std::max(a.rank(), b.rank()) - 1; axis >= 0; --axis) {
+    const int64_t size = a.from_end(axis) == 1 ? b.from_end(axis) : a.from_end(axis);
+    if (b.from_end(axis) != 1 && b.from_end(axis) != size) refuse_batches(a_name, a, b_name, b);
+    batch.append(size);
   }
   return batch;
 }

@@ -7,6 +7,7 @@ namespace attentile {
 namespace {
 
 AddressRange checked_address_range(const Argument& argument) {
+  if (argument.empty()) return {};
   if (argument.address() == 0) {
     fail(Fault::invalid_argument, argument.name(), " has shape ", argument.shape(),
          " and null data; expected a pointer");
@@ -28,25 +29,37 @@ void require_apart(const Argument& written, const Argument& other) {
 
 }  // namespace
 
-void CallMemory::add(const Argument& argument, Access access) {
-  if (argument.empty()) return;
-  if (access == Access::write && overlaps_itself(argument)) {
+Argument CallMemory::take(const char* name, const attentile_tensor* view, Access access) {
+  const Argument argument(name, view);
+  if (!argument.present()) return {name, nullptr};  // its other fields may hold anything
+  check_view(argument);
+  if (count_ > 0) require_device_of(argument, first());
+  return add(argument, access);
+}
+
+Argument CallMemory::take_required(const char* name, const attentile_tensor* view, Access access) {
+  require_present({name, view});
+  return take(name, view, access);
+}
+
+Argument CallMemory::add(const Argument& argument, Access access) {
+  if (access == Access::write && !argument.empty() && overlaps_itself(argument)) {
     fail(Fault::invalid_argument, argument.name(), " has shape ", argument.shape(), " and strides ",
          argument.strides(), ", so it overlaps itself; each element of a result needs its own ",
          "address");
   }
-  entries_.at(count_++) = {.argument = argument, .access = access};
+  return (entries_.at(count_++) = {argument.name(), access, argument.view()}).argument();
 }
 
 void CallMemory::check_addresses(void* workspace, int64_t workspace_bytes) const {
   std::array<AddressRange, kCapacity> ranges;
-  for (size_t i = 0; i < count_; ++i) ranges[i] = checked_address_range(entries_[i].argument);
+  for (size_t i = 0; i < count_; ++i) ranges[i] = checked_address_range(entries_[i].argument());
 
   for (size_t i = 0; i < count_; ++i) {
     if (entries_[i].access != Access::write) continue;
     for (size_t j = 0; j < count_; ++j) {
       if (i == j || !ranges[i].intersects(ranges[j])) continue;
-      require_apart(entries_[i].argument, entries_[j].argument);
+      require_apart(entries_[i].argument(), entries_[j].argument());
     }
   }
 
@@ -60,7 +73,7 @@ void CallMemory::check_addresses(void* workspace, int64_t workspace_bytes) const
   const Argument scratch("the workspace", &view);
   const AddressRange scratch_range = checked_address_range(scratch);
   for (size_t i = 0; i < count_; ++i) {
-    if (scratch_range.intersects(ranges[i])) require_apart(scratch, entries_[i].argument);
+    if (scratch_range.intersects(ranges[i])) require_apart(scratch, entries_[i].argument());
   }
 }
 

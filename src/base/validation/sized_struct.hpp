@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <optional>
 #include <type_traits>
 
 namespace attentile {
@@ -28,6 +29,16 @@ Struct read_sized_struct(const Struct* given, const StructFormat& format) {
   std::memcpy(&copy, given, shared_bytes);
   std::memset(reinterpret_cast<std::byte*>(&copy) + shared_bytes, 0, sizeof(Struct) - shared_bytes);
   return copy;
+}
+
+// A struct that only the backward pass is given. That pass may still be given a null pointer.
+template <typename Struct>
+using IfBackward = std::optional<const Struct*>;
+
+// In a forward pass, every field is zero.
+template <typename Struct>
+Struct read_sized_struct(IfBackward<Struct> given, const StructFormat& format) {
+  return given ? read_sized_struct(*given, format) : Struct{};
 }
 
 }  // namespace attentile

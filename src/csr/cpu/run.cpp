@@ -1,27 +1,26 @@
-#include "csr/cpu/run.hpp"
-
 #include <utility>
 #include <variant>
 
 #include "base/failure.hpp"
 #include "csr/cpu/kernels.hpp"
-#include "csr/values.hpp"
+#include "csr/plan.hpp"
+#include "csr/validate.hpp"
 
-namespace attentile::cpu {
+namespace attentile::csr {
 namespace {
 
 class RunSteps {
  public:
-  RunSteps(InstructionSet set, const CsrWorkers& workers) : set_(set), workers_(workers) {}
+  RunSteps(InstructionSet set, const cpu::CsrWorkers& workers) : set_(set), workers_(workers) {}
 
-  void operator()(const csr::Compress& step) const { finish(step, compress(step, workers_)); }
-  void operator()(const csr::SparseProduct& step) const {
+  void operator()(const Compress& step) const { finish(step, compress(step, workers_)); }
+  void operator()(const SparseProduct& step) const {
     finish(step, ATTENTILE_BUILD_FOR(set_, multiply_sparse)(step, workers_));
   }
-  void operator()(const csr::DenseProduct& step) const {
+  void operator()(const DenseProduct& step) const {
     ATTENTILE_BUILD_FOR(set_, multiply_dense)(step, workers_);
   }
-  void operator()(const csr::SampledProduct& step) const {
+  void operator()(const SampledProduct& step) const {
     ATTENTILE_BUILD_FOR(set_, multiply_sampled)(step, workers_);
   }
   void operator()(const auto& step) const { run_step(step, workers_); }
@@ -34,7 +33,7 @@ class RunSteps {
          "_count call wrote for the same inputs");
   }
 
-  static void turn_counts_into_offsets(const csr::Sparse& out) {
+  static void turn_counts_into_offsets(const Sparse& out) {
     int64_t total = 0;
     for (int64_t row = 0; row < out.rows(); ++row) {
       const int64_t count = std::exchange(out.row_offsets.at<int64_t>(row), total);
@@ -44,17 +43,17 @@ class RunSteps {
   }
 
   InstructionSet set_;
-  CsrWorkers workers_;
+  cpu::CsrWorkers workers_;
 };
 
 }  // namespace
 
-void run_csr(const csr::CpuPlan& plan, std::byte* workspace, int64_t* entries,
-             const Threads& threads) {
-  csr::check_indices(plan.problem, [](const csr::Array& array, int64_t) { return array; });
-  const RunSteps run(plan.instruction_set, {threads, plan.workers});
-  for (const csr::Step& step : plan.steps(workspace)) std::visit(run, step);
-  if (entries != nullptr) *entries = plan.problem.out.sparse.entries();
+void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads) {
+  call.check_values(in_place);
+  const RunSteps run_steps(plan.instruction_set, {threads, plan.workers});
+  for (const Step& step : plan.steps(workspace)) std::visit(run_steps, step);
+  if (call.entries() != nullptr) *call.entries() = plan.problem.out.sparse.entries();
 }
 
-}  // namespace attentile::cpu
+}  // namespace attentile::csr

@@ -27,6 +27,9 @@ void launch(const SampledProduct& step, const Card& card);
 void scan_offsets(const Array& counts, int64_t count, int64_t* sums, const Tally* tally,
                   void* stream);
 
+// Waits for the stream, and returns what scan_offsets() left in the last offset.
+int64_t wait_for_total(const int64_t* last_offset, void* stream);
+
 void clear_tally(Tally* tally, void* stream);
 
 // Adds a fault to the tally if the offsets are bad or, `with_columns`, the columns.

@@ -1,5 +1,3 @@
-#include "csr/gpu/run.hpp"
-
 #include <deque>
 #include <variant>
 
@@ -7,59 +5,54 @@
 #include "base/cuda/runtime/host_copy.hpp"
 #include "base/cuda/staging/copy.hpp"
 #include "csr/gpu/launches.hpp"
-#include "csr/values.hpp"
+#include "csr/plan.hpp"
+#include "csr/validate.hpp"
 
-namespace attentile::cuda {
+namespace attentile::csr {
 namespace {
 
 struct LaunchStep {
-  csr::gpu::Card card;
+  gpu::Card card;
 
-  void operator()(const csr::Copy& step) const {
-    copy_in(step.copy, step.from, step.to, card.stream);
+  void operator()(const Copy& step) const {
+    cuda::copy_in(step.copy, step.from, step.to, card.stream);
   }
-  void operator()(const auto& step) const { csr::gpu::launch(step, card); }
+  void operator()(const auto& step) const { gpu::launch(step, card); }
 };
 
-csr::Array copy_to_host(const csr::Array& array, int64_t count, HostCopy& copy) {
-  if (count == 0) return array;
-  const attentile_tensor view{.data = array.data,
-                              .dtype = static_cast<int32_t>(array.type),
-                              .device_type = ATTENTILE_CUDA,
-                              .device_index = 0,
-                              .rank = 1,
-                              .shape = {count},
-                              .strides = {array.stride}};
-  return {const_cast<std::byte*>(copy({"indices", &view})), array.stride, array.type};
-}
-
-void check_indices_on_host(const csr::Problem& problem, const Queue& queue) {
-  std::deque<HostCopy> copies;
-  csr::check_indices(problem, [&](const csr::Array& array, int64_t count) {
-    return copy_to_host(array, count, copies.emplace_back(queue));
-  });
+void check_values_on_host(const Validated& call, const cuda::Queue& queue) {
+  std::deque<cuda::HostCopy> copies;
+  call.check_values([&](const Argument& tensor) { return copies.emplace_back(queue)(tensor); });
 }
 
 // The one wait of a call. The kernels say only that an index is bad, and the host finds out which.
-int64_t read_entries(const csr::Problem& problem, const Queue& queue) {
-  const csr::Sparse& out = problem.out.sparse;
-  HostCopy copy(queue);
-  const csr::Array last{&out.row_offsets.at<int64_t>(out.rows()), 1, ElementType::int64};
-  const int64_t entries = copy_to_host(last, 1, copy).integer(0);
+int64_t read_entries(const Validated& call, const cuda::Queue& queue) {
+  const Sparse& out = call.problem().out.sparse;
+  const int64_t entries =
+      gpu::wait_for_total(&out.row_offsets.at<int64_t>(out.rows()), queue.stream);
   if (entries >= 0) return entries;
-  check_indices_on_host(problem, queue);
+  check_values_on_host(call, queue);
   fail(Fault::invalid_argument, "the indices changed during the call; expected them to stay");
 }
 
 }  // namespace
 
-void run_csr(const csr::GpuPlan& plan, std::byte* workspace, int64_t* entries, const Queue& queue) {
-  const DeviceScope scope(queue.device);
-  if (checks_asked_for(queue)) check_indices_on_host(plan.problem, queue);
-  const LaunchStep launch_step{{queue.stream, plan.multiprocessors}};
-  for (const csr::Step& step : plan.steps(workspace)) std::visit(launch_step, step);
-  if (entries != nullptr) *entries = read_entries(plan.problem, queue);
-  check_if_asked(queue);
+int64_t gpu::wait_for_total(const int64_t* last_offset, void* stream) {
+  constexpr const char* kDoing = "reading the number of entries";
+  auto* const own = static_cast<cudaStream_t>(stream);
+  int64_t total = 0;
+  cuda::check(cudaMemcpyAsync(&total, last_offset, sizeof total, cudaMemcpyDeviceToHost, own),
+              kDoing);
+  cuda::check(cudaStreamSynchronize(own), kDoing);
+  return total;
 }
 
-}  // namespace attentile::cuda
+void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue) {
+  if (checks_asked_for(queue)) check_values_on_host(call, queue);
+  const LaunchStep launch_step{{queue.stream, plan.multiprocessors}};
+  for (const Step& step : plan.steps(workspace)) std::visit(launch_step, step);
+  if (call.entries() != nullptr) *call.entries() = read_entries(call, queue);
+}
+
+}  // namespace attentile::csr

@@ -102,10 +102,8 @@ class Twin {
 
 void run_like(const LinearCall& call, const LinearProblem& problem, const LinearData& data) {
   constexpr size_t kAlignment = 64;
-  CpuInfo cpu;
-  cpu.instruction_set = call.plan.instruction_set;
-  cpu.threads = static_cast<decltype(cpu.threads)>(call.plan.tiling.workers);
-  const auto plan = std::get<CpuLinearPlan>(plan_call(problem, cpu));
+  const CpuLinearPlan plan =
+      plan_for(problem, CpuInfo{call.plan.instruction_set, call.plan.tiling.workers});
   std::vector<std::byte> memory(plan.workspace_bytes + kAlignment);
   void* workspace = memory.data();
   size_t room = memory.size();

@@ -1,20 +1,15 @@
-#include "linear/cpu/run.hpp"
-
 #include "linear/cpu/float64_rerun.hpp"
 #include "linear/cpu/kernels.hpp"
-#include "linear/values.hpp"
+#include "linear/validate.hpp"
 
-namespace attentile::cpu {
+namespace attentile {
 
-void run_linear_attention(const ValidatedLinear& call, const CpuLinearPlan& plan,
-                          std::byte* workspace, const Threads& threads) {
-  check_values(call,
-               [](const Argument& tensor) { return static_cast<std::byte*>(tensor.view().data); });
-  auto* const run_steps = ATTENTILE_BUILD_FOR(plan.instruction_set, run_linear_steps);
-  const LinearData& data = call.data();
-  const LinearCall steps{plan, data, workspace, threads};
-  const bool overflowed = run_steps(steps);
+void run(const ValidatedLinear& call, const CpuLinearPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads) {
+  call.check_values(in_place);
+  const cpu::LinearCall steps{plan, call.data(), workspace, threads};
+  const bool overflowed = ATTENTILE_BUILD_FOR(plan.instruction_set, run_linear_steps)(steps);
   if (overflowed && plan.problem.type() != ElementType::float64) rerun_in_float64(steps);
 }
 
-}  // namespace attentile::cpu
+}  // namespace attentile

@@ -1,25 +1,24 @@
-#include "products/gpu/run.hpp"
-
 #include "products/gpu/launches.hpp"
 #include "products/gpu/overflows.hpp"
+#include "products/plan.hpp"
+#include "products/validate.hpp"
 
-namespace attentile::cuda {
+namespace attentile::products {
 
-void run_products(const products::CallData& data, const products::GpuPlan& plan,
-                  std::byte* workspace, const Queue& queue) {
-  const DeviceScope scope(queue.device);
+void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue) {
   for (size_t i = 0; i < plan.problem.count; ++i) {
-    const products::Product& product = plan.problem.storage[i].product;
-    if (const std::optional<products::HopperKernel>& hopper = plan.hopper_kernels[i]) {
-      launch_hopper_product(product, *hopper, data[i], queue.stream);
+    const Product& product = plan.problem.storage[i].product;
+    const ProductData& data = call.data()[i];
+    if (const std::optional<HopperKernel>& hopper = plan.hopper_kernels[i]) {
+      cuda::launch_hopper_product(product, *hopper, data, queue.stream);
     } else {
-      launch_portable_product(product, plan.schedules[i], data[i], workspace, queue.stream);
+      cuda::launch_portable_product(product, plan.schedules[i], data, workspace, queue.stream);
     }
-    if (needs_overflow_redo(product.type, product.scale * product.second_scale)) {
-      launch_overflow_redo(product, data[i], queue.stream);
+    if (cuda::needs_overflow_redo(product.type, product.scale * product.second_scale)) {
+      cuda::launch_overflow_redo(product, data, queue.stream);
     }
   }
-  check_if_asked(queue);
 }
 
-}  // namespace attentile::cuda
+}  // namespace attentile::products

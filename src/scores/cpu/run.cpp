@@ -1,5 +1,3 @@
-#include "scores/cpu/run.hpp"
-
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -8,6 +6,7 @@
 
 #include "base/failure.hpp"
 #include "scores/cpu/kernels.hpp"
+#include "scores/validate.hpp"
 
 namespace attentile::cpu {
 namespace {
@@ -78,10 +77,14 @@ Real keep_best_candidates(ScoreCandidate<Real>* candidates, int64_t count, int64
 template float keep_best_candidates(ScoreCandidate<float>*, int64_t, int64_t);
 template double keep_best_candidates(ScoreCandidate<double>*, int64_t, int64_t);
 
-void run_sparse_scores(const sparse_scores::Validated& call, const sparse_scores::CpuPlan& plan,
-                       std::byte* workspace, const Threads& threads) {
-  const sparse_scores::Problem& problem = call.problem();
-  if (!problem.counts) call.check_offsets(problem.row_offsets.data);
+}  // namespace attentile::cpu
+
+namespace attentile::sparse_scores {
+
+void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads) {
+  const Problem& problem = call.problem();
+  call.check_values(in_place);
   auto* const find = ATTENTILE_BUILD_FOR(plan.instruction_set, find_sparse_scores);
   if (problem.multiplies() && !find({problem, plan, workspace, threads})) {
     fail(Fault::invalid_argument,
@@ -97,4 +100,4 @@ void run_sparse_scores(const sparse_scores::Validated& call, const sparse_scores
   if (call.entries() != nullptr) *call.entries() = total;
 }
 
-}  // namespace attentile::cpu
+}  // namespace attentile::sparse_scores

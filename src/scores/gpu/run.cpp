@@ -1,20 +1,17 @@
-#include "scores/gpu/run.hpp"
-
-#include "base/cuda/runtime/check.hpp"
 #include "base/cuda/runtime/host_copy.hpp"
 #include "csr/gpu/launches.hpp"
 #include "scores/gpu/launches.hpp"
+#include "scores/plan.hpp"
+#include "scores/validate.hpp"
 
-namespace attentile::cuda {
+namespace attentile::sparse_scores {
 namespace {
 
-using namespace kept_scores;
-using sparse_scores::GpuPlan;
-using sparse_scores::Problem;
+using namespace cuda::kept_scores;
 
 // Gathering entries into vectors costs more than it saves if under 2% of the scores are kept.
 bool stores_vectors(const Problem& problem) {
-  const auto holds_vectors = [](const sparse_scores::ResultArray& array) {
+  const auto holds_vectors = [](const ResultArray& array) {
     return array.stride == 1 && reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
   };
   return problem.top_k == 0 && problem.operand_type() == problem.type() &&
@@ -45,37 +42,24 @@ void search(const Problem& problem, const GpuPlan& plan, std::byte* workspace, v
                 plan.blocks, stream);
 }
 
-int64_t wait_for_total(const Problem& problem, const Queue& queue) {
-  int64_t total = 0;
-  auto* const stream = static_cast<cudaStream_t>(queue.stream);
-  check(cudaMemcpyAsync(&total, &problem.row_offsets.at<int64_t>(problem.rows()), sizeof total,
-                        cudaMemcpyDeviceToHost, stream),
-        "reading the number of entries");
-  check(cudaStreamSynchronize(stream), "reading the number of entries");
-  return total;
-}
-
 }  // namespace
 
-void run_sparse_scores(const sparse_scores::Validated& call, const GpuPlan& plan,
-                       std::byte* workspace, const Queue& queue) {
-  const DeviceScope scope(queue.device);
+void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue) {
   const Problem& problem = call.problem();
-  if (!problem.counts && checks_asked_for(queue)) {
-    call.check_offsets(HostCopy(queue)(call.row_offsets()));
-  }
+  if (checks_asked_for(queue)) call.check_values(cuda::HostCopy(queue));
   if (problem.multiplies()) search(problem, plan, workspace, queue.stream);
   if (problem.counts && problem.multiplies()) {
     const auto [offsets, stride] = problem.row_offsets;
     void* const sums = workspace + plan.scan_offset;
     csr::gpu::scan_offsets({offsets, stride, ElementType::int64}, problem.rows(),
                            static_cast<int64_t*>(sums), nullptr, queue.stream);
-    if (call.entries() != nullptr) *call.entries() = wait_for_total(problem, queue);
+    const int64_t* const total = &problem.row_offsets.at<int64_t>(problem.rows());
+    if (call.entries() != nullptr) *call.entries() = csr::gpu::wait_for_total(total, queue.stream);
   } else if (problem.counts) {
     launch_top_k_offsets(problem, queue.stream);
     if (call.entries() != nullptr) *call.entries() = problem.top_k_offset(problem.rows());
   }
-  check_if_asked(queue);
 }
 
-}  // namespace attentile::cuda
+}  // namespace attentile::sparse_scores

@@ -1,18 +1,18 @@
-#include "vnm/cpu/run.hpp"
-
 #include <algorithm>
 
 #include "vnm/cpu/kernels.hpp"
+#include "vnm/plan.hpp"
+#include "vnm/validate.hpp"
 
-namespace attentile::cpu {
+namespace attentile::vnm {
 namespace {
 
-template <typename Bits, vnm::CellWalkKind kKind>
-void visit_tile(const vnm::CellWalk& pass, int64_t index) {
-  const vnm::PassTile<Bits, false> tile(pass, index);
-  const int64_t rows = std::min<int64_t>(vnm::kWalkTileRows, pass.rows - tile.first_row);
-  const int64_t cells = std::min<int64_t>(vnm::kWalkTileCells, pass.cells - tile.first_cell);
-  int64_t blocks[vnm::kWalkTileRows];
+template <typename Bits, CellWalkKind kKind>
+void visit_tile(const CellWalk& pass, int64_t index) {
+  const PassTile<Bits, false> tile(pass, index);
+  const int64_t rows = std::min<int64_t>(kWalkTileRows, pass.rows - tile.first_row);
+  const int64_t cells = std::min<int64_t>(kWalkTileCells, pass.cells - tile.first_cell);
+  int64_t blocks[kWalkTileRows];
   for (int64_t row = 0; row < rows; ++row) {
     blocks[row] = (tile.first_row + row) / pass.sparse.format.v;
   }
@@ -26,19 +26,19 @@ void visit_tile(const vnm::CellWalk& pass, int64_t index) {
   }
 }
 
-class RunSteps final : public vnm::Runner {
+class RunSteps final : public Runner {
  public:
-  RunSteps(const CpuInfo& cpu, const Threads& threads) : cpu_(cpu), threads_(threads) {}
+  RunSteps(const CpuInfo& cpu, const cpu::Threads& threads) : cpu_(cpu), threads_(threads) {}
 
  private:
   using Runner::run;
 
-  void run(const vnm::CellWalk& pass) override {
+  void run(const CellWalk& pass) override {
     constexpr int64_t kCellsOfOneThread = 4096;
     const int64_t bytes = size_of(pass.dense.layout.type);
     const int64_t cells = pass.items.count() * pass.rows * pass.cells;
     const int64_t workers = std::clamp<int64_t>(cells / kCellsOfOneThread, 1, cpu_.threads);
-    vnm::with_pass_kind(pass.kind, [&]<vnm::CellWalkKind kKind>() {
+    with_pass_kind(pass.kind, [&]<CellWalkKind kKind>() {
       auto* visit = bytes == 2 ? visit_tile<uint16_t, kKind> : visit_tile<uint32_t, kKind>;
       if (bytes == 8) visit = visit_tile<uint64_t, kKind>;
       for_each_item(threads_, workers, pass.tiles(),
@@ -46,22 +46,22 @@ class RunSteps final : public vnm::Runner {
     });
   }
 
-  void run(const vnm::Product& product, std::byte* scratch, int64_t workers) override {
+  void run(const Product& product, std::byte* scratch, int64_t workers) override {
     auto* const multiply = ATTENTILE_BUILD_FOR(cpu_.instruction_set, run_vnm_product);
     multiply({product, scratch, workers, threads_});
   }
 
   CpuInfo cpu_;
-  Threads threads_;
+  cpu::Threads threads_;
 };
 
 }  // namespace
 
-void run_vnm(const vnm::Validated& call, const vnm::CpuPlan& plan, std::byte* workspace,
-             const Threads& threads) {
-  call.check_patterns([](const Argument& tensor) { return tensor.view().data; });
+void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads) {
+  call.check_values(in_place);
   RunSteps runner(std::get<CpuInfo>(plan.target), threads);
-  plan.visit(call.operands(), workspace, runner);
+  plan.visit(call.data(), workspace, runner);
 }
 
-}  // namespace attentile::cpu
+}  // namespace attentile::vnm

@@ -197,9 +197,8 @@ TEST(CsrPlan, TheWorkspaceIsBoundedByTheOperandsAndTheResult) {
   }
   const Target h100 = GpuTarget{{90, 132, 227 << 10, 50 << 20}, {}};
   const Target two_cores = CpuInfo{InstructionSet::baseline, 2};
-  EXPECT_LT(std::get<csr::GpuPlan>(csr::plan_call(problem, h100)).workspace_bytes, 1024 * kSide);
-  EXPECT_LT(std::get<csr::CpuPlan>(csr::plan_call(problem, two_cores)).workspace_bytes,
-            128 * kSide);
+  EXPECT_LT(std::get<csr::GpuPlan>(plan_call(problem, h100)).workspace_bytes, 1024 * kSide);
+  EXPECT_LT(std::get<csr::CpuPlan>(plan_call(problem, two_cores)).workspace_bytes, 128 * kSide);
 }
 
 }  // namespace

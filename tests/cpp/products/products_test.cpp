@@ -175,8 +175,8 @@ products::GpuPlan plan_scores(const GpuInfo& gpu, int64_t queries, int64_t keys,
                         .c_args();
   const attentile_attention_scores_gradients gradients = {sizeof(gradients), args.out, args.q,
                                                           args.k};
-  const products::Problem problem = backward ? products::ValidatedCall(&args, &gradients).problem()
-                                             : products::ValidatedCall(&args).problem();
+  const products::Problem problem = backward ? products::Validated(&args, &gradients).problem()
+                                             : products::Validated(&args).problem();
   return std::get<products::GpuPlan>(plan_call(problem, GpuTarget{gpu, family}));
 }
 

@@ -1,7 +1,7 @@
 // Both passes of merging. Eight lanes share a row: lane i keeps the scalars of part i, and every
 // eighth run of eight features. See docs/serving.md.
 #include "attention/merge/gpu/feature_row.cuh"
-#include "attention/merge/gpu/run.hpp"
+#include "attention/merge/gpu/launches.hpp"
 #include "base/cuda/runtime/launch.cuh"
 
 namespace attentile::cuda {
@@ -159,17 +159,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void run_merge(const MergeProblem& problem, const GpuMergePlan& plan, const MergeData& data,
-               const Queue& queue) {
-  if (plan.blocks == 0) return;
-  const DeviceScope scope(queue.device);
+void launch_merge(const MergeProblem& problem, const MergeData& data, int64_t blocks,
+                  void* stream) {
   const MergeParameters parameters{problem, data};
   if (problem.pass == Pass::forward) {
-    launch_kernel<merge_rows<Pass::forward>>(plan.blocks, kThreads, queue.stream, parameters);
+    launch_kernel<merge_rows<Pass::forward>>(blocks, kThreads, stream, parameters);
   } else {
-    launch_kernel<merge_rows<Pass::backward>>(plan.blocks, kThreads, queue.stream, parameters);
+    launch_kernel<merge_rows<Pass::backward>>(blocks, kThreads, stream, parameters);
   }
-  check_if_asked(queue);
 }
 
 }  // namespace attentile::cuda

@@ -15,11 +15,11 @@
   }
 
 #if defined(__x86_64__)
-#define ATTENTILE_BUILD_FOR(set, kernel)             \
-  ((set) == InstructionSet::avx512 ? &avx512::kernel \
-   : (set) == InstructionSet::avx2 ? &avx2::kernel   \
-                                   : &baseline::kernel)
+#define ATTENTILE_BUILD_FOR(set, kernel)                  \
+  ((set) == InstructionSet::avx512 ? &cpu::avx512::kernel \
+   : (set) == InstructionSet::avx2 ? &cpu::avx2::kernel   \
+                                   : &cpu::baseline::kernel)
 #else
 // NEON is part of the baseline wherever it exists.
-#define ATTENTILE_BUILD_FOR(set, kernel) (static_cast<void>(set), &baseline::kernel)
+#define ATTENTILE_BUILD_FOR(set, kernel) (static_cast<void>(set), &cpu::baseline::kernel)
 #endif
