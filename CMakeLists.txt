@@ -43,6 +43,7 @@ target_link_options(attentile PRIVATE -static-libstdc++ -static-libgcc
 set_target_properties(attentile PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 include(cmake/install.cmake)
+add_subdirectory(bindings/torch)
 
 if(ATTENTILE_TESTS)
   add_subdirectory(tests/cpp)

@@ -1,17 +1,17 @@
 """Fused attention kernels for CPUs and NVIDIA GPUs."""
 
 from attentile import compat, distributed, sparse
-from attentile._attention.function import attention
+from attentile._attention.cached import attention_with_cache
+from attentile._attention.dense import attention
+from attentile._attention.merge import merge_attention
+from attentile._attention.packed import attention_varlen
 from attentile._attention.sdpa import scaled_dot_product_attention
-from attentile._cache.function import attention_with_cache
 from attentile._explain import explain
 from attentile._linear.function import LinearState, causal_dot_product, linear_attention
-from attentile._merge.function import merge_attention
 from attentile._native.library import version as _version
 from attentile._override import override_sdpa
 from attentile._products.function import attention_scores, batched_matmul, triangular_matmul
 from attentile._transformers import register_transformers
-from attentile._varlen.function import attention_varlen
 
 __all__ = [
     "LinearState",

@@ -1,17 +1,23 @@
 """Turns Python arguments into what the C API can express. The library checks their meaning."""
 
+import functools
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from attentile._dispatch import refuse_tangents
-from attentile._errors import ArgumentError, ArgumentTypeError
+from attentile._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from attentile._storage import check_storage
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MAX_RANK = 8
 _INT64_LIMIT = 1 << 63
+_TYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "bool", "int32", "int64")
+_TYPES = tuple(getattr(torch, name) for name in _TYPE_NAMES)
 
 
 def is_causal_bias(value: object) -> bool:
@@ -36,17 +42,51 @@ def check_tensors(
         else:
             continue
         raise ArgumentTypeError(f"{operation}: {names[index]} {problem}")
-    # Otherwise the first to read them is an Entry, which checks for itself.
-    if torch._C._is_any_autocast_enabled():
-        check_storage(operation, names, values)
+
+
+def check_devices(operation: str, names: Sequence[str], tensors: Sequence[Any]) -> None:
+    for index, tensor in enumerate(tensors):
+        if tensor is not None and tensor.device != tensors[0].device:
+            raise ArgumentError(
+                f"{operation}: {names[index]} is on {tensor.device} and {names[0]} is on "
+                f"{tensors[0].device}; all tensors must be on one device"
+            )
+
+
+def check_call(
+    operation: str, names: Sequence[str], tensors: Sequence[Any], optional: Sequence[bool]
+) -> None:
+    """Refuses what the library cannot be given, and what PyTorch would crash on."""
+    for index, tensor in enumerate(tensors):
+        check_tensors(operation, [names[index]], [tensor], required=not optional[index])
+        if tensor is not None and tensor.dtype not in _TYPES:
+            raise ArgumentTypeError(
+                f"{operation}: {names[index]} has type {tensor.dtype}; "
+                f"attentile knows {', '.join(_TYPE_NAMES)}"
+            )
+    check_devices(operation, names, tensors)
+    check_storage(operation, names, tensors)
+
+
+def needs_gradient(tensors: Sequence[Any]) -> bool:
+    for tensor in tensors:  # noqa: SIM110 - any() takes three times as long
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
+
+
+def refuse_tangents(operation: str, tensors: Sequence[Any]) -> None:
+    """Forward-mode differentiation would otherwise take the result for a constant."""
+    if getattr(forward_ad, "_current_level", 0) >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    ):
+        raise UnsupportedError(f"{operation}: forward-mode derivatives are not supported")
 
 
 def real(operation: str, name: str, value: Any) -> float:
-    """Never -0.0, which as the key of a remembered call would be taken for 0.0."""
-    return (value if type(value) is float else signed_real(operation, name, value)) + 0.0
-
-
-def signed_real(operation: str, name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
     if isinstance(value, (float, numbers.Real, torch.SymFloat, torch.SymInt)):
         return float(value)
     # PyTorch's functions take a tensor of no axes for a number, unless it needs a gradient.
@@ -81,7 +121,24 @@ def autocast_type(tensor: Tensor) -> torch.dtype | None:
     return None
 
 
-def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts as autocast does, which leaves float64 and integers alone."""
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if eligible else tensor
+def autocast(tensor: Any, dtype: torch.dtype) -> Any:
+    """Casts as autocast does, which leaves float64 and integers alone. None stays None."""
+    if tensor is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
+        return tensor
+    return tensor.to(dtype)
+
+
+def autocast_unless_float32(tensor: Any, dtype: torch.dtype) -> Any:
+    """For an input that the kernels take in float32 too, where rounding would lose accuracy."""
+    return tensor if tensor is None or tensor.dtype == torch.float32 else autocast(tensor, dtype)
+
+
+def outside_graphs(function: Function) -> Function:
+    """As torch.compiler.disable, which would load all of torch.compile on import."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        compiling = torch.compiler.is_compiling()
+        return (torch.compiler.disable(function) if compiling else function)(*args, **kwargs)
+
+    return run  # type: ignore[return-value]

@@ -21,6 +21,14 @@ def current_report() -> list[str] | None:
     return None if torch.compiler.is_compiling() else explaining.report
 
 
+def explain_fallback(operation: str, x: torch.Tensor) -> str:
+    return (
+        f"{operation}: runs on PyTorch's own operators, because attentile has no kernel for "
+        f"{x.dtype} on {x.device.type}\n"
+        "memory: the unfused formula holds all its intermediate results"
+    )
+
+
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """Says which kernel `fn(*args, **kwargs)` would run, without running it.
 

@@ -1,4 +1,4 @@
-"""Shapes and strides of results. Real and fake kernels share this code, so they always agree."""
+"""Shapes and strides of results, as the library gives them, but for symbolic sizes too."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,6 +37,8 @@ def dense_like(tensor: Tensor, shape: Sequence[int] | None = None) -> Spec:
     """A layout without gaps in the tensor's memory order. `shape` may have more leading axes."""
     shape = tensor.shape if shape is None else shape
     extra = len(shape) - tensor.dim()
+    if extra < 0:  # a bad call, which the library refuses
+        return dense(shape, tensor.dtype)
     order = [*range(extra), *(extra + axis for axis in _memory_order(tensor))]
     return dense(shape, tensor.dtype, order)
 
@@ -61,6 +63,14 @@ def broadcast_shape(*shapes: Sequence[int]) -> list[int]:
             if result[axis] == 1:
                 result[axis] = shape[axis]
     return result
+
+
+def batch_and_heads(owner: Tensor, *others: Tensor) -> list[int]:
+    """The batch axes that all broadcast to, then the heads of `owner` if any of them has heads."""
+    if all(each.dim() <= 2 for each in (owner, *others)):
+        return []
+    batch = broadcast_shape(*[each.shape[:-3] for each in (owner, *others)])
+    return [*batch, owner.shape[-3] if owner.dim() > 2 else 1]
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:

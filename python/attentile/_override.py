@@ -49,10 +49,11 @@ def _install() -> None:
     torch.backends.mha.set_fastpath_enabled(False)
 
     # The operator's kernels serve code that imported the function earlier, and callers in C++.
-    kernels = torch.library.Library("aten", "IMPL")
-    _undo.callback(kernels._destroy)
+    # They stay for as long as something refers to their library.
+    libraries = [torch.library.Library("aten", "IMPL")]
+    _undo.callback(libraries.clear)
     for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
-        kernels.impl(name, scaled_dot_product_attention, key)
+        libraries[0].impl(name, scaled_dot_product_attention, key)
 
     # A reentrant checkpoint would not notice if it were recomputed with PyTorch's dropout.
     reentrant: Any = CheckpointFunction

@@ -68,3 +68,11 @@ def family(request, monkeypatch):
 @pytest.fixture
 def draw(family):
     return Source(family.device, family.dtype)
+
+
+@pytest.fixture
+def set_threads():
+    """torch.set_num_threads, until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

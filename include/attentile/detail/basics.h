@@ -104,6 +104,17 @@ typedef struct attentile_context {
   ATTENTILE_API attentile_status name##_explain(__VA_ARGS__, const attentile_context* context,   \
                                                 const char** text)
 
+/* name_result(&args, &args.out) describes one result, given the inputs and options in `args`. It
+ * fills in all of that member but `data`, with strides that leave no gaps, so the caller allocates
+ * as many elements as the shape has. Inputs that do not fit together are left for the pass, or its
+ * workspace function, to refuse. */
+#define ATTENTILE_DECLARE_RESULT(name, Args) \
+  ATTENTILE_API attentile_status name##_result(struct Args* args, attentile_tensor* result)
+
+/* Describes the gradient of a tensor in the same way. It keeps the tensor's memory order. */
+ATTENTILE_API attentile_status attentile_gradient_result(const attentile_tensor* tensor,
+                                                         attentile_tensor* gradient);
+
 #ifdef __cplusplus
 }
 #endif

@@ -57,6 +57,7 @@ typedef struct attentile_attention_with_cache_args {
 /* The workspace does not depend on the lengths, so one serves every step. */
 ATTENTILE_DECLARE_PASS(attentile_attention_with_cache,
                        const attentile_attention_with_cache_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_attention_with_cache, attentile_attention_with_cache_args);
 
 #ifdef __cplusplus
 }

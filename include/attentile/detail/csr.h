@@ -35,7 +35,10 @@ typedef struct attentile_csr_or_dense {
  *
  * A call that writes row offsets stores their last in `*entries`, in host memory, unless that is
  * NULL. On a GPU it waits for the stream to do so, and then refuses bad indices as the CPU always
- * does. No other call waits: there, bad indices give offsets of -1 and values of NaN. */
+ * does. No other call waits: there, bad indices give offsets of -1 and values of NaN.
+ *
+ * Describing a tensor of out.csr with _result also sets out.csr's rank and shape. The columns and
+ * the values get room for `*entries`, or for a's capacity where a sparse `a` is converted. */
 
 /* Each gradient has the shape and type of its matrix's `dense` or `values`. */
 typedef struct attentile_csr_gradients {
@@ -75,8 +78,10 @@ typedef struct attentile_csr_bmm_args {
 
 ATTENTILE_DECLARE_PASS(attentile_csr_convert_count, const attentile_csr_convert_args* args);
 ATTENTILE_DECLARE_PASS(attentile_csr_convert, const attentile_csr_convert_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_csr_convert, attentile_csr_convert_args);
 ATTENTILE_DECLARE_PASS(attentile_csr_bmm_count, const attentile_csr_bmm_args* args);
 ATTENTILE_DECLARE_PASS(attentile_csr_bmm, const attentile_csr_bmm_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_csr_bmm, attentile_csr_bmm_args);
 
 /* `args` is the forward call's. Of `out` they read only a sparse result's indices and shape; a
  * dense one may be left zero. */

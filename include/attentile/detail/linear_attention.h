@@ -51,6 +51,7 @@ typedef struct attentile_linear_attention_args {
 } attentile_linear_attention_args;
 
 ATTENTILE_DECLARE_PASS(attentile_linear_attention, const attentile_linear_attention_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_linear_attention, attentile_linear_attention_args);
 
 /* Each gradient has the shape and type of its tensor, and strides of its own. */
 typedef struct attentile_linear_attention_gradients {

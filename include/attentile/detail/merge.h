@@ -29,6 +29,7 @@ typedef struct attentile_merge_attention_args {
 } attentile_merge_attention_args;
 
 ATTENTILE_DECLARE_PASS(attentile_merge_attention, const attentile_merge_attention_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_merge_attention, attentile_merge_attention_args);
 
 typedef struct attentile_merge_attention_gradients {
   size_t size;

@@ -42,6 +42,7 @@ typedef struct attentile_attention_scores_gradients {
 } attentile_attention_scores_gradients;
 
 ATTENTILE_DECLARE_PASS(attentile_attention_scores, const attentile_attention_scores_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_attention_scores, attentile_attention_scores_args);
 
 ATTENTILE_DECLARE_PASS(attentile_attention_scores_backward,
                        const attentile_attention_scores_args* args,
@@ -68,6 +69,7 @@ typedef struct attentile_triangular_matmul_gradients {
 } attentile_triangular_matmul_gradients;
 
 ATTENTILE_DECLARE_PASS(attentile_triangular_matmul, const attentile_triangular_matmul_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_triangular_matmul, attentile_triangular_matmul_args);
 
 ATTENTILE_DECLARE_PASS(attentile_triangular_matmul_backward,
                        const attentile_triangular_matmul_args* args,
@@ -105,6 +107,7 @@ typedef struct attentile_batched_matmul_gradients {
 } attentile_batched_matmul_gradients;
 
 ATTENTILE_DECLARE_PASS(attentile_batched_matmul, const attentile_batched_matmul_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_batched_matmul, attentile_batched_matmul_args);
 
 ATTENTILE_DECLARE_PASS(attentile_batched_matmul_backward, const attentile_batched_matmul_args* args,
                        const attentile_batched_matmul_gradients* gradients);

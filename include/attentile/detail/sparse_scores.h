@@ -39,6 +39,7 @@ ATTENTILE_DECLARE_PASS(attentile_sparse_scores_count, const attentile_sparse_sco
 /* Writes out.columns and out.values, given the offsets that the same inputs and options gave.
  * Other offsets are an error on the CPU; on a GPU a row of the wrong length holds NaN. */
 ATTENTILE_DECLARE_PASS(attentile_sparse_scores, const attentile_sparse_scores_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_sparse_scores, attentile_sparse_scores_args);
 
 #ifdef __cplusplus
 }

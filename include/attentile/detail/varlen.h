@@ -32,6 +32,7 @@ typedef struct attentile_sequences {
  *   mask, bias, key_ranges and weights are refused. */
 ATTENTILE_DECLARE_PASS(attentile_attention_varlen, const attentile_attention_args* args,
                        const attentile_sequences* sequences);
+ATTENTILE_DECLARE_RESULT(attentile_attention_varlen, attentile_attention_args);
 
 ATTENTILE_DECLARE_PASS(attentile_attention_varlen_backward, const attentile_attention_args* args,
                        const attentile_sequences* sequences,

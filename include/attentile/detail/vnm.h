@@ -43,10 +43,12 @@ typedef struct attentile_vnm_conversion_args {
  * largest sums of magnitudes, and a row its largest magnitudes among them. Ties go to the lowest
  * column, and NaN counts as largest. */
 ATTENTILE_DECLARE_PASS(attentile_vnm_prune, const attentile_vnm_conversion_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_vnm_prune, attentile_vnm_conversion_args);
 
 /* Writes target.values. Exactly one side is dense: a dense target gets zeros where nothing is kept,
  * and a V:N:M target gets the elements at its own pattern. Each way is the other's gradient. */
 ATTENTILE_DECLARE_PASS(attentile_vnm_convert, const attentile_vnm_conversion_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_vnm_convert, attentile_vnm_conversion_args);
 
 /* out = a b, where at least one of the three is V:N:M. If `out` is, only the elements at its
  * pattern are written. The gradients are products too: that of a.values is grad_out b^T at a's
@@ -59,6 +61,7 @@ typedef struct attentile_vnm_product_args {
 } attentile_vnm_product_args;
 
 ATTENTILE_DECLARE_PASS(attentile_vnm_product, const attentile_vnm_product_args* args);
+ATTENTILE_DECLARE_RESULT(attentile_vnm_product, attentile_vnm_product_args);
 
 #ifdef __cplusplus
 }

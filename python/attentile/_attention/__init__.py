@@ -1,1 +1,1 @@
-"""Softmax attention."""
+"""Softmax attention: dense, packed and cached, and merging its parts."""

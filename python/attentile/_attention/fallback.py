@@ -2,27 +2,19 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attentile._attention.entries import Inputs, Options, row_shape
-from attentile._layout import broadcast_shape, wide_type
+from attentile._attention.arguments import Inputs, Options
+from attentile._layout import batch_and_heads, broadcast_shape, wide_type
 
 
-def applies(q: Tensor) -> bool:
-    return q.dtype == torch.float64 if q.is_cuda else not q.is_cpu
-
-
-def explain(q: Tensor) -> str:
-    return (
-        f"attention: runs on PyTorch's own operators, because attentile has no kernel for "
-        f"{q.dtype} on {q.device.type}\nmemory: the whole matrix of weights is held"
-    )
-
-
-def run(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor | None]:
+def run(tensors: Sequence[Any], given: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns out, lse and weights."""
+    inputs, options = Inputs(*tensors), Options(*given)
     q, k, v = (each if each.dim() > 2 else each[None] for each in (inputs.q, inputs.k, inputs.v))
     wide = wide_type(q.dtype)
     device = q.device.type
@@ -33,7 +25,7 @@ def run(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor | None
         weights, lse = _softmax(_logits(scores * scale, inputs, options), inputs.sinks)
         weights = torch.nn.functional.dropout(weights, options.dropout_p)
         out = _grouped_product(weights, v.to(wide))
-    rows = row_shape(inputs.q, inputs.k, inputs.v)
+    rows = [*batch_and_heads(inputs.q, inputs.k, inputs.v), q.shape[-2]]
     return (
         out.to(q.dtype).reshape(*rows, v.shape[-1]),
         lse.reshape(rows),

@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from attentile._arguments import check_tensors, is_causal_bias, real
-from attentile._attention.call import run
-from attentile._attention.entries import KEY_AXES, Forward, Inputs, Options, forward
+from attentile._arguments import MAX_RANK, check_tensors, is_causal_bias, real
+from attentile._attention import plain
+from attentile._attention.arguments import draw_seed
+from attentile._attention.operations import DENSE
 from attentile._errors import CALL_ERRORS, ArgumentError
 from attentile._layout import broadcast_shape
-from attentile._native.abi import MAX_RANK
-from attentile._native.shortcut import Shortcut
 
 _NAME = "scaled_dot_product_attention"
 _PYTORCH_NAMES = {
@@ -23,7 +22,6 @@ _PYTORCH_NAMES = {
     "mask": "attn_mask",
     "bias": "attn_mask",
 }
-_shortcut = Shortcut(forward, KEY_AXES)
 
 
 def scaled_dot_product_attention(
@@ -42,19 +40,32 @@ def scaled_dot_product_attention(
     `is_causal` aligns the first query with the first key. Given together with `attn_mask`, both
     apply. Nested tensors are refused.
     """
-    bias, mask = None, attn_mask
-    if mask is not None and isinstance(mask, Tensor) and mask.is_floating_point():
-        bias, mask = mask, None
-    tensors = (query, key, value, bias, None, None, None, mask, None, None)
-    given = (dropout_p, is_causal, scale, enable_gqa)
-    results: list[Tensor] | None = _shortcut.run(given, tensors)
-    if results is not None:
-        return results[0]
     try:
-        return _attend(query, key, value, attn_mask, *given)
+        if scale is not None:
+            scale = real(_NAME, "scale", scale)
+        if type(dropout_p) is not float:
+            dropout_p = real(_NAME, "dropout_p", dropout_p)
+        if (
+            attn_mask is None
+            and not dropout_p
+            and _have_usual_shapes(query, key, value, enable_gqa)
+        ):
+            return plain.attend(query, key, value, scale, bool(is_causal), True)
+        return _attend(query, key, value, attn_mask, dropout_p, bool(is_causal), scale, enable_gqa)
     except CALL_ERRORS as error:
         message = re.sub(r"\w+", lambda word: _PYTORCH_NAMES.get(word[0], word[0]), str(error))
         raise type(error)(message) from None
+
+
+def _have_usual_shapes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    """Whether they are known at a glance to mean what they do to `attention`."""
+    try:
+        q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+        return len(q_shape) == len(k_shape) == len(v_shape) == 4 and (
+            enable_gqa or q_shape[1] == k_shape[1] == v_shape[1]
+        )
+    except (AttributeError, RuntimeError):  # no tensor, or a nested one
+        return False
 
 
 def _attend(
@@ -67,33 +78,28 @@ def _attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    given_q, given_mask, given = q, mask, (dropout_p, causal, scale, enable_gqa)
-    dense_mask = None if is_causal_bias(mask) else mask
-    check_tensors(_NAME, ("q", "k", "v", "mask"), (q, k, v, dense_mask), required=3)
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if not enable_gqa and not q_shape[-3:-2] == k_shape[-3:-2] == v_shape[-3:-2]:
-        q = _broadcast_heads(q, k, v)
-
-    offset = 0
-    if mask is not None and dense_mask is None:
-        # Beside is_causal, the diagonal that hides more is the one that counts.
-        offset = _causal_bias_offset(mask, q, k)
-        offset = min(offset, 0) if causal else offset
-        mask, causal = None, True
-
-    batch = None
-    if max(len(q_shape), len(k_shape), len(v_shape)) > MAX_RANK:
-        batch = broadcast_shape(q_shape[:-3], k_shape[:-3], v_shape[:-3])
-        q, k, v = (_flatten_batch(each, batch) for each in (q, k, v))
-        mask = None if mask is None else _flatten_batch(mask, batch)
+    offset, batch = 0, None
+    if not (_have_usual_shapes(q, k, v, enable_gqa) and (mask is None or type(mask) is Tensor)):
+        dense_mask = None if is_causal_bias(mask) else mask
+        check_tensors(_NAME, ("q", "k", "v", "mask"), (q, k, v, dense_mask), required=3)
+        shapes = q.shape, k.shape, v.shape
+        if not enable_gqa and not shapes[0][-3:-2] == shapes[1][-3:-2] == shapes[2][-3:-2]:
+            q = _broadcast_heads(q, k, v)
+        if mask is not dense_mask:
+            # Beside is_causal, the diagonal that hides more is the one that counts.
+            offset = _causal_bias_offset(mask, q, k)
+            offset = min(offset, 0) if causal else offset
+            mask, causal = None, True
+        if max([len(shape) for shape in shapes]) > MAX_RANK:
+            batch = broadcast_shape(*[shape[:-3] for shape in shapes])
+            q, k, v = (_flatten_batch(each, batch) for each in (q, k, v))
+            mask = None if mask is None else _flatten_batch(mask, batch)
 
     bias, mask = (mask, None) if mask is not None and mask.is_floating_point() else (None, mask)
-    scale = None if scale is None else real(_NAME, "scale", scale)
-    options = Options(scale, real(_NAME, "dropout_p", dropout_p), bool(causal), offset)
-    inputs = Inputs(q, k, v, bias, mask=mask)
-    out: Tensor = run(inputs, options)[0]
-    if q is given_q and dense_mask is given_mask and batch is None and not options.dropout_p:
-        _shortcut.learn(given, inputs, Forward(options, False))
+    out: Tensor = DENSE(
+        (q, k, v, bias, None, None, None, mask, None, draw_seed(q) if dropout_p else None),
+        (scale, dropout_p, causal, offset, None, None, 0.0, None, False, False),
+    )[0]
     return out if batch is None else out.view(*batch, *out.shape[1:])
 
 

@@ -1,27 +1,23 @@
 """Linear attention in PyTorch's own operators, for float64 on a GPU and other kinds of device."""
 
 import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from attentile._feature_map import mapped
 from attentile._layout import broadcast_shape, wide_type
-from attentile._linear import entries
-from attentile._linear.entries import FEATURE_MAPS, Inputs, Options
+from attentile._linear.arguments import Inputs, Options, result_layouts
 from attentile._masked import masked_product
 
 _CHUNK = 64
 
 
-def explain(q: Tensor) -> str:
-    return (
-        "linear_attention: runs on PyTorch's own operators, because attentile has no kernel for "
-        f"{q.dtype} on {q.device.type}"
-    )
-
-
-def run(inputs: Inputs, options: Options) -> list[Tensor | None]:
+def run(tensors: Sequence[Any], given: Sequence[Any]) -> list[Tensor | None]:
     """Returns out, kv and k_sum."""
+    inputs, options = Inputs(*tensors), Options(*given)
     device = inputs.q.device.type
     with contextlib.nullcontext() if device == "meta" else torch.autocast(device, enabled=False):
         sums, state = _sums_and_state(inputs, options)
@@ -32,14 +28,8 @@ def run(inputs: Inputs, options: Options) -> list[Tensor | None]:
     results = out, state[..., :-1], state[..., -1]
     return [
         None if spec is None else results[i].to(spec.dtype).reshape(spec.shape)
-        for i, spec in enumerate(entries.forward.result_specs(inputs, options)[:3])
+        for i, spec in enumerate(result_layouts(inputs, options)[:3])
     ]
-
-
-def _features(x: Tensor, options: Options) -> Tensor:
-    if FEATURE_MAPS[options.feature_map] == "elu+1":
-        return torch.where(x < 0, x.clamp(max=0).exp(), x + 1)
-    return x.relu() if options.feature_map else x
 
 
 def _sums_and_state(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
@@ -51,9 +41,12 @@ def _sums_and_state(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
     if inputs.key_lengths is not None:
         positions = torch.arange(keys, device=k.device)[:, None]
         visible = positions < inputs.key_lengths[..., None, None, None]
-    k = torch.where(visible, _features(torch.where(visible, k, 0), options), 0)
+    k = torch.where(visible, mapped(torch.where(visible, k, 0), options.feature_map), 0)
     v = torch.where(visible, torch.nn.functional.pad(v, (0, 1), value=1), 0)
-    q = _features(q, options).unflatten(-3, (heads, q.shape[-3] // max(heads, 1))) * options.scale
+    q = (
+        mapped(q, options.feature_map).unflatten(-3, (heads, q.shape[-3] // max(heads, 1)))
+        * options.scale
+    )
 
     batch = broadcast_shape(q.shape[:-4], k.shape[:-3], v.shape[:-3])
     state = k.new_zeros(*batch, heads, k.shape[-1], v.shape[-1])

@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from attentile._arguments import autocast, autocast_type, check_tensors, real
-from attentile._attention.fallback import applies as falls_back
-from attentile._dispatch import refuse_tangents
-from attentile._errors import ArgumentError, ArgumentTypeError
-from attentile._explain import current_report
-from attentile._linear import autograd, entries, fallback
-from attentile._linear.entries import FEATURE_MAPS, Inputs, Options
+from attentile._arguments import check_tensors, real
+from attentile._errors import ArgumentTypeError
+from attentile._feature_map import read_feature_map
+from attentile._linear.operation import LINEAR
 from attentile._saving import register_for_loading
 
 _NAME = "linear_attention"
@@ -66,22 +62,16 @@ def linear_attention(
         `out`, `[..., Hq, L, Dv]` in q's memory order; or `(out, LinearState)`. Both carry
         gradients, and both passes are deterministic.
     """
-    if not isinstance(feature_map, str | None) or feature_map not in FEATURE_MAPS:
-        raise ArgumentError(
-            f"{_NAME}: feature_map is {feature_map!r}; expected None, 'relu' or 'elu+1'"
-        )
-    options = Options(
+    options = (
         real(_NAME, "scale", scale),
         real(_NAME, "eps", eps),
         bool(causal),
         bool(normalize),
-        FEATURE_MAPS.index(feature_map),
+        read_feature_map(_NAME, feature_map),
         bool(return_state),
     )
     kv, k_sum = (None, None) if initial_state is None else _state_tensors(initial_state)
-    inputs = Inputs(q, k, v, log_decay, kv, k_sum, key_lengths)
-    check_tensors(_NAME, Inputs._fields, inputs, required=3)
-    out, kv, k_sum = _run(inputs, options)
+    out, kv, k_sum = LINEAR((q, k, v, log_decay, kv, k_sum, key_lengths), options)[:3]
     return (out, LinearState(kv, k_sum)) if return_state else out
 
 
@@ -98,30 +88,3 @@ def _state_tensors(state: Any) -> Sequence[Any]:
     raise ArgumentTypeError(
         f"{_NAME}: initial_state is of type {type(state).__name__}; expected a pair (kv, k_sum)"
     )
-
-
-def _run(inputs: Inputs, options: Options) -> Sequence[Any]:
-    dtype = autocast_type(inputs.q)
-    if dtype is not None:
-        q, k, v, log_decay = inputs[:4]
-        if log_decay is not None:
-            log_decay = autocast(log_decay, torch.float32)
-        q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
-        inputs = Inputs(q, k, v, log_decay, *inputs[4:])
-    elsewhere = falls_back(inputs.q)
-    if elsewhere and not torch.compiler.is_compiling():
-        entries.forward.validate(inputs, options)
-    report = current_report()
-    if report is not None:
-        specs = entries.forward.result_specs(inputs, options)
-        zeros = [None if spec is None else spec.empty(inputs.q).zero_() for spec in specs]
-        report += (
-            [fallback.explain(inputs.q)] if elsewhere else autograd.explain(inputs, options, zeros)
-        )
-        # They need a gradient if the real results would, or the next layer would omit its backward.
-        traced = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
-        return [None if each is None else each.requires_grad_(traced).clone() for each in zeros[:3]]
-    if elsewhere:
-        return fallback.run(inputs, options)
-    refuse_tangents(_NAME, inputs)
-    return autograd.run(inputs, options)

@@ -1,13 +1,13 @@
 """The products in PyTorch's own operators, for float64 on a GPU and other kinds of device."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from attentile._linear.entries import FEATURE_MAPS
+from attentile._feature_map import mapped
 from attentile._masked import masked_product
 from attentile._products import axes
-from attentile._products.axes import Dims
-from attentile._products.entries import ScoreOptions, TriangularOptions
 
 
 def _lower_triangle(like: Tensor, rows: int, columns: int) -> Tensor:
@@ -26,28 +26,26 @@ def _grouped_product(by_query: Tensor, by_key: Tensor, **masks: Tensor | None) -
     return masked_product(groups, by_key.unsqueeze(-3), **masks).flatten(-4, -3)
 
 
-def scores(q: Tensor, k: Tensor, options: ScoreOptions) -> Tensor:
-    if FEATURE_MAPS[options.feature_map] == "relu":
-        q, k = q.relu(), k.relu()
-    elif options.feature_map:
-        q, k = (torch.where(x < 0, x.clamp(max=0).exp(), x + 1) for x in (q, k))
-    scale = max(q.shape[-1], 1) ** -0.5 if options.scale is None else options.scale
-    lower = _lower_triangle(q, q.shape[-2], k.shape[-2]) if options.causal else None
-    out = _grouped_product(q, k.mT, out_mask=lower) * scale
-    if not options.causal or options.fill is None:
-        return out
-    return out.masked_fill(above_diagonal(out), options.fill)
+def scores(
+    q: Tensor, k: Tensor, scale: float | None, causal: bool, feature_map: int, fill: float | None
+) -> Tensor:
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    lower = _lower_triangle(q, q.shape[-2], k.shape[-2]) if causal else None
+    out = (
+        _grouped_product(mapped(q, feature_map), mapped(k, feature_map).mT, out_mask=lower) * scale
+    )
+    return out if not causal or fill is None else out.masked_fill(above_diagonal(out), fill)
 
 
-def triangular(p: Tensor, v: Tensor, options: TriangularOptions) -> Tensor:
+def triangular(p: Tensor, v: Tensor, transpose: bool) -> Tensor:
     lower = _lower_triangle(p, *p.shape[-2:])
-    if options.transpose:
+    if transpose:
         p, lower = p.mT, lower.mT
     return _grouped_product(p, v, a_mask=lower)
 
 
-def batched(x: Tensor, y: Tensor, dims: Dims) -> Tensor:
-    roles = axes.both_roles(x.dim(), y.dim(), dims)
+def batched(x: Tensor, y: Tensor, *options: Any) -> Tensor:
+    roles = axes.both_roles(x.dim(), y.dim(), axes.Dims(*options[:3]))
     assert roles is not None, "the library has checked the axes"
     of_x, of_y = roles
     left = x.permute(*of_x.batching, of_x.free, of_x.contracted)

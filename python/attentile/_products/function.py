@@ -6,23 +6,24 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from attentile._arguments import autocast, autocast_type, check_tensors, integer, real, signed_real
-from attentile._attention.fallback import applies as falls_back
-from attentile._dispatch import needs_dispatcher, refuse_tangents
+from attentile._arguments import MAX_RANK, integer, needs_gradient, real
 from attentile._errors import ArgumentError, ArgumentTypeError
 from attentile._explain import current_report
-from attentile._linear.entries import FEATURE_MAPS
-from attentile._products import repeats
-from attentile._products.autograd import (
+from attentile._feature_map import read_feature_map
+from attentile._native.operation import Operation
+from attentile._native.operator import Options, Tensors
+from attentile._products.operations import (
     BATCHED,
     SCORES,
+    SCORES_INTO,
     TRIANGULAR,
-    Operation,
+    TRIANGULAR_INTO,
     copy_into,
-    needs_gradient,
+    with_blas,
 )
-from attentile._products.axes import Dims
-from attentile._products.entries import MAX_BATCHING_DIMS, Backward, ScoreOptions, TriangularOptions
+
+_MAX_BATCHING_DIMS = MAX_RANK - 2
+_LAST_TWO = (-1, -2)
 
 
 def attention_scores(
@@ -49,17 +50,13 @@ def attention_scores(
         `[..., Hq, L, S]`: `out`, or else a contiguous tensor.
     """
     name = SCORES.name
-    if not isinstance(feature_map, str | None) or feature_map not in FEATURE_MAPS:
-        raise ArgumentError(
-            f"{name}: feature_map is {feature_map!r}; expected None, 'relu' or 'elu+1'"
-        )
-    options = ScoreOptions(
+    options = (
         None if scale is None else real(name, "scale", scale),
         bool(causal),
-        FEATURE_MAPS.index(feature_map),
-        None if fill is None else signed_real(name, "fill", fill),
+        read_feature_map(name, feature_map),
+        None if fill is None else real(name, "fill", fill),
     )
-    return _run(SCORES, q, k, options, out)
+    return _run(SCORES, SCORES_INTO, (q, k), options, out)
 
 
 def triangular_matmul(
@@ -76,14 +73,14 @@ def triangular_matmul(
     Returns:
         `[..., Hq, L, Dv]`: `out`, or else a tensor in v's memory order.
     """
-    return _run(TRIANGULAR, p, v, TriangularOptions(bool(transpose)), out)
+    return _run(TRIANGULAR, TRIANGULAR_INTO, (p, v), (bool(transpose),), out)
 
 
 def batched_matmul(
     x: Tensor,
     y: Tensor,
     *,
-    contracting_dims: Sequence[int] = (-1, -2),
+    contracting_dims: Sequence[int] = _LAST_TWO,
     batching_dims: Sequence[Sequence[int]] | None = None,
 ) -> Tensor:
     """A batched matrix product over any axes, with nothing permuted in memory.
@@ -98,26 +95,22 @@ def batched_matmul(
     Returns:
         A contiguous `[batch..., x's free axis, y's free axis]`.
     """
-    given = contracting_dims, batching_dims
-    result = repeats.run(x, y, given)
-    if result is None:
-        dims = _read_dims(contracting_dims, batching_dims)
-        result = _run(BATCHED, x, y, dims, None)
-        repeats.learn(x, y, given, dims)
-    return result
+    out: Tensor = BATCHED((x, y), with_blas(x, _read_dims(contracting_dims, batching_dims)))
+    return out
 
 
-def _read_dims(contracting_dims: Any, batching_dims: Any) -> Dims:
-    contracting = _axes("contracting_dims", _pair("contracting_dims", contracting_dims))
+def _read_dims(contracting: Any, batching_dims: Any) -> Options:
+    if contracting is not _LAST_TWO:
+        contracting = _axes("contracting_dims", _pair("contracting_dims", contracting))
     if batching_dims is None:
-        return Dims(contracting, None, None)
+        return contracting, None, None
     of_x, of_y = (_axes("batching_dims", each) for each in _pair("batching_dims", batching_dims))
-    if len(of_x) != len(of_y) or len(of_x) > MAX_BATCHING_DIMS:
+    if len(of_x) != len(of_y) or len(of_x) > _MAX_BATCHING_DIMS:
         raise ArgumentError(
             f"{BATCHED.name}: batching_dims has {len(of_x)} axes of x and {len(of_y)} of y; "
-            f"expected the same number, at most {MAX_BATCHING_DIMS}"
+            f"expected the same number, at most {_MAX_BATCHING_DIMS}"
         )
-    return Dims(contracting, of_x, of_y)
+    return contracting, of_x, of_y
 
 
 def _pair(name: str, value: Any) -> Sequence[Any]:
@@ -133,73 +126,45 @@ def _axes(name: str, value: Any) -> tuple[int, ...]:
 
 
 def _run(
-    operation: Operation, first: Tensor, second: Tensor, options: Any, out: Tensor | None
+    product: Operation, into: Operation, factors: Tensors, options: Options, out: Tensor | None
 ) -> Tensor:
-    check_tensors(operation.name, (*operation.inputs, "out"), (first, second, out), required=2)
-    # As in PyTorch, autocast leaves a call with `out` alone.
-    if out is None and (dtype := autocast_type(first)) is not None:
-        first, second = autocast(first, dtype), autocast(second, dtype)
-    elsewhere = falls_back(first)
-    if out is not None:
-        _check_out(operation, first, second, out, options, elsewhere)
-    elif elsewhere and not torch.compiler.is_compiling():
-        operation.native.forward.validate((first, second), options)
-    if (report := current_report()) is not None:
-        return _explain(report, operation, first, second, options, out)
-    if elsewhere:
-        result = operation.formula(first, second, options)
-        return result if out is None else copy_into(out, result, options)
-    refuse_tangents(operation.name, (first, second, out))
-    if out is not None:
-        return operation.run_into(first, second, out, options)
-    fresh: Tensor = operation.run(first, second, options)
-    return fresh
-
-
-def _check_out(
-    operation: Operation, first: Tensor, second: Tensor, out: Tensor, options: Any, elsewhere: bool
-) -> None:
-    """What the library cannot see, or will not if the result is copied to `out`."""
-    if torch.compiler.is_compiling():
-        (spec,) = operation.native.forward.result_specs((first, second), options)
-        if spec is not None and (list(out.shape) != list(spec.shape) or out.dtype != spec.dtype):
-            raise ArgumentError(f"{operation.name}: out does not have the result's shape and type")
-        return
-    tracked = needs_gradient(first, second, out)
-    owner = out if out._base is None else out._base
-    if tracked and owner.requires_grad and owner.is_leaf:
-        raise ArgumentError(
-            f"{operation.name}: out is a leaf that requires a gradient, or a view of one"
-        )
-    if elsewhere or (tracked and needs_dispatcher((first, second, out))):
-        operation.native.into.validate((first, second, out), options)
-
-
-def _explain(
-    report: list[str],
-    operation: Operation,
-    first: Tensor,
-    second: Tensor,
-    options: Any,
-    out: Tensor | None,
-) -> Tensor:
-    native = operation.native
-    (spec,) = native.forward.result_specs((first, second), options)
-    assert spec is not None
-    zeros = spec.empty(first).zero_()
-    if falls_back(first):
-        report.append(
-            f"{operation.name}: runs on PyTorch's own operators, because attentile has no kernel "
-            f"for {first.dtype} on {first.device.type}"
-        )
-        return zeros
     if out is None:
-        report.append(native.forward.explain((first, second), options))
-    else:
-        report.append(native.into.explain((first, second, out), options))
-    if not needs_gradient(first, second):
-        return zeros
-    call = Backward(options, (first.requires_grad, second.requires_grad))
-    report.append(native.backward.explain((first, second, zeros), call))
-    # Or the next layer would omit its backward pass.
-    return zeros.requires_grad_().clone()
+        fresh: Tensor = product(factors, options)
+        return fresh
+    tensors, compiling = (*factors, out), torch.compiler.is_compiling()
+    trains = torch.is_grad_enabled() and needs_gradient(
+        [x for x in tensors if isinstance(x, Tensor)]
+    )
+    if compiling or trains:
+        into.check(tensors)
+        _check_out(product, into, tensors, options)
+    if not trains:
+        into(tensors, options)
+        if not compiling and current_report() is None:
+            torch.autograd.graph.increment_version(out)
+        return out
+    # An operator that writes to an argument cannot have a derivative. As in PyTorch, autocast
+    # leaves a call with `out` alone.
+    with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
+        fresh = product(factors, options)
+    if current_report() is not None:
+        return fresh
+    try:
+        copy_into(out, fresh, product, options)
+    except RuntimeError as error:
+        if "leaf" not in str(error):
+            raise
+        raise ArgumentError(
+            f"{product.name}: out is a leaf that requires a gradient, or a view of one"
+        ) from None
+    return out
+
+
+def _check_out(product: Operation, into: Operation, tensors: Tensors, options: Options) -> None:
+    """A copy into `out` would take any type, and any shape that the result broadcasts to."""
+    if not torch.compiler.is_compiling():
+        into.validate(tensors, options)
+        return
+    out, (layout,) = tensors[2], product.layouts(tensors[:2], options)
+    if list(out.shape) != list(layout.shape) or out.dtype != layout.dtype:
+        raise ArgumentError(f"{product.name}: out does not have the result's shape and type")

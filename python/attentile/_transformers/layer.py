@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._attention.function import attention
+from attentile._attention.dense import attention
+from attentile._attention.packed import attention_varlen
 from attentile._errors import ArgumentError, UnsupportedError
 from attentile._transformers.documents import separate_at_offsets
 from attentile._transformers.layer_code import only_forwards
@@ -14,7 +15,6 @@ from attentile._transformers.loading import place_of
 from attentile._transformers.packing import Packing
 from attentile._transformers.selection import block_size_of, selected_keys
 from attentile._transformers.visibility import Visibility, read_mask
-from attentile._varlen.function import attention_varlen
 
 # A layer may have its own use for these, but they do not change attention.
 _HARMLESS = frozenset(

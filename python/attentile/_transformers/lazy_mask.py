@@ -19,6 +19,7 @@ _ABOUT_THE_OUTLINE = frozenset(
 _VIEWS = tuple(getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H", "mH", "real"))
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _BYPASSED = "attentile: this attention mask is computed on demand; pass mask.clone() here instead"
+_forbid_reading = getattr(torch._C, "_set_storage_access_error_msg", None)
 
 
 class LazyMask(Tensor):
@@ -31,23 +32,25 @@ class LazyMask(Tensor):
     outline: Tensor  # one element, expanded: it has the mask's shape, type and device
     visibility: Visibility
     written: Tensor | None
-    written_version: int | None
+    written_version: object
 
     @staticmethod
-    def of(outline: Tensor, visibility: Visibility) -> "LazyMask":
+    def of(outline: Tensor, visibility: Visibility) -> Tensor:
         mask = outline.as_subclass(LazyMask)
         mask.outline, mask.visibility = outline, visibility
         mask.written = mask.written_version = None
         if not torch.compiler.is_compiling():
             # torch.tensor and C++ extensions bypass __torch_function__, and would read the outline.
-            torch._C._set_storage_access_error_msg(mask, _BYPASSED)
+            if _forbid_reading is None:
+                return write_out(outline, visibility)
+            _forbid_reading(mask, _BYPASSED)
         return mask
 
     def current_visibility(self) -> Visibility:
         """`visibility`, unless the model may have edited the mask in place."""
         if self.written is None:
             return self.visibility
-        if not torch.compiler.is_compiling() and self.written._version == self.written_version:
+        if not torch.compiler.is_compiling() and _edits(self.written) == self.written_version:
             return self.visibility
         return read_mask(self.written, "the model")
 
@@ -57,7 +60,7 @@ class LazyMask(Tensor):
         elif self.written is None:
             with torch.inference_mode(False):  # a tensor made in that mode does not count its edits
                 self.written = write_out(self.outline, self.visibility)
-            self.written_version = self.written._version
+            self.written_version = _edits(self.written)
         return self.written
 
     @classmethod
@@ -81,7 +84,7 @@ class LazyMask(Tensor):
                     return mask.moved(target)
         return func(*_plain(args), **{name: _plain(each) for name, each in kwargs.items()})
 
-    def moved(self, target: Tensor) -> "LazyMask":
+    def moved(self, target: Tensor) -> Tensor:
         """The same mask with the type and device of `target`."""
         if (target.dtype, target.device) == (self.outline.dtype, self.outline.device):
             return self
@@ -107,6 +110,11 @@ def write_out(outline: Tensor, visibility: Visibility) -> Tensor:
     if outline.is_floating_point():
         kept = torch.where(kept, outline.new_zeros(()), torch.finfo(outline.dtype).min)
     return kept.expand(outline.shape).contiguous()
+
+
+def _edits(tensor: Tensor) -> object:
+    """How often it was written. Should PyTorch stop saying so, a value that equals no other."""
+    return getattr(tensor, "_version", object())
 
 
 def _plain(value: Any) -> Any:

@@ -94,8 +94,9 @@ def make_mask(
     else:
         first, end, unbroken = _scan(dense, batch_size, q_length, kv_length, blind)
         if blind:
-            # The library's own patterns (windows, chunks, packed documents) leave no gaps.
-            torch._assert_async(unbroken, "attentile: a compiled mask has gaps among its keys")
+            # The library's own patterns (windows, chunks, packed documents) leave no gaps. Should
+            # another, this index is out of range, and the graph stops without the host waiting.
+            first = torch.stack([first, first]).index_select(0, 2 * (~unbroken).long().view(1))[0]
         elif not unbroken:
             return finish(None)
     if real_keys is not None:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import check_tensors, integer, real
-from attentile._attention.function import attention
-from attentile._cache.function import attention_with_cache
+from attentile._attention.cached import attention_with_cache
+from attentile._attention.dense import attention
+from attentile._attention.packed import attention_varlen
 from attentile._errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from attentile._varlen.function import attention_varlen
 
 __all__ = [
     "flash_attn_func",

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attentile._arguments import check_tensors
+from attentile._arguments import check_tensors, outside_graphs
 from attentile._explain import explain
 from attentile._linear import function
 from attentile._linear.function import LinearState
-from attentile.distributed._ranks import Ranks, agree, outside_graphs, require_heads_and_tokens
+from attentile.distributed._ranks import Ranks, agree, require_heads_and_tokens
 
 _NAME = "distributed.linear_attention"
 

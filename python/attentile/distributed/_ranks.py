@@ -10,15 +10,9 @@ from torch import Tensor
 from attentile._errors import CALL_ERRORS, ArgumentError
 
 Prepared = TypeVar("Prepared")
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DESCRIPTION_BYTES = 1024
 _REFUSED = "refused: "
-
-
-def outside_graphs(function: Function) -> Function:
-    """As torch.compiler.disable, which would load all of torch.compile on import."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 class Ranks(NamedTuple):

@@ -8,15 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attentile._attention import autograd, call, entries
-from attentile._attention.entries import Forward, Inputs, Options
+from attentile._arguments import outside_graphs
+from attentile._attention.arguments import Inputs, Options
+from attentile._attention.merge import merge_attention
+from attentile._attention.operations import DENSE, DENSE_BACKWARD, backward_options
 from attentile._errors import ArgumentError, UnsupportedError
 from attentile._explain import current_report
 from attentile._layout import dense_like, wide_type
-from attentile._merge.function import merge_attention
 from attentile._storage import check_storage
 from attentile.distributed._order import Order, Run, runs_of, runs_per_rank
-from attentile.distributed._ranks import Ranks, agree, outside_graphs
+from attentile.distributed._ranks import Ranks, agree
 from attentile.distributed._softmax import checked_locally
 
 _NAME = "ring_attention"
@@ -56,7 +57,7 @@ def ring_attention(
     ranks = Ranks.of(_NAME, group)
     inputs, options = agree(_NAME, ranks, given, lambda: _checked(given), compare_ranks)
     if current_report() is not None:
-        return call.run(inputs, options)[0]  # type: ignore[no-any-return]
+        return DENSE(inputs, options)[0]  # type: ignore[no-any-return]
     ring = _Ring(ranks, order, options._replace(return_lse=True))
     out: Tensor = _apply(ring, *inputs)
     return out
@@ -163,14 +164,13 @@ def _forward(ring: _Ring, inputs: Inputs) -> tuple[Tensor, Tensor]:
     totals: dict[Run, tuple[Tensor, Tensor]] = {}
     for blocks in ring.steps(inputs):
         for block in blocks:
-            out, lse = entries.forward(block.inputs, Forward(block.options, False))[:2]
+            out, lse = DENSE.run(block.inputs, block.options)[:2]
             if block.queries in totals:
                 out_so_far, lse_so_far = totals[block.queries]
                 totals[block.queries] = merge_attention([out_so_far, out], [lse_so_far, lse])
             else:
                 totals[block.queries] = out.to(lse.dtype), lse
-    specs = entries.forward.result_specs(inputs, Forward(ring.options, False))
-    out, lse = (spec.empty(inputs.q) for spec in specs if spec)
+    out, lse = (spec.empty(inputs.q) for spec in DENSE.layouts(inputs, ring.options)[:2])
     for queries, total in totals.items():
         queries.of(out).copy_(total[0])
         queries.of(lse, -1).copy_(total[1])
@@ -214,14 +214,10 @@ def _backward(
 
 
 def _add_block_gradients(sums: dict[str, Tensor], block: _Block, rows: Sequence[Tensor]) -> None:
-    names = entries.DIFFERENTIABLE
+    names = Inputs._fields
     wanted = [name in sums and getattr(block.inputs, name) is not None for name in names]
-    if not any(wanted):
-        return
-    options = autograd._backward_call(block.options._replace(return_lse=False), wanted)
-    gradients = entries.backward(
-        (*block.inputs, *rows, None, None), options._replace(partial_rows=True)
-    )
+    options = backward_options(block.options._replace(return_lse=False), partial_rows=True)
+    gradients = DENSE_BACKWARD.gradients((*block.inputs, *rows, None, None), options, wanted)
     runs = {"q": block.queries, "k": block.keys, "v": block.keys}
     for name, gradient in zip(names, gradients, strict=True):
         if gradient is not None:

@@ -4,25 +4,23 @@ from typing import Any
 
 import torch
 
-from attentile._arguments import autocast_type, check_tensors
-from attentile._attention import call, entries
-from attentile._attention.entries import Forward, Inputs, Options
-from attentile._attention.function import read_options
-from attentile._dispatch import refuse_tangents
+from attentile._arguments import autocast_type, check_call, refuse_tangents
+from attentile._attention.arguments import Inputs, Options, read_options
+from attentile._attention.operations import DENSE
 from attentile.distributed._ranks import require_heads_and_tokens
 
 
 def checked_locally(operation: str, given: dict[str, Any]) -> tuple[Inputs, Options]:
     """A rank's own tokens make a valid call of `attention` if, and only if, all tokens do."""
     inputs = Inputs(**{name: given[name] for name in Inputs._fields if name in given})
-    check_tensors(operation, Inputs._fields, inputs, required=3)
+    check_call(operation, Inputs._fields, inputs, DENSE.optional)
     require_heads_and_tokens(operation, q=inputs.q, k=inputs.k, v=inputs.v)
     refuse_tangents(operation, inputs)
     names = ("scale", "causal", "window", "softcap", "deterministic")
-    _, options = read_options(operation, **{name: given[name] for name in names})
+    options = Options(*read_options(operation, **{name: given[name] for name in names})[1])
     if (dtype := autocast_type(inputs.q)) is not None:
-        inputs = call._autocast(inputs, dtype)
-    entries.forward.validate(inputs, Forward(options, False))
+        inputs = Inputs(*DENSE.autocast(inputs, dtype))
+    DENSE.validate(inputs, options)
     if inputs.key_ranges is not None:
         ranges = torch.atleast_2d(inputs.key_ranges)
         ranges = ranges.expand(*ranges.shape[:-2], inputs.q.shape[-2], 2)

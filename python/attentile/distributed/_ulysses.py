@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attentile._attention import call, entries
-from attentile._attention.entries import Inputs, Options
+from attentile._arguments import outside_graphs
+from attentile._attention.arguments import Inputs, Options
+from attentile._attention.operations import DENSE
 from attentile._errors import ArgumentError
-from attentile.distributed._ranks import Ranks, agree, outside_graphs
+from attentile.distributed._ranks import Ranks, agree
 from attentile.distributed._softmax import checked_locally
 
 _NAME = "ulysses_attention"
@@ -73,9 +74,8 @@ def ulysses_attention(
         alibi_slopes=own_heads(inputs.alibi_slopes),
         sinks=own_heads(inputs.sinks),
     )
-    out: Tensor = _trade(call.run(traded, options)[0], ranks, _TOKENS, _HEADS)
-    spec = entries.forward.result_specs(inputs, entries.Forward(options, False))[0]
-    assert spec is not None
+    out: Tensor = _trade(DENSE(traded, options)[0], ranks, _TOKENS, _HEADS)
+    spec = DENSE.layouts(inputs, options)[0]
     return out if out.stride() == spec.strides else spec.empty(out).copy_(out)
 
 

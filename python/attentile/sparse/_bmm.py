@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attentile._arguments import autocast, autocast_type, check_tensors
@@ -9,9 +10,10 @@ from attentile._errors import ArgumentError, ArgumentTypeError
 from attentile._products.function import batched_matmul
 from attentile._storage import check_storage
 from attentile.sparse._csr import BatchedCSR, as_operand, from_result
-from attentile.sparse._csr_autograd import to_dense, to_sparse
-from attentile.sparse._csr_entries import Matrix
+from attentile.sparse._csr_calls import to_dense, to_sparse
+from attentile.sparse._csr_matrix import Matrix
 from attentile.sparse._vnm import VNM, vnm_product
+from attentile.sparse._vnm_csr import kept_product
 
 _NAME = "sparse.bmm"
 
@@ -28,7 +30,8 @@ def bmm(a: Any, b: Any) -> Any:
         once, for its size. The other pairs give a dense tensor. Gradients reach the stored values.
     """
     if isinstance(a, VNM) or isinstance(b, VNM):
-        return vnm_product(a, b)
+        dense_or_vnm = all(isinstance(each, (VNM, Tensor)) for each in (a, b))
+        return vnm_product(a, b) if dense_or_vnm else _vnm_with_csr(a, b)
     left, right = _operand("a", a), _operand("b", b)
     if left.values.device != right.values.device:
         raise ArgumentError(
@@ -46,6 +49,25 @@ def bmm(a: Any, b: Any) -> Any:
     if left.is_dense or right.is_dense:
         return to_dense(left, right)
     return from_result(to_sparse(left, right))
+
+
+def _vnm_with_csr(a: Any, b: Any) -> Tensor:
+    vnm_first = isinstance(a, VNM)
+    vnm, csr = (a, b) if vnm_first else (b, a)
+    _operand("b" if vnm_first else "a", csr)  # only to refuse what is no matrix
+
+    def multiply(dense: Tensor, values: Tensor) -> Tensor:
+        sparse = csr.with_values(values)
+        out: Tensor = bmm(dense, sparse) if vnm_first else bmm(sparse, dense)
+        return out
+
+    expanded, values = vnm.to_dense(), csr.values
+    kept = vnm.with_values(torch.ones_like(vnm.values)).to_dense()
+    dtype = autocast_type(values)
+    if dtype is None:
+        return kept_product(multiply, expanded, kept, values)
+    with torch.autocast(values.device.type, enabled=False):
+        return kept_product(multiply, autocast(expanded, dtype), kept, autocast(values, dtype))
 
 
 def _operand(name: str, given: Any) -> Matrix:

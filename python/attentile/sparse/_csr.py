@@ -13,8 +13,8 @@ from attentile._errors import ArgumentError
 from attentile._saving import register_for_loading
 from attentile._storage import check_storage
 from attentile.sparse import _csr_torch
-from attentile.sparse._csr_autograd import to_dense, to_sparse
-from attentile.sparse._csr_entries import Matrix
+from attentile.sparse._csr_calls import to_dense, to_sparse
+from attentile.sparse._csr_matrix import Matrix
 
 _NAME = "BatchedCSR"
 _PARTS = ("row_offsets", "columns", "values")

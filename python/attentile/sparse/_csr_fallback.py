@@ -7,31 +7,19 @@ import torch
 from torch import Tensor
 
 from attentile._masked import masked_product
-from attentile.sparse._csr_entries import PASSES, Call, Matrix, tensors
+from attentile.sparse._csr_matrix import Matrix
 
 
-def explain(operands: Sequence[Matrix], call: Call) -> str:
-    _validate(operands, call)
-    values = operands[0].values
-    return (
-        f"sparse: runs on PyTorch's own operators, because attentile has no kernel for "
-        f"{values.dtype} on {values.device.type}\nmemory: every product is held"
-    )
+def to_dense(operands: Sequence[Matrix]) -> Tensor:
+    if len(operands) == 1:
+        return _densified(operands[0])
+    a, b = operands
+    return masked_product(_densified(a), _densified(b), _stored(a), _stored(b))
 
 
-def run(operands: Sequence[Matrix], call: Call) -> Matrix:
-    if not torch.compiler.is_compiling():
-        _validate(operands, call)
-        for each in operands:
-            _check_indices(each)
-    if len(operands) == 2 and not call.sparse_result:
-        a, b = operands
-        return Matrix(masked_product(_densified(a), _densified(b), _stored(a), _stored(b)))
-    if not call.sparse_result:
-        return Matrix(_densified(operands[0]))
-    shape = call.result_shape
+def to_sparse(operands: Sequence[Matrix], shape: tuple[int, ...], transpose: bool) -> Matrix:
     places, values = _products(*operands, shape=shape) if operands[1:] else _entries(operands[0])
-    if call.transpose:
+    if transpose:
         width, height = shape[-2:]  # the operand's
         item, row, column = places // (height * width), places // width % height, places % width
         places = (item * width + column) * height + row
@@ -39,24 +27,6 @@ def run(operands: Sequence[Matrix], call: Call) -> Matrix:
     starts = torch.arange(math.prod(shape[:-1]) + 1, device=places.device) * shape[-1]
     sums = values.new_zeros(len(places)).index_add(0, slots, values)
     return Matrix(sums, torch.searchsorted(places, starts), (places % shape[-1]).int(), shape)
-
-
-def _validate(operands: Sequence[Matrix], call: Call) -> None:
-    call = call._replace(capacity=operands[0].values.numel())
-    passes = PASSES[len(operands)]
-    if call.sparse_result and (len(operands) == 2 or operands[0].is_dense):
-        passes.count.validate(tensors(operands), call)
-    else:
-        passes.forward.validate([*tensors(operands), None], call)
-
-
-def _check_indices(matrix: Matrix) -> None:
-    """Converts a copy on the CPU, where the library reports what is wrong with it."""
-    if matrix.columns is not None:
-        offsets = None if matrix.row_offsets is None else matrix.row_offsets.cpu()
-        copy = Matrix(torch.zeros(matrix.values.shape), offsets, matrix.columns.cpu())
-        call = Call((matrix.shape,), sparse_result=True, capacity=matrix.values.numel())
-        PASSES[1].forward([*tensors([copy]), None], call)
 
 
 def _entries(matrix: Matrix) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from attentile._errors import ArgumentError, ArgumentTypeError
-from attentile.sparse._csr_autograd import to_sparse
-from attentile.sparse._csr_entries import Matrix
+from attentile.sparse._csr_calls import to_sparse
+from attentile.sparse._csr_matrix import Matrix
 
 _NAME = "BatchedCSR.from_torch"
 
@@ -20,7 +20,9 @@ def read(given: Any) -> Matrix:
         if matrix.row_offsets is None:
             return matrix
         pointers = matrix.row_offsets.reshape(-1, given.shape[-2] + 1)
-        return matrix._replace(row_offsets=_join(pointers, [given._nnz()] * len(pointers)))
+        return matrix._replace(
+            row_offsets=_join(pointers, [given.values().shape[-1]] * len(pointers))
+        )
     if not given:
         raise ArgumentError(f"{_NAME}: the list is empty; expected at least one matrix")
     items = [_read_tensor(f"item {index}", each) for index, each in enumerate(given)]

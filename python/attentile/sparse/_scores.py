@@ -1,6 +1,5 @@
 """attentile.sparse.scores: the scores that a threshold or top-k keeps, and their gradients."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,16 +7,22 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attentile._arguments import autocast, autocast_type, check_tensors, integer, real
-from attentile._attention.fallback import applies as falls_back
-from attentile._dispatch import refuse_tangents
+from attentile._arguments import (
+    autocast,
+    autocast_type,
+    check_call,
+    integer,
+    outside_graphs,
+    real,
+    refuse_tangents,
+)
 from attentile._errors import ArgumentError, UnsupportedError
-from attentile._explain import current_report
-from attentile._layout import Spec, broadcast_shape, dense, wide_type
-from attentile._linear.entries import FEATURE_MAPS
+from attentile._explain import current_report, explain_fallback
+from attentile._feature_map import mapped, read_feature_map, times_slope
+from attentile._layout import batch_and_heads, wide_type
 from attentile._masked import masked_product
-from attentile._native import entry
-from attentile._native.abi import MAX_RANK, TensorView, fields
+from attentile._native import operation
+from attentile._native.operator import Operator
 from attentile._storage import check_storage
 from attentile.sparse import _vnm_fallback
 from attentile.sparse._bmm import bmm
@@ -28,9 +33,12 @@ _NAME = "scores"
 # Below this scale, gradients are also summed from scaled factors, in case their sums overflow.
 _SMALL_SCALE = 2.0**-12
 
+_COUNT = Operator("sparse_scores_count")
+_FILL = Operator("sparse_scores")
+
 
 class _Options(NamedTuple):
-    shape: tuple[int, ...]  # of the result
+    shape: tuple[int, ...]  # of the result; the operators take the rest
     scale: float
     threshold: float
     top_k: int
@@ -62,113 +70,52 @@ def scores(
         `[..., Hq, L, S]`, with sorted columns. NaN counts as largest, and so is kept. The values
         carry gradients to q and k.
     """
-    check_tensors(_NAME, ("q", "k"), (q, k), required=2)
-    if not isinstance(feature_map, str | None) or feature_map not in FEATURE_MAPS:
-        raise ArgumentError(
-            f"{_NAME}: feature_map is {feature_map!r}; expected None, 'relu' or 'elu+1'"
-        )
+    check_call(_NAME, ("q", "k"), (q, k), optional=(False, False))
     if threshold is not None and top_k is not None:
         raise ArgumentError(f"{_NAME}: threshold is {threshold} and top_k is {top_k}; expected one")
     if top_k is not None and integer(_NAME, "top_k", top_k) < 1:
         raise ArgumentError(f"{_NAME}: top_k is {top_k}; expected 1 to 256")
     if (dtype := autocast_type(q)) is not None:
         q, k = autocast(q, dtype), autocast(k, dtype)
-    heads = [q.shape[-3] if q.dim() > 2 else 1] if max(q.dim(), k.dim()) > 2 else []
     options = _Options(
-        (*broadcast_shape(q.shape[:-3], k.shape[:-3]), *heads, *q.shape[-2:-1], *k.shape[-2:-1]),
+        (*batch_and_heads(q, k), *q.shape[-2:-1], *k.shape[-2:-1]),
         real(_NAME, "scale", scale),
         0.0 if threshold is None else real(_NAME, "threshold", threshold),
         int(top_k or 0),
         bool(causal),
-        FEATURE_MAPS.index(feature_map),
+        read_feature_map(_NAME, feature_map),
     )
-    # The result's size depends on the data, so a compiled function runs this outside its graph.
-    run: Any = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
-    offsets, columns, values = run(q, k, options)
+    offsets, columns, values = _run(q, k, options)
     return BatchedCSR(offsets, columns, values, options.shape, coalesced=True)
 
 
-class _Args(ctypes.Structure):
-    _fields_ = (
-        ("size", ctypes.c_size_t),
-        *fields(TensorView, "q k row_offsets columns values"),
-        ("rank", ctypes.c_int64),
-        ("shape", ctypes.c_int64 * MAX_RANK),
-        ("entries", ctypes.c_void_p),
-        *fields(ctypes.c_double, "scale threshold"),
-        ("top_k", ctypes.c_int64),
-        *fields(ctypes.c_int32, "has_scale causal feature_map reserved"),
-    )
-
-
-def _set_options(block: Any, options: _Options) -> None:
-    block.args.has_scale = True
-    block.args.rank = len(options.shape)
-    block.args.shape[: len(options.shape)] = options.shape
-    for name in options._fields[1:]:
-        setattr(block.args, name, getattr(options, name))
-
-
-def _offsets_spec(_: Any, options: _Options) -> list[Spec]:
-    return [dense([math.prod(options.shape[:-1]) + 1], torch.int64)]
-
-
-_count = entry.Entry(
-    "sparse_scores_count",
-    structs={"args": _Args},
-    inputs=["args.q", "args.k"],
-    results=["args.row_offsets"],
-    result_specs=_offsets_spec,
-    set_options=_set_options,
-)
-_fill: entry.Entry[tuple[_Options, int]] = entry.Entry(  # the number is that of the entries
-    "sparse_scores",
-    structs={"args": _Args},
-    inputs=["args.q", "args.k", "args.row_offsets"],
-    results=["args.columns", "args.values"],
-    result_specs=lambda inputs, call: [dense([call[1]], t) for t in (torch.int32, inputs[0].dtype)],
-    set_options=lambda block, call: _set_options(block, call[0]),
-)
-
-
+@outside_graphs  # as the result's size depends on the data
 def _run(q: Tensor, k: Tensor, options: _Options) -> Sequence[Tensor]:
-    elsewhere = falls_back(q)
+    elsewhere = operation.kernel_device(q) is None
     if elsewhere:
-        _count.validate((q, k), options)
+        _COUNT.validate((q, k), options[1:])
     report = current_report()
     if report is not None:
-        report.append(_vnm_fallback.explain(q) if elsewhere else _count.explain((q, k), options))
-        offsets = _offsets_spec(None, options)[0].empty(q).zero_()
+        report.append(
+            explain_fallback(_NAME, q) if elsewhere else _COUNT.explain((q, k), options[1:])
+        )
+        offsets = q.new_zeros(math.prod(options.shape[:-1]) + 1, dtype=torch.int64)
         if not elsewhere:
-            report.append(_fill.explain((q, k, offsets), (options, 0)))
+            report.append(_FILL.explain((q, k, offsets), (*options[1:], 0)))
         return offsets, q.new_zeros(0, dtype=torch.int32), q.new_zeros(0)
     if elsewhere:
         return _from_dense_scores(q, k, options)
     refuse_tangents(_NAME, (q, k))
-    results: Sequence[Tensor] = _Scores.apply(q.resolve_neg(), k.resolve_neg(), options)  # type: ignore[no-untyped-call]
+    results: Sequence[Tensor] = _Scores.apply(q, k, options)  # type: ignore[no-untyped-call]
     return results
-
-
-def _top_k_entries(options: _Options) -> int:
-    """Known without asking the device, so that a CUDA graph can capture the call."""
-    *batch, queries, keys = options.shape
-
-    def staircase(last: int) -> int:  # the entries of rows that see 1, 2, ..., `last` keys
-        rising = min(max(last, 0), options.top_k)
-        return rising * (rising + 1) // 2 + max(last - options.top_k, 0) * options.top_k
-
-    if options.causal:
-        return math.prod(batch) * (staircase(keys) - staircase(keys - queries))
-    return math.prod(batch) * queries * min(options.top_k, keys)
 
 
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, options: _Options) -> tuple[Tensor, ...]:
-        (offsets,) = _count((q, k), options)
-        entries = _top_k_entries(options) if options.top_k else int(offsets[-1])
+        offsets, entries = _COUNT.run((q, k), options[1:])
         require_memory(_NAME, entries, q)
-        columns, values = _fill((q, k, offsets), (options, entries))
+        columns, values = _FILL.run((q, k, offsets), (*options[1:], entries))
         ctx.save_for_backward(q, k, offsets, columns)
         ctx.set_materialize_grads(False)
         ctx.options = options
@@ -210,12 +157,12 @@ class _Gradients(torch.autograd.Function):
         sparse = matrix(grad.to(wide))
 
         def chain(x: Tensor, other: Tensor, multiply: Any) -> Tensor:
-            factor = _mapped(other.to(wide), options)
+            factor = mapped(other.to(wide), options.feature_map)
             total = multiply(sparse, factor).mul_(halves).mul_(signed)
             if abs(options.scale) < _SMALL_SCALE and q.dtype != torch.float16:
                 scaled_first = multiply(matrix(sparse.values * halves), factor * signed)
                 total = total.where(total.isfinite(), scaled_first)
-            return _times_slope(total, x.to(wide), options).to(x.dtype)
+            return times_slope(total, x.to(wide), options.feature_map).to(x.dtype)
 
         with torch.autocast(q.device.type, enabled=False):
             grad_q = chain(q, k, of_q) if wanted[0] else None
@@ -236,22 +183,10 @@ def _grouped_shape(k: Tensor, options: _Options) -> tuple[int, ...]:
     return (*batch, key_heads, heads // max(key_heads, 1) * queries, keys)
 
 
-def _mapped(x: Tensor, options: _Options) -> Tensor:
-    if FEATURE_MAPS[options.feature_map] == "elu+1":
-        return torch.where(x < 0, x.clamp(max=0).exp(), x + 1)
-    return x.relu() if options.feature_map else x
-
-
-def _times_slope(grad: Tensor, x: Tensor, options: _Options) -> Tensor:
-    if FEATURE_MAPS[options.feature_map] == "elu+1":
-        return grad * x.clamp(max=0).exp()
-    return grad.masked_fill(x <= 0, 0) if options.feature_map else grad
-
-
 def _from_dense_scores(q: Tensor, k: Tensor, options: _Options) -> Sequence[Tensor]:
     """PyTorch's own operators, for float64 on a GPU and for other kinds of device."""
     queries, keys = options.shape[-2:]
-    left, right = (_mapped(x.to(wide_type(x.dtype)), options) for x in (q, k))
+    left, right = (mapped(x.to(wide_type(x.dtype)), options.feature_map) for x in (q, k))
     left = left.expand(*options.shape[:-1], -1)
     left = left.reshape(*_grouped_shape(k, options)[:-1], q.shape[-1])
     grouped = left.detach() @ right.detach().mT

@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast, autocast_type, check_tensors, integer
-from attentile._errors import ArgumentError, ArgumentTypeError
+from attentile._errors import ArgumentError
 from attentile._saving import register_for_loading
 from attentile._storage import check_storage
-from attentile.sparse import _vnm_autograd as calls
-from attentile.sparse._csr import BatchedCSR
-from attentile.sparse._vnm_csr import kept_product
-from attentile.sparse._vnm_entries import Form, Matrix
+from attentile.sparse import _vnm_calls as calls
+from attentile.sparse._vnm_matrix import Form, Matrix
 
 
 class VNM:
@@ -120,9 +118,7 @@ register_for_loading(VNM, "attentile.sparse", "attentile.sparse._vnm")
 
 
 def vnm_product(a: Any, b: Any) -> Tensor:
-    """`a @ b` as a dense tensor, where one is a VNM and the other is a VNM, a tensor or a CSR."""
-    if not all(isinstance(each, (VNM, Tensor)) for each in (a, b)):
-        return _with_csr(a, b)
+    """`a @ b` as a dense tensor, where one is a VNM and the other is a VNM or a tensor."""
     for name, each in (("a", a), ("b", b)):
         if isinstance(each, Tensor):
             check_tensors("bmm", [name], [each], required=1)
@@ -138,31 +134,6 @@ def vnm_product(a: Any, b: Any) -> Tensor:
         out = calls.multiply(rows, right, Matrix(None))
         return out.view(*a.shape[:-1], out.shape[-1])
     return calls.multiply(left, right, Matrix(None))
-
-
-def _with_csr(a: Any, b: Any) -> Tensor:
-    from attentile.sparse._bmm import bmm  # which imports this module
-
-    vnm_first = isinstance(a, VNM)
-    vnm, csr = (a, b) if vnm_first else (b, a)
-    if not isinstance(csr, BatchedCSR):
-        raise ArgumentTypeError(
-            f"sparse.bmm: {'b' if vnm_first else 'a'} is of type {type(csr).__name__}; "
-            "expected a BatchedCSR, a VNM or a dense tensor"
-        )
-
-    def multiply(dense: Tensor, values: Tensor) -> Tensor:
-        sparse = csr.with_values(values)
-        out: Tensor = bmm(dense, sparse) if vnm_first else bmm(sparse, dense)
-        return out
-
-    expanded, values = vnm.to_dense(), csr.values
-    kept = vnm.with_values(torch.ones_like(vnm.values)).to_dense()
-    dtype = autocast_type(values)
-    if dtype is None:
-        return kept_product(multiply, expanded, kept, values)
-    with torch.autocast(values.device.type, enabled=False):
-        return kept_product(multiply, autocast(expanded, dtype), kept, autocast(values, dtype))
 
 
 def _matrix(x: VNM | Tensor) -> Matrix:

@@ -8,25 +8,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attentile._masked import masked_product
-from attentile.sparse._vnm_entries import Form, Matrix, Options, matrices_of
+from attentile.sparse._vnm_matrix import Form, Matrix, matrices_of
 
 
-def explain(x: Tensor) -> str:
-    return (
-        "sparse: runs on PyTorch's own operators, because attentile has no kernel for "
-        f"{x.dtype} on {x.device.type}\nmemory: the dense matrices are held"
-    )
-
-
-def run(name: str, tensors: Sequence[Any], options: Options) -> list[Tensor]:
+def convert_or_multiply(tensors: Sequence[Any], forms: Sequence[Any]) -> Tensor:
     """Autograd follows these operators by itself, so a result is never sampled."""
-    if name == "vnm_prune":
-        return _prune(tensors[0], options.forms[1])
-    operands = matrices_of(tensors, options)[:-1]
-    if name == "vnm_convert":
-        return [_expanded(operands[0])]
+    operands = matrices_of(tensors, forms)[:-1]
+    if len(operands) == 1:
+        return _expanded(operands[0])
     a, b = operands
-    return [masked_product(_expanded(a), _expanded(b), _kept(a), _kept(b))]
+    return masked_product(_expanded(a), _expanded(b), _kept(a), _kept(b))
 
 
 def largest(sizes: Tensor, count: int) -> Tensor:
@@ -44,7 +35,8 @@ def _for_each_row(columns: Tensor, rows: int, form: Form) -> Tensor:
     return columns[..., torch.arange(rows, device=columns.device) // form.v, :].long()
 
 
-def _prune(x: Tensor, form: Form) -> list[Tensor]:
+def prune(tensors: Sequence[Tensor], forms: Sequence[Any]) -> list[Tensor]:
+    x, form = tensors[0], Form(*forms[0])
     rows, m = x.shape[-2], min(form.m, max(form.width, 4))
     sizes = x.detach().abs().to(torch.promote_types(x.dtype, torch.float32))
     sums = _in_groups(sizes.mT, min(form.v, max(rows, 1)), 0).sum(-1).mT

@@ -57,7 +57,7 @@ std::vector<uint8_t> bytes_of(int seed) {
 Memory results_of(int64_t operation, int seed) {
   const std::vector<uint8_t> bytes = bytes_of(seed);
   const Call call(operation, Call::Kind::runnable, bytes);
-  for (const Pass& pass : call.passes()) {
+  for (const EntryPoints& pass : call.passes()) {
     if (pass.run(&kThreeThreads) != ATTENTILE_OK) return {};
   }
   return call.memory();
@@ -125,7 +125,7 @@ TEST_P(EveryOperation, ReportsAFailedAllocationAndThenWorks) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     const std::vector<uint8_t> bytes = bytes_of(seed);
     const Call call(GetParam(), Call::Kind::runnable, bytes);
-    for (const Pass& pass : call.passes()) {
+    for (const EntryPoints& pass : call.passes()) {
       expect_to_recover([&] { return pass.run(&kThreeThreads); }, pass.name);
       const char* text = "";
       ASSERT_EQ(pass.explain(&kThreeThreads, &text), ATTENTILE_OK);

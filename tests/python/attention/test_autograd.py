@@ -8,7 +8,6 @@ from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
 import attentile
-from attentile._attention import autograd, entries
 from support import options
 from support.check import (
     DIFFERENTIABLE,
@@ -20,6 +19,7 @@ from support.check import (
 from support.families import HALF_TYPES, each_type
 from support.poison import poisoned_allocations
 from support.tensors import Source, leaves
+from support.watchers import Recorder
 
 pytestmark = pytest.mark.per_device
 
@@ -94,21 +94,18 @@ def test_deterministic_mode_repeats_its_bits(family, draw, switch, features):
 
 @pytest.mark.parametrize("switch", [False, True])
 @pytest.mark.parametrize("argument", [None, False, True])
-def test_deterministic_follows_the_switch_unless_it_is_given(draw, monkeypatch, argument, switch):
-    asked, backward = [], entries.backward
-
-    def spy(tensors, call):
-        asked.append(call.deterministic)
-        return backward(tensors, call)
-
-    monkeypatch.setattr(autograd.DENSE, "_backward", spy)
+def test_deterministic_follows_the_switch_unless_it_is_given(draw, argument, switch):
     out = attentile.attention(*leaves(*draw.qkv()), deterministic=argument)
     torch.use_deterministic_algorithms(switch)
     try:
-        out.backward(out.detach())
+        with Recorder() as recorder:
+            out.backward(out.detach())
     finally:
         torch.use_deterministic_algorithms(False)
-    assert asked == [switch if argument is None else argument]
+    ((name, arguments),) = recorder.calls
+    names = [each.name for each in torch.ops.attentile.attention_backward.default._schema.arguments]
+    assert name == "attentile.attention_backward.default"
+    assert arguments[names.index("deterministic")] == (switch if argument is None else argument)
 
 
 def _save_attention(_, operator, *args, **kwargs):

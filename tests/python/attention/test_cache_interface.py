@@ -7,10 +7,10 @@ import torch
 from torch.autograd import forward_ad
 
 import attentile
-from attentile._cache import function
 from support import options
 from support.cache import Caches, check_cache, same
 from support.poison import poisoned_allocations
+from support.watchers import use_pytorchs_operators
 
 pytestmark = pytest.mark.per_device
 
@@ -116,8 +116,7 @@ def test_explain_appends_nothing(family, draw):
 def test_two_appends_to_one_slot(draw, monkeypatch, lengths, table, words, in_pytorch):
     monkeypatch.setenv("ATTENTILE_CHECK", "1")
     if in_pytorch:
-        monkeypatch.setattr(function, "falls_back", lambda q: True)
-        monkeypatch.setattr(function._shortcut, "run", lambda *_: None)
+        use_pytorchs_operators(monkeypatch)
     q, k, v = draw.qkv(3, 3)
     pools = draw.normal(2, 4, 2, 8, 64)
     before = pools.clone()
@@ -184,9 +183,7 @@ def test_compile(family, draw, backend):
 
 @pytest.mark.parametrize("page_size", [None, 8])
 def test_pytorchs_own_operators_agree(family, draw, monkeypatch, page_size):
-    monkeypatch.setattr(function, "falls_back", lambda q: True)
-    monkeypatch.setattr(function._shortcut, "learn", lambda *_: None)
-    monkeypatch.setattr(function._shortcut, "run", lambda *_: None)
+    use_pytorchs_operators(monkeypatch)
     q, k, v = draw.qkv(3, 64)
     everything = options.example("everything", draw, q, k)
     everything |= {"dropout_p": 0.0, "return_weights": False}

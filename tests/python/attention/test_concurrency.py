@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import attentile
-from attentile._native import entry
 from support.check import assert_follows_formula, assert_same_bits, check, with_gradients
 
 
@@ -29,27 +28,6 @@ def test_threads_share_nothing(draw):
         actual = list(pool.map(lambda each: with_gradients(attend, each, each[0]), calls * 4))
     for results, truth in zip(actual, expected * 4, strict=True):
         assert_same_bits(results, truth)
-
-
-@pytest.mark.per_device("cpu")
-def test_a_remembered_workspace_size_that_has_become_too_small(family, draw):
-    inputs = draw.qkv(71, 151)
-    check(family, *inputs, wanted=[])
-    plans = attentile._attention.entries.forward._plans
-    signature, plan = list(plans.items())[-1]
-    block = attentile._attention.entries.forward._block_type.from_buffer_copy(plan.block)
-    block.context.workspace_bytes = 1
-    plans[signature] = plan._replace(block=bytes(block), workspace_bytes=1)
-    check(family, *inputs, wanted=[])
-    assert plans[signature].workspace_bytes == plan.workspace_bytes
-
-
-@pytest.mark.per_device("cpu")
-def test_remembered_calls_are_bounded(draw):
-    q, k, _ = draw.qkv(1, entry._MAX_PLANS + 1, batch=(), features=4)
-    for keys in range(k.shape[-2]):
-        attentile.attention(q, k[:, :keys], k[:, :keys])
-    assert len(attentile._attention.entries.forward._plans) <= entry._MAX_PLANS
 
 
 @on_gpu

@@ -4,10 +4,8 @@ import math
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import attentile
-from attentile._attention import function, sdpa
 from support import options
 from support.check import check
 from support.families import each_type
@@ -87,97 +85,6 @@ def test_the_backward_kernels_agree_on_huge_logits(family, draw, scale, features
 def test_many_keys_and_broadcast_batches(family, draw, dtype):
     q, k, v = draw.qkv(1, 7000, batch=(2,), heads=(4, 1), dtype=dtype)
     check(family, q, k[:1], v[:1], wanted=[], return_lse=True)
-
-
-@pytest.fixture
-def checked_calls(monkeypatch):
-    """Gets an entry for each call that did not take the shortcut."""
-    calls = []
-    for module in (function, sdpa):
-        monkeypatch.setattr(module._shortcut, "_repeats", {})
-        monkeypatch.setattr(module._shortcut, "_latest", (None, 0))
-        run = module.run
-        monkeypatch.setattr(module, "run", lambda *a, run=run: calls.append(a) or run(*a))
-    return calls
-
-
-def test_a_growing_cache_is_a_repeat(family, draw, checked_calls):
-    q, k, v = draw.qkv(1, 40)
-    mask = draw.flags(2, 1, 1, 40)
-    for keys in range(30, 40):
-        grown = [each[:, :, :keys].contiguous() for each in (k, v)]
-        check(family, draw.like(q), *grown, mask=mask[..., :keys], wanted=[], return_lse=True)
-    assert len(checked_calls) == 1
-
-
-def test_many_queries_are_a_repeat_from_the_third_call(family, draw, checked_calls):
-    for queries, usual in [(40, 1), (41, 2), (41, 3), (41, 3), (40, 4), (41, 4)]:
-        check(family, *draw.qkv(queries, 50), causal=True, wanted=[])
-        assert len(checked_calls) == usual
-
-
-def test_a_repeat_that_outgrows_its_workspace(family, draw):
-    q, k, v = draw.qkv(1, 3000, features=128, dtype=torch.float32)
-    for keys in (90, 3000, 1):
-        check(family, q, k[:, :, :keys], v[:, :, :keys], wanted=[])
-
-
-def test_what_differs_is_no_repeat(family, draw, checked_calls):
-    q, k, v = draw.qkv(2, 20)
-    scale = torch.tensor(0.3)
-    for inputs, keywords in [
-        ((LAYOUTS["token-major"](q), k, v), {}),
-        ((q, k, v[..., :32]), {}),
-        ((q[:1], k, v), {}),
-        ((q.half(), k.half(), v.half()), {}),
-        ((q, k._neg_view(), v), {}),
-        ((q, k, v), {"sinks": draw.normal(4)}),
-        ((q, k, v), {"window": [3, 0]}),
-        ((q, k, v), {"scale": scale}),
-        ((q, k, v), {"scale": scale}),
-        ((q, k, v), {"wanted": ["v"]}),
-    ]:
-        attentile.attention(q, k, v)
-        count = len(checked_calls)
-        scale /= 2
-        check(family, *inputs, **{"wanted": []} | keywords)
-        assert len(checked_calls) == count + 1
-
-
-def test_a_repeat_keeps_its_errors(draw):
-    q, k, v = draw.qkv(1, 20, heads=(4, 4))
-    attend = attentile.scaled_dot_product_attention
-    attend(q, k, v)
-    for inputs, kind, words in [
-        ((q, k, v[:, :, :5]), ValueError, "key has 20 tokens and value has 5"),
-        ((q, k[:, :2], v[:, :2]), ValueError, "unless enable_gqa"),
-        ((q, k, None), TypeError, "value is of type NoneType"),
-        ((q, k, v.to_sparse()), TypeError, "value is a torch.sparse_coo tensor"),
-        ((q, k, v.to("meta")), ValueError, "value is on meta"),
-        ((q, k, v, [True]), TypeError, "attn_mask is of type list"),
-    ]:
-        with pytest.raises(kind, match=words):
-            attend(*inputs)
-
-
-def test_a_repeat_is_still_seen_by_whatever_watches(family, draw):
-    q, k, v = draw.qkv(1, 20, dtype=torch.float32)
-    attentile.attention(q, k, v)
-    seen = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.append(str(operator))
-            return operator(*args, **kwargs or {})
-
-    with Recorder():
-        attentile.attention(q, k, v)
-    assert "attentile.attention.default" in seen
-    assert "kernel:" in attentile.explain(attentile.attention, q, k, v)
-    with torch.autocast(family.device, torch.bfloat16):
-        assert attentile.attention(q, k, v).dtype == torch.bfloat16
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
-        attentile.attention(torch.autograd.forward_ad.make_dual(q, q), k, v)
 
 
 def test_padding_under_a_mask_may_hold_anything(draw):

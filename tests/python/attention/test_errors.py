@@ -7,7 +7,8 @@ import torch
 from torch.nn.attention.bias import causal_upper_left
 
 import attentile
-from attentile._attention.entries import Options
+from attentile._attention.arguments import Options
+from attentile._attention.operations import DENSE_BACKWARD
 from support.check import check
 
 pytestmark = pytest.mark.per_device
@@ -103,10 +104,11 @@ def test_bad_gradient(draw, message, spoil):
     inputs = (*draw.qkv(), *[None] * 7)
     options = Options(scale=None, dropout_p=0.0, causal=False, query_offset=None)
     out, _, _, row_stats = torch.ops.attentile.attention(*inputs, *options)
-    wanted = [True, True, True, False, False, False]
     with pytest.raises((ValueError, TypeError), match=message):
-        torch.ops.attentile.attention_backward(
-            *inputs, out, row_stats, spoil(out), None, None, *options, wanted
+        DENSE_BACKWARD.gradients(
+            (*inputs, out, row_stats, spoil(out), None, None),
+            (*options, False),
+            [True] * 3 + [False] * 7,
         )
 
 

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import attentile
-from attentile._attention import fallback
 from support import options
 from support.check import check
 from support.tensors import Source
+from support.watchers import use_pytorchs_operators
 
 
 @pytest.mark.per_device("cpu")
 @pytest.mark.parametrize("name", options.NAMES)
 def test_option(family, monkeypatch, name):
-    monkeypatch.setattr(fallback, "applies", lambda q: True)
+    use_pytorchs_operators(monkeypatch)
     draw = Source("cpu", torch.float64)
     q, k, v = draw.qkv(20, 30, heads=(6, 2, 3), features=(8, 5))
     check(family, q, k[:1], v, **options.example(name, draw, q, k))

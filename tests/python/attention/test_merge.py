@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attentile
-from attentile._merge.function import _in_pytorch
+from attentile._attention.merge import _in_pytorch
 from support.accuracy import assert_accurate
 from support.families import each_type
 from support.oracle import formula
@@ -117,7 +117,7 @@ def test_parts_of_the_keys_give_the_whole(draw):
 
 
 def _fallback(outs, lses):
-    return _in_pytorch(outs, torch.stack(lses), outs[0].dtype)
+    return _in_pytorch([x for part in zip(outs, lses, strict=True) for x in part], (False,))
 
 
 @pytest.mark.parametrize("merge", [attentile.merge_attention, _fallback])

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import attentile
-from attentile._attention import autograd
-from attentile._attention.entries import Inputs, Options
+from attentile._attention.arguments import Inputs, Options
+from attentile._attention.operations import DENSE
 from support import options
 from support.check import check, with_gradients
 from support.families import each_type
@@ -119,6 +119,6 @@ def test_one_seed_drops_the_same_weights_on_every_device(draw, batch):
     def kept(device):
         q, k, v, seed = (each.to(device) for each in tensors)
         call = Options(None, 0.4, causal=False, query_offset=None, return_weights=True)
-        return autograd.DENSE.run(Inputs(q, k, v, dropout_seed=seed), call)[2].cpu() != 0
+        return DENSE.run(Inputs(q, k, v, dropout_seed=seed), call)[2].cpu() != 0
 
     assert torch.equal(kept("cuda"), kept("cpu"))

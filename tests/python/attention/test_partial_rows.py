@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from attentile._attention import entries
+from attentile._attention.arguments import Inputs, Options
+from attentile._attention.operations import DENSE_BACKWARD, backward_options
 from support.accuracy import assert_accurate
 from support.check import results_and_gradients
 from support.oracle import formula
@@ -25,12 +26,11 @@ def test_shares_add_up_to_the_gradients(family, draw, hidden):
     shares = []
     for first in (0, 40):
         keys = slice(first, first + 40)
-        inputs = entries.Inputs(q, k[..., keys, :], v[..., keys, :], mask=mask[keys])
-        options = entries.Options(None, 0.0, True, 40 - first, None, None, 0.0, None, False, False)
-        wanted = tuple(name in "qkv" for name in entries.DIFFERENTIABLE)
-        call = entries.Backward(options, wanted, deterministic=False, partial_rows=True)
+        inputs = Inputs(q, k[..., keys, :], v[..., keys, :], mask=mask[keys])
+        options = backward_options(Options(None, 0.0, True, 40 - first), partial_rows=True)
         given = (whole["out"].to(q.dtype), row_stats, grad_out, None, None)
-        shares.append(entries.backward((*inputs, *given), call)[:3])
+        needed = [name in "qkv" for name in Inputs._fields]
+        shares.append(DENSE_BACKWARD.gradients((*inputs, *given), options, needed)[:3])
     dq, dk, dv = zip(*shares, strict=True)
     assert_accurate("dq", sum(dq), whole["dq"], gradient=True)
     assert_accurate("dk", torch.cat(dk, -2), whole["dk"], gradient=True)

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import attentile
-from attentile._attention import fallback
 from support.accuracy import assert_accurate
 from support.families import each_type
 from support.poison import poisoned_allocations
 from support.tensors import LAYOUTS
 from support.varlen import check_packed, evaluate, offsets_of, packed
+from support.watchers import use_pytorchs_operators
 
 LENGTHS = (130, 0, 1, 200, 37)
 KEY_LENGTHS = (64, 9, 0, 260, 37)
@@ -203,7 +203,7 @@ def test_bad_arguments(change, error, message):
 @pytest.mark.parametrize("option", ["sinks", "alibi-each"])
 @pytest.mark.per_device("cpu")
 def test_pytorchs_operators_agree(draw, monkeypatch, option):
-    monkeypatch.setattr(fallback, "applies", lambda q: True)
+    use_pytorchs_operators(monkeypatch)
     *tensors, query_offsets, key_offsets = packed(draw, LENGTHS, KEY_LENGTHS, slack=(1, 2))
     check_packed(*tensors, query_offsets, key_offsets, **OPTIONS[option](draw))
     with pytest.raises(ValueError, match="cu_seqlens_k gives sequence 0"):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import attentile
-from attentile._native import entry
 from support.check import check
 from support.poison import poisoned_allocations
 
@@ -34,9 +33,19 @@ def test_a_small_fault_is_caught(family, draw, message, large_logits):
 def test_a_write_past_a_result_is_caught(family):
     def overrun():
         with poisoned_allocations():
-            result = entry.allocate((4,), (1,), dtype=torch.float32, device=family.device)
-            assert result.isnan().all()
+            result = attentile.attention(*torch.ones(3, 1, 4)).view(4)
             result.as_strided((5,), (1,)).zero_()
 
     with pytest.raises(AssertionError, match="wrote outside"):
         overrun()
+
+
+def test_results_start_as_nan(family):
+    with poisoned_allocations():
+        scores = attentile.attention_scores(*torch.ones(2, 2, 4), causal=True, fill=None)
+    assert scores[0, 1].isnan()
+
+
+def test_poisoning_that_reaches_no_buffer_fails(family):
+    with pytest.raises(AssertionError, match="no poisoned buffer"), poisoned_allocations():
+        torch.ones(3)

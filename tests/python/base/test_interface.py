@@ -77,7 +77,7 @@ def test_info(capsys):
 
 def test_explain_names_the_kernel_and_runs_nothing(family, draw):
     inputs = draw.qkv()
-    with poisoned_allocations() as sizes:
+    with poisoned_allocations(expected=False) as sizes:
         text = attentile.explain(attentile.attention, *inputs, causal=True)
     assert not sizes
     for word in (

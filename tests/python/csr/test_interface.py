@@ -9,9 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attentile
-from attentile.sparse import BatchedCSR, _csr_autograd, bmm
+from attentile.sparse import BatchedCSR, _csr_calls, bmm
 from attentile.sparse._csr import as_operand
-from attentile.sparse._csr_entries import PASSES, Call, tensors
+from attentile.sparse._csr_matrix import arguments_of
 from support.accuracy import assert_accurate
 from support.csr import (
     assert_coalesced,
@@ -20,10 +20,10 @@ from support.csr import (
     each_pair,
     operands,
     random_csr,
-    spread_results,
     stored,
 )
 from support.poison import poisoned_allocations
+from support.watchers import Recorder
 
 pytestmark = [pytest.mark.per_device, pytest.mark.filterwarnings("ignore:Sparse")]
 
@@ -70,7 +70,7 @@ def test_a_call_with_a_sparse_result_refuses_bad_indices(draw, fault):
         lambda: BatchedCSR.from_torch(tensor),
         lambda: BatchedCSR.from_torch([tensor, tensor]),
     ):
-        with poisoned_allocations(), pytest.raises(ValueError, match=message):
+        with poisoned_allocations(expected=False), pytest.raises(ValueError, match=message):
             call()
 
 
@@ -98,24 +98,25 @@ def test_offsets_that_are_not_the_counted_ones(family, draw, width, shift):
     """Only a C caller can pass them."""
     a, b = operands(draw, "csr-csr", (3, 2), (2, width), torch.float32, density=1)
     offsets = torch.tensor([0, width + shift, 2 * width, 3 * width], device=draw.device)
-    inputs = [*tensors([as_operand(a), as_operand(b)]), offsets]
-    call = Call((tuple(a.shape), tuple(b.shape)), sparse_result=True, capacity=3 * width)
+    tensors, shapes = arguments_of([as_operand(a), as_operand(b)])
+    inputs, call = [*tensors, offsets], (*shapes, 3 * width)
+    fill = _csr_calls._OPERATORS[2].sparse.run
     with poisoned_allocations():
         if family.gpu:
-            values = PASSES[2].forward(inputs, call)[1].view(3, width)
+            values = fill(inputs, call)[0].view(3, width)
             assert values[:2].isnan().all()
             assert torch.equal(values[2], bmm(a, b).to_dense()[2])
         else:
             with pytest.raises(ValueError, match="row_offsets do not fit the result"):
-                PASSES[2].forward(inputs, call)
+                fill(inputs, call)
 
 
 @pytest.mark.parametrize("width", [3, 600, 20_000])
-def test_a_result_with_strides(draw, monkeypatch, width):
+def test_a_result_with_strides(draw, width):
     a, b = operands(draw, "csr-csr", (3, 2), (2, width), torch.float32, density=0.8)
     packed = bmm(a, b)
-    spread_results(monkeypatch, PASSES[2].forward)
-    spread = bmm(a, b)
+    with poisoned_allocations(vector_stride=2):
+        spread = bmm(a, b)
     assert spread.values.stride() == spread.columns.stride() == (2,)
     assert torch.equal(spread.columns, packed.columns)
     assert torch.equal(spread.values, packed.values)
@@ -198,8 +199,8 @@ def test_a_result_too_large_for_memory(draw, monkeypatch):
         bmm(column, column.mT)
 
 
-def test_the_workspace_does_not_grow_with_the_products(draw, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # each has a row of its own
+def test_the_workspace_does_not_grow_with_the_products(draw, set_threads):
+    set_threads(2)  # each has a row of its own
     a, b = operands(draw, "csr-csr", (40, 100), (100, 40), torch.float32, density=1)
     with poisoned_allocations() as sizes:
         bmm(a, b)
@@ -209,7 +210,7 @@ def test_the_workspace_does_not_grow_with_the_products(draw, monkeypatch):
 @each_pair
 def test_explain(family, draw, pair):
     a, b = operands(draw, pair, (2, 8, 16), (2, 16, 8))
-    with poisoned_allocations() as sizes:
+    with poisoned_allocations(expected=False) as sizes:
         text = attentile.explain(bmm, a, b)
     assert not sizes
     assert text.count("kernel:") == (3 if pair == "csr-csr" else 2)
@@ -249,8 +250,9 @@ def test_checkpointing_and_second_derivatives(draw, pair):
 
 @pytest.mark.parametrize("pair", ["csr-dense", "dense-csr"])
 def test_as_an_operator(draw, pair):
-    with mock.patch.object(attentile._dispatch, "needs_dispatcher", return_value=True):
+    with Recorder() as recorder:
         check_product(draw, *operands(draw, pair, (2, 8, 16), (16, 8)))
+    assert "attentile.csr_bmm_backward.default" in dict(recorder.calls)
 
 
 @pytest.mark.slow
@@ -277,7 +279,7 @@ def test_pytorchs_operators_where_there_is_no_kernel(draw, pair):
     a, b = operands(draw, pair, (3, 1, 5, 6), (2, 6, 7), torch.float64, messy=True)
     sparse = b if pair == "dense-csr" else a
     x = densified(sparse)
-    with mock.patch.object(_csr_autograd, "falls_back", return_value=True):
+    with mock.patch("attentile._native.operation.kernel_device", return_value=None):
         check_product(draw, a, b)
         assert "PyTorch's own operators" in attentile.explain(bmm, a, b)
         for matrix in (

@@ -10,12 +10,12 @@ import torch.utils.checkpoint
 
 import attentile
 from attentile import linear_attention
-from attentile._linear import function
 from attentile.compat import fast_transformers
 from support import linear
 from support.accuracy import assert_accurate
 from support.linear import both_passes, check, draw_state, every_option, oracle
 from support.tensors import leaves
+from support.watchers import use_pytorchs_operators
 
 pytestmark = pytest.mark.per_device
 
@@ -152,7 +152,7 @@ def test_a_graph_replays_with_new_lengths(draw):
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.card
 def test_the_fallback(draw, monkeypatch, causal):
-    monkeypatch.setattr(function, "falls_back", lambda q: True)
+    use_pytorchs_operators(monkeypatch)
     q, k, v = draw.qkv(150, 150, features=16, dtype=torch.float64)
     check((q, k, v), **every_option(draw, k, v, causal))
     assert "PyTorch's own operators" in attentile.explain(linear_attention, q, k, v)

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import attentile
-from attentile._linear import function
 from support.accuracy import assert_accurate, assert_same_values
 from support.families import each_type
 from support.linear import FEATURE_MAPS, TYPES, draw_decay, draw_state, ours
 from support.poison import poisoned_allocations
 from support.tensors import leaves
+from support.watchers import use_pytorchs_operators
 
 RESULTS = ("out", "kv", "k_sum")
 INPUTS = ("q", "k", "v", "log_decay", "initial kv", "initial k_sum")
@@ -51,7 +51,7 @@ def draw_tensors(draw, tokens, resets, *, dtype, heads=(2, 1), features=(20, 12)
 def both_passes(attend, tensors, options, dtype=None):
     tensors = {name: each.to(dtype or each.dtype) for name, each in tensors.items()}
     q, k, v, log_decay, *state = inputs = leaves(*(tensors[name] for name in INPUTS))
-    with poisoned_allocations():
+    with poisoned_allocations(expected=attend is ours):
         results = attend(q, k, v, causal=True, log_decay=log_decay, initial_state=state, **options)
         gradients = torch.autograd.grad(results, inputs, [tensors[name] for name in RESULTS])
     return dict(zip(RESULTS + INPUTS, (*results, *gradients), strict=True))
@@ -104,8 +104,8 @@ def test_a_state_in_slices(draw, dtype, name, value):
 
 @pytest.mark.per_device
 @pytest.mark.parametrize("name", ["k", "log_decay", "out"])
-def test_segments(draw, name, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+def test_segments(draw, name, set_threads):
+    set_threads(16)
     tensors = draw_tensors(draw, 1500, [300, 1100], dtype=torch.float32, heads=(1, 1))
     q, k, v = (tensors[each] for each in "qkv")
     assert "scan over" in attentile.explain(attentile.linear_attention, q, k, v, causal=True)
@@ -171,7 +171,7 @@ def test_queries_do_not_reach_the_gradients_of_a_state(draw):
 @pytest.mark.per_device("cpu")
 @pytest.mark.parametrize("name", [*INPUTS, *RESULTS])
 def test_the_fallback(draw, monkeypatch, name):
-    monkeypatch.setattr(function, "falls_back", lambda q: True)
+    use_pytorchs_operators(monkeypatch)
     tensors = draw_tensors(draw, 150, [21, 85, 128], dtype=torch.float32)
     spoil(tensors, name, 70)
     check(tensors, NORMALIZED)

@@ -99,8 +99,8 @@ def test_the_largest_state(draw):
 @both_orders
 @each_type(TYPES)
 @pytest.mark.card  # the emulator has too few multiprocessors to cut it
-def test_a_long_sequence_is_cut_into_segments(draw, dtype, causal, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+def test_a_long_sequence_is_cut_into_segments(draw, dtype, causal, set_threads):
+    set_threads(16)
     q, k, v = draw.qkv(1500, 1500, batch=(1,), heads=(2, 1), features=(72, 40), dtype=dtype)
     options = every_option(draw, k, v, causal)
     if causal:

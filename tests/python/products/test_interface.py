@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 import attentile
 from attentile import attention_scores, batched_matmul, explain, triangular_matmul
-from attentile._products import function
 from support.accuracy import assert_accurate
 from support.poison import poisoned_allocations
 from support.products import above, check, scores_formula, triangular_formula
 from support.tensors import LAYOUTS, leaves
+from support.watchers import use_pytorchs_operators
 
 pytestmark = pytest.mark.per_device
 
@@ -185,12 +185,8 @@ def test_blas_takes_what_needs_no_copy(draw, x, y, options, on_blas):
         check(batched_matmul, *map(arrange, inputs), grad_layout=arrange, **options)
 
 
-def test_a_repeated_call_still_notices_what_has_changed(family, draw, monkeypatch):
+def test_what_decides_between_blas_and_the_library(family, draw):
     x, y = (draw.normal(3, 8, 8, dtype=torch.float32) for _ in range(2))
-    batched_matmul(x, y)
-    with monkeypatch.context() as patch:
-        patch.delattr(function, "_run")
-        assert_accurate("out", batched_matmul(y, x), y.double() @ x.double())
     assert_accurate("out", batched_matmul(x.mT, y), x.double().mT @ y.double())
     swapped = batched_matmul(x, y, contracting_dims=[1, 2])
     assert_accurate("out", swapped, x.double().mT @ y.double().mT)
@@ -218,9 +214,7 @@ def test_blas_is_not_used_at_a_lower_precision(draw):
     before, backend.matmul.fp32_precision = backend.matmul.fp32_precision, "tf32"
     try:
         assert "BLAS" not in explain(batched_matmul, x, x)
-        with poisoned_allocations() as allocations:
-            batched_matmul(x, x)
-        assert allocations, "the repeated call went to BLAS"
+        assert_accurate("out", batched_matmul(x, x), x.double() @ x.double())
     finally:
         backend.matmul.fp32_precision = before
 
@@ -266,7 +260,7 @@ def test_a_second_derivative_is_refused(draw, product):
 def test_other_devices_get_the_same_results_from_pytorch(draw, monkeypatch):
     q, k, v = draw.qkv(9, 12, features=8)
     assert "PyTorch's own operators" in explain(attention_scores, q.to("meta"), k.to("meta"))
-    monkeypatch.setattr(function, "falls_back", lambda tensor: True)
+    use_pytorchs_operators(monkeypatch)
     p, _, _ = check(attention_scores, q, k, causal=True, feature_map="elu+1", fill=-1.0)
     check(triangular_matmul, p, v)
     check(triangular_matmul, p[0, 0], q[0, 0], transpose=True)
@@ -302,10 +296,12 @@ def test_compile(draw, dynamic):
 def test_opcheck(draw):
     q, k, v = map(LAYOUTS["token-major"], draw.qkv(12, 20, features=8))
     p, operators = draw.normal(2, 4, 12, 20), torch.ops.attentile
-    torch.library.opcheck(operators.attention_scores, (*leaves(q, k), None, True, 1, 0.5))
-    torch.library.opcheck(operators.triangular_matmul, (*leaves(p, v), False))
-    torch.library.opcheck(operators.batched_matmul, (*leaves(p, q), [2, 2], [0, 1], [0, 1]))
-    torch.library.opcheck(operators.attention_scores_out, (q, k, p, None, True, 0, None))
+    torch.library.opcheck(operators.attention_scores.default, (*leaves(q, k), None, True, 1, 0.5))
+    torch.library.opcheck(operators.triangular_matmul.default, (*leaves(p, v), False))
+    torch.library.opcheck(
+        operators.batched_matmul.default, (*leaves(p, q), [2, 2], [0, 1], [0, 1], True)
+    )
+    torch.library.opcheck(operators.attention_scores_out.default, (q, k, p, None, True, 0, None))
 
 
 @pytest.mark.per_device("cpu")

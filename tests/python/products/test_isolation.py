@@ -14,8 +14,7 @@ from support.poison import poisoned_allocations
 from support.products import above
 from support.sparse_oracles import vnm_mask
 from support.tensors import leaves
-
-_FALLBACKS = ("_products.function", "sparse._vnm_autograd", "sparse._csr_autograd")
+from support.watchers import use_pytorchs_operators
 
 
 def term_by_term(a, b, grad, a_mask=True, b_mask=True, out_mask=True):
@@ -154,8 +153,7 @@ def test_a_column_that_no_row_keeps_is_zero_among_nan(draw):
 
 @pytest.mark.per_device("cpu")
 def test_the_fallbacks(draw, monkeypatch):
-    for module in _FALLBACKS:
-        monkeypatch.setattr(f"attentile.{module}.falls_back", lambda _: True)
+    use_pytorchs_operators(monkeypatch)
     check_triangular(draw, torch.float64, transpose=False)
     check_triangular(draw, torch.float64, transpose=True)
     check_causal_scores(draw, torch.float64)

@@ -13,11 +13,11 @@ import torch
 import attentile
 from attentile.sparse import _memory, _scores, bmm, scores
 from support.accuracy import assert_accurate, assert_same_values
-from support.csr import spread_results
 from support.families import each_type
 from support.poison import poisoned_allocations
 from support.sparse_oracles import dense_scores, kept_scores
 from support.tensors import LAYOUTS, Source, leaves
+from support.watchers import use_pytorchs_operators
 
 
 def stored(result):
@@ -170,7 +170,8 @@ def test_nan_is_kept_unless_it_is_hidden(draw, rule):
 @pytest.mark.per_device
 @pytest.mark.parametrize("falls_back", [False, True])
 def test_a_hidden_nan_stays_out_of_the_gradients(draw, monkeypatch, falls_back):
-    monkeypatch.setattr(_scores, "falls_back", lambda _: falls_back)
+    if falls_back:
+        use_pytorchs_operators(monkeypatch)
     q, k = draw.normal(50, 8), draw.normal(50, 8)
     k[30, 3] = math.nan
     q, k = leaves(q, k)
@@ -261,14 +262,13 @@ def test_top_k_with_more_tiles_than_run_at_once(family, draw):
 def test_offsets_from_another_call(family, draw, offsets, top_k):
     """Only the C API can be given these. Each row should have three entries."""
     q = draw.normal(3, 8).abs()
-    options = _scores._Options((3, 3), 1.0, 0.0, top_k, False, 0)
-    arguments = (q, q, draw.int32(offsets).long()), (options, 9)
+    arguments = (q, q, draw.int32(offsets).long()), (1.0, 0.0, top_k, False, 0, 9)
     with poisoned_allocations():
         if not family.gpu:
             with pytest.raises(ValueError, match="row_offsets"):
-                _scores._fill(*arguments)
+                _scores._FILL.run(*arguments)
             return
-        _, values = _scores._fill(*arguments)
+        _, values = _scores._FILL.run(*arguments)
     for row, (begin, end) in enumerate(itertools.pairwise(offsets)):
         if end - begin == 3:
             assert_accurate("values", values[begin:end], q.double() @ q[row].double())
@@ -278,11 +278,11 @@ def test_offsets_from_another_call(family, draw, offsets, top_k):
 
 @pytest.mark.per_device
 @pytest.mark.parametrize("rule", [{}, {"threshold": 6.0}, {"top_k": 5}], ids=str)
-def test_a_result_with_strides(draw, monkeypatch, rule):
+def test_a_result_with_strides(draw, rule):
     q, k = draw.normal(40, 8), draw.normal(100, 8)
     packed = scores(q, k, **rule)
-    spread_results(monkeypatch, _scores._fill)
-    spread = scores(q, k, **rule)
+    with poisoned_allocations(vector_stride=2):
+        spread = scores(q, k, **rule)
     assert spread.values.stride() == spread.columns.stride() == (2,)
     assert torch.equal(spread.columns, packed.columns)
     assert torch.equal(spread.values, packed.values)
@@ -365,7 +365,7 @@ def test_errors_and_explain(draw):
     ]:
         with pytest.raises(kind, match=words):
             scores(*arguments, **options)
-    with poisoned_allocations() as sizes:
+    with poisoned_allocations(expected=False) as sizes:
         text = attentile.explain(scores, q, k, top_k=3)
     assert not sizes
     assert text.count("top 3\nkernel: ") == 2
@@ -374,7 +374,7 @@ def test_errors_and_explain(draw):
 @pytest.mark.per_device("cpu")
 @pytest.mark.parametrize("rule", [{"threshold": 1.0}, {"top_k": 4}], ids=str)
 def test_the_fallback_agrees(draw, monkeypatch, rule):
-    monkeypatch.setattr("attentile.sparse._scores.falls_back", lambda _: True)
+    use_pytorchs_operators(monkeypatch)
     q, k, _ = draw.qkv(12, 9, features=8, dtype=torch.float64)
     check_scores(q, k, causal=True, feature_map="elu+1", **rule)
 

@@ -99,14 +99,3 @@ def check_product(draw, a, b, *, gradients=True):
     for name, actual, right in zip("ab", found, wanted, strict=False):
         assert_accurate(f"the gradient of {name}", actual.cpu(), right, gradient=True)
     return out
-
-
-def spread_results(monkeypatch, entry):
-    """Gives an entry's results a stride of 2, as only a C caller can."""
-    packed = entry.result_specs
-
-    def spread(inputs, options):
-        return [each and each._replace(strides=[2]) for each in packed(inputs, options)]
-
-    monkeypatch.setattr(entry, "result_specs", spread)
-    monkeypatch.setattr(entry, "_plans", {})

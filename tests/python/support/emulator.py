@@ -1,8 +1,9 @@
 """With the emulator's build of the library, the CPU's tensors are handed over as the GPU's."""
 
-from attentile._native import abi, library
+import ctypes
+
+from attentile._native import library
 
 EMULATED = library.info().get("cuda:0", "").startswith("emulator")
 
-if EMULATED:
-    abi._DEVICE_TYPES["cpu"] = abi._DEVICE_TYPES["cuda"]
+ctypes.c_bool.in_dll(library.binding, "attentile_torch_emulates_gpu").value = EMULATED

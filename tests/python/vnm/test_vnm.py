@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import attentile
-from attentile.sparse import VNM, BatchedCSR, _vnm_fallback, bmm
+from attentile.sparse import VNM, BatchedCSR, bmm
 from support.accuracy import assert_accurate
 from support.families import each_type
 from support.poison import poisoned_allocations
 from support.sparse_oracles import vnm_mask
 from support.tensors import LAYOUTS, Source, leaves, padded_with_nan
+from support.watchers import use_pytorchs_operators
 
 
 def _require(family, dtype):
@@ -350,9 +351,18 @@ def test_training_the_values(draw):
     (bmm(x, weight.mT).sum() + weight.to_dense().sum()).backward()
     expected = (x.double().sum((0, 1)) + 1).expand(40, -1)[pattern.to_dense() != 0]
     assert_accurate("the gradient of values", values.grad.flatten(), expected, gradient=True)
-    (first,) = torch.autograd.grad(bmm(x, weight.mT).square().sum(), values, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        first.sum().backward()
+
+
+@pytest.mark.per_device("cpu")
+def test_second_derivatives(draw):
+    pattern = VNM.from_dense(draw.normal(4, 8, dtype=torch.float64), 2, 2, 8)
+
+    def layer(values, x):
+        weight = pattern.with_values(values)
+        return bmm(x, weight.mT).square(), weight.to_dense().square()
+
+    inputs = leaves(pattern.values, draw.normal(2, 3, 8, dtype=torch.float64))
+    assert torch.autograd.gradgradcheck(layer, inputs)
 
 
 @pytest.mark.per_device
@@ -374,7 +384,7 @@ def test_compile_and_autocast(family, draw):
 
 def test_explain(family, draw):
     x, y = leaves(draw.normal(64, 32), draw.normal(32, 8))
-    with poisoned_allocations() as sizes:
+    with poisoned_allocations(expected=False) as sizes:
         text = attentile.explain(lambda: bmm(VNM.from_dense(x, 64, 2, 8), y))
     assert not sizes
     assert text.count("operation: vnm_product") == 3
@@ -386,8 +396,8 @@ def test_explain(family, draw):
 def test_the_fallback_agrees(draw, monkeypatch):
     x, y = draw.integers(-3, 4, 2, 37, 43).double(), draw.normal(2, 43, 37, dtype=torch.float64)
     ours = VNM.from_dense(x, 8, 2, 7)
-    monkeypatch.setattr("attentile.sparse._vnm_autograd.falls_back", lambda _: True)
-    assert attentile.explain(ours.to_dense) == _vnm_fallback.explain(x)
+    use_pytorchs_operators(monkeypatch)
+    assert "PyTorch's own operators" in attentile.explain(ours.to_dense)
     theirs = VNM.from_dense(x, 8, 2, 7)
     for name in ("values", "positions", "columns"):
         assert torch.equal(getattr(ours, name), getattr(theirs, name))

@@ -1,0 +1,225 @@
+// The operators of softmax attention: dense, packed and cached, and merging.
+#include "call.hpp"
+
+namespace attentile::torch {
+namespace {
+
+using Args = attentile_attention_args;
+using Gradients = attentile_attention_gradients;
+
+void read_qkv(Call& call, Args& args) {
+  call.input("q", args.q);
+  call.input("k", args.k);
+  call.input("v", args.v);
+}
+
+void read_saved(Call& call, Args& args, Gradients& gradients) {
+  call.input("out", args.out);
+  call.input("row_stats", args.row_stats);
+  call.input("grad_out", gradients.out);
+}
+
+void qkv_gradients(Call& call, const Args& args, Gradients& gradients) {
+  call.read_wanted_gradients();
+  call.gradient(gradients.q, args.q);
+  call.gradient(gradients.k, args.k);
+  call.gradient(gradients.v, args.v);
+}
+
+struct Returns {
+  bool lse;
+  bool weights;
+};
+
+// A call over a cache takes the same options, of which Python has refused those that it lacks.
+template <typename Struct>
+Returns read_options(Call& call, Struct& args) {
+  args.has_scale = call.optional_real("scale", args.scale);
+  const double dropout_p = call.real("dropout_p");
+  args.causal = call.flag("causal");
+  args.has_query_offset = call.optional_integer("query_offset", args.query_offset);
+  args.has_window_left = call.optional_integer("window_left", args.window_left);
+  args.has_window_right = call.optional_integer("window_right", args.window_right);
+  args.softcap = call.real("softcap");
+  const bool deterministic = call.optional_flag("deterministic").value_or(false);
+  if constexpr (std::is_same_v<Struct, Args>) {
+    args.dropout_p = dropout_p;
+    args.deterministic = deterministic;
+  }
+  return {call.flag("return_lse"), call.flag("return_weights")};
+}
+
+// What both passes of dense and of packed attention read.
+template <bool kPacked>
+struct Attention {
+  Args args = sized_struct<Args>();
+  attentile_sequences sequences = sized_struct<attentile_sequences>();
+
+  explicit Attention(Call& call) {
+    read_qkv(call, args);
+    call.optional_input("bias", args.bias);
+    call.optional_input("sinks", args.sinks);
+    call.optional_input("query_offsets", args.query_offsets);
+    call.optional_input("key_ranges", args.key_ranges);
+    call.optional_input("mask", args.mask);
+    call.optional_input("alibi_slopes", args.alibi_slopes);
+    call.optional_input("dropout_seed", args.dropout_seed);
+    if (!kPacked) return;
+    call.input("cu_seqlens_q", sequences.cu_seqlens_q);
+    call.optional_input("cu_seqlens_k", sequences.cu_seqlens_k);
+  }
+
+  Returns options(Call& call) {
+    const Returns returns = read_options(call, args);
+    if (kPacked) {
+      sequences.max_seqlen_q = call.integer("max_seqlen_q");
+      sequences.max_seqlen_k = call.integer("max_seqlen_k");
+    }
+    return returns;
+  }
+};
+
+template <bool kPacked>
+void forward(Call& call) {
+  Attention<kPacked> inputs(call);
+  auto& [args, sequences] = inputs;
+  const Returns returns = inputs.options(call);
+  call.result("out", args.out);
+  call.result("lse", args.lse, returns.lse);
+  call.result("weights", args.weights, returns.weights);
+  call.result("row_stats", args.row_stats, call.saves());
+  if (kPacked) {
+    call.run(ATTENTILE_FORWARD(attentile_attention_varlen, inputs.args), &sequences);
+  } else {
+    call.run(ATTENTILE_FORWARD(attentile_attention, inputs.args));
+  }
+}
+
+template <bool kPacked>
+void backward(Call& call) {
+  Attention<kPacked> inputs(call);
+  auto& [args, sequences] = inputs;
+  auto gradients = sized_struct<Gradients>();
+  read_saved(call, args, gradients);
+  call.optional_input("grad_lse", gradients.lse);
+  call.optional_input("grad_weights", gradients.weights);
+  inputs.options(call);
+  gradients.partial_rows = call.flag("partial_rows");
+  qkv_gradients(call, args, gradients);
+  call.gradient(gradients.bias, args.bias);
+  call.gradient(gradients.sinks, args.sinks);
+  call.gradient(gradients.alibi_slopes, args.alibi_slopes);
+  if (kPacked) {
+    call.run(ATTENTILE_BACKWARD(attentile_attention_varlen, args), &sequences, &gradients);
+  } else {
+    call.run(ATTENTILE_BACKWARD(attentile_attention, args), &gradients);
+  }
+}
+
+// The short overloads, for a call with no option but these. `diagonal` is 0 if the call is not
+// causal, 1 if the last query sits at the last key, and 2 if the first sits at the first.
+void read_plain_options(Call& call, Args& args) {
+  args.has_scale = call.optional_real("scale", args.scale);
+  const int64_t diagonal = call.integer("diagonal");
+  args.causal = diagonal != 0;
+  args.has_query_offset = diagonal == 2;
+}
+
+template <bool kSaves>
+void plain_forward(Call& call) {
+  auto args = sized_struct<Args>();
+  read_qkv(call, args);
+  read_plain_options(call, args);
+  call.result("out", args.out);
+  if (kSaves) call.result("row_stats", args.row_stats);
+  call.run(ATTENTILE_FORWARD(attentile_attention, args));
+}
+
+void plain_backward(Call& call) {
+  auto args = sized_struct<Args>();
+  auto gradients = sized_struct<Gradients>();
+  read_qkv(call, args);
+  read_saved(call, args, gradients);
+  read_plain_options(call, args);
+  args.deterministic = call.flag("deterministic");
+  qkv_gradients(call, args, gradients);
+  call.run(ATTENTILE_BACKWARD(attentile_attention, args), &gradients);
+}
+
+// Two operators, so that a compiler takes the caches for changed only if they are.
+template <bool kAppends>
+void with_cache(Call& call) {
+  auto args = sized_struct<attentile_attention_with_cache_args>();
+  const auto cache = kAppends ? &Call::mutable_input : &Call::input;
+  call.input("q", args.q);
+  (call.*cache)("k_cache", args.k_cache);
+  (call.*cache)("v_cache", args.v_cache);
+  call.input("cache_lengths", args.cache_lengths);
+  call.optional_input("k", args.k);
+  call.optional_input("v", args.v);
+  call.optional_input("page_table", args.page_table);
+  call.optional_input("query_offsets", args.query_offsets);
+  call.optional_input("key_ranges", args.key_ranges);
+  call.optional_input("mask", args.mask);
+  call.optional_input("bias", args.bias);
+  call.optional_input("alibi_slopes", args.alibi_slopes);
+  call.optional_input("sinks", args.sinks);
+  const Returns returns = read_options(call, args);
+  call.result("out", args.out);
+  call.result("lse", args.lse, returns.lse);
+  call.run(ATTENTILE_FORWARD(attentile_attention_with_cache, args));
+}
+
+void read_parts(Call& call, attentile_merge_attention_args& args) {
+  constexpr const char* kNames[ATTENTILE_MAX_MERGED_PARTS][2] = {
+      {"out0", "lse0"}, {"out1", "lse1"}, {"out2", "lse2"}, {"out3", "lse3"},
+      {"out4", "lse4"}, {"out5", "lse5"}, {"out6", "lse6"}, {"out7", "lse7"}};
+  for (int part = 0; part < ATTENTILE_MAX_MERGED_PARTS; ++part) {
+    const auto read = part == 0 ? &Call::input : &Call::optional_input;
+    (call.*read)(kNames[part][0], args.outs[part]);
+    (call.*read)(kNames[part][1], args.lses[part]);
+  }
+}
+
+void merge(Call& call) {
+  auto args = sized_struct<attentile_merge_attention_args>();
+  read_parts(call, args);
+  const bool wide = call.flag("wide");  // out gets the LSE's type
+  call.result("out", args.out);
+  call.result("lse", args.lse);
+  const auto describe = [&](attentile_tensor* view) {
+    const attentile_status status = attentile_merge_attention_result(&args, view);
+    if (wide && view == &args.lse) args.out.dtype = args.lse.dtype;
+    return status;
+  };
+  call.run(describe, ATTENTILE_PASS(attentile_merge_attention), &args);
+}
+
+void merge_backward(Call& call) {
+  auto args = sized_struct<attentile_merge_attention_args>();
+  auto gradients = sized_struct<attentile_merge_attention_gradients>();
+  read_parts(call, args);
+  call.input("grad_out", gradients.out);
+  call.optional_input("grad_lse", gradients.lse);
+  call.read_wanted_gradients();
+  for (int part = 0; part < ATTENTILE_MAX_MERGED_PARTS; ++part) {
+    call.gradient(gradients.outs[part], args.outs[part]);
+    call.gradient(gradients.lses[part], args.lses[part]);
+  }
+  call.run(ATTENTILE_BACKWARD(attentile_merge_attention, args), &gradients);
+}
+
+ATTENTILE_OPERATOR(attention, forward<false>);
+ATTENTILE_OPERATOR(attention_backward, backward<false>);
+ATTENTILE_SHORT_OVERLOAD(attention, plain, plain_forward<false>);
+ATTENTILE_SHORT_OVERLOAD(attention, plain_saving, plain_forward<true>);
+ATTENTILE_SHORT_OVERLOAD(attention_backward, plain, plain_backward);
+ATTENTILE_OPERATOR(attention_varlen, forward<true>);
+ATTENTILE_OPERATOR(attention_varlen_backward, backward<true>);
+ATTENTILE_OPERATOR(attention_with_cache, with_cache<false>);
+ATTENTILE_OPERATOR(attention_with_cache_appending, with_cache<true>);
+ATTENTILE_OPERATOR(merge_attention, merge);
+ATTENTILE_OPERATOR(merge_attention_backward, merge_backward);
+
+}  // namespace
+}  // namespace attentile::torch

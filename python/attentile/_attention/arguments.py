@@ -1,0 +1,112 @@
+"""The tensors and options of softmax attention's operators, in their order."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attentile._arguments import integer, real
+from attentile._errors import ArgumentTypeError
+from attentile._explain import current_report
+
+_SEED_LIMIT = 1 << 62
+
+
+class Inputs(NamedTuple):
+    """A packed call has cu_seqlens_q and cu_seqlens_k after these."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+    query_offsets: Tensor | None = None
+    key_ranges: Tensor | None = None
+    mask: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    dropout_seed: Tensor | None = None
+
+
+class CachedInputs(NamedTuple):
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    cache_lengths: Tensor
+    k: Tensor | None = None
+    v: Tensor | None = None
+    page_table: Tensor | None = None
+    query_offsets: Tensor | None = None
+    key_ranges: Tensor | None = None
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Options(NamedTuple):
+    """A packed call has max_seqlen_q and max_seqlen_k after these."""
+
+    scale: float | None
+    dropout_p: float
+    causal: bool
+    query_offset: int | None
+    window_left: int | None = None
+    window_right: int | None = None
+    softcap: float = 0.0
+    deterministic: bool | None = None
+    return_lse: bool = False
+    return_weights: bool = False
+
+
+DROPOUT_P, DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS = (
+    Options._fields.index(name)
+    for name in ("dropout_p", "deterministic", "return_lse", "return_weights")
+)
+
+
+def read_options(
+    operation: str,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    query_offset: Any = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    return_weights: bool = False,
+) -> tuple[Tensor | None, tuple[Any, ...]]:
+    """The query offset if it is a tensor, and the fields of Options, which is slow to build."""
+    offsets = None
+    if query_offset is not None and isinstance(query_offset, Tensor):
+        offsets, query_offset = query_offset, None
+    left, right = (None, None) if window is None else _window(operation, window)
+    return offsets, (
+        None if scale is None else real(operation, "scale", scale),
+        dropout_p if type(dropout_p) is float else real(operation, "dropout_p", dropout_p),
+        bool(causal),
+        None if query_offset is None else integer(operation, "query_offset", query_offset),
+        left,
+        right,
+        0.0 if softcap is None else real(operation, "softcap", softcap),
+        None if deterministic is None else bool(deterministic),
+        bool(return_lse),
+        bool(return_weights),
+    )
+
+
+def _window(operation: str, window: object) -> list[int | None]:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ArgumentTypeError(f"{operation}: window is {window!r}; expected a pair (left, right)")
+    return [
+        None if side is None else integer(operation, "a side of window", side) for side in window
+    ]
+
+
+def draw_seed(q: object) -> Tensor | None:
+    """Drawn on the device, so that checkpointing repeats it and each replay of a graph does not."""
+    if not isinstance(q, Tensor):
+        return None
+    if current_report() is not None:  # explaining leaves the generator alone
+        return torch.empty(1, dtype=torch.int64, device=q.device)
+    return torch.randint(_SEED_LIMIT, (1,), device=q.device)

@@ -1,0 +1,81 @@
+"""Dense and packed attention as operations: their results, autocast and derivative."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attentile._arguments import autocast, autocast_unless_float32
+from attentile._attention import fallback, packed_fallback
+from attentile._attention.arguments import DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS
+from attentile._layout import Spec, batch_and_heads, dense, dense_like, wide_type
+from attentile._native.operation import Backward, Derivative, Operation
+from attentile._native.operator import Options, Tensors
+
+
+def _layouts(
+    q: Tensor, out: Sequence[int], rows: Sequence[int], keys: int, options: Options
+) -> list[Spec | None]:
+    return [
+        dense_like(q, out),
+        dense(rows, wide_type(q.dtype)) if options[RETURN_LSE] else None,
+        dense([*rows, keys], q.dtype) if options[RETURN_WEIGHTS] else None,
+        dense([*rows, 2], wide_type(q.dtype)),
+    ]
+
+
+def _dense_layouts(tensors: Tensors, options: Options) -> list[Spec | None]:
+    q, k, v = tensors[:3]
+    rows = [*batch_and_heads(q, k, v), *q.shape[-2:-1]]
+    return _layouts(q, [*rows, *v.shape[-1:]], rows, k.shape[-2] if k.dim() > 1 else 0, options)
+
+
+def _packed_layouts(tensors: Tensors, options: Options) -> list[Spec | None]:
+    q, _, v = tensors[:3]
+    return _layouts(q, [*q.shape[:-1], *v.shape[-1:]], q.shape[:-1][::-1], 0, options)
+
+
+def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    q, k, v = (autocast(each, dtype) for each in tensors[:3])
+    return q, k, v, *[autocast_unless_float32(each, dtype) for each in tensors[3:]]
+
+
+def backward_options(options: Options, partial_rows: bool = False) -> Options:
+    """With `partial_rows`, out and row_stats are those of rows with more keys."""
+    found = [*options, partial_rows]
+    if found[DETERMINISTIC] is None:
+        # As in PyTorch's own operators, the global switch counts when the backward pass runs.
+        found[DETERMINISTIC] = torch.are_deterministic_algorithms_enabled()
+    return found
+
+
+def _derivative(backward: Backward) -> Derivative:
+    def gradients(saved: Tensors, options: Options, needed: Any, given: Any) -> list[Any]:
+        grad_out, grad_lse, grad_weights = given
+        if grad_out is None:
+            grad_out = torch.zeros_like(saved[-2])
+        tensors = (*saved, grad_out, grad_lse, grad_weights)
+        return backward.gradients(tensors, backward_options(options), needed)
+
+    return Derivative(lambda tensors, _, results: (*tensors, results[0], results[3]), gradients)
+
+
+# Both give out, lse and weights.
+DENSE_BACKWARD = Backward("attention")
+DENSE = Operation(
+    "attention",
+    _dense_layouts,
+    formula=fallback.run,
+    cast=_cast,
+    derivative=_derivative(DENSE_BACKWARD),
+    hidden=1,
+)
+PACKED = Operation(
+    "attention_varlen",
+    _packed_layouts,
+    formula=packed_fallback.run,
+    cast=_cast,
+    derivative=_derivative(Backward("attention_varlen")),
+    hidden=1,
+)

@@ -1,0 +1,75 @@
+"""Attention with no option but a scale and a causal diagonal, at the least cost to the host.
+
+PyTorch takes about 0.15 us to pass each argument to an operator, and attention has twenty. So the
+commonest call has overloads with few. Whatever they do not finish is left to the full operator.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attentile._attention.operations import DENSE
+from attentile._native.operation import FAILURES, ordinary_device
+from attentile._native.operator import short_overload
+
+_forward = short_overload("attention.plain")
+_forward_saving = short_overload("attention.plain_saving")
+_backward = short_overload("attention_backward.plain")
+_NO_OTHER_TENSORS = (None,) * 7
+
+_is_autocast_enabled = torch.is_autocast_enabled
+_is_grad_enabled = torch.is_grad_enabled
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, top_left: bool
+) -> Tensor:
+    """With `top_left` the first query sits at the first key, and otherwise the last at the last."""
+    diagonal = causal + (causal and top_left)
+    try:
+        device = ordinary_device(q)
+        if device is not None and not _is_autocast_enabled(device):
+            if not (_is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+                return _forward(q, k, v, scale, diagonal)  # type: ignore[no-any-return]
+            if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+                return _apply(q, k, v, (scale, diagonal))  # type: ignore[no-any-return]
+    except FAILURES:
+        pass
+    out: Tensor = DENSE((q, k, v, *_NO_OTHER_TENSORS), _all_options(scale, causal, top_left))[0]
+    return out
+
+
+def _all_options(scale: float | None, causal: bool, top_left: bool) -> tuple[Any, ...]:
+    return scale, 0.0, causal, 0 if top_left else None, None, None, 0.0, None, False, False
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Any:
+        out, row_stats = _forward_saving(q, k, v, *options)
+        ctx.save_for_backward(q, k, v, out, row_stats)
+        ctx.options = options
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Any:
+        saved, (scale, diagonal), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+        try:
+            if not _is_grad_enabled() and ordinary_device(given[0]) is not None:
+                deterministic = torch.are_deterministic_algorithms_enabled()
+                wanted = needed[0] + 2 * needed[1] + 4 * needed[2]
+                return *_backward(*saved, *given, scale, diagonal, deterministic, wanted), None
+        except FAILURES:
+            pass
+        return tuple(
+            DENSE.derivative.gradients(
+                (*saved[:3], *_NO_OTHER_TENSORS, *saved[3:]),
+                _all_options(scale, diagonal > 0, diagonal == 2),
+                (*needed[:3], *[False] * len(_NO_OTHER_TENSORS)),
+                (*given, None, None),
+            )[:4]
+        )
+
+
+_apply: Any = super(torch.autograd.Function, _Attention).apply  # as for any Operation

@@ -1,0 +1,16 @@
+// The layout of sparse scores.
+#include "csr/results.hpp"
+
+using namespace attentile;
+using namespace attentile::api;
+
+attentile_status attentile_sparse_scores_result(attentile_sparse_scores_args* args,
+                                                attentile_tensor* result) {
+  return describe_result("sparse_scores", args, result, [&](const auto& known) {
+    if (known.size < offsetof(attentile_sparse_scores_args, entries)) refuse_result();
+    const Argument q = input("q", known.q), k = input("k", known.k);
+    const Shape shape =
+        batch_and_heads(q, {q, k}).followed_by({q.size_from_end(1), k.size_from_end(1)});
+    return describe_csr(args->out, result, q, shape, known.entries == nullptr ? 0 : *known.entries);
+  });
+}
