@@ -11,7 +11,7 @@ from attentile._linear.function import LinearState, causal_dot_product, linear_a
 from attentile._native.library import version as _version
 from attentile._override import override_sdpa
 from attentile._products.function import attention_scores, batched_matmul, triangular_matmul
-from attentile._transformers import register_transformers
+from attentile._transformers.register import register_transformers
 
 __all__ = [
     "LinearState",

@@ -1,0 +1,19 @@
+"""attentile.register_transformers."""
+
+from attentile._transformers import NAME
+
+
+def register_transformers() -> None:
+    """Makes `attn_implementation="attentile"` work in Hugging Face transformers."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from attentile._transformers.layer import layer_attention
+    from attentile._transformers.loading import review_models_as_they_load
+    from attentile._transformers.masks import make_mask
+    from attentile._transformers.packing import put_documents_in_masks
+
+    AttentionInterface.register(NAME, layer_attention)
+    # Without a mask function of the same name, models would silently ignore padding.
+    AttentionMaskInterface.register(NAME, make_mask)
+    review_models_as_they_load()
+    put_documents_in_masks()
