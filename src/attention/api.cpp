@@ -1,46 +1,24 @@
-// The C ABI of softmax attention.
-#include "attentile/attentile.h"
-#include "attention/cpu/dense.hpp"
-#include "attention/decode/run.hpp"
-#include "attention/gpu/dense.hpp"
+// The C ABI of softmax attention: dense, over packed sequences and over a cache.
 #include "attention/plan.hpp"
 #include "attention/validate.hpp"
 #include "base/api/operation.hpp"
-#include "base/api/target.hpp"
 
 namespace attentile::api {
-namespace {
 
-struct LaunchAttention {
-  void operator()(const ValidatedAttention& call, const CpuAttentionPlan& plan,
-                  std::byte* workspace, const Context& context) const {
-    cpu::run_attention(call.problem(), plan, call.data(), workspace, context.threads());
-  }
+using Attention = Operation<ValidatedAttention>;
+using Args = attentile_attention_args;
+using Gradients = attentile_attention_gradients;
 
-  void operator()(const ValidatedAttention& call, const GpuAttentionPlan& plan,
-                  std::byte* workspace, const Context& context) const {
-    if constexpr (kWithCuda) {
-      cuda::run_attention(plan, call.data(), workspace, context.queue());
-    }
-  }
-
-  void operator()(const ValidatedAttention& call, const GpuDecodePlan& plan, std::byte* workspace,
-                  const Context& context) const {
-    if constexpr (kWithCuda) {
-      cuda::run_decode(call.problem(), plan, call.data(), {}, workspace, context.queue());
-    }
-  }
-};
-
-using Attention = Operation<ValidatedAttention, LaunchAttention>;
-
-}  // namespace
-
-ATTENTILE_DEFINE_PASS(attentile_attention, Attention("attention"),
-                      (const attentile_attention_args* args), args)
+ATTENTILE_DEFINE_PASS(attentile_attention, Attention("attention"), (const Args* args), args)
 ATTENTILE_DEFINE_PASS(attentile_attention_backward, Attention("attention backward"),
-                      (const attentile_attention_args* args,
-                       const attentile_attention_gradients* gradients),
-                      args, gradients)
+                      (const Args* args, const Gradients* gradients), args, gradients)
+ATTENTILE_DEFINE_PASS(attentile_attention_varlen, Attention("attention_varlen"),
+                      (const Args* args, const attentile_sequences* sequences), args, sequences)
+ATTENTILE_DEFINE_PASS(attentile_attention_varlen_backward, Attention("attention_varlen backward"),
+                      (const Args* args, const attentile_sequences* sequences,
+                       const Gradients* gradients),
+                      args, sequences, gradients)
+ATTENTILE_DEFINE_PASS(attentile_attention_with_cache, Attention("attention_with_cache"),
+                      (const attentile_attention_with_cache_args* args), args)
 
 }  // namespace attentile::api

@@ -1,17 +1,88 @@
 #include "attention/plan.hpp"
 
+#include <numeric>
 #include <sstream>
+#include <utility>
 
+#include "attention/cached/cache_index.hpp"
+#include "attention/capabilities.hpp"
+#include "attention/operands.hpp"
 #include "base/failure.hpp"
 
 namespace attentile {
 namespace {
 
+const AttentionProblem& map_tiles(const AttentionProblem& problem, const Arrangement& how,
+                                  DenseStandIn& plan) {
+  AttentionProblem& dense = plan.dense.emplace(problem);
+  plan.kernels_offset = plan.tile_map.emplace(plan_tile_map(problem, how, dense)).bytes;
+  return dense;
+}
+
+void plan_packed(const AttentionProblem& problem, const GpuTarget& target, GpuCallPlan& plan) {
+  // The kernel's tiles must divide the tile map's, and may change with them.
+  for (Arrangement how = arrange_on_gpu(problem, target);;) {
+    const AttentionProblem& dense = map_tiles(problem, how, plan);
+    require_gpu_limits(dense);
+    const auto& hopper =
+        plan.kernels.emplace<GpuAttentionPlan>(plan_gpu_attention(dense, target)).hopper;
+    const int64_t queries = hopper && hopper->forward ? hopper->forward->tile_queries : 1;
+    if (how.tile_rows % queries == 0) return;
+    how.tile_rows = how.tile_rows == kPackedTileRows ? queries : std::lcm(how.tile_rows, queries);
+  }
+}
+
+// Returns false, and plans nothing, if the decode kernel suits the call better.
+bool plan_prefill(const AttentionProblem& problem, GpuTarget target, GpuCallPlan& plan) {
+  constexpr int64_t kLeastQueries = 32;
+  // A cache call is never refused for a family's sake: sm90 is only where it would be anyway.
+  if (target.forced_family == "sm90") target.forced_family = {};
+  if (problem.queries < kLeastQueries || target.decode_asked || problem.keys == 0 ||
+      objection(Kernel::prefill, problem, target) || decoding_is_faster(problem, target.gpu) ||
+      (objection(Kernel::hopper, problem, target) &&
+       objection(Kernel::portable, problem, target))) {
+    return false;
+  }
+  const int64_t sequences = problem.batch.count();
+  Layout entries = {.type = ElementType::int32, .alignment = alignof(PrefillSequence)};
+  entries.batch[0] = sequences > 1 ? sizeof(PrefillSequence) / sizeof(int32_t) : 0;
+  AttentionProblem dense = problem;
+  dense.layouts.query_offsets = dense.layouts.key_ranges = entries;
+  dense.layouts.key_ranges.column = 1;
+
+  GpuAttentionPlan kernels = plan_gpu_attention(dense, target);
+  if (!kernels.copies.empty()) return false;  // they might be of the whole cache
+  plan.dense = dense;
+  plan.kernels = std::move(kernels);
+  plan.kernels_offset = round_up(sequences * int64_t{sizeof(PrefillSequence)}, kWorkspaceAlignment);
+  return true;
+}
+
+bool decodes(const AttentionProblem& problem, const GpuTarget& target) {
+  return target.forced_family.empty() && problem.has_rows() &&
+         !objection(Kernel::decode, problem, target) &&
+         (target.decode_asked || decoding_is_faster(problem, target.gpu));
+}
+
+void choose_kernels(const AttentionProblem& problem, const GpuTarget& target, GpuCallPlan& plan) {
+  if (problem.query_layout == QueryLayout::packed) return plan_packed(problem, target, plan);
+  require_gpu_limits(problem);
+  if (problem.has_cache()) {
+    if (plan_prefill(problem, target, plan)) return;
+    require_kernel_takes(Kernel::decode, problem, target);
+  }
+  if (problem.has_cache() || decodes(problem, target)) {
+    plan.kernels = plan_gpu_decode(problem, target);
+  } else {
+    plan.kernels = plan_gpu_attention(problem, target);
+  }
+}
+
 std::string describe_side(int64_t side) {
   return side < Band::kUnbounded ? std::to_string(side) : "none";
 }
 
-std::string describe_options(const AttentionProblem& problem, bool own_offsets) {
+std::string describe_options(const AttentionProblem& problem) {
   const Band& band = problem.band;
   std::ostringstream text;
   text.exceptions(std::ios::badbit);  // as in concatenate()
@@ -23,9 +94,9 @@ std::string describe_options(const AttentionProblem& problem, bool own_offsets) 
     text << ", window (" << describe_side(band.left) << ", " << describe_side(band.right) << ")";
   }
   const bool uses_positions = band.bounded() || problem.layouts.alibi_slopes.present();
-  if (uses_positions && !own_offsets && !problem.layouts.query_offsets.present()) {
-    text << ", query_offset " << problem.query_offset;
-  }
+  const bool own_offsets =
+      problem.layouts.query_offsets.present() || (problem.has_cache() && problem.aligns_ends);
+  if (uses_positions && !own_offsets) text << ", query_offset " << problem.query_offset;
   if (problem.dropout_p > 0) text << ", dropout_p " << problem.dropout_p;
   if (problem.deterministic) text << ", deterministic";
   return text.str();
@@ -33,33 +104,63 @@ std::string describe_options(const AttentionProblem& problem, bool own_offsets) 
 
 std::string describe_tensors(const AttentionProblem& problem) {
   std::string names;
-  for_each_operand(
-      [&](const char* name, const Layout& layout) {
-        if (layout.present()) names.append(names.empty() ? "" : ", ").append(name);
-      },
-      problem.layouts);
+  for (const Operand* each : operand::kOfKernels) {
+    if (!(problem.layouts.*each->layout).present()) continue;
+    names.append(names.empty() ? "" : ", ").append(each->name);
+  }
   return names;
+}
+
+std::string describe_sequences(const AttentionProblem& problem) {
+  if (problem.query_layout == QueryLayout::packed) {
+    return concatenate("sequences: ", problem.packed_sequences, ", of at most ",
+                       problem.longest_queries, " queries and ", problem.longest_keys, " keys\n");
+  }
+  if (!problem.has_cache()) return {};
+  const std::string kind = problem.key_source == KeySource::pages
+                               ? concatenate(problem.pages, " pages of ", problem.page_size)
+                               : "contiguous";
+  return concatenate("cache: ", kind, ", capacity ", problem.keys, ", appending ", problem.new_keys,
+                     "\n");
 }
 
 }  // namespace
 
-AttentionPlan plan_call(const AttentionProblem& problem, const Target& target) {
-  if (const auto* cpu = std::get_if<CpuInfo>(&target)) return plan_cpu_attention(problem, *cpu);
-  const auto& card = std::get<GpuTarget>(target);
-  if (card.forced_family.empty() && decode_kernel_takes(problem, card.gpu) &&
-      (card.decode_asked || decoding_is_faster(problem, card.gpu))) {
-    return plan_gpu_decode(problem, card);
-  }
-  return plan_gpu_attention(problem, card.gpu, card.forced_family);
+CpuCallPlan plan_for(const AttentionProblem& problem, const CpuInfo& cpu) {
+  require_cpu_takes(problem);
+  CpuCallPlan plan;
+  const bool packed = problem.query_layout == QueryLayout::packed;
+  plan.kernels =
+      plan_cpu_attention(packed ? map_tiles(problem, arrange_on_cpu(problem), plan) : problem, cpu);
+  plan.workspace_bytes = plan.kernels_offset + plan.kernels.workspace_bytes;
+  return plan;
 }
 
-std::string describe(const AttentionProblem& problem, bool own_offsets) {
+GpuCallPlan plan_for(const AttentionProblem& problem, const GpuTarget& target) {
+  GpuCallPlan plan;
+  choose_kernels(problem, target, plan);
+  plan.workspace_bytes =
+      plan.kernels_offset +
+      std::visit([](const auto& kernels) { return kernels.workspace_bytes; }, plan.kernels);
+  return plan;
+}
+
+std::string describe(const AttentionProblem& problem) {
   return concatenate("problem: ", name_of(problem.type()), ", batch ", problem.batch.count(),
                      ", Hq ", problem.query_heads, ", Hk ", problem.key_heads, ", Hv ",
                      problem.value_heads, ", L ", problem.queries, ", S ", problem.keys, ", D ",
                      problem.key_features, ", Dv ", problem.value_features,
-                     "\noptions: ", describe_options(problem, own_offsets),
-                     "\ntensors: ", describe_tensors(problem), "\n");
+                     "\noptions: ", describe_options(problem),
+                     "\ntensors: ", describe_tensors(problem), "\n", describe_sequences(problem));
+}
+
+std::string describe(const CpuCallPlan& plan) {
+  return describe(plan.kernels) + (plan.tile_map ? describe(*plan.tile_map) : "");
+}
+
+std::string describe(const GpuCallPlan& plan) {
+  return std::visit([](const auto& kernels) { return describe(kernels); }, plan.kernels) +
+         (plan.tile_map ? describe(*plan.tile_map) : "");
 }
 
 }  // namespace attentile

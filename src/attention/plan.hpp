@@ -1,23 +1,49 @@
 // The plan of a softmax attention call on either kind of device.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 
+#include "attention/packed/plan.hpp"
 #include "attention/plans/cpu_plan.hpp"
 #include "attention/plans/decode_plan.hpp"
 #include "attention/plans/gpu_plan.hpp"
 #include "attention/problem.hpp"
-#include "base/target.hpp"
+#include "base/planning.hpp"
 
 namespace attentile {
 
-using AttentionPlan = std::variant<CpuAttentionPlan, GpuAttentionPlan, GpuDecodePlan>;
+// The tiled kernels know no lengths. They run packed sequences, and many queries over a cache, as a
+// dense problem in which key ranges stand for the lengths. Those ranges come first in the
+// workspace: in the tile map, or as a PrefillSequence for each sequence of the cache.
+struct DenseStandIn {
+  std::optional<AttentionProblem> dense;  // absent if the kernels run the call's own problem
+  std::optional<TileMapPlan> tile_map;
+  int64_t kernels_offset = 0;  // of their own workspace
+};
 
-AttentionPlan plan_call(const AttentionProblem& problem, const Target& target);
+struct CpuCallPlan : DenseStandIn {
+  CpuAttentionPlan kernels;
+  int64_t workspace_bytes = 0;
+};
 
-// Lines of "name: value", each ended by a newline. `own_offsets` leaves out the query offset,
-// for a call whose sequences each have their own.
-std::string describe(const AttentionProblem& problem, bool own_offsets = false);
+struct GpuCallPlan : DenseStandIn {
+  std::variant<GpuDecodePlan, GpuAttentionPlan> kernels;
+  int64_t workspace_bytes = 0;
+};
+
+class ValidatedAttention;
+
+CpuCallPlan plan_for(const AttentionProblem& problem, const CpuInfo& cpu);
+GpuCallPlan plan_for(const AttentionProblem& problem, const GpuTarget& target);
+std::string describe(const AttentionProblem& problem);
+std::string describe(const CpuCallPlan& plan);
+std::string describe(const GpuCallPlan& plan);
+void run(const ValidatedAttention& call, const CpuCallPlan& plan, std::byte* workspace,
+         const cpu::Threads& threads);
+void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* workspace,
+         const cuda::Queue& queue);
 
 }  // namespace attentile

@@ -1,7 +1,8 @@
-// A valid softmax attention call, as every back end sees it.
+// A valid softmax attention call, dense, packed or over a cache, as every back end sees it.
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "base/key_range.hpp"
 #include "base/layout.hpp"
@@ -9,6 +10,7 @@
 namespace attentile {
 
 // One T for each tensor of a call. The comments give what a Layout's head, row and column index.
+// operands.hpp has each one's name, shape and types.
 template <typename T>
 struct AttentionOperands {
   T q{};    // query head, query, feature
@@ -40,45 +42,36 @@ struct AttentionOperands {
   T grad_sinks{};
   T grad_alibi_slopes{};  // query head; among packed sequences it may have a row for each query
   T zero_grad_bias{};     // stands in for grad_bias if that is known to be all zeros
+
+  // Where the sequences lie, and what a call appends to its caches.
+  T cu_seqlens_q{};   // offset
+  T cu_seqlens_k{};   // offset; absent if the keys share the queries' offsets
+  T cache_lengths{};  // batch axis
+  T page_table{};     // page
+  T new_k{};          // key head, token, feature
+  T new_v{};          // value head, token, feature
 };
 
-// Calls visit(name, a.q, b.q, ...), then the same for k, and so on.
-template <typename Visit, typename... Operands>
-void for_each_operand(Visit&& visit, Operands&... each) {
-  visit("q", each.q...);
-  visit("k", each.k...);
-  visit("v", each.v...);
-  visit("out", each.out...);
-  visit("lse", each.lse...);
-  visit("row_stats", each.row_stats...);
-  visit("weights", each.weights...);
-  visit("query_offsets", each.query_offsets...);
-  visit("key_ranges", each.key_ranges...);
-  visit("mask", each.mask...);
-  visit("bias", each.bias...);
-  visit("alibi_slopes", each.alibi_slopes...);
-  visit("sinks", each.sinks...);
-  visit("dropout_seed", each.dropout_seed...);
-  visit("the gradient of out", each.grad_out...);
-  visit("the gradient of lse", each.grad_lse...);
-  visit("the gradient of weights", each.grad_weights...);
-  visit("the gradient of q", each.grad_q...);
-  visit("the gradient of k", each.grad_k...);
-  visit("the gradient of v", each.grad_v...);
-  visit("the gradient of bias", each.grad_bias...);
-  visit("the gradient of sinks", each.grad_sinks...);
-  visit("the gradient of alibi_slopes", each.grad_alibi_slopes...);
-  visit("the gradient of bias (zeros)", each.zero_grad_bias...);
-}
-
+using AttentionLayouts = AttentionOperands<Layout>;
 using AttentionData = AttentionOperands<void*>;
 
 enum class Pass { forward, backward };
 
+// Packed tokens are those of all sequences, one after another, as a single batch item. The band is
+// then each sequence's own, and the batch strides of the query offsets, the slopes and the slopes'
+// gradient lead from one sequence to the next.
+enum class QueryLayout { dense, packed };
+
+// Over a cache or pages there is one batch axis, and as many keys as a sequence has room for. k and
+// v are the caches, whose batch stride is that of their pages if they have any.
+enum class KeySource { dense, packed, cache, pages };
+
 // Any size may be 0. The key and value head counts each divide the query's, and are at least 1 if
-// that is.
+// that is. Each operand's element type is in its layout.
 struct AttentionProblem {
   Pass pass = Pass::forward;
+  QueryLayout query_layout = QueryLayout::dense;
+  KeySource key_source = KeySource::dense;
   BatchShape batch;
   int64_t query_heads = 0;
   int64_t key_heads = 0;
@@ -88,20 +81,42 @@ struct AttentionProblem {
   int64_t key_features = 0;
   int64_t value_features = 0;
 
+  // Of packed tokens. A GPU kernel that is given such sequences follows their tile map.
+  int64_t packed_sequences = 0;
+  int64_t longest_queries = 0;
+  int64_t longest_keys = 0;
+
+  // Of a cache.
+  int64_t new_keys = 0;  // that each sequence appends
+  int64_t page_size = 0;
+  int64_t pages = 0;
+
   double scale = 1;
   double softcap = 0;  // 0: none
   double dropout_p = 0;
   int64_t query_offset = 0;  // a batch item's in layouts.query_offsets replaces it
   Band band;
+  // The caller gave no offset, so each sequence's last query sits at its last key.
+  bool aligns_ends = true;
   bool deterministic = false;
   // Backward only: out and row_stats are those of rows that have more keys than this call.
   bool partial_rows = false;
-  // If above 0, the tokens are this many sequences, and GPU tiles follow their tile map.
-  int64_t packed_sequences = 0;
 
-  AttentionOperands<Layout> layouts;
+  AttentionLayouts layouts;
 
+  // The type of the queries and the result, which is the one that kernels multiply in.
   ElementType type() const { return layouts.q.type; }
+  int64_t most_features() const { return larger(key_features, value_features); }
+  // Of a key and its value.
+  int64_t key_bytes() const { return (key_features + value_features) * size_of(layouts.k.type); }
+  // How many neighbouring query heads share both their keys and their values, if there are heads.
+  int64_t group_heads() const {
+    return std::gcd(query_heads / key_heads, query_heads / value_heads);
+  }
+  bool has_rows() const { return batch.count() > 0 && query_heads > 0 && queries > 0; }
+  bool has_cache() const {
+    return key_source == KeySource::cache || key_source == KeySource::pages;
+  }
 };
 
 }  // namespace attentile

@@ -1,250 +1,270 @@
 #include "attention/validate.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
-#include <cstddef>
+#include <new>
 #include <utility>
 
-#include "attention/options.hpp"
 #include "base/failure.hpp"
 #include "base/validation/batch.hpp"
-#include "base/validation/sized_struct.hpp"
+#include "base/validation/options.hpp"
 
 namespace attentile {
 namespace {
 
-using Args = attentile_attention_args;
-using Gradients = attentile_attention_gradients;
-using Arguments = AttentionOperands<Argument>;
+using namespace operand;
 
-constexpr StructFormat kArgsFormat = {.name = "args",
-                                      .least_bytes = offsetof(Args, lse),
-                                      .tensors_begin = offsetof(Args, q),
-                                      .tensors_end = offsetof(Args, scale)};
-constexpr StructFormat kGradientsFormat = {.name = "gradients",
-                                           .least_bytes = offsetof(Gradients, lse),
-                                           .tensors_begin = offsetof(Gradients, out),
-                                           .tensors_end = offsetof(Gradients, partial_rows)};
+constexpr const char* kBatchOfTokens = "4 axes, as in [batch, heads, tokens, features]";
 
-// How a pass uses one tensor. With no view, it ignores it.
-struct Use {
-  const attentile_tensor* view = nullptr;
-  int inner_axes = 0;  // how many of head, row and column it has
-  Access access = Access::read;
-};
-
-AttentionOperands<Use> uses_of(Pass pass, const Args& args, const Gradients& gradients) {
-  const Access of_results = pass == Pass::forward ? Access::write : Access::read;
-  AttentionOperands<Use> uses = {.q = {&args.q, 3},
-                                 .k = {&args.k, 3},
-                                 .v = {&args.v, 3},
-                                 .out = {&args.out, 3, of_results},
-                                 .row_stats = {&args.row_stats, 3, of_results},
-                                 .query_offsets = {&args.query_offsets, 0},
-                                 .key_ranges = {&args.key_ranges, 3},
-                                 .mask = {&args.mask, 3},
-                                 .bias = {&args.bias, 3},
-                                 .alibi_slopes = {&args.alibi_slopes, 1},
-                                 .sinks = {&args.sinks, 1},
-                                 .dropout_seed = {&args.dropout_seed, 0}};
-  if (pass == Pass::forward) {
-    uses.lse = {&args.lse, 2, Access::write};
-    uses.weights = {&args.weights, 3, Access::write};
-    return uses;
+void check_type(const Operand& operand, const Argument& argument, const Argument& q) {
+  using Type = ElementType;
+  switch (operand.types) {
+    case floating:
+      return require_floating(argument);
+    case of_q:
+      return require_type_of(argument, q);
+    case wide:
+      return require_type(argument, {wide_type(q.type())});
+    case of_q_or_float32:
+      return require_type(argument, {q.type(), Type::float32});
+    case boolean:
+      return require_type(argument, {Type::boolean});
+    case int32:
+      return require_type(argument, {Type::int32});
+    case int64:
+      return require_type(argument, {Type::int64});
+    case int32_or_int64:
+      return require_type(argument, {Type::int32, Type::int64});
   }
-  uses.grad_out = {&gradients.out, 3};
-  uses.grad_lse = {&gradients.lse, 2};
-  uses.grad_weights = {&gradients.weights, 3};
-  uses.grad_q = {&gradients.q, 3, Access::write};
-  uses.grad_k = {&gradients.k, 3, Access::write};
-  uses.grad_v = {&gradients.v, 3, Access::write};
-  uses.grad_bias = {&gradients.bias, 3, Access::write};
-  uses.grad_sinks = {&gradients.sinks, 1, Access::write};
-  uses.grad_alibi_slopes = {&gradients.alibi_slopes, 1, Access::write};
-  return uses;
 }
 
-Arguments checked_arguments(Pass pass, const AttentionOperands<Use>& uses) {
-  Arguments given;
-  for_each_operand(
-      [&](const char* name, const Use& use, Argument& argument) {
-        argument = Argument(name, use.view);
-        if (!argument.present()) return;
-        require_present(given.q);  // it comes first, and the others are compared with it
-        check_view(argument);
-        require_device_of(argument, given.q);
-      },
-      uses, given);
-  for (const Argument& argument : {given.q, given.k, given.v, given.out}) require_present(argument);
-  if (pass == Pass::backward) {
-    require_present(given.row_stats);
-    require_present(given.grad_out);
-  }
-  return given;
+void require_axes(const Argument& argument, int rank, const char* expected) {
+  if (!argument.present() || argument.rank() == rank) return;
+  fail(Fault::invalid_argument, argument.name(), " has shape ", argument.shape(), "; expected ",
+       expected);
 }
 
-void check_types(const Arguments& given) {
-  using enum ElementType;
-  require_type(given.q, {float32, float16, bfloat16, float64});
-  for (const Argument& argument :
-       {given.k, given.v, given.out, given.weights, given.grad_out, given.grad_weights}) {
-    require_type_of(argument, given.q);
-  }
-  for (const Argument& argument : {given.lse, given.row_stats, given.grad_lse}) {
-    require_type(argument, {wide_type(given.q.type())});
-  }
-  for (const Argument& argument : {given.bias, given.alibi_slopes, given.sinks}) {
-    require_type(argument, {given.q.type(), float32});
-  }
-  require_type(given.query_offsets, {int32});
-  require_type(given.key_ranges, {int32});
-  require_type(given.mask, {boolean});
-  require_type(given.dropout_seed, {int64});
+// Whether the operand is [tokens, heads, features], and not [..., heads, tokens, features].
+bool is_packed(const Operand& operand, const AttentionProblem& problem) {
+  if (operand.axes[2] != key_features && operand.axes[2] != value_features) return false;
+  return operand.axes[1] == keys ? problem.key_source == KeySource::packed
+                                 : problem.query_layout == QueryLayout::packed;
 }
 
-void read_sizes(const Arguments& given, AttentionProblem& problem) {
-  for (const Argument& argument : {given.q, given.k, given.v}) {
-    require_rank(argument, 2, "[..., heads, tokens, features]");
+// Axes count from the last.
+int token_axis(const Operand& operand, const AttentionProblem& problem) {
+  return is_packed(operand, problem) ? 2 : 1;
+}
+
+void read_sizes(const ValidatedAttention& given, AttentionProblem& problem) {
+  const Argument q = given[kQ];
+  const Argument k = given[kK];
+  const Argument v = given[kV];
+  for (const Operand* operand : {&kQ, &kK, &kV}) {
+    const Argument argument = given[*operand];
+    if (is_packed(*operand, problem)) {
+      require_axes(argument, 3, "[tokens, heads, features]");
+    } else if (problem.has_cache()) {
+      require_axes(argument, 4,
+                   operand == &kQ ? kBatchOfTokens
+                                  : "4 axes, as in [batch or pages, heads, tokens, features]");
+    } else {
+      require_rank(argument, 2, "[..., heads, tokens, features]");
+    }
   }
-  problem.query_heads = given.q.size_from_end(2);
-  problem.key_heads = shared_heads(given.k, "key", problem.query_heads);
-  problem.value_heads = shared_heads(given.v, "value", problem.query_heads);
-  problem.queries = given.q.size_from_end(1);
-  problem.keys = given.k.size_from_end(1);
-  problem.key_features = given.q.size_from_end(0);
-  problem.value_features = given.v.size_from_end(0);
-  require_same_size(given.q, given.k, 0, "features");
-  require_same_size(given.k, given.v, 1, "tokens");
+  const int query_axis = token_axis(kQ, problem);
+  const int key_axis = token_axis(kK, problem);
+  problem.query_heads = q.size_from_end(3 - query_axis);
+  const auto shared_heads = [&](const Argument& shared, const char* kind) {
+    const int64_t heads = shared.size_from_end(3 - key_axis);
+    if (problem.query_heads == 0 || (heads > 0 && problem.query_heads % heads == 0)) return heads;
+    fail(Fault::invalid_argument, "q has ", problem.query_heads, " heads and ", shared.name(),
+         " has ", heads, "; the query heads must be a multiple of the ", kind, " heads");
+  };
+  problem.key_heads = shared_heads(k, "key");
+  problem.value_heads = shared_heads(v, "value");
+  problem.queries = q.size_from_end(query_axis);
+  problem.key_features = common_size(q, k, 0, "features");
+  problem.keys = common_size(k, v, key_axis, "tokens");
+  problem.value_features = v.size_from_end(0);
+}
+
+int64_t most_heads(const AttentionProblem& problem) {
+  return std::max({problem.query_heads, problem.key_heads, problem.value_heads});
 }
 
 // Broadcasting and shared heads can make a call far larger than any of its tensors.
-void check_call_size(const Shape& batch, const AttentionProblem& problem) {
+void check_call_size(const char* tensors, const Shape& outer, const AttentionProblem& problem) {
   const Shape largest =
-      batch.followed_by({std::max({problem.query_heads, problem.key_heads, problem.value_heads}),
-                         std::max(problem.queries, problem.keys),
-                         std::max(problem.key_features, problem.value_features)});
+      outer.followed_by({std::max(problem.queries, problem.keys), problem.most_features()});
   if (within_extent(largest)) return;
-  fail(Fault::invalid_argument, "q, k and v together broadcast to ", largest,
+  fail(Fault::invalid_argument, tensors, " together broadcast to ", largest,
        "; expected at most 2^58 elements");
 }
 
-void check_shapes(const Arguments& given, const Shape& batch, const AttentionProblem& problem) {
-  const bool has_head_axis = std::max({given.q.rank(), given.k.rank(), given.v.rank()}) > 2;
-  const Shape heads = has_head_axis ? batch.followed_by({problem.query_heads}) : batch;
-  const Shape rows = heads.followed_by({problem.queries});
-  const Shape outputs = rows.followed_by({problem.value_features});
-  const Shape pairs = rows.followed_by({2});
-  const Shape scores = rows.followed_by({problem.keys});
-
-  require_broadcasts_to(given.query_offsets, batch);
-  require_key_ranges(given.key_ranges, rows);
-  require_broadcasts_to(given.mask, scores);
-  require_broadcasts_to(given.bias, scores);
-  require_broadcasts_to(given.alibi_slopes, heads);
-  require_broadcasts_to(given.sinks, {problem.query_heads});
-  require_broadcasts_to(given.dropout_seed, {1});
-
-  require_shape(given.out, outputs);
-  require_shape(given.lse, rows);
-  require_shape(given.row_stats, pairs);
-  require_shape(given.weights, scores);
-
-  require_shape(given.grad_out, outputs);
-  require_shape(given.grad_lse, rows);
-  require_shape(given.grad_weights, scores);
-  require_gradient_of(given.grad_q, given.q);
-  require_gradient_of(given.grad_k, given.k);
-  require_gradient_of(given.grad_v, given.v);
-  require_gradient_of(given.grad_bias, given.bias);
-  require_gradient_of(given.grad_sinks, given.sinks);
-  require_gradient_of(given.grad_alibi_slopes, given.alibi_slopes);
+void bound_length(const char* name, int64_t& longest, int64_t tokens) {
+  require_option(longest >= 0, name, longest, "0 or more");
+  longest = longest == 0 ? tokens : std::min(longest, tokens);
 }
 
-void read_score_options(const Args& args, const Arguments& given, AttentionProblem& problem) {
-  read_scale_and_softcap(args, problem);
-  if (std::isnan(args.dropout_p) || args.dropout_p < 0 || args.dropout_p > 1) {
-    fail(Fault::invalid_argument, "dropout_p is ", args.dropout_p,
-         "; expected a number from 0 to 1");
+void read_packed_sizes(const ValidatedAttention& given, AttentionProblem& problem) {
+  const Argument query_offsets = given[kCuSeqlensQ];
+  for (const Argument& offsets : {query_offsets, given[kCuSeqlensK]}) {
+    if (offsets.present() && (offsets.rank() != 1 || offsets.empty())) {
+      fail(Fault::invalid_argument, offsets.name(), " has shape ", offsets.shape(),
+           "; expected one axis, with one more entry than there are sequences");
+    }
+    require_shape(offsets, query_offsets.shape());
   }
-  if (args.dropout_p > 0 && !given.dropout_seed.present()) {
-    fail(Fault::invalid_argument, "dropout_p is ", args.dropout_p,
-         " and dropout_seed is absent; expected one int64");
+  problem.packed_sequences = query_offsets.size_from_end(0) - 1;
+  bound_length("max_seqlen_q", problem.longest_queries, problem.queries);
+  bound_length("max_seqlen_k", problem.longest_keys, problem.keys);
+
+  constexpr int64_t kMaxCount = int64_t{1} << 30;
+  const int64_t row = most_heads(problem) * std::max<int64_t>(problem.most_features(), 2);
+  for (const auto& [count, what] : {std::pair{problem.packed_sequences, " sequences"},
+                                    {std::max(problem.queries, problem.keys), " tokens"},
+                                    {row, " elements in a token"}}) {
+    if (count > kMaxCount) {
+      fail(Fault::unsupported, "there are ", count, what, "; the limit is 2^30");
+    }
   }
-  problem.dropout_p = args.dropout_p;
-  problem.deterministic = args.deterministic != 0;
 }
 
-void read_geometry(const Args& args, const Arguments& given, AttentionProblem& problem) {
-  const PlacedBand placed = place_attention_band(args, problem.keys - problem.queries);
-  problem.query_offset = placed.query_offset;
-  problem.band = given.query_offsets.present()
-                     ? placed.band
-                     : without_idle_sides(placed, problem.queries, problem.keys);
+void read_new_tokens(const ValidatedAttention& given, AttentionProblem& problem) {
+  const Argument k = given[kNewK];
+  const Argument v = given[kNewV];
+  if (k.present() != v.present()) {
+    fail(Fault::invalid_argument, k.present() ? "k is given and v" : "v is given and k",
+         " is not; expected both or neither");
+  }
+  if (!k.present()) return;
+  for (const Argument& tokens : {k, v}) require_axes(tokens, 4, kBatchOfTokens);
+  problem.new_keys = common_size(k, v, 1, "tokens");
+  for (const auto& [tokens, cache] : {std::pair{k, given[kK]}, {v, given[kV]}}) {
+    common_size(cache, tokens, 2, "heads");
+    common_size(cache, tokens, 0, "features");
+  }
+}
+
+// What the first axes of q and of the tensor that tells the sequences' memory apart broadcast to.
+int64_t count_sequences(const ValidatedAttention& given, const Argument& owner) {
+  const int64_t owners = owner.size_from_end(owner.rank() - 1);
+  const int64_t askers = given[kQ].size_from_end(3);
+  if (askers == 1) return owners;
+  if (askers == owners || (owners == 1 && !given[kNewK].present())) return askers;
+  fail(Fault::invalid_argument, "q has ", askers, " sequences and ", owner.name(), " has ", owners,
+       "; they must have the same number");
+}
+
+// So far the problem's keys are those of one page.
+void read_cache_sizes(const ValidatedAttention& given, AttentionProblem& problem) {
+  const Argument table = given[kPageTable];
+  require_axes(table, 2, "2 axes, as in [batch, pages]");
+  problem.batch.sizes[0] = count_sequences(given, table.present() ? table : given[kK]);
+  const int64_t pages =
+      common_size(given[kK], given[kV], 3, table.present() ? "pages" : "sequences");
+  const int64_t runs = table.size_from_end(0);
+  check_call_size("q and the caches", {problem.batch.sizes[0], most_heads(problem), runs}, problem);
+  read_new_tokens(given, problem);
+  if (table.present() && problem.keys > 0) {
+    problem.key_source = KeySource::pages;
+    problem.page_size = problem.keys;
+    problem.pages = pages;
+  }
+  problem.keys *= runs;
+}
+
+// Of packed sequences, only an operand without rows has an axis for them.
+const Shape& batch_of(const Operand& operand, const Shape& batch, const AttentionProblem& problem) {
+  static constexpr Shape kNone;
+  const bool has_packed_rows =
+      problem.query_layout == QueryLayout::packed && operand.axes[1] != none;
+  return operand.fit == without_batch || has_packed_rows ? kNone : batch;
+}
+
+// `shape` is the operand's batch axes. A call whose q, k and v all lack the head axis has none.
+void check_shape(const Operand& operand, const Argument& argument, Shape shape, bool has_head_axis,
+                 const AttentionProblem& problem) {
+  auto axes = operand.axes;
+  if (!has_head_axis && operand.fit != without_batch) axes[0] = none;
+  if (is_packed(operand, problem)) std::swap(axes[0], axes[1]);
+  for (const Operand::Axis axis : axes) {
+    if (axis != none) shape.append(size_of(axis, problem));
+  }
+  if (&operand == &kKeyRanges && argument.size_from_end(0) != 2) {
+    fail(Fault::invalid_argument, "key_ranges has shape ", argument.shape(),
+         "; expected a last axis of 2, for each query's first key and its end");
+  }
+  (operand.fit == exact ? require_shape : require_broadcasts_to)(argument, shape);
 }
 
 // Adding one number to a whole row changes only its LSE and a sink's share. Without those the terms
 // of the bias's gradient cancel, and summing them would leave only their roundings.
-bool bias_gradient_vanishes(const AttentionOperands<Layout>& layouts) {
+bool bias_gradient_vanishes(const AttentionLayouts& layouts) {
   return layouts.grad_bias.present() && layouts.grad_bias.column == 0 && !layouts.sinks.present() &&
          !layouts.grad_lse.present();
 }
 
-void read_partial_rows(const Gradients& gradients, const Arguments& given,
-                       AttentionProblem& problem) {
-  problem.partial_rows = gradients.partial_rows != 0;
-  if (problem.partial_rows && given.grad_weights.present()) {
+}  // namespace
+
+void ValidatedAttention::check_tensors() {
+  const ValidatedAttention& call = *this;
+  const Argument q = call[kQ];
+  const Argument k = call[kK];
+  const Argument v = call[kV];
+  for (const auto& [operand, name, view, access] : given()) {
+    if (operand->gradient_of == nullptr) check_type(*operand, {name, view}, q);
+  }
+
+  read_sizes(call, problem_);
+  if (problem_.has_cache()) {
+    read_cache_sizes(call, problem_);
+    batch_ = {problem_.batch.sizes[0]};
+  } else {
+    batch_ = broadcast_batch({q, k, v});
+    check_call_size("q, k and v", batch_.followed_by({most_heads(problem_)}), problem_);
+  }
+  if (problem_.query_layout == QueryLayout::packed) {
+    read_packed_sizes(call, problem_);
+    batch_ = {problem_.packed_sequences};
+  }
+
+  const bool has_head_axis = std::max({q.rank(), k.rank(), v.rank()}) > 2;
+  for (const auto& [operand, name, view, access] : given()) {
+    const Argument argument(name, view);
+    if (operand->gradient_of != nullptr) {
+      require_gradient_of(argument, call[*operand->gradient_of]);
+    } else if (operand->fit != sets_sizes) {
+      check_shape(*operand, argument, batch_of(*operand, batch_, problem_), has_head_axis,
+                  problem_);
+    }
+  }
+  if (problem_.partial_rows && call[kGradWeights].present()) {
     fail(Fault::invalid_argument,
          "partial_rows is set and the gradient of weights is given; expected at most one of them");
   }
 }
 
-}  // namespace
-
-Args read_attention_args(const Args* args) { return read_sized_struct(args, kArgsFormat); }
-
-Gradients read_attention_gradients(const Gradients* given) {
-  return read_sized_struct(given, kGradientsFormat);
-}
-
-// gradients_ stays unset, since the forward pass never reads it.
-ValidatedAttention::ValidatedAttention(const Args* args) : args_(read_attention_args(args)) {
-  validate(Pass::forward);
-}
-
-ValidatedAttention::ValidatedAttention(const Args* args, const Gradients* gradients)
-    : args_(read_attention_args(args)), gradients_(read_attention_gradients(gradients)) {
-  validate(Pass::backward);
-}
-
-void ValidatedAttention::validate(Pass pass) {
-  const AttentionOperands<Use> uses = uses_of(pass, args_, gradients_);
-  const Arguments given = checked_arguments(pass, uses);
-  device_ = given.q.device();
-  problem_.pass = pass;
-  check_types(given);
-  read_sizes(given, problem_);
-  const Shape batch = broadcast_batch({given.q, given.k, given.v});
-  check_call_size(batch, problem_);
-  check_shapes(given, batch, problem_);
-  read_score_options(args_, given, problem_);
-  read_geometry(args_, given, problem_);
-  if (pass == Pass::backward) read_partial_rows(gradients_, given, problem_);
-
-  std::array<Layout*, sizeof(AttentionData) / sizeof(void*)> layouts{};
+void ValidatedAttention::lay_out_tensors() {
+  std::array<Layout*, kMaxOperands> layouts;
   size_t count = 0;
-  for_each_operand(
-      [&](const char*, const Use& use, const Argument& argument, Layout& layout, void*& data) {
-        if (!argument.present()) return;
-        // An empty gradient's strides say nothing of which axes it is summed over.
-        if (pass == Pass::backward && use.access == Access::write && argument.empty()) return;
-        memory_.add(argument, use.access);
-        layout = layout_of(argument, batch, use.inner_axes);
-        layouts[count++] = &layout;
-        data = argument.view().data;
-      },
-      uses, given, problem_.layouts, data_);
-  problem_.batch = merge_batch_axes(batch, {layouts.data(), count});
+  for (const auto& [operand, name, view, access] : given()) {
+    const Argument argument(name, view);
+    // An empty gradient's strides say nothing of which axes it is summed over.
+    if (operand->gradient_of != nullptr && argument.empty()) continue;
+    memory_.add(argument, access);
+    const auto inner_axes = static_cast<int>(3 - std::ranges::count(operand->axes, none));
+    Layout& layout = problem_.layouts.*operand->layout;
+    // In place: copying one that was just filled field by field would stall the processor.
+    new (&layout) Layout(layout_of(argument, batch_of(*operand, batch_, problem_), inner_axes));
+    if (is_packed(*operand, problem_)) std::swap(layout.head, layout.row);
+    layouts[count++] = &layout;
+    data_.*operand->data = view->data;
+  }
+  // Elsewhere a batch stride may lead from page to page, or from one packed sequence to the next.
+  if (problem_.key_source == KeySource::dense) {
+    problem_.batch = merge_batch_axes(batch_, {layouts.data(), count});
+  }
   if (!problem_.partial_rows && bias_gradient_vanishes(problem_.layouts)) {
     std::swap(problem_.layouts.grad_bias, problem_.layouts.zero_grad_bias);
     std::swap(data_.grad_bias, data_.zero_grad_bias);

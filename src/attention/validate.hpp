@@ -1,43 +1,78 @@
-// Checks a softmax attention call, once for all back ends.
+// Checks a softmax attention call, once for all back ends. arguments.cpp takes the tensors out of
+// each entry point's C structs, and validate.cpp checks them, whichever struct they came in.
 #pragma once
 
+#include <array>
+#include <cstddef>
+#include <span>
+#include <type_traits>
+
 #include "attentile/attentile.h"
-#include "attention/problem.hpp"
-#include "base/validation/argument.hpp"
-#include "base/validation/call_memory.hpp"
+#include "attention/operands.hpp"
+#include "attention/options.hpp"
+#include "base/validation/validated_call.hpp"
 
 namespace attentile {
 
-// A valid call. Its constructors throw Failure on anything else, and allocate nothing otherwise.
-// A gradient that has no element is absent from the problem.
-class ValidatedAttention {
+// A call that is valid but for the values in its tensors. Its constructors throw Failure on
+// anything else, and allocate nothing otherwise. A gradient that has no element is absent from the
+// problem. The caller's structs must outlive the object.
+class ValidatedAttention : public ValidatedCall<AttentionProblem, AttentionData> {
  public:
-  explicit ValidatedAttention(const attentile_attention_args* args);
-  ValidatedAttention(const attentile_attention_args* args,
-                     const attentile_attention_gradients* gradients);
+  // After `args` come the sequences if they are packed, and the gradients in the backward pass.
+  template <typename... Structs>
+  explicit ValidatedAttention(const attentile_attention_args* args, const Structs*... structs) {
+    if ((std::is_same_v<Structs, attentile_attention_gradients> || ...))
+      problem_.pass = Pass::backward;
+    if ((std::is_same_v<Structs, attentile_sequences> || ...)) {
+      problem_.query_layout = QueryLayout::packed;
+      problem_.key_source = KeySource::packed;
+    }
+    const attentile_attention_args& options = take(args);
+    (take(structs), ...);
+    check_tensors();
+    read_options(options, problem_);
+    lay_out_tensors();
+  }
+  explicit ValidatedAttention(const attentile_attention_with_cache_args* given);
 
-  // memory() points into the object's own copies of the structs.
-  ValidatedAttention(const ValidatedAttention&) = delete;
-  ValidatedAttention& operator=(const ValidatedAttention&) = delete;
-
-  const AttentionProblem& problem() const { return problem_; }
-  const AttentionData& data() const { return data_; }
-  DeviceId device() const { return device_; }
-  const CallMemory& memory() const { return memory_; }
+  // The tensor that the caller gave for an operand, which may be absent.
+  Argument operator[](const Operand& operand) const;
 
  private:
-  void validate(Pass pass);
+  // Trivial, so that the unused ones cost nothing.
+  struct Given {
+    const Operand* operand;
+    const char* name;
+    const attentile_tensor* view;
+    Access access;
 
+    Argument argument() const { return {name, view}; }
+  };
+
+  std::span<const Given> given() const { return {given_.data(), count_}; }
+  void take(const Operand& operand, const attentile_tensor& view, Access access = Access::read);
+  void take_required(const Operand& operand, const attentile_tensor& view,
+                     Access access = Access::read, const char* name = nullptr);
+  void take_masks_and_modifiers(const auto& args);
+  const attentile_attention_args& take(const attentile_attention_args* given);
+  void take(const attentile_attention_gradients* given);
+  void take(const attentile_sequences* given);
+
+  // Once all tensors are taken, q first.
+  void check_tensors();
+  void lay_out_tensors();
+
+  // Filled only if the caller's structs are those of an earlier release, and so too short.
   attentile_attention_args args_;
   attentile_attention_gradients gradients_;
-  AttentionProblem problem_;
-  AttentionData data_;
-  DeviceId device_;
-  CallMemory memory_;
-};
+  attentile_sequences sequences_;
+  attentile_attention_with_cache_args cache_args_;
 
-// The caller's structs, with the fields that they lack as zero.
-attentile_attention_args read_attention_args(const attentile_attention_args* args);
-attentile_attention_gradients read_attention_gradients(const attentile_attention_gradients* given);
+  static constexpr size_t kMaxOperands = sizeof(AttentionData) / sizeof(void*);
+  std::array<Given, kMaxOperands> given_;
+  size_t count_ = 0;
+  Shape batch_;  // or the packed sequences
+};
 
 }  // namespace attentile

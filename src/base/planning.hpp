@@ -20,11 +20,26 @@
 
 namespace attentile {
 
+// Plans when it is converted, so that a variant gets a plan of some kilobytes without a copy.
+template <typename Problem, typename Device>
+struct DeferredPlan {
+  const Problem& problem;
+  const Device& device;
+
+  using Plan = decltype(plan_for(problem, device));
+  operator Plan() const {
+    return plan_for(problem, device);
+  }  // NOLINT(google-explicit-constructor)
+};
+
 template <typename Problem>
 auto plan_call(const Problem& problem, const Target& target) {
-  using Plan = std::variant<decltype(plan_for(problem, CpuInfo{})),
-                            decltype(plan_for(problem, GpuTarget{}))>;
-  return std::visit([&](const auto& device) { return Plan(plan_for(problem, device)); }, target);
+  using OnCpu = DeferredPlan<Problem, CpuInfo>;
+  using OnGpu = DeferredPlan<Problem, GpuTarget>;
+  using Plan = std::variant<typename OnCpu::Plan, typename OnGpu::Plan>;
+  const auto* const cpu = std::get_if<CpuInfo>(&target);
+  return cpu != nullptr ? Plan(std::in_place_index<0>, OnCpu{problem, *cpu})
+                        : Plan(std::in_place_index<1>, OnGpu{problem, std::get<GpuTarget>(target)});
 }
 
 // A product of sizes, which might not fit an integer.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "attention/problem.hpp"
 #include "base/host_device.hpp"
 
 namespace attentile {
@@ -46,6 +47,27 @@ struct CacheIndex {
   ATTENTILE_HOST_DEVICE Slot slot(int64_t item, int64_t key) const {
     return paged() ? Slot{page(item, key / page_size), key % page_size} : Slot{item, key};
   }
+};
+
+inline CacheIndex cache_index(const AttentionProblem& problem, const AttentionData& data) {
+  if (!problem.has_cache()) return {};
+  return {.lengths = static_cast<const int32_t*>(data.cache_lengths),
+          .lengths_stride = problem.layouts.cache_lengths.batch[0],
+          .page_table = static_cast<const int32_t*>(data.page_table),
+          .table_item_stride = problem.layouts.page_table.batch[0],
+          .table_page_stride = problem.layouts.page_table.head,
+          .capacity = problem.keys,
+          .appended = problem.new_keys,
+          .page_size = problem.page_size,
+          .pages = problem.pages,
+          .places_queries = problem.aligns_ends};
+}
+
+// A sequence as the GPU's tiled kernels take it: a key range and a query offset.
+struct PrefillSequence {
+  int32_t key_begin;
+  int32_t key_end;
+  int32_t query_offset;
 };
 
 }  // namespace attentile

@@ -56,6 +56,10 @@ struct Parameters {
   float* partials;
 };
 
+// Enqueues the forward pass of a dense call or of one over a cache.
+void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const AttentionData& data,
+            std::byte* workspace, void* stream);
+
 void launch_portable(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
                      void* stream);
 void launch_hopper(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,

@@ -129,46 +129,40 @@ RowStrides strides_of(const Layout& layout) { return {layout.batch[0], layout.he
 
 }  // namespace
 
-void launch_append(const CacheProblem& problem, const CacheData& data, void* stream) {
-  const AttentionProblem& attention = problem.attention;
+void launch_append(const AttentionProblem& problem, const AttentionData& data, void* stream) {
   const AppendParameters parameters{
-      {problem.new_k, static_cast<const char*>(data.new_k), attention.layouts.k,
-       static_cast<char*>(data.attention.k), attention.key_heads,
-       static_cast<int>(attention.key_features)},
-      {problem.new_v, static_cast<const char*>(data.new_v), attention.layouts.v,
-       static_cast<char*>(data.attention.v), attention.value_heads,
-       static_cast<int>(attention.value_features)},
-      data.index,
+      {problem.layouts.new_k, static_cast<const char*>(data.new_k), problem.layouts.k,
+       static_cast<char*>(data.k), problem.key_heads, static_cast<int>(problem.key_features)},
+      {problem.layouts.new_v, static_cast<const char*>(data.new_v), problem.layouts.v,
+       static_cast<char*>(data.v), problem.value_heads, static_cast<int>(problem.value_features)},
+      cache_index(problem, data),
       // No sequence has room for more than the capacity, which also keeps the product in range.
-      data.index.appended > data.index.capacity
+      problem.new_keys > problem.keys
           ? 0
-          : problem.sequences() * data.index.appended *
-                (attention.key_heads + attention.value_heads)};
+          : problem.batch.count() * problem.new_keys * (problem.key_heads + problem.value_heads)};
   if (parameters.rows == 0) return;
   const int64_t blocks = smaller(ceil_div<int64_t>(parameters.rows, kWarps), kMaxBlocks);
   launch_kernel<append>(blocks, kThreads, stream, parameters);
 }
 
-void launch_prefill_sequences(const CacheProblem& problem, const CacheData& data,
+void launch_prefill_sequences(const AttentionProblem& problem, const AttentionData& data,
                               PrefillSequence* sequences, void* stream) {
-  const SequenceParameters parameters{data.index, problem.sequences(), problem.attention.queries,
-                                      sequences};
+  const SequenceParameters parameters{cache_index(problem, data), problem.batch.count(),
+                                      problem.queries, sequences};
   launch_kernel<describe_sequences>(ceil_div<int64_t>(parameters.items, kThreads), kThreads, stream,
                                     parameters);
 }
 
-void launch_spoil(const CacheProblem& problem, const CacheData& data, void* stream) {
-  const AttentionProblem& attention = problem.attention;
-  const Layout& out = attention.layouts.out;
-  const SpoilParameters parameters{
-      data.index,
-      attention.band,
-      {data.attention.out, strides_of(out), out.column, out.type},
-      {static_cast<float*>(data.attention.lse), strides_of(attention.layouts.lse)},
-      static_cast<int>(attention.query_heads),
-      static_cast<int>(attention.queries),
-      static_cast<int>(attention.value_features)};
-  launch_kernel<spoil>(problem.sequences(), kThreads, stream, parameters);
+void launch_spoil(const AttentionProblem& problem, const AttentionData& data, void* stream) {
+  const Layout& out = problem.layouts.out;
+  const SpoilParameters parameters{cache_index(problem, data),
+                                   problem.band,
+                                   {data.out, strides_of(out), out.column, out.type},
+                                   {static_cast<float*>(data.lse), strides_of(problem.layouts.lse)},
+                                   static_cast<int>(problem.query_heads),
+                                   static_cast<int>(problem.queries),
+                                   static_cast<int>(problem.value_features)};
+  launch_kernel<spoil>(problem.batch.count(), kThreads, stream, parameters);
 }
 
 }  // namespace attentile::cuda::cache

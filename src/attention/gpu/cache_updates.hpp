@@ -1,18 +1,18 @@
 // The small kernels around attention over a cache.
 #pragma once
 
-#include "attention/cached/problem.hpp"
+#include "attention/cached/cache_index.hpp"
 
 namespace attentile::cuda::cache {
 
 // Leaves out the sequences with a bad length, and the tokens whose page does not exist.
-void launch_append(const CacheProblem& problem, const CacheData& data, void* stream);
+void launch_append(const AttentionProblem& problem, const AttentionData& data, void* stream);
 
-// Turns lengths into what the dense kernels take. A sequence with a bad length gets no keys.
-void launch_prefill_sequences(const CacheProblem& problem, const CacheData& data,
+// Turns lengths into what the tiled kernels take. A sequence with a bad length gets no keys.
+void launch_prefill_sequences(const AttentionProblem& problem, const AttentionData& data,
                               PrefillSequence* sequences, void* stream);
 
 // Fills the results of such a sequence with NaN, and those of one that sees a missing page.
-void launch_spoil(const CacheProblem& problem, const CacheData& data, void* stream);
+void launch_spoil(const AttentionProblem& problem, const AttentionData& data, void* stream);
 
 }  // namespace attentile::cuda::cache

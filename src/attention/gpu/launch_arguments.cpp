@@ -1,7 +1,8 @@
 #include "attention/gpu/launch_arguments.hpp"
 
-#include <cmath>
 #include <limits>
+
+#include "attention/capabilities.hpp"
 
 namespace attentile::cuda {
 namespace {
@@ -57,12 +58,8 @@ ScoreModifiers LaunchArguments::modifiers() const {
   // A cap too small for float32 still caps.
   const double cap =
       problem.softcap > 0 ? larger<double>(problem.softcap, std::numeric_limits<float>::min()) : 0;
-  // Such a scale goes with products past either end of float32, which can look finite or hidden.
-  constexpr double kWidestScale = 1e20;
-  const double size = std::abs(problem.scale);
-  const bool extreme = size > kWidestScale || (size != 0 && size < 1 / kWidestScale);
-  return {.scale =
-              extreme ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(problem.scale),
+  return {.scale = is_extreme_scale(problem.scale) ? std::numeric_limits<float>::quiet_NaN()
+                                                   : static_cast<float>(problem.scale),
           .softcap = nearest_finite(cap),
           .inverse_softcap = cap > 0 ? 1 / nearest_finite(cap) : 0,
           .bias = numbers(data.bias, problem.layouts.bias),

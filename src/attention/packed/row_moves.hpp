@@ -1,4 +1,4 @@
-// Moves rows between the caller's packed tensors and the tile map.
+// Moves rows between the caller's packed tensors and their padded copies.
 #pragma once
 
 #include <cstddef>
@@ -92,9 +92,9 @@ ATTENTILE_HOST_DEVICE void move_row(const RowMove& move, Step step, int row, int
   }
 }
 
-ATTENTILE_HOST_DEVICE void move_padded_rows(const PackedTileMap& packed_map, const RowMove& move,
+ATTENTILE_HOST_DEVICE void move_padded_rows(const PackedTileMap& tile_map, const RowMove& move,
                                             Step step, const Share& share) {
-  const Side& side = move.of_keys ? packed_map.keys : packed_map.queries;
+  const Side& side = move.of_keys ? tile_map.keys : tile_map.queries;
   for (int row = share.worker; row < side.tiles * side.tile_rows; row += share.workers) {
     const Sequence& owner = side.owners[row / side.tile_rows];
     const Range<int> token = (move.of_keys ? owner.keys : owner.queries).tokens_in(row, 1);
@@ -105,23 +105,23 @@ ATTENTILE_HOST_DEVICE void move_padded_rows(const PackedTileMap& packed_map, con
 
 }  // namespace detail
 
-ATTENTILE_HOST_DEVICE void gather_inputs(const PackedTileMap& packed_map, const RowMoves& inputs,
+ATTENTILE_HOST_DEVICE void gather_inputs(const PackedTileMap& tile_map, const RowMoves& inputs,
                                          const Share& share) {
   for (int index = 0; index < inputs.count; ++index) {
-    detail::move_padded_rows(packed_map, inputs.moves[index], detail::Step::gather, share);
+    detail::move_padded_rows(tile_map, inputs.moves[index], detail::Step::gather, share);
   }
 }
 
 // Also fills the rows that no good sequence owns.
-ATTENTILE_HOST_DEVICE void deliver_results(const PackedTileMap& packed_map, const RowMoves& results,
+ATTENTILE_HOST_DEVICE void deliver_results(const PackedTileMap& tile_map, const RowMoves& results,
                                            const Share& share) {
   using detail::Step;
-  const Outcome outcome = *packed_map.outcome;
+  const Outcome outcome = *tile_map.outcome;
   for (int index = 0; index < results.count; ++index) {
     const RowMove& move = results.moves[index];
-    if (move.padded != nullptr) detail::move_padded_rows(packed_map, move, Step::scatter, share);
+    if (move.padded != nullptr) detail::move_padded_rows(tile_map, move, Step::scatter, share);
     const Range<int> owned = move.of_keys ? outcome.keys : outcome.queries;
-    const int spare = (move.of_keys ? packed_map.keys : packed_map.queries).tokens - owned.size();
+    const int spare = (move.of_keys ? tile_map.keys : tile_map.queries).tokens - owned.size();
     for (int at = share.worker; at < spare; at += share.workers) {
       const bool leading = at < owned.begin;
       detail::move_row(move, outcome.spoiled && !leading ? Step::spoil : Step::blank, 0,

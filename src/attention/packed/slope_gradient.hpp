@@ -10,15 +10,15 @@
 namespace attentile::varlen {
 
 struct SlopeGradient {
-  const void* shares = nullptr;  // [rows, heads], in the wide type; null if there is nothing to add
+  const void* shares = nullptr;  // [rows, heads]; null if there is nothing to add
+  ElementType share_type = ElementType::absent;
   int heads = 0;
   Numbers result;
 
   template <typename Wide>
-  ATTENTILE_HOST_DEVICE double total(const PackedTileMap& packed_map, int sequence,
-                                     int head) const {
-    const Placed queries = packed_map.sequences[sequence].queries;
-    const int64_t first = packed_map.queries.first_dense_row(queries);
+  ATTENTILE_HOST_DEVICE double total(const PackedTileMap& tile_map, int sequence, int head) const {
+    const Placed queries = tile_map.sequences[sequence].queries;
+    const int64_t first = tile_map.queries.first_dense_row(queries);
     double sum = 0;
     for (int64_t row = first; row < first + queries.tokens.size(); ++row) {
       sum += static_cast<const Wide*>(shares)[row * heads + head];

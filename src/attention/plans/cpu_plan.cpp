@@ -31,8 +31,7 @@ int64_t pitch_for(int64_t features) {
 }
 
 int64_t heads_to_fold(const AttentionProblem& problem) {
-  const int64_t sharing =
-      std::gcd(problem.query_heads / problem.key_heads, problem.query_heads / problem.value_heads);
+  const int64_t sharing = problem.group_heads();
   int64_t folded = std::min(sharing, kMaxFoldedHeads);
   while (sharing % folded != 0) --folded;
   return folded;
@@ -90,13 +89,13 @@ void choose_blocks(const AttentionProblem& problem, CpuAttentionPlan& plan) {
 
 int64_t most_key_splits(int64_t keys) { return std::max<int64_t>(keys / (4 * kCpuTileKeys), 1); }
 
-int64_t choose_key_splits(const AttentionProblem& problem, const CpuAttentionPlan& plan,
-                          bool uneven) {
+int64_t choose_key_splits(const AttentionProblem& problem, const CpuAttentionPlan& plan) {
   // Weights are written by the worker that knows the whole row's sum.
   if (plan.threads == 1 || plan.blocks == 0 || problem.layouts.weights.present()) return 1;
   const int64_t items = kItemsPerThread * plan.threads;
   int64_t splits = ceil_div(items, plan.blocks);
-  if (uneven && plan.decode) {
+  // Each sequence of a cache sees some of the keys, and only the run will know how many.
+  if (problem.has_cache() && plan.decode) {
     const int64_t blocks_per_sequence = plan.blocks / problem.batch.count();
     splits = std::max(splits, std::min(ceil_div(items, blocks_per_sequence), kMaxUnevenSplits));
   }
@@ -194,11 +193,13 @@ CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, const CpuAtten
   return scratch;
 }
 
-CpuAttentionPlan make_plan(const AttentionProblem& problem, const CpuInfo& cpu, bool uneven) {
+}  // namespace
+
+CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu) {
   CpuAttentionPlan plan;
   plan.pass = problem.pass;
   plan.instruction_set = cpu.instruction_set;
-  if (problem.query_heads == 0 || problem.batch.count() == 0 || problem.queries == 0) return plan;
+  if (!problem.has_rows()) return plan;
 
   plan.folded_heads = heads_to_fold(problem);
   // The same in both passes, which must round the logits alike.
@@ -212,7 +213,7 @@ CpuAttentionPlan make_plan(const AttentionProblem& problem, const CpuInfo& cpu, 
   plan.threads = useful_threads(problem, plan, static_cast<double>(problem.keys), cpu.threads);
   choose_blocks(problem, plan);
   if (problem.pass == Pass::forward) {
-    plan.key_splits = choose_key_splits(problem, plan, uneven);
+    plan.key_splits = choose_key_splits(problem, plan);
     plan.threads = std::min(plan.threads, plan.blocks * plan.key_splits);
   } else {
     form_groups(problem, plan);
@@ -241,17 +242,6 @@ CpuAttentionPlan make_plan(const AttentionProblem& problem, const CpuInfo& cpu, 
   }
   plan.workspace_bytes = workspace.bytes();
   return plan;
-}
-
-}  // namespace
-
-CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu) {
-  return make_plan(problem, cpu, false);
-}
-
-CpuAttentionPlan plan_cpu_attention_over_cache(const AttentionProblem& problem,
-                                               const CpuInfo& cpu) {
-  return make_plan(problem, cpu, true);
 }
 
 CpuAttentionPlan fit_to_lengths(CpuAttentionPlan plan, const AttentionProblem& problem,

@@ -99,13 +99,9 @@ struct CpuAttentionPlan {
   int64_t workspace_bytes = 0;
 };
 
-// Accepts every valid problem.
 CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu);
 
-// For a call whose sequences each see some of the problem's keys, which only the run will know.
-CpuAttentionPlan plan_cpu_attention_over_cache(const AttentionProblem& problem, const CpuInfo& cpu);
-
-// That plan with no more threads and splits than are of use, given how many keys the longest
+// A cache's plan with no more threads and splits than are of use, given how many keys the longest
 // sequence sees, and all of them together. It needs the same workspace.
 CpuAttentionPlan fit_to_lengths(CpuAttentionPlan plan, const AttentionProblem& problem,
                                 int64_t longest, double total);

@@ -3,12 +3,10 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
-#include "attention/plans/gpu_common_plan.hpp"
-#include "attention/plans/portable_plan.hpp"
 #include "base/failure.hpp"
+#include "base/planning.hpp"
 #include "base/strided_copy.hpp"
 #include "base/swizzle.hpp"
 #include "base/workspace.hpp"
@@ -16,9 +14,7 @@
 namespace attentile {
 namespace {
 
-// The kernel counts one sequence's rows and tasks in 32 bits.
-constexpr int64_t kMaxSequenceRows = int64_t{1} << 29;
-// And the units of the whole schedule.
+// The kernel counts the units of the whole schedule in 32 bits.
 constexpr int64_t kMaxUnits = int64_t{1} << 30;
 // What the driver keeps of a multiprocessor's shared memory for each block.
 constexpr int64_t kReservedBytes = 1024;
@@ -39,23 +35,6 @@ constexpr std::array<Pipeline, 8> kPipelines = {{{2, 64, 3},
                                                  {1, 32, 2},
                                                  {1, 16, 2},
                                                  {1, 16, 1}}};
-
-std::string limit_passed(const AttentionProblem& problem, const GpuInfo& gpu) {
-  if (std::string limit = gpu_limit_passed(problem); !limit.empty()) return limit;
-  if (const int64_t rows = problem.query_heads * problem.queries; rows > kMaxSequenceRows) {
-    return concatenate("a sequence has ", rows, " queries in all heads; the limit is 2^29");
-  }
-  return portable_objection(gpu);
-}
-
-int64_t group_heads_of(const AttentionProblem& problem) {
-  return std::gcd(problem.query_heads / problem.key_heads,
-                  problem.query_heads / problem.value_heads);
-}
-
-bool has_rows(const AttentionProblem& problem) {
-  return problem.batch.count() > 0 && problem.query_heads > 0 && problem.queries > 0;
-}
 
 // The most that a sequence's queries can see between them.
 int64_t keys_in_sight(const AttentionProblem& problem) {
@@ -126,23 +105,14 @@ bool has_fixed_width(const AttentionProblem& problem, const GpuDecodePlan& plan)
 
 }  // namespace
 
-bool decode_kernel_takes(const AttentionProblem& problem, const GpuInfo& gpu) {
-  const AttentionOperands<Layout>& layouts = problem.layouts;
-  // The backward kernels round float32 logits differently, which would show if those are huge.
-  const bool rounds_apart = layouts.row_stats.present() && problem.type() == ElementType::float32;
-  return problem.pass == Pass::forward && has_rows(problem) && problem.batch.axes == 1 &&
-         problem.dropout_p == 0 && !layouts.weights.present() && !rounds_apart &&
-         limit_passed(problem, gpu).empty();
-}
-
 // The costs are microseconds on an H200 at 128 features, fitted to both kernels' times.
 bool decoding_is_faster(const AttentionProblem& problem, const GpuInfo& gpu) {
   constexpr double kDenseTile = 0.54;  // 128 queries by 64 keys
   constexpr double kDenseWave = 2.3;
   constexpr double kDecodeTile = 1.65;  // 64 rows by 64 keys
   constexpr double kDecodeStart = 8;    // beyond the dense kernel's
-  if (!has_rows(problem)) return true;
-  const int64_t group_heads = group_heads_of(problem);
+  if (!problem.has_rows()) return true;
+  const int64_t group_heads = problem.group_heads();
   const int64_t group_rows = problem.queries * group_heads;
   if (problem.queries == 1 || group_rows <= DecodeTiles::kWarpRows) return true;
 
@@ -160,13 +130,10 @@ bool decoding_is_faster(const AttentionProblem& problem, const GpuInfo& gpu) {
 
 GpuDecodePlan plan_gpu_decode(const AttentionProblem& problem, const GpuTarget& target) {
   const GpuInfo& gpu = target.gpu;
-  if (const std::string limit = limit_passed(problem, gpu); !limit.empty()) {
-    fail(Fault::unsupported, "no GPU kernel takes this call: ", limit);
-  }
   GpuDecodePlan plan;
-  if (!has_rows(problem)) return plan;
+  if (!problem.has_rows()) return plan;
   DecodeTiles& tiles = plan.tiles;
-  tiles.group_heads = static_cast<int>(group_heads_of(problem));
+  tiles.group_heads = static_cast<int>(problem.group_heads());
   tiles.groups = static_cast<int>(problem.query_heads) / tiles.group_heads;
   choose_columns(problem, tiles);
   const int resident_blocks =
@@ -176,7 +143,7 @@ GpuDecodePlan plan_gpu_decode(const AttentionProblem& problem, const GpuTarget& 
   plan.k_in_vectors = in_vectors(problem.layouts.k, problem.key_features);
   plan.v_in_vectors = in_vectors(problem.layouts.v, problem.value_features);
   plan.out_in_vectors = in_vectors(problem.layouts.out, problem.value_features);
-  plan.hopper = gpu.compute_capability == 90 && target.forced_family != "sm80";
+  plan.hopper = hopper_ruled_out(target) == nullptr;
   plan.fixed_width = plan.hopper && has_fixed_width(problem, plan);
 
   const int64_t tasks = problem.batch.count() * tiles.tasks_per_sequence();

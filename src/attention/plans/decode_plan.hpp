@@ -72,14 +72,11 @@ struct GpuDecodePlan {
   int64_t workspace_bytes = 0;  // for two tiles of partial results from each block
 };
 
-// For a dense call.
-bool decode_kernel_takes(const AttentionProblem& problem, const GpuInfo& gpu);
-
-// An estimate, against the dense kernels. They multiply faster, but neither split the keys nor put
+// An estimate, against the tiled kernels. They multiply faster, but neither split the keys nor put
 // a group's heads in one tile.
 bool decoding_is_faster(const AttentionProblem& problem, const GpuInfo& gpu);
 
-// For a forward problem with one batch axis, no dropout and no weights. Throws past a limit.
+// For a problem that the kernel takes.
 GpuDecodePlan plan_gpu_decode(const AttentionProblem& problem, const GpuTarget& target);
 
 std::string describe(const GpuDecodePlan& plan);

@@ -1,7 +1,6 @@
 #include "attention/plans/gpu_common_plan.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "attention/dropout.hpp"
@@ -9,15 +8,10 @@
 #include "attention/packed/tile_map.hpp"
 #include "attention/query_block.hpp"
 #include "attention/query_record.hpp"
-#include "base/failure.hpp"
+#include "base/planning.hpp"
 
 namespace attentile {
 namespace {
-
-constexpr int64_t kMaxFeatures = 512;
-// Kernels count tokens and tiles in 32 bits, with room to step past the last.
-constexpr int64_t kMaxCount = int64_t{1} << 30;
-constexpr double kMaxScale = 1e38;
 
 int longest_axis(const BatchShape& batch) {
   return static_cast<int>(std::max_element(batch.sizes, batch.sizes + batch.axes) - batch.sizes);
@@ -59,7 +53,6 @@ int64_t count_head_groups(const AttentionProblem& problem, int64_t items, const 
 void plan_exact_route(const AttentionProblem& problem, const GpuInfo& gpu, CommonGpuPlan& plan,
                       WorkspaceLayout& workspace) {
   plan.exact_blocks = gpu.multiprocessors * CommonGpuPlan::kExactBlocksPerMultiprocessor;
-  plan.hopper = gpu.compute_capability == 90;
   plan.alarm_offset = workspace.reserve({sizeof(uint64_t)});
   if (problem.pass == Pass::forward) return;
   const int64_t items = problem.batch.count();
@@ -90,46 +83,19 @@ bool has_uneven_tiles(const AttentionProblem& problem) {
          layouts.bias.present();
 }
 
-std::string feature_limit_passed(const AttentionProblem& problem, int64_t limit) {
-  const bool of_keys = problem.key_features > limit;
-  if (!of_keys && problem.value_features <= limit) return {};
-  return concatenate(of_keys ? "q" : "v", " has ",
-                     of_keys ? problem.key_features : problem.value_features,
-                     " features; the limit is ", limit);
-}
-
-std::string gpu_limit_passed(const AttentionProblem& problem) {
-  if (problem.type() == ElementType::float64) {
-    return "q is float64; expected float32, float16 or bfloat16";
-  }
-  if (std::string limit = feature_limit_passed(problem, kMaxFeatures); !limit.empty()) return limit;
-  if (std::abs(problem.scale) > kMaxScale) {
-    return concatenate("scale is ", problem.scale, "; the limit is ", kMaxScale, " in magnitude");
-  }
-  const int64_t tokens = larger(problem.queries, problem.keys);
-  if (tokens > kMaxCount) return concatenate("there are ", tokens, " tokens; the limit is 2^30");
-  const int64_t tiles_per_head = tokens / QueryBlock::kQueries + 2 * (1 + problem.packed_sequences);
-  const double tiles = static_cast<double>(problem.batch.sizes[longest_axis(problem.batch)]) *
-                       static_cast<double>(problem.query_heads) *
-                       static_cast<double>(tiles_per_head);
-  if (tiles > static_cast<double>(kMaxCount)) {
-    return concatenate("there are ", tiles, " tiles of 64 tokens in all heads; the limit is 2^30");
-  }
-  return {};
-}
-
-CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuInfo& gpu,
+CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuTarget& target,
                                  WorkspaceLayout& workspace) {
   const AttentionOperands<Layout>& layouts = problem.layouts;
   CommonGpuPlan plan;
   plan.batch_axis = longest_axis(problem.batch);
   plan.items = problem.batch.sizes[plan.batch_axis];
+  plan.hopper = hopper_ruled_out(target) == nullptr;
   plan.mask_scan = plan_scan(layouts.mask, problem, plan, workspace);
   plan.bias_scan = plan_scan(layouts.bias, problem, plan, workspace);
-  plan_exact_route(problem, gpu, plan, workspace);
+  plan_exact_route(problem, target.gpu, plan, workspace);
   if (problem.pass == Pass::forward) return plan;
 
-  plan.head_groups = count_head_groups(problem, plan.items, gpu);
+  plan.head_groups = count_head_groups(problem, plan.items, target.gpu);
   static_assert(kPackedTileRows == 2 * QueryBlock::kQueries);
   plan.blocks_per_head = 2 * count_tiles(problem, problem.queries, kPackedTileRows);
   const int64_t blocks = plan.items * problem.query_heads * plan.blocks_per_head;
@@ -143,6 +109,13 @@ CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuInfo&
     plan.sink_sums_offset = workspace.reserve({problem.query_heads, sizeof(float)});
   }
   return plan;
+}
+
+void reserve_query_sums(const AttentionProblem& problem, int64_t query_bytes, CommonGpuPlan& plan,
+                        WorkspaceLayout& workspace) {
+  plan.query_sum_bytes_per_block = QueryBlock::kQueries * query_bytes;
+  plan.query_sums_offset = workspace.reserve(
+      {plan.items, problem.query_heads, plan.blocks_per_head, plan.query_sum_bytes_per_block});
 }
 
 }  // namespace attentile

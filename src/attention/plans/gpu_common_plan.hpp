@@ -4,15 +4,14 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 
 #include "attention/problem.hpp"
-#include "base/device_info.hpp"
+#include "base/target.hpp"
 #include "base/workspace.hpp"
 
 namespace attentile {
 
-// The rows in a tile of the tile map that the backward kernels for packed sequences follow.
+// Packed sequences start at multiples of this many rows, where the backward kernels follow them.
 inline constexpr int kPackedTileRows = 128;
 
 // The scan of a mask or a bias. Its sizes are 1 on the axes where that tensor broadcasts.
@@ -35,6 +34,7 @@ struct CommonGpuPlan {
   // Kernels see this one batch axis. The host steps through the others, if there are any.
   int batch_axis = 0;
   int64_t items = 0;
+  bool hopper = false;  // whether kernels may use the instructions of sm_90a
 
   std::optional<ScanPlan> mask_scan;
   std::optional<ScanPlan> bias_scan;
@@ -42,7 +42,6 @@ struct CommonGpuPlan {
   // The exact route, which redoes the results that are not finite.
   static constexpr int kExactBlocksPerMultiprocessor = 4;
   int exact_blocks = 0;
-  bool hopper = false;
   int64_t alarm_offset = 0;
   int64_t records_offset = 0;  // this and the next two only in the backward pass
   int64_t group_keys_offset = 0;
@@ -60,7 +59,7 @@ struct CommonGpuPlan {
   static constexpr int kCounters = 3;
   int64_t counters_offset = 0;
 
-  // A family that adds dQ up in global memory asks for this, and finds it zeroed.
+  // Set by reserve_query_sums. Kernels find the sums zeroed.
   int64_t query_sum_bytes_per_block = 0;
   int64_t query_sums_offset = 0;
 };
@@ -71,13 +70,11 @@ int64_t count_tiles(const AttentionProblem& problem, int64_t tokens, int64_t til
 // Whether some tiles have much more to do than others.
 bool has_uneven_tiles(const AttentionProblem& problem);
 
-// Which limit of all GPU kernels the problem is past; empty if none.
-std::string gpu_limit_passed(const AttentionProblem& problem);
-
-// Names q's or v's feature size if it is above `limit`; else empty.
-std::string feature_limit_passed(const AttentionProblem& problem, int64_t limit);
-
-CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuInfo& gpu,
+CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuTarget& target,
                                  WorkspaceLayout& workspace);
+
+// For a family that adds dQ up in global memory, with so many bytes for each query.
+void reserve_query_sums(const AttentionProblem& problem, int64_t query_bytes, CommonGpuPlan& plan,
+                        WorkspaceLayout& workspace);
 
 }  // namespace attentile

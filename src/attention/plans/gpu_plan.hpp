@@ -1,17 +1,16 @@
-// How an attention call runs on a GPU: the kernel family, and the copies around it.
+// How an attention call runs on a GPU's tiled kernels: their family, and the copies around them.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "attention/capabilities.hpp"
 #include "attention/plans/gpu_common_plan.hpp"
 #include "attention/plans/hopper_plan.hpp"
 #include "attention/plans/portable_plan.hpp"
 #include "attention/problem.hpp"
-#include "base/device_info.hpp"
 #include "base/staging.hpp"
 
 namespace attentile {
@@ -23,7 +22,8 @@ struct StagedOperand {
 };
 
 struct GpuAttentionPlan {
-  AttentionProblem given;
+  explicit GpuAttentionPlan(const AttentionProblem& problem) : staged(problem) {}
+
   // The problem as the kernels see it: with padded feature sizes, and the layouts of stand-ins.
   AttentionProblem staged;
   std::vector<StagedOperand> copies;
@@ -34,13 +34,12 @@ struct GpuAttentionPlan {
   std::optional<HopperAttentionPlan> hopper;
   // All the kernels, or after Hopper's only those of plan_portable_score_results.
   std::optional<PortableAttentionPlan> portable;
-  std::string hopper_declined;
+  Objection hopper_declined;
   int64_t workspace_bytes = 0;
 };
 
-// Throws, with the reason, if no kernel takes the problem. `forced_family` may be empty.
-GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuInfo& gpu,
-                                    std::string_view forced_family);
+// For a problem within the GPU's limits. Throws, with the reason, if no family takes it.
+GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTarget& target);
 
 std::string describe(const GpuAttentionPlan& plan);
 

@@ -1,10 +1,9 @@
 #include "attention/plans/hopper_plan.hpp"
 
 #include <algorithm>
-#include <numeric>
 
+#include "attention/capabilities.hpp"
 #include "attention/plans/hopper_tiles.hpp"
-#include "attention/query_block.hpp"
 #include "base/failure.hpp"
 
 namespace attentile {
@@ -12,21 +11,8 @@ namespace {
 
 using namespace hopper_tiles;
 
-constexpr int64_t kMaxFeatures = 256;
-constexpr int64_t kMaxBiasedFeatures = 128;
-constexpr int64_t kMaxPackedBackwardFeatures = 128;
-// The kernels' tanh has an error in proportion to the cap.
-constexpr double kMaxSoftcap = 256;
-constexpr double kMinSoftcap = 1e-20;
-
-int64_t features(const AttentionProblem& problem) {
-  return larger(problem.key_features, problem.value_features);
-}
-
-int abilities_needed(const AttentionProblem& problem) {
-  // The plain forward kernels fold the scale into an exponent, after taking the scores' maximum.
-  const bool folds =
-      problem.pass == Pass::backward || (problem.scale > 1e-20 && problem.scale < 1e20);
+int score_features_needed(const AttentionProblem& problem) {
+  const bool folds = problem.pass == Pass::backward || scale_folds(problem.scale);
   return (!folds || problem.layouts.alibi_slopes.present() ? kScales : 0) |
          (problem.layouts.bias.present() ? kAddsBias : 0) |
          (problem.softcap > 0 || problem.dropout_p > 0 ? kSoftcapAndDropout : 0);
@@ -50,7 +36,7 @@ class Planner {
         gpu_(gpu),
         common_(common),
         workspace_(workspace),
-        needed_(abilities_needed(problem)) {}
+        needed_(score_features_needed(problem)) {}
 
   HopperAttentionPlan forward() {
     HopperAttentionPlan plan;
@@ -84,7 +70,8 @@ class Planner {
   bool sums_pay() const {
     const Range<int64_t> typical =
         problem_.band.keys_of(problem_.query_offset + problem_.queries / 2, problem_.keys);
-    return problem_.layouts.query_offsets.present() || typical.size() > 4 * features(problem_);
+    return problem_.layouts.query_offsets.present() ||
+           typical.size() > 4 * problem_.most_features();
   }
 
   // The portable kernel takes sums over queries, over several launches, or too long for one block.
@@ -131,9 +118,8 @@ class Planner {
     HopperLaunch result =
         launch(index, {.heads = problem_.query_heads,
                        .tiles_per_head = count_tiles(problem_, problem_.queries, queries),
-                       .heads_per_stream = std::gcd(problem_.query_heads / problem_.key_heads,
-                                                    problem_.query_heads / problem_.value_heads),
-                       .stream_bytes = problem_.keys * row_bytes(),
+                       .heads_per_stream = problem_.group_heads(),
+                       .stream_bytes = problem_.keys * problem_.key_bytes(),
                        .times_vary = has_light_tile || queries == kMostGroups * kGroupRows});
     result.tile_queries = queries;
     return result;
@@ -161,27 +147,20 @@ class Planner {
 
   std::optional<HopperLaunch> key_major(Gradients results) {
     const size_t index = first_fit(kKeyMajorTiles, [&](const KeyMajorTiles& tiles) {
-      return features(problem_) <= tiles.features && tiles.results == results;
+      return problem_.most_features() <= tiles.features && tiles.results == results;
     });
     if (index == kKeyMajorTiles.size()) return {};
     int64_t sum_bytes = 0;
     if (results == kDQKV) {
       sum_bytes = problem_.key_features * size_of(ElementType::float32);
-      common_.query_sum_bytes_per_block = QueryBlock::kQueries * sum_bytes;
-      common_.query_sums_offset =
-          workspace_.reserve({common_.items, problem_.query_heads, common_.blocks_per_head,
-                              common_.query_sum_bytes_per_block});
+      reserve_query_sums(problem_, sum_bytes, common_, workspace_);
     }
     return launch(index, {.heads = common_.head_groups,
                           .tiles_per_head =
                               count_tiles(problem_, problem_.keys, kKeyMajorTiles[index].keys()),
                           .heads_per_stream = 1,
                           .stream_bytes = problem_.query_heads / common_.head_groups *
-                                          problem_.queries * (row_bytes() + sum_bytes)});
-  }
-
-  int64_t row_bytes() const {
-    return (problem_.key_features + problem_.value_features) * size_of(problem_.type());
+                                          problem_.queries * (problem_.key_bytes() + sum_bytes)});
   }
 
   HopperLaunch launch(size_t tiles, const Workload& work) {
@@ -259,37 +238,6 @@ std::string describe_key_major(const HopperLaunch& launch) {
 }
 
 }  // namespace
-
-std::string hopper_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
-  if (gpu.compute_capability != 90) {
-    return concatenate("the card has compute capability ", gpu.compute_capability / 10, ".",
-                       gpu.compute_capability % 10, "; expected 9.0 (Hopper)");
-  }
-  if (gpu.shared_memory_bytes < kHopperSharedBytes) {
-    return concatenate("a block may have ", gpu.shared_memory_bytes,
-                       " bytes of shared memory; expected ", kHopperSharedBytes);
-  }
-  if (problem.type() == ElementType::float32) return "q is float32; expected float16 or bfloat16";
-  if (problem.layouts.grad_weights.present()) return "the returned weights have a gradient";
-  if (problem.softcap > kMaxSoftcap || (problem.softcap > 0 && problem.softcap < kMinSoftcap)) {
-    return concatenate("softcap is ", problem.softcap, "; expected ", kMinSoftcap, " to ",
-                       kMaxSoftcap);
-  }
-  if (!problem.layouts.bias.present()) return feature_limit_passed(problem, kMaxFeatures);
-  if (problem.layouts.bias.column == 0) return "the bias broadcasts over the keys";
-  const std::string limit = feature_limit_passed(problem, kMaxBiasedFeatures);
-  return limit.empty() ? limit : limit + " with a bias";
-}
-
-std::string hopper_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu) {
-  if (std::string objection = hopper_objection(problem, gpu); !objection.empty()) return objection;
-  if (abilities_needed(problem) != kPlain) return "the call needs the general tier";
-  if (problem.pass == Pass::forward) return {};
-  if (problem.deterministic) return "the call is deterministic";
-  return feature_limit_passed(problem, kMaxPackedBackwardFeatures);
-}
-
-int queries_in_tile(const HopperLaunch& forward) { return forward.tile_queries; }
 
 HopperAttentionPlan plan_hopper_attention(const AttentionProblem& problem, const GpuInfo& gpu,
                                           CommonGpuPlan& common, WorkspaceLayout& workspace) {

@@ -36,15 +36,7 @@ struct HopperAttentionPlan {
   std::optional<HopperBiasGradientLaunch> bias_gradient;
 };
 
-// Why these kernels cannot take the problem; empty if they can. They leave returned weights, and
-// any bias gradient that their plan lacks, to the portable kernels.
-std::string hopper_objection(const AttentionProblem& problem, const GpuInfo& gpu);
-
-// Why they cannot take packed sequences where those lie; empty if they can.
-std::string hopper_packed_objection(const AttentionProblem& problem, const GpuInfo& gpu);
-
-int queries_in_tile(const HopperLaunch& forward);
-
+// It leaves returned weights, and any bias gradient that it lacks, to the portable kernels.
 HopperAttentionPlan plan_hopper_attention(const AttentionProblem& problem, const GpuInfo& gpu,
                                           CommonGpuPlan& common, WorkspaceLayout& workspace);
 

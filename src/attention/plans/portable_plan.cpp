@@ -1,24 +1,17 @@
 #include "attention/plans/portable_plan.hpp"
 
 #include <climits>
-#include <numeric>
 
+#include "attention/capabilities.hpp"
 #include "attention/plans/portable_tiles.hpp"
-#include "attention/query_block.hpp"
 #include "base/failure.hpp"
 
 namespace attentile {
 namespace {
 
-constexpr int kOldestCapability = 80;
-constexpr int kHopperCapability = 90;
-
-// The plain kernels fold the scale into their exponent, which only a moderate positive one allows.
 bool needs_general_kernels(const AttentionProblem& problem) {
-  const AttentionOperands<Layout>& layouts = problem.layouts;
-  return layouts.bias.present() || layouts.alibi_slopes.present() || problem.softcap != 0 ||
-         problem.dropout_p != 0 || layouts.grad_weights.present() || problem.scale < 1e-20 ||
-         problem.scale > 1e20;
+  return modifies_scores(problem) || problem.layouts.grad_weights.present() ||
+         !scale_folds(problem.scale);
 }
 
 int checked_count(int64_t count) {
@@ -30,12 +23,11 @@ int checked_count(int64_t count) {
 
 class Planner {
  public:
-  Planner(const AttentionProblem& problem, const GpuInfo& gpu, bool portable_only,
-          const CommonGpuPlan& common, WorkspaceLayout& workspace)
+  Planner(const AttentionProblem& problem, const GpuInfo& gpu, const CommonGpuPlan& common,
+          WorkspaceLayout& workspace)
       : problem_(problem),
         layouts_(problem.layouts),
         gpu_(gpu),
-        has_wgmma_(gpu.compute_capability == kHopperCapability && !portable_only),
         common_(common),
         workspace_(workspace) {}
 
@@ -56,17 +48,15 @@ class Planner {
   template <typename List>
   PortableLaunch query_major(const List& list, int64_t columns) const {
     const int index = first_fit(list);
-    const int64_t heads_per_stream = std::gcd(problem_.query_heads / problem_.key_heads,
-                                              problem_.query_heads / problem_.value_heads);
     return launch(index, list.at(static_cast<size_t>(index)), columns,
-                  {problem_.query_heads, problem_.queries, heads_per_stream, problem_.keys});
+                  {problem_.query_heads, problem_.queries, problem_.group_heads(), problem_.keys});
   }
 
   PortableLaunch key_major() const {
     const int index = first_fit(portable_tiles::kKeyGradients);
     const int64_t passing_rows = problem_.query_heads / common_.head_groups * problem_.queries;
-    return launch(index, portable_tiles::kKeyGradients.at(static_cast<size_t>(index)), features(),
-                  {common_.head_groups, problem_.keys, 1, passing_rows});
+    return launch(index, portable_tiles::kKeyGradients.at(static_cast<size_t>(index)),
+                  problem_.most_features(), {common_.head_groups, problem_.keys, 1, passing_rows});
   }
 
   PortableAttentionPlan score_results() {
@@ -85,8 +75,8 @@ class Planner {
   PortableBiasGradientLaunch bias_gradient(const Layout& layout) {
     PortableBiasGradientLaunch plan;
     // A panel wider than the rows would multiply zeros.
-    plan.tiles =
-        first_fit(portable_tiles::kBiasGradient, round_up<int64_t>(features(), kPanelColumns));
+    plan.tiles = first_fit(portable_tiles::kBiasGradient,
+                           round_up<int64_t>(problem_.most_features(), kPanelColumns));
     const PortableTiles& tiles = portable_tiles::kBiasGradient.at(static_cast<size_t>(plan.tiles));
     const auto assign = [&](int ScoreTiles::*axis, int64_t count, int64_t stride) {
       ScoreTiles& side = stride == 0 ? plan.summed : plan.owned;
@@ -130,8 +120,6 @@ class Planner {
     int64_t passing_rows;
   };
 
-  int64_t features() const { return larger(problem_.key_features, problem_.value_features); }
-
   template <typename List>
   int first_fit(const List& list, int64_t widest = INT_MAX) const {
     const bool general = needs_general_kernels(problem_);
@@ -139,9 +127,9 @@ class Planner {
       const auto& tiles = list[index];
       const bool takes_problem = tiles.split() == (problem_.type() == ElementType::float32) &&
                                  (tiles.general() || !general) &&
-                                 (tiles.wide() || features() <= tiles.features);
+                                 (tiles.wide() || problem_.most_features() <= tiles.features);
       const bool fits_card = shared_bytes_of(tiles) <= gpu_.shared_memory_bytes &&
-                             (has_wgmma_ || tiles.products() == Products::mma);
+                             (common_.hopper || tiles.products() == Products::mma);
       if (takes_problem && fits_card && tiles.features <= widest) return static_cast<int>(index);
     }
     fail(Fault::internal_error, "no portable kernel fits a problem that was accepted");
@@ -155,9 +143,7 @@ class Planner {
                                   layouts_.bias.row != 0;
     int64_t section = items_share_bias ? common_.items : work.heads_per_stream;
     if (has_uneven_tiles(problem_)) {
-      const int64_t row_bytes =
-          (problem_.key_features + problem_.value_features) * size_of(problem_.type());
-      const int64_t rows_in_cache = gpu_.l2_bytes / 3 / larger<int64_t>(row_bytes, 1);
+      const int64_t rows_in_cache = gpu_.l2_bytes / 3 / larger<int64_t>(problem_.key_bytes(), 1);
       section *= larger<int64_t>(rows_in_cache / larger<int64_t>(work.passing_rows, 1), 1);
     }
     const PortableLaunch result{
@@ -184,7 +170,6 @@ class Planner {
   const AttentionProblem& problem_;
   const AttentionOperands<Layout>& layouts_;
   const GpuInfo& gpu_;
-  bool has_wgmma_;
   const CommonGpuPlan& common_;
   WorkspaceLayout& workspace_;
 };
@@ -217,28 +202,15 @@ std::string describe_bias_gradient(const char* name,
 
 }  // namespace
 
-std::string portable_objection(const GpuInfo& gpu) {
-  if (gpu.compute_capability < kOldestCapability) {
-    return concatenate("the card has compute capability ", gpu.compute_capability / 10, ".",
-                       gpu.compute_capability % 10, "; expected 8.0 (Ampere) or later");
-  }
-  if (gpu.shared_memory_bytes < kPortableLeastSharedBytes) {
-    return concatenate("a block can have ", gpu.shared_memory_bytes,
-                       " bytes of shared memory; expected at least ", kPortableLeastSharedBytes);
-  }
-  return {};
-}
-
 PortableAttentionPlan plan_portable_score_results(const AttentionProblem& problem,
                                                   const GpuInfo& gpu, const CommonGpuPlan& common,
                                                   WorkspaceLayout& workspace) {
-  return Planner(problem, gpu, /*portable_only=*/true, common, workspace).score_results();
+  return Planner(problem, gpu, common, workspace).score_results();
 }
 
 PortableAttentionPlan plan_portable_attention(const AttentionProblem& problem, const GpuInfo& gpu,
-                                              bool portable_only, CommonGpuPlan& common,
-                                              WorkspaceLayout& workspace) {
-  Planner planner(problem, gpu, portable_only, common, workspace);
+                                              CommonGpuPlan& common, WorkspaceLayout& workspace) {
+  Planner planner(problem, gpu, common, workspace);
   PortableAttentionPlan plan = planner.score_results();
   if (problem.type() == ElementType::float32) plan.splits = planner.splits();
   if (problem.pass == Pass::forward) {
@@ -252,11 +224,8 @@ PortableAttentionPlan plan_portable_attention(const AttentionProblem& problem, c
         portable_tiles::kKeyGradients.at(static_cast<size_t>(plan.key_gradients->tiles));
     plan.sums_queries = layouts.grad_q.present() && tiles.sums_queries() && !problem.deterministic;
     if (plan.sums_queries) {
-      common.query_sum_bytes_per_block =
-          int64_t{tiles.features} * QueryBlock::kQueries * size_of(ElementType::float32);
-      common.query_sums_offset =
-          workspace.reserve({common.items, problem.query_heads, common.blocks_per_head,
-                             common.query_sum_bytes_per_block});
+      reserve_query_sums(problem, tiles.features * size_of(ElementType::float32), common,
+                         workspace);
     }
   }
   if (layouts.grad_q.present() && !plan.sums_queries) {

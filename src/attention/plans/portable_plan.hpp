@@ -64,13 +64,8 @@ struct PortableAttentionPlan {
   std::optional<PortableBiasGradientLaunch> slope_gradient;
 };
 
-// Why these kernels cannot run on the card; empty if they can. They take any problem.
-std::string portable_objection(const GpuInfo& gpu);
-
-// With `portable_only`, a Hopper card runs just what any other would.
 PortableAttentionPlan plan_portable_attention(const AttentionProblem& problem, const GpuInfo& gpu,
-                                              bool portable_only, CommonGpuPlan& common,
-                                              WorkspaceLayout& workspace);
+                                              CommonGpuPlan& common, WorkspaceLayout& workspace);
 
 // Only the returned weights and the gradients of the bias and the slopes, to run after another
 // family's kernels.

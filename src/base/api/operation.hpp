@@ -31,14 +31,15 @@ struct RunOnBackEnd {
 
 // The three entry points of one pass of one operation. Call is a ValidatedCall that is built from
 // the pass's C structs, and base/planning.hpp lists the functions that go with it.
-template <typename Call, typename Launch = RunOnBackEnd>
+template <typename Call>
 class Operation {
  public:
   explicit constexpr Operation(const char* name) : name_(name) {}
 
   attentile_status run(const attentile_context* given, auto... structs) const {
     const auto launch = [](const Call& call, const auto& plan, Context& context) {
-      Launch{}(call, plan, context.claim_workspace(plan.workspace_bytes, call.memory()), context);
+      RunOnBackEnd{}(call, plan, context.claim_workspace(plan.workspace_bytes, call.memory()),
+                     context);
     };
     return with_plan(launch, given, structs...);
   }

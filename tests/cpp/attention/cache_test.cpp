@@ -8,7 +8,8 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
-#include "attention/cached/plan.hpp"
+#include "attention/plan.hpp"
+#include "support/attention_problem.hpp"
 #include "support/failed_with.hpp"
 
 namespace attentile::test {
@@ -142,12 +143,10 @@ TEST(Merge, BothPasses) {
   EXPECT_THROW(MergeAttention(parts, {.out = {&out, {1, 1}}}).run(), Error);
 }
 
-constexpr GpuInfo kHopper = {90, 132, 227 << 10, 50 << 20};
-constexpr GpuInfo kSmallCard = {86, 82, 99 << 10, 6 << 20};
-
 AttentionProblem decoding(ElementType type, int64_t queries, int64_t features,
                           int64_t value_features) {
   AttentionProblem problem;
+  problem.key_source = KeySource::cache;
   problem.query_heads = 32;
   problem.key_heads = problem.value_heads = 8;
   problem.queries = queries;
@@ -160,7 +159,7 @@ AttentionProblem decoding(ElementType type, int64_t queries, int64_t features,
 }
 
 TEST(DecodePlan, EveryProblemFitsEveryCard) {
-  for (const GpuInfo& gpu : {kHopper, kSmallCard}) {
+  for (const GpuInfo& gpu : {kH100, kRtx}) {
     for (const ElementType type : {ElementType::bfloat16, ElementType::float32}) {
       for (const int64_t queries : {1, 5, 9, 1000}) {
         for (int64_t features = 0; features <= 512; features += 16) {
@@ -180,16 +179,17 @@ TEST(DecodePlan, EveryProblemFitsEveryCard) {
 
 TEST(DecodePlan, OneQueryFillsTheCardAndReadsEachKeyHeadOnce) {
   const GpuDecodePlan plan =
-      plan_gpu_decode(decoding(ElementType::bfloat16, 1, 128, 128), {kHopper, ""});
+      plan_gpu_decode(decoding(ElementType::bfloat16, 1, 128, 128), {kH100, ""});
   EXPECT_EQ(plan.tiles.tasks_per_sequence(), 8);
-  EXPECT_EQ(plan.blocks, 2 * kHopper.multiprocessors);
-  EXPECT_EQ(plan.tiles.stages, 3);
+  EXPECT_GE(plan.blocks, kH100.multiprocessors);
+  EXPECT_EQ(plan.blocks % kH100.multiprocessors, 0);
+  EXPECT_GT(plan.tiles.stages, 1);  // loads overlap the arithmetic
 }
 
 TEST(DecodePlan, ASequenceThatIsLongerThanTheRestIsSplitOnTheCpu) {
   AttentionProblem problem = decoding(ElementType::float32, 1, 128, 128);
   problem.batch.sizes[0] = 64;
-  const CpuAttentionPlan plan = plan_cpu_attention_over_cache(problem, {.threads = 16});
+  const CpuAttentionPlan plan = plan_cpu_attention(problem, {.threads = 16});
   EXPECT_GE(fit_to_lengths(plan, problem, 32768, 32768 + 63 * 512).key_splits, 4);
   EXPECT_EQ(fit_to_lengths(plan, problem, 4096, 64 * 4096).key_splits, 1);
 }

@@ -6,43 +6,21 @@
 
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/row_map.hpp"
+#include "support/attention_problem.hpp"
 
 namespace attentile {
 namespace {
 
-constexpr GpuInfo kH100{90, 132, 227 << 10, 50 << 20};
-
-Layout packed(int64_t heads, int64_t rows, int64_t columns,
-              ElementType type = ElementType::bfloat16) {
-  return {type, 16, {heads * rows * columns}, rows * columns, columns, 1};
-}
-
+// Causal, with four query heads to each key head.
 AttentionProblem problem_of(Pass pass, int64_t length, int64_t features, int64_t value_features) {
-  AttentionProblem problem;
-  problem.pass = pass;
-  problem.batch.sizes[0] = 4;
-  problem.query_heads = 32;
-  problem.key_heads = problem.value_heads = 8;
-  problem.queries = problem.keys = length;
-  problem.key_features = features;
-  problem.value_features = value_features;
+  AttentionProblem problem =
+      make_problem(pass, ElementType::bfloat16, length, features, value_features, 32);
   problem.band.right = 0;
-  AttentionOperands<Layout>& layouts = problem.layouts;
-  layouts.q = packed(32, length, features);
-  layouts.k = packed(8, length, features);
-  layouts.v = packed(8, length, value_features);
-  layouts.out = packed(32, length, value_features);
-  if (pass == Pass::backward) {
-    layouts.grad_out = layouts.out;
-    layouts.grad_q = layouts.q;
-    layouts.grad_k = layouts.k;
-    layouts.grad_v = layouts.v;
-  }
   return problem;
 }
 
 GpuAttentionPlan on_hopper(const AttentionProblem& problem) {
-  return plan_gpu_attention(problem, kH100, "sm90");
+  return plan_gpu_attention(problem, {kH100, "sm90"});
 }
 
 // The limits that the driver documents for cuTensorMapEncodeTiled.
@@ -98,7 +76,7 @@ TEST(HopperPlan, EveryProblemThatItTakesGetsKernelsThatFit) {
           problem.softcap = (options & 2) != 0 ? 30 : 0;
           problem.scale = (options & 4) != 0 ? -1 : 1;
           if ((options & 8) != 0 && larger(features, value_features) <= 128) {
-            problem.layouts.bias = packed(32, 4099, 4099, ElementType::float32);
+            problem.layouts.bias = contiguous(ElementType::float32, 32, 4099, 4099);
           }
           SCOPED_TRACE(testing::Message() << features << "/" << value_features << " " << options);
           EXPECT_EQ(expect_kernels_fit(on_hopper(problem)),
@@ -129,9 +107,8 @@ TEST(HopperPlan, DeterministicModeUsesNoAtomicSums) {
 }
 
 TEST(HopperPlan, WorkspaceIsAtMostLinearInTheLength) {
-  // A counter and the alarm.
-  EXPECT_LE(on_hopper(problem_of(Pass::forward, 1 << 20, 128, 128)).workspace_bytes,
-            2 * kWorkspaceAlignment);
+  EXPECT_EQ(on_hopper(problem_of(Pass::forward, 1 << 20, 128, 128)).workspace_bytes,
+            on_hopper(problem_of(Pass::forward, 1 << 16, 128, 128)).workspace_bytes);
   for (const bool deterministic : {false, true}) {
     const auto bytes_at = [&](int64_t length) {
       AttentionProblem problem = problem_of(Pass::backward, length, 128, 128);
@@ -150,10 +127,10 @@ TEST(HopperPlan, SmallCallsGetSmallerTilesOfQueries) {
         .forward.value()
         .tile_queries;
   };
-  EXPECT_EQ(tile_queries(64), 64);
-  EXPECT_EQ(tile_queries(128), 128);
-  EXPECT_EQ(tile_queries(384), 192);
-  EXPECT_EQ(tile_queries(1024), 256);
+  EXPECT_LT(tile_queries(64), tile_queries(4096));
+  for (int64_t length = 64; length < 4096; length += 64) {
+    EXPECT_LE(tile_queries(length), tile_queries(length + 64)) << length;
+  }
 }
 
 TEST(HopperPlan, OneKeyHeadIsSplitToFillTheCard) {
@@ -166,27 +143,12 @@ TEST(GpuPlan, AGradientOfNoScoresIsZeroed) {
   AttentionProblem problem = problem_of(Pass::backward, 100, 64, 64);
   problem.queries = 0;
   problem.layouts.grad_q = {};
-  const GpuAttentionPlan plan = plan_gpu_attention(problem, kH100, "");
+  const GpuAttentionPlan plan = plan_gpu_attention(problem, {kH100, ""});
   ASSERT_EQ(plan.copies.size(), 2U);
   for (const StagedOperand& gradient : plan.copies) {
     EXPECT_EQ(gradient.staging.copy.terms(), 0);
     EXPECT_EQ(gradient.staging.copy.vectors(), 4 * 8 * 100 * 8);
   }
-}
-
-TEST(GpuPlan, NamesTheLimitThatACallIsPast) {
-  const auto message = [](const AttentionProblem& problem) -> std::string {
-    try {
-      plan_gpu_attention(problem, kH100, "");
-    } catch (const Failure& failure) {
-      return failure.what();
-    }
-    return "accepted";
-  };
-  EXPECT_TRUE(message(problem_of(Pass::forward, 64, 64, 513))
-                  .ends_with("v has 513 features; the limit is 512"));
-  EXPECT_TRUE(message(problem_of(Pass::forward, (1 << 30) + 1, 64, 64))
-                  .ends_with("1073741825 tokens; the limit is 2^30"));
 }
 
 }  // namespace

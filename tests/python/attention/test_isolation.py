@@ -33,10 +33,6 @@ def _of_shared_heads(flags, tensor):
 def check_isolation(family, draw, inputs, operand, token, garbage=math.nan, **options):
     """Spoils one token of the first head. Whatever does not depend on it must not notice."""
     q, k, v = inputs
-    if family.objections(q, v, options):
-        pytest.skip(f"{family.name} declines these options")
-    if options.get("return_weights") and family.refuses_gradient_of_weights(q):
-        pytest.skip(f"{family.name} has no gradient through the weights")
     visible = _visible(q, k, v, options)
     given = {
         "out": draw.normal(*visible.shape[:-1], v.shape[-1], dtype=q.dtype),
@@ -47,10 +43,10 @@ def check_isolation(family, draw, inputs, operand, token, garbage=math.nan, **op
         name: each for name, each in given.items() if options.get(f"return_{name}", name == "out")
     }
     arguments = {"q": q, "k": k, "v": v, **options}
+    with family.skip_if_declined():
+        clean = results_and_gradients(attentile.attention, arguments, given)
     gains = dropout_gains(q, k, v, options)
     expected = results_and_gradients(formula, arguments | {"dropout_gains": gains}, given, True)
-
-    clean = results_and_gradients(attentile.attention, arguments, given)
 
     spoilt = (given["out"] if operand == "grad_out" else arguments[operand]).clone()
     spoilt[..., 0, token, :] = garbage

@@ -16,11 +16,10 @@ pytestmark = pytest.mark.also_unforced
 
 def _both(family, inputs, grad_out, **options):
     """What the library gives, and what float64 does."""
-    if family.objections(inputs[0], inputs[2], options):
-        pytest.skip(f"{family.name} declines this call")
     arguments = dict(zip("qkv", inputs, strict=True)) | options
     given = {"out": grad_out}
-    actual = results_and_gradients(attentile.attention, arguments, given)
+    with family.skip_if_declined():
+        actual = results_and_gradients(attentile.attention, arguments, given)
     return actual, results_and_gradients(formula, arguments, given, True)
 
 

@@ -97,15 +97,14 @@ def test_more_tiles_than_a_warp_searches_at_once(family, draw):
 def test_garbage_in_padded_queries_and_keys(family, features, garbage, dtype):
     draw = Source(family.device, dtype)
     inputs = draw.qkv(200, 200, features=features)
-    if family.objections(inputs[0], inputs[2], {}):
-        pytest.skip(f"{family.name} does not take this type or feature size")
     token = torch.arange(200, device=family.device)[:, None]
     real = (token >= 37) & (token < 171)
     ranges = real * draw.int32([37, 171])
     grad_out = draw.like(inputs[0])
     *spoilt, spoilt_gradient = (each.masked_fill(~real, garbage) for each in (*inputs, grad_out))
     attend = functools.partial(attentile.attention, key_ranges=ranges)
-    results = with_gradients(attend, spoilt, spoilt_gradient)
+    with family.skip_if_declined():
+        results = with_gradients(attend, spoilt, spoilt_gradient)
     assert_follows_formula(results, inputs, grad_out, key_ranges=ranges)
 
 

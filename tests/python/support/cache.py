@@ -2,13 +2,11 @@
 
 import math
 import random
-from dataclasses import replace
 
 import torch
 
 import attentile
 from support.check import check
-from support.families import UNFORCED
 
 
 def same(a, b):
@@ -67,10 +65,8 @@ def check_cache(family, q, caches, appended=0, *, large_logits=False, **options)
     dense.pop("function", None)
     dense.pop("page_table", None)
 
-    # No GPU family declines a call over a cache.
-    taker = replace(UNFORCED["cuda"], name=family.name) if family.gpu else family
     results = check(
-        taker,
+        family,
         q,
         *caches.dense,
         function=lambda *_, **__: caches.attend(q, **new, **options),
@@ -78,6 +74,7 @@ def check_cache(family, q, caches, appended=0, *, large_logits=False, **options)
         large_logits=large_logits,
         **dense,
     )
+    assert results is not None, "no family declines a call over a cache"
     assert torch.equal(caches.lengths, before)
     assert all(map(same, (caches.k, caches.v), caches.holding(totals))), "a cache is wrong"
     return results

@@ -1,8 +1,12 @@
-"""What each kernel family takes. This table decides whether a case expects values or a refusal."""
+"""The kernel families that tests run on.
 
-import math
+The library says what each of them takes, by refusing the rest. That they go on taking what they
+should is tested in tests/cpp/attention/capabilities_test.cpp.
+"""
+
+import contextlib
 import platform
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, replace
 
 import pytest
@@ -14,17 +18,8 @@ from support.emulator import EMULATED
 HALF_TYPES = (torch.bfloat16, torch.float16)
 ALL_TYPES = (torch.float32, *HALF_TYPES, torch.float64)
 
-
-def _sm90_objections(features, options):
-    bias, softcap = options.get("bias"), options.get("softcap")
-    found = []
-    if softcap and not 1e-20 <= softcap <= 256:
-        found.append("softcap")
-    if bias is not None and (bias.dim() == 0 or bias.shape[-1] == 1 or bias.stride(-1) == 0):
-        found.append("bias broadcasts over the keys")
-    if bias is not None and features > 128:
-        found.append("128 with a bias")
-    return found
+# A forced family's refusal, or that of a type or a width that no GPU kernel has.
+_REFUSAL = re.compile(r"which declines: |takes this call: (q is float64|. has \d+ features)")
 
 
 @dataclass(frozen=True)
@@ -32,10 +27,7 @@ class Family:
     name: str
     device: str
     kernel: str | None  # ATTENTILE_KERNEL; None leaves the choice to the library
-    dtypes: tuple = ALL_TYPES
-    max_features: float = math.inf
-    other_objections: Callable = lambda features, options: []
-    differentiates_weights: bool = True
+    dtypes: tuple = ALL_TYPES  # those to draw from, in tests that choose one
     shared_kilobytes: int | None = None  # imitates a card with less shared memory
     gpu: bool = False  # whether GPU kernels run; the emulator's do so on the CPU's tensors
 
@@ -54,20 +46,19 @@ class Family:
             return False
         return self.kernel is None or self.kernel in _AVAILABLE
 
-    def objections(self, q, v, options):
-        """A pattern for each reason that the family has to refuse the forward call."""
-        if self.device == "cuda" and q.dtype == torch.float64:
-            return []  # PyTorch's own operators take it
-        features = max(q.shape[-1], v.shape[-1])
-        found = self.other_objections(features, options)
-        if q.dtype not in self.dtypes:
-            found.append(type_name(q.dtype))
-        if features > self.max_features:
-            found.append("features; the limit is")
-        return found
+    def declined(self, error):
+        """Whether an error is the library's clear word that these kernels do not take the call."""
+        unsupported = isinstance(error, ValueError) and isinstance(error, NotImplementedError)
+        return self.gpu and unsupported and _REFUSAL.search(str(error)) is not None
 
-    def refuses_gradient_of_weights(self, q):
-        return not self.differentiates_weights and q.dtype != torch.float64
+    @contextlib.contextmanager
+    def skip_if_declined(self):
+        try:
+            yield
+        except NotImplementedError as error:
+            if not self.declined(error):
+                raise
+            pytest.skip(str(error))
 
 
 _AVAILABLE = library.kernel_families()
@@ -75,12 +66,7 @@ _HAS_GPU = library.has_gpu()
 _VECTOR_SETS = ("neon",) if platform.machine() == "aarch64" else ("avx2", "avx512")
 
 _GPU = Family(
-    "cuda",
-    "cpu" if EMULATED else "cuda",
-    None,
-    gpu=True,
-    dtypes=(*HALF_TYPES, torch.float32),
-    max_features=512,
+    "cuda", "cpu" if EMULATED else "cuda", None, gpu=True, dtypes=(*HALF_TYPES, torch.float32)
 )
 
 # What a user gets on each device.
@@ -88,15 +74,7 @@ UNFORCED = {"cpu": Family("cpu", "cpu", None), "cuda": _GPU}
 
 FORCED = [
     *(Family(name, "cpu", name) for name in ("baseline", *_VECTOR_SETS)),
-    replace(
-        _GPU,
-        name="sm90",
-        kernel="sm90",
-        dtypes=HALF_TYPES,
-        max_features=256,
-        other_objections=_sm90_objections,
-        differentiates_weights=False,
-    ),
+    replace(_GPU, name="sm90", kernel="sm90", dtypes=HALF_TYPES),
     # These two have different first types, so that every test meets both of sm80's arithmetics.
     replace(_GPU, name="sm80", kernel="sm80", dtypes=(torch.float32, *HALF_TYPES)),
     replace(_GPU, name="sm80-99KB", kernel="sm80", shared_kilobytes=99),

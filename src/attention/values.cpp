@@ -1,13 +1,33 @@
-#include "attention/cached/values.hpp"
+#include "attention/values.hpp"
 
 #include <algorithm>
 #include <compare>
 #include <vector>
 
+#include "attention/cached/cache_index.hpp"
+#include "attention/packed/plan.hpp"
 #include "base/failure.hpp"
 
 namespace attentile {
 namespace {
+
+// `side` is "q" or "k".
+void check_offsets(const AttentionProblem& problem, const AttentionData& data,
+                   const Operand& tensor, const char* side, int64_t tokens, int64_t longest) {
+  const varlen::Offsets offsets = offsets_in(tensor, problem, data);
+  for (int64_t index = 0; index <= problem.packed_sequences; ++index) {
+    const int64_t before = index == 0 ? 0 : offsets[index - 1];
+    const int64_t offset = offsets[index];
+    if (offset < before || offset > tokens) {
+      fail(Fault::invalid_argument, tensor.name, "[", index, "] is ", offset, "; expected ", before,
+           " to ", tokens, ", the tokens of ", side);
+    }
+    if (index > 0 && offset - before > longest) {
+      fail(Fault::invalid_argument, "sequence ", index - 1, " has ", offset - before, " tokens in ",
+           side, "; max_seqlen_", side, " is ", longest);
+    }
+  }
+}
 
 void check_length(const CacheIndex& index, int64_t item) {
   if (index.fits(item)) return;
@@ -65,10 +85,9 @@ void check_appends_differ(const CacheIndex& index, int64_t sequences) {
        later.page, "; expected a slot for each token");
 }
 
-}  // namespace
-
-KeysInSight check_values(const AttentionProblem& problem, const CacheIndex& index,
-                         const void* query_offsets) {
+KeysInSight check_cache(const AttentionProblem& problem, const AttentionData& data) {
+  const CacheIndex index = cache_index(problem, data);
+  const auto* const query_offsets = static_cast<const int32_t*>(data.query_offsets);
   KeysInSight sight;
   for (int64_t item = 0; item < problem.batch.sizes[0]; ++item) {
     check_length(index, item);
@@ -78,8 +97,7 @@ KeysInSight check_values(const AttentionProblem& problem, const CacheIndex& inde
 
     int64_t offset = index.places_queries ? keys - problem.queries : problem.query_offset;
     if (query_offsets != nullptr) {
-      offset =
-          static_cast<const int32_t*>(query_offsets)[item * problem.layouts.query_offsets.batch[0]];
+      offset = query_offsets[item * problem.layouts.query_offsets.batch[0]];
     }
     const Range<int64_t> seen = {problem.band.keys_of(offset, keys).begin,
                                  problem.band.keys_of(offset + problem.queries - 1, keys).end};
@@ -89,6 +107,19 @@ KeysInSight check_values(const AttentionProblem& problem, const CacheIndex& inde
   }
   check_appends_differ(index, problem.batch.sizes[0]);
   return sight;
+}
+
+}  // namespace
+
+KeysInSight check_values(const AttentionProblem& problem, const AttentionData& data) {
+  if (problem.query_layout == QueryLayout::packed) {
+    check_offsets(problem, data, operand::kCuSeqlensQ, "q", problem.queries,
+                  problem.longest_queries);
+  }
+  if (problem.key_source == KeySource::packed) {
+    check_offsets(problem, data, offsets_of_keys(problem), "k", problem.keys, problem.longest_keys);
+  }
+  return problem.has_cache() ? check_cache(problem, data) : KeysInSight{};
 }
 
 }  // namespace attentile

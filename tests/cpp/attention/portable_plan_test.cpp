@@ -1,4 +1,6 @@
 // The portable kernels' plans, for cards that need not be present.
+#include "attention/plans/portable_plan.hpp"
+
 #include <gtest/gtest.h>
 
 #include <cstdint>
@@ -8,56 +10,23 @@
 #include <vector>
 
 #include "attention/plans/gpu_plan.hpp"
-#include "attention/plans/portable_plan.hpp"
 #include "attention/plans/portable_tiles.hpp"
-#include "base/failure.hpp"
+#include "support/attention_problem.hpp"
 
 namespace attentile {
 namespace {
 
-using Layouts = AttentionOperands<Layout>;
-
-constexpr int64_t kKilobyte = 1024;
-constexpr GpuInfo kRtx{89, 128, 99 * kKilobyte, 72 * kKilobyte* kKilobyte};
-constexpr GpuInfo kA100{80, 108, 163 * kKilobyte, 40 * kKilobyte* kKilobyte};
-constexpr GpuInfo kH100{90, 132, 227 * kKilobyte, 50 * kKilobyte* kKilobyte};
-
-Layout packed(ElementType type, int64_t heads, int64_t rows, int64_t columns) {
-  return {type, 16, {heads * rows * columns}, rows * columns, columns, 1};
-}
-
-// Four items of eight heads.
-AttentionProblem make_problem(Pass pass, ElementType type, int64_t tokens, int64_t key_features,
-                              int64_t value_features) {
-  AttentionProblem problem;
-  problem.pass = pass;
-  problem.batch.sizes[0] = 4;
-  problem.query_heads = problem.key_heads = problem.value_heads = 8;
-  problem.queries = problem.keys = tokens;
-  problem.key_features = key_features;
-  problem.value_features = value_features;
-  Layouts& layouts = problem.layouts;
-  layouts.q = layouts.k = packed(type, 8, tokens, key_features);
-  layouts.v = layouts.out = packed(type, 8, tokens, value_features);
-  layouts.row_stats = packed(ElementType::float32, 8, tokens, 2);
-  if (pass == Pass::backward) {
-    layouts.grad_q = layouts.grad_k = layouts.q;
-    layouts.grad_v = layouts.grad_out = layouts.v;
-  }
-  return problem;
-}
-
 void add_shared_bias(AttentionProblem& problem) {
-  Layouts& layouts = problem.layouts;
-  layouts.bias = packed(problem.type(), 8, problem.queries, problem.keys);
+  AttentionLayouts& layouts = problem.layouts;
+  layouts.bias = contiguous(problem.type(), 8, problem.queries, problem.keys);
   layouts.bias.batch[0] = 0;
   if (problem.pass == Pass::backward) layouts.grad_bias = layouts.bias;
 }
 
 PortableAttentionPlan plan_for(const AttentionProblem& problem, const GpuInfo& gpu) {
   WorkspaceLayout workspace;
-  CommonGpuPlan common = plan_common_passes(problem, gpu, workspace);
-  return plan_portable_attention(problem, gpu, false, common, workspace);
+  CommonGpuPlan common = plan_common_passes(problem, {gpu, ""}, workspace);
+  return plan_portable_attention(problem, gpu, common, workspace);
 }
 
 // Notes which entries of a list are chosen, and checks that each suits its problem.
@@ -102,7 +71,7 @@ std::vector<AttentionProblem> many_problems() {
           problems.push_back(problem);
           add_shared_bias(problem);
           (pass == Pass::forward ? problem.layouts.weights : problem.layouts.grad_weights) =
-              packed(type, 8, 300, 300);
+              contiguous(type, 8, 300, 300);
           problems.push_back(problem);
         }
       }
@@ -145,7 +114,7 @@ TEST(PortablePlan, EveryProblemFitsEveryCardAndEveryKernelIsUsed) {
 TEST(PortablePlan, WorkspaceIsLinearInTheLength) {
   for (const ElementType type : {ElementType::float32, ElementType::bfloat16}) {
     const auto bytes = [&](int64_t tokens) {
-      return plan_gpu_attention(make_problem(Pass::backward, type, tokens, 512, 512), kRtx, "")
+      return plan_gpu_attention(make_problem(Pass::backward, type, tokens, 512, 512), {kRtx, ""})
           .workspace_bytes;
     };
     EXPECT_LE(bytes(65536), 8 * bytes(8192));
@@ -183,31 +152,17 @@ TEST(PortablePlan, HopperBorrowsTheGradientOfABiasWithOneRow) {
   AttentionProblem problem = make_problem(Pass::backward, ElementType::bfloat16, 512, 64, 64);
   add_shared_bias(problem);
   problem.layouts.bias.row = problem.layouts.grad_bias.row = 0;
-  const GpuAttentionPlan plan = plan_gpu_attention(problem, kH100, "");
+  const GpuAttentionPlan plan = plan_gpu_attention(problem, {kH100, ""});
   const PortableAttentionPlan borrowed = plan.portable.value_or(PortableAttentionPlan{});
   EXPECT_TRUE(plan.hopper && borrowed.bias_gradient);
   EXPECT_FALSE(borrowed.key_gradients || borrowed.query_gradient);
 }
 
-TEST(PortablePlan, SaysWhyHopperDeclined) {
-  const AttentionProblem problem = make_problem(Pass::forward, ElementType::float32, 512, 64, 64);
-  const std::string text = describe(plan_gpu_attention(problem, kH100, ""));
-  EXPECT_NE(text.find("kernel: cuda sm80"), std::string::npos) << text;
-  EXPECT_NE(text.find("declined: sm90: q is float32"), std::string::npos) << text;
-  EXPECT_THROW(plan_gpu_attention(problem, kH100, "sm90"), Failure);
-}
-
 TEST(PortablePlan, ForcingTheFamilyRulesOutWgmma) {
   const AttentionProblem problem = make_problem(Pass::backward, ElementType::float32, 512, 64, 64);
-  EXPECT_NE(describe(plan_gpu_attention(problem, kH100, "")).find("with wgmma"), std::string::npos);
-  EXPECT_EQ(describe(plan_gpu_attention(problem, kH100, "sm80")).find("with wgmma"),
+  EXPECT_NE(describe(plan_gpu_attention(problem, {kH100, ""})).find("with wgmma"),
             std::string::npos);
-}
-
-TEST(PortablePlan, RefusesCardsBeforeAmpere) {
-  EXPECT_NE(portable_objection({75, 40, 64 * kKilobyte, 0}).find("7.5; expected 8.0"),
-            std::string::npos);
-  EXPECT_NE(portable_objection({80, 40, 64 * kKilobyte, 0}).find("shared memory"),
+  EXPECT_EQ(describe(plan_gpu_attention(problem, {kH100, "sm80"})).find("with wgmma"),
             std::string::npos);
 }
 

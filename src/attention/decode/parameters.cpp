@@ -1,12 +1,10 @@
-#include "attention/decode/run.hpp"
-
 #include "attention/decode/parameters.hpp"
 
-namespace attentile::cuda {
+namespace attentile::cuda::decode {
 namespace {
 
-decode::RowSource row_source(const Layout& layout, const void* data, int64_t features,
-                             int64_t heads_served, bool in_vectors) {
+RowSource row_source(const Layout& layout, const void* data, int64_t features, int64_t heads_served,
+                     bool in_vectors) {
   const int64_t bytes = size_of(layout.type);
   return {.data = static_cast<const char*>(data),
           .strides = {layout.batch[0] * bytes, layout.head * bytes, layout.row * bytes},
@@ -18,17 +16,16 @@ decode::RowSource row_source(const Layout& layout, const void* data, int64_t fea
 
 }  // namespace
 
-void run_decode(const AttentionProblem& problem, const GpuDecodePlan& plan,
-                const AttentionData& data, const CacheIndex& cache, std::byte* workspace,
-                const Queue& queue) {
+void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const AttentionData& data,
+            std::byte* workspace, void* stream) {
   if (plan.blocks == 0) return;
-  const DeviceScope scope(queue.device);
+  const CacheIndex cache = cache_index(problem, data);
   CommonGpuPlan whole_batch;
   whole_batch.items = problem.batch.count();
-  const LaunchArguments args{problem, whole_batch, data, workspace, queue.stream, {}, 0, nullptr};
+  const LaunchArguments args{problem, whole_batch, data, workspace, stream, {}, 0, nullptr};
   const AttentionOperands<Layout>& layouts = problem.layouts;
   const int64_t heads = problem.query_heads;
-  const decode::Parameters parameters{
+  const Parameters parameters{
       .tiles = plan.tiles,
       .blocks = Divisor(static_cast<int>(plan.blocks)),
       .item_blocks = Divisor(plan.tiles.tasks_per_sequence() * larger(plan.cluster, 1)),
@@ -60,9 +57,7 @@ void run_decode(const AttentionProblem& problem, const GpuDecodePlan& plan,
       .lse = args.view<float>(data.lse, layouts.lse),
       .row_stats = args.view<float>(data.row_stats, layouts.row_stats),
       .partials = reinterpret_cast<float*>(workspace)};
-  (plan.hopper ? decode::launch_hopper : decode::launch_portable)(parameters, problem.type(), plan,
-                                                                  queue.stream);
-  check_if_asked(queue);
+  (plan.hopper ? launch_hopper : launch_portable)(parameters, problem.type(), plan, stream);
 }
 
-}  // namespace attentile::cuda
+}  // namespace attentile::cuda::decode

@@ -1,0 +1,279 @@
+// What each attention kernel takes, in two tables: kLimits has its cards, types and sizes, and
+// kOptions has all else that a call may ask for. Planning asks here, and `explain` prints the
+// reason. To let a kernel take more, change its entry. To add an option, add a row that names the
+// kernels that have it; all others then decline.
+#include "attention/capabilities.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <initializer_list>
+#include <limits>
+
+#include "attention/cached/page_table.hpp"
+#include "attention/plans/hopper_tiles.hpp"
+#include "attention/plans/portable_tiles.hpp"
+#include "attention/query_block.hpp"
+#include "base/failure.hpp"
+
+namespace attentile {
+namespace {
+
+using enum ElementType;
+using enum Kernel;
+using Problem = AttentionProblem;
+
+template <typename Enum>
+class Set {
+ public:
+  constexpr Set(std::initializer_list<Enum> members) {
+    for (const Enum member : members) bits_ |= 1U << static_cast<unsigned>(member);
+  }
+  bool contains(Enum member) const { return (bits_ >> static_cast<unsigned>(member) & 1) != 0; }
+
+ private:
+  unsigned bits_ = 0;
+};
+
+struct Types {
+  Set<ElementType> set;
+  const char* names;
+};
+
+constexpr Types kAnyFloat = {{float32, float16, bfloat16, float64}, "a floating-point type"};
+constexpr Types kGpuFloats = {{float32, float16, bfloat16}, "float32, float16 or bfloat16"};
+constexpr Types kHalves = {{float16, bfloat16}, "float16 or bfloat16"};
+
+struct Cards {
+  int64_t oldest;  // compute capabilities, as in 90 for 9.0
+  int64_t newest;
+  const char* names;
+  int64_t shared_bytes;  // that a block needs
+};
+
+constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
+constexpr Cards kSinceAmpere = {80, kAny, "8.0 (Ampere) or later", kPortableLeastSharedBytes};
+constexpr Cards kHopperOnly = {90, 90, "9.0 (Hopper)", hopper_tiles::kHopperSharedBytes};
+
+struct Limits {
+  Cards cards = kSinceAmpere;
+  Types query_types;
+  Types key_types = query_types;  // and those of the values
+  int64_t features = kAny;        // of q, k and v
+  int64_t features_with_bias = features;
+  int64_t backward_features = features;
+  int64_t sequence_rows = kAny;  // queries in all heads
+  double least_softcap = 0;
+  double most_softcap = std::numeric_limits<double>::infinity();
+};
+
+// In the order of Kernel.
+constexpr std::array<Limits, 6> kLimits = {{
+    /* cpu */ {.query_types = kAnyFloat},
+    /* portable */ {.query_types = kGpuFloats, .features = 512},
+    // These kernels' tanh has an error in proportion to the cap.
+    /* hopper */
+    {.cards = kHopperOnly,
+     .query_types = kHalves,
+     .features = 256,
+     .features_with_bias = 128,
+     .least_softcap = 1e-20,
+     .most_softcap = 256},
+    /* hopper_packed */
+    {.cards = kHopperOnly, .query_types = kHalves, .features = 256, .backward_features = 128},
+    // The tiled kernels would copy the whole of a float32 cache.
+    /* prefill */ {.query_types = kHalves},
+    // It counts one sequence's rows and tasks in 32 bits.
+    /* decode */ {.query_types = kGpuFloats, .features = 512, .sequence_rows = 1 << 29},
+}};
+
+// Of every GPU kernel. They count tokens and tiles in 32 bits, with room to step past the last.
+constexpr int64_t kMaxGpuCount = int64_t{1} << 30;
+constexpr double kMaxGpuScale = 1e38;
+
+struct Option {
+  const char* reason;  // that a kernel without it gives
+  Set<Kernel> taken_by;
+  bool (*asked_for)(const Problem& p);
+};
+
+constexpr auto kOptions = std::to_array<Option>({
+    // ---- Passes and results ----
+    {"it is the backward pass",
+     {cpu, portable, hopper, hopper_packed},
+     [](const Problem& p) { return p.pass == Pass::backward; }},
+    // Hopper's plan borrows the portable kernel that writes them.
+    {"the weights are returned",
+     {cpu, portable, hopper},
+     [](const Problem& p) { return p.layouts.weights.present(); }},
+    {"the returned weights have a gradient",
+     {cpu, portable},
+     [](const Problem& p) { return p.layouts.grad_weights.present(); }},
+    // The backward kernels round float32 logits unlike decode, which would show if those are huge.
+    {"float32 row_stats are returned",
+     {cpu, portable},
+     [](const Problem& p) { return p.layouts.row_stats.present() && p.type() == float32; }},
+
+    // ---- Scores ----
+    {"the call needs the general tier",
+     {cpu, portable, hopper, prefill, decode},
+     [](const Problem& p) {
+       return modifies_scores(p) || (p.pass == Pass::forward && !scale_folds(p.scale));
+     }},
+    {"the call has dropout",
+     {cpu, portable, hopper},
+     [](const Problem& p) { return p.dropout_p > 0; }},
+    {"the bias broadcasts over the keys",
+     {cpu, portable, decode},
+     [](const Problem& p) { return p.layouts.bias.present() && p.layouts.bias.column == 0; }},
+    // Prefill gives the lengths as key ranges, and would scan the whole of a mask or a bias.
+    {"the call has key_ranges, a mask or a bias",
+     {cpu, portable, hopper, decode},
+     [](const Problem& p) {
+       return p.layouts.key_ranges.present() || p.layouts.mask.present() ||
+              p.layouts.bias.present();
+     }},
+    {"the call places its queries",
+     {cpu, portable, hopper, hopper_packed, decode},
+     [](const Problem& p) { return !p.aligns_ends; }},
+    {"the call is deterministic",
+     {cpu, portable, hopper},
+     [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
+
+    // ---- Layouts of queries and sources of keys ----
+    {"the batch axes do not merge into one",
+     {cpu, portable, hopper},
+     [](const Problem& p) { return p.batch.axes > 1; }},
+    // The other tiled kernels get a padded copy, which is a dense problem.
+    {"the sequences are packed",
+     {cpu, hopper, hopper_packed},
+     [](const Problem& p) { return p.query_layout == QueryLayout::packed; }},
+    {"the keys are in a cache",
+     {cpu, portable, hopper, prefill, decode},
+     [](const Problem& p) { return p.key_source == KeySource::cache; }},
+    {"the keys are in pages",
+     {cpu, hopper, prefill, decode},
+     [](const Problem& p) { return p.key_source == KeySource::pages; }},
+    {"the copy engine cannot follow such pages",
+     {cpu, decode},
+     [](const Problem& p) {
+       return p.key_source == KeySource::pages &&
+              (p.page_size % PageTable::kLeastPageRows != 0 || p.pages == 0 || p.pages > INT32_MAX);
+     }},
+});
+
+const Limits& limits_of(Kernel kernel) { return kLimits[static_cast<size_t>(kernel)]; }
+
+Objection check_card(const Cards& cards, const GpuTarget& target) {
+  if (cards.oldest > kSinceAmpere.oldest && target.forced_family == "sm80") {
+    return Objection("ATTENTILE_KERNEL is sm80");
+  }
+  const int64_t card = target.gpu.compute_capability;
+  if (card < cards.oldest || card > cards.newest) {
+    return Objection("the card has compute capability ", card / 10, ".", card % 10, "; expected ",
+                     cards.names);
+  }
+  if (target.gpu.shared_memory_bytes >= cards.shared_bytes) return {};
+  return Objection("a block can have ", target.gpu.shared_memory_bytes,
+                   " bytes of shared memory; expected at least ", cards.shared_bytes);
+}
+
+Objection check_types(const Limits& limits, const AttentionLayouts& layouts) {
+  const auto check = [](const char* name, ElementType type, const Types& types) {
+    if (types.set.contains(type)) return Objection();
+    return Objection(name, " is ", name_of(type), "; expected ", types.names);
+  };
+  if (Objection found = check("q", layouts.q.type, limits.query_types)) return found;
+  if (Objection found = check("k", layouts.k.type, limits.key_types)) return found;
+  return check("v", layouts.v.type, limits.key_types);
+}
+
+Objection check_sizes(const Limits& limits, const Problem& problem) {
+  const double softcap = problem.softcap;
+  if (softcap > limits.most_softcap || (softcap > 0 && softcap < limits.least_softcap)) {
+    return Objection("softcap is ", softcap, "; expected ", limits.least_softcap, " to ",
+                     limits.most_softcap);
+  }
+  int64_t most = problem.pass == Pass::forward ? limits.features : limits.backward_features;
+  const bool for_bias = problem.layouts.bias.present() && limits.features_with_bias < most;
+  if (for_bias) most = limits.features_with_bias;
+  if (const bool of_keys = problem.key_features > most; of_keys || problem.value_features > most) {
+    return Objection(of_keys ? "q has " : "v has ",
+                     of_keys ? problem.key_features : problem.value_features,
+                     " features; the limit is ", most, for_bias ? " with a bias" : "");
+  }
+  const int64_t rows = problem.query_heads * problem.queries;
+  if (rows <= limits.sequence_rows) return {};
+  return Objection("a sequence has ", rows, " queries in all heads; the limit is 2^",
+                   int64_t{std::countr_zero(static_cast<uint64_t>(limits.sequence_rows))});
+}
+
+Objection check_problem(Kernel kernel, const Problem& problem) {
+  if (Objection found = check_types(limits_of(kernel), problem.layouts)) return found;
+#pragma GCC unroll 32  // so that the conditions are inlined
+  for (const Option& option : kOptions) {
+    if (!option.taken_by.contains(kernel) && option.asked_for(problem))
+      return Objection(option.reason);
+  }
+  return check_sizes(limits_of(kernel), problem);
+}
+
+[[noreturn]] void refuse_on_gpu(const auto&... reason) {
+  fail(Fault::unsupported, "no GPU kernel takes this call: ", reason...);
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& text, const Objection& objection) {
+  for (const auto& part : objection.parts_.value_or(Objection::Parts{})) {
+    std::visit([&](auto value) { text << value; }, part);
+  }
+  return text;
+}
+
+Objection objection(Kernel kernel, const Problem& problem, const GpuTarget& target) {
+  if (Objection found = check_card(limits_of(kernel).cards, target)) return found;
+  return check_problem(kernel, problem);
+}
+
+void require_cpu_takes(const Problem& problem) {
+  if (const Objection found = check_problem(cpu, problem)) {
+    fail(Fault::unsupported, "no CPU kernel takes this call: ", found);
+  }
+}
+
+void require_kernel_takes(Kernel kernel, const Problem& problem, const GpuTarget& target) {
+  if (const Objection found = objection(kernel, problem, target)) refuse_on_gpu(found);
+}
+
+void require_gpu_limits(const Problem& problem) {
+  if (const Objection found = check_types(limits_of(portable), problem.layouts))
+    refuse_on_gpu(found);
+  if (const Objection found = check_sizes(limits_of(portable), problem)) refuse_on_gpu(found);
+  if (std::abs(problem.scale) > kMaxGpuScale) {
+    refuse_on_gpu("scale is ", problem.scale, "; the limit is ", kMaxGpuScale, " in magnitude");
+  }
+  const int64_t tokens = larger(problem.queries, problem.keys);
+  if (tokens > kMaxGpuCount) refuse_on_gpu("there are ", tokens, " tokens; the limit is 2^30");
+  const BatchShape& batch = problem.batch;
+  const int64_t items = *std::max_element(batch.sizes, batch.sizes + batch.axes);
+  const int64_t tiles_per_head = tokens / QueryBlock::kQueries + 2 * (1 + problem.packed_sequences);
+  const double tiles = static_cast<double>(items) * static_cast<double>(problem.query_heads) *
+                       static_cast<double>(tiles_per_head);
+  if (tiles > static_cast<double>(kMaxGpuCount)) {
+    refuse_on_gpu("there are ", tiles, " tiles of 64 tokens in all heads; the limit is 2^30");
+  }
+}
+
+bool is_extreme_scale(double scale) {
+  constexpr double kWidestScale = 1e20;
+  const double size = std::abs(scale);
+  return size > kWidestScale || (size != 0 && size < 1 / kWidestScale);
+}
+
+bool modifies_scores(const Problem& problem) {
+  return problem.layouts.bias.present() || problem.layouts.alibi_slopes.present() ||
+         problem.softcap > 0 || problem.dropout_p > 0;
+}
+
+}  // namespace attentile

@@ -1,0 +1,90 @@
+// Runs a planned attention call on the CPU.
+#include <cstring>
+#include <optional>
+
+#include "attention/cpu/kernels.hpp"
+#include "attention/cpu/passes.hpp"
+#include "attention/plan.hpp"
+#include "attention/validate.hpp"
+#include "attention/values.hpp"
+
+namespace attentile {
+namespace {
+
+using namespace cpu;
+using namespace operand;
+
+// A gradient that broadcasts has elements even on an axis where the call has none.
+void write_zeros(const Operand& gradient, const AttentionProblem& problem,
+                 const AttentionData& data) {
+  const Layout& layout = problem.layouts.*gradient.layout;
+  if (!layout.present()) return;
+  const MatrixShape shape = shape_of(gradient, problem);
+  BatchShape batch = shape.batch;
+  const auto extent = [](int64_t size, int64_t stride) { return stride == 0 ? 1 : size; };
+  for (int axis = 0; axis < batch.axes; ++axis) {
+    batch.sizes[axis] = extent(batch.sizes[axis], layout.batch[axis]);
+  }
+  const int64_t heads = extent(shape.heads, layout.head);
+  const int64_t bytes = size_of(layout.type);
+  for (int64_t matrix = 0; matrix < batch.count() * heads; ++matrix) {
+    const int64_t first = layout.batch_offset(batch, matrix / heads) + matrix % heads * layout.head;
+    for (int64_t row = 0; row < extent(shape.rows, layout.row); ++row) {
+      for (int64_t column = 0; column < extent(shape.columns, layout.column); ++column) {
+        const int64_t offset = first + row * layout.row + column * layout.column;
+        std::memset(static_cast<std::byte*>(data.*gradient.data) + offset * bytes, 0,
+                    static_cast<size_t>(bytes));
+      }
+    }
+  }
+}
+
+void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
+                 const AttentionData& data, std::byte* workspace, const Threads& threads) {
+  write_zeros(kZeroGradBias, problem, data);
+  if (plan.blocks == 0) {
+    for (const Operand* gradient :
+         {&kGradQ, &kGradK, &kGradV, &kGradBias, &kGradSinks, &kGradSlopes}) {
+      write_zeros(*gradient, problem, data);
+    }
+    return;
+  }
+  // A tensor with no elements may have null data, which nothing may be added to.
+  std::optional<AttentionProblem> without_strides;
+  for (const Operand* each : kOfKernels) {
+    const ElementType type = (problem.layouts.*each->layout).type;
+    if (type == ElementType::absent || data.*each->data != nullptr) continue;
+    if (!without_strides) without_strides = problem;
+    without_strides->layouts.*each->layout = {.type = type};
+  }
+  const auto kernel = problem.pass == Pass::forward
+                          ? ATTENTILE_BUILD_FOR(plan.instruction_set, attention_forward)
+                          : ATTENTILE_BUILD_FOR(plan.instruction_set, attention_backward);
+  kernel({without_strides ? *without_strides : problem, plan, data, workspace, threads,
+          cache_index(problem, data)});
+}
+
+}  // namespace
+
+void run(const ValidatedAttention& call, const CpuCallPlan& plan, std::byte* workspace,
+         const Threads& threads) {
+  const AttentionProblem& problem = call.problem();
+  const AttentionData& data = call.data();
+  const CpuAttentionPlan& kernels = plan.kernels;
+  const KeysInSight sight = check_values(problem, data);
+  if (plan.tile_map && plan.dense) {
+    const BoundTileMap bound = bind_tile_map(problem, data, *plan.tile_map, *plan.dense, workspace);
+    const int workers = plan.tile_map->queries.in_place ? 1 : static_cast<int>(kernels.threads);
+    gather_packed_inputs(bound, workers, threads);
+    run_kernels(*plan.dense, kernels, bound.dense, workspace + plan.kernels_offset, threads);
+    deliver_packed_results(bound, workers, threads);
+  } else if (problem.has_cache()) {
+    append_to_cache(problem, data);
+    run_kernels(problem, fit_to_lengths(kernels, problem, sight.longest, sight.total), data,
+                workspace, threads);
+  } else {
+    run_kernels(problem, kernels, data, workspace, threads);
+  }
+}
+
+}  // namespace attentile

@@ -1,0 +1,148 @@
+// Enqueues a planned attention call on a GPU. Only under ATTENTILE_CHECK does it allocate or wait.
+#include <list>
+
+#include "attention/decode/parameters.hpp"
+#include "attention/gpu/cache_updates.hpp"
+#include "attention/gpu/exact/call.hpp"
+#include "attention/gpu/packed_rows.hpp"
+#include "attention/gpu/passes.hpp"
+#include "attention/hopper/run.hpp"
+#include "attention/plan.hpp"
+#include "attention/portable/run.hpp"
+#include "attention/validate.hpp"
+#include "attention/values.hpp"
+#include "base/cuda/runtime/host_copy.hpp"
+#include "base/cuda/staging/copy.hpp"
+
+namespace attentile {
+namespace {
+
+using namespace cuda;
+using namespace operand;
+
+void check_values_on_host(const ValidatedAttention& call, const Queue& queue) {
+  std::list<HostCopy> copies;
+  AttentionData on_host;
+  for (const Operand* each :
+       {&kCuSeqlensQ, &kCuSeqlensK, &kCacheLengths, &kPageTable, &kQueryOffsets}) {
+    const Argument tensor = call[*each];
+    if (!tensor.present() || tensor.empty()) continue;
+    on_host.*each->data = const_cast<std::byte*>(copies.emplace_back(queue)(tensor));
+  }
+  check_values(call.problem(), on_host);
+}
+
+PageTable page_table_of(const CacheIndex& index) {
+  if (!index.paged()) return {};
+  return {.pages = {index.page_table, {.batch = index.table_item_stride}, index.table_page_stride},
+          .width = static_cast<int>(index.capacity / index.page_size),
+          .pool = index.pages,
+          .page_size = Divisor(static_cast<int>(index.page_size))};
+}
+
+// Kernels see one batch axis, so each index of the others gets launches of its own.
+void launch_kernels(const GpuAttentionPlan& plan, const CommonGpuPlan& common,
+                    const AttentionData& data, std::byte* workspace, void* stream,
+                    const varlen::PackedTileMap* tile_map, const PageTable& pages) {
+  BatchShape outer = plan.staged.batch;
+  outer.sizes[common.batch_axis] = 1;
+  for (int64_t index = 0; index < outer.count(); ++index) {
+    LaunchArguments args{plan.staged, common, data,     workspace, stream,
+                         outer,       index,  tile_map, pages};
+    for (const Operand* each : kOfKernels) {
+      void*& pointer = args.data.*each->data;
+      if (pointer == nullptr) continue;
+      const Layout& layout = plan.staged.layouts.*each->layout;
+      pointer = static_cast<std::byte*>(pointer) +
+                layout.batch_offset(outer, index) * size_of(layout.type);
+    }
+    launch_scans(args);
+    if (args.problem.pass == Pass::backward) launch_backward_preparation(args);
+    if (plan.hopper) hopper::run(args, *plan.hopper);
+    if (plan.portable) portable::run(args, *plan.portable);
+    if (common.sink_sums_offset) launch_sink_gradient(args);
+  }
+}
+
+// `whole` has the caller's own problem and tensors.
+void launch_exact_route(const LaunchArguments& whole) {
+  const CommonGpuPlan& plan = whole.plan;
+  const Geometry geometry =
+      plan.items == whole.problem.batch.count() ? whole.geometry() : Geometry{};
+  const exact::Call call{whole.problem,
+                         whole.data,
+                         whole.modifiers(),
+                         whole.pages,
+                         geometry.mask.bounding_ranges,
+                         geometry.bias.bounding_ranges,
+                         whole.problem.packed_sequences > 0 ? whole.packed_map->outcome : nullptr,
+                         whole.alarm(),
+                         whole.scratch<QueryRecord>(plan.records_offset),
+                         whole.scratch<Range<int>>(plan.group_keys_offset),
+                         whole.scratch<double>(plan.slope_shares_offset)};
+  (plan.hopper ? exact::launch_hopper : exact::launch_portable)(call, plan.exact_blocks,
+                                                                whole.stream);
+}
+
+// `tile_map` is needed if the problem has packed sequences.
+void run_tiled(const AttentionProblem& problem, const GpuAttentionPlan& plan,
+               const AttentionData& data, std::byte* workspace, const Queue& queue,
+               const varlen::PackedTileMap* tile_map = nullptr) {
+  const PageTable pages = page_table_of(cache_index(problem, data));
+  AttentionData staged = data;
+  if (plan.row_stats_offset) staged.row_stats = workspace + *plan.row_stats_offset;
+  for (const auto& [name, operand, staging] : plan.copies) {
+    staged.*operand = workspace + staging.offset;
+    if (staging.direction == Staging::Direction::in) {
+      copy_in(staging.copy, data.*operand, staged.*operand, queue.stream);
+    }
+  }
+  if (plan.common) {
+    launch_kernels(plan, *plan.common, staged, workspace, queue.stream, tile_map, pages);
+  }
+  for (const auto& [name, operand, staging] : plan.copies) {
+    if (staging.direction == Staging::Direction::out) {
+      copy_out(staging.copy, data.*operand, staged.*operand, queue.stream);
+    }
+  }
+  if (plan.common) {
+    launch_exact_route(
+        {problem, *plan.common, data, workspace, queue.stream, {}, 0, tile_map, pages});
+  }
+}
+
+}  // namespace
+
+void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* workspace,
+         const Queue& queue) {
+  const AttentionProblem& problem = call.problem();
+  const AttentionData& data = call.data();
+  if (problem.key_source != KeySource::dense && checks_asked_for(queue)) {
+    check_values_on_host(call, queue);
+  }
+  if (problem.has_cache()) cache::launch_append(problem, data, queue.stream);
+
+  const auto* const tiled = std::get_if<GpuAttentionPlan>(&plan.kernels);
+  if (tiled == nullptr) {
+    decode::launch(problem, std::get<GpuDecodePlan>(plan.kernels), data, workspace, queue.stream);
+  } else if (!plan.dense) {
+    run_tiled(problem, *tiled, data, workspace, queue);
+  } else if (plan.tile_map) {
+    const BoundTileMap bound = bind_tile_map(problem, data, *plan.tile_map, *plan.dense, workspace);
+    launch_tile_map(bound.map, queue.stream);
+    launch_gather(bound.map, bound.inputs, queue.stream);
+    run_tiled(*plan.dense, *tiled, bound.dense, workspace + plan.kernels_offset, queue, &bound.map);
+    launch_delivery(bound.map, bound.results, queue.stream);
+    launch_slope_totals(bound.map, bound.slope_gradient, queue.stream);
+  } else {
+    auto* const sequences = reinterpret_cast<PrefillSequence*>(workspace);
+    cache::launch_prefill_sequences(problem, data, sequences, queue.stream);
+    AttentionData dense = data;
+    dense.key_ranges = &sequences->key_begin;
+    dense.query_offsets = &sequences->query_offset;
+    run_tiled(*plan.dense, *tiled, dense, workspace + plan.kernels_offset, queue);
+    cache::launch_spoil(problem, data, queue.stream);
+  }
+}
+
+}  // namespace attentile

@@ -1,0 +1,161 @@
+// Which kernels run the calls that matter to users. The other tests accept any refusal that a
+// forced family gives, so these are what fails if a kernel stops taking something.
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "attention/plan.hpp"
+#include "base/failure.hpp"
+#include "support/attention_problem.hpp"
+
+namespace attentile {
+namespace {
+
+using enum ElementType;
+using enum Pass;
+
+constexpr const char* kHopper = "kernel: cuda sm90";
+constexpr const char* kPortable = "kernel: cuda sm80";
+constexpr const char* kDecode = "kernel: cuda decode";
+
+// The plan's description, or the refusal.
+std::string outcome(const AttentionProblem& problem, const GpuTarget& target = {kH100, ""}) {
+  try {
+    return describe(plan_for(problem, target));
+  } catch (const Failure& failure) {
+    return failure.what();
+  }
+}
+
+#define EXPECT_SAYS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
+
+AttentionProblem with_every_option(AttentionProblem problem) {
+  const int64_t tokens = problem.keys;
+  AttentionLayouts& layouts = problem.layouts;
+  problem.scale = -1;
+  problem.softcap = 50;
+  problem.dropout_p = 0.1;
+  problem.deterministic = true;
+  problem.aligns_ends = false;
+  problem.batch = {2, {2, 2, 1, 1, 1}};
+  layouts.key_ranges = contiguous(int32, 8, tokens, 2);
+  layouts.mask = contiguous(boolean, 8, tokens, tokens);
+  layouts.bias = contiguous(problem.type(), 8, tokens, tokens);
+  layouts.alibi_slopes = layouts.sinks = contiguous(float32, 8, 1, 1);
+  (problem.pass == forward ? layouts.weights : layouts.grad_bias) = layouts.bias;
+  return problem;
+}
+
+AttentionProblem packed(AttentionProblem problem) {
+  problem.query_layout = QueryLayout::packed;
+  problem.key_source = KeySource::packed;
+  problem.batch = {};
+  problem.packed_sequences = 3;
+  problem.longest_queries = problem.longest_keys = problem.keys;
+  return problem;
+}
+
+AttentionProblem over_cache(ElementType type, int64_t queries, int64_t page_size = 0) {
+  AttentionProblem problem = make_problem(forward, type, 4096, 128, 128);
+  problem.queries = queries;
+  problem.key_source = page_size > 0 ? KeySource::pages : KeySource::cache;
+  problem.page_size = page_size;
+  problem.pages = page_size > 0 ? 1000 : 0;
+  return problem;
+}
+
+TEST(Capabilities, HopperTakesBothHalfTypesAndEveryOption) {
+  for (const Pass pass : {forward, backward}) {
+    for (const ElementType type : {float16, bfloat16}) {
+      EXPECT_SAYS(outcome(make_problem(pass, type, 1024, 256, 256)), kHopper);
+      EXPECT_SAYS(outcome(with_every_option(make_problem(pass, type, 1024, 128, 128))), kHopper);
+    }
+  }
+}
+
+TEST(Capabilities, ThePortableKernelsTakeWhatHopperDeclinesAndExplainSaysWhy) {
+  const auto expect_declined = [](const AttentionProblem& problem, const std::string& reason) {
+    EXPECT_SAYS(outcome(problem), kPortable);
+    EXPECT_SAYS(outcome(problem), "declined: sm90: " + reason);
+    EXPECT_SAYS(outcome(problem, {kH100, "sm90"}), "sm90, which declines: " + reason);
+  };
+  expect_declined(make_problem(forward, float32, 1024, 64, 64), "q is float32; expected float16");
+  expect_declined(make_problem(backward, float16, 1024, 64, 512),
+                  "v has 512 features; the limit is 256");
+  expect_declined(with_every_option(make_problem(forward, float16, 1024, 192, 64)),
+                  "q has 192 features; the limit is 128 with a bias");
+
+  AttentionProblem problem = with_every_option(make_problem(backward, bfloat16, 1024, 64, 64));
+  problem.softcap = 1000;
+  expect_declined(problem, "softcap is 1000; expected 1e-20 to 256");
+  problem.softcap = 0;
+  problem.layouts.bias.column = 0;
+  expect_declined(problem, "the bias broadcasts over the keys");
+  problem.layouts.grad_weights = problem.layouts.grad_bias;
+  expect_declined(problem, "the returned weights have a gradient");
+}
+
+TEST(Capabilities, EveryCardSinceAmpereTakesEveryOption) {
+  for (const GpuInfo& gpu : {kA100, kRtx}) {
+    for (const Pass pass : {forward, backward}) {
+      for (const ElementType type : {float32, float16, bfloat16}) {
+        EXPECT_SAYS(outcome(with_every_option(make_problem(pass, type, 1024, 512, 512)), {gpu, ""}),
+                    kPortable);
+      }
+    }
+  }
+}
+
+TEST(Capabilities, ARefusalNamesTheLimit) {
+  const AttentionProblem plain = make_problem(forward, float16, 1024, 64, 64);
+  EXPECT_SAYS(outcome(plain, {{75, 40, 64 << 10, 0}, ""}), "7.5; expected 8.0");
+  EXPECT_SAYS(outcome(plain, {{80, 40, 64 << 10, 0}, ""}), "65536 bytes of shared memory");
+  EXPECT_SAYS(outcome(make_problem(forward, float64, 64, 64, 64)), "this call: q is float64");
+  EXPECT_SAYS(outcome(make_problem(forward, float16, 64, 64, 513)),
+              "this call: v has 513 features; the limit is 512");
+  EXPECT_SAYS(outcome(make_problem(forward, float16, (1 << 30) + 1, 64, 64)),
+              "1073741825 tokens; the limit is 2^30");
+}
+
+TEST(Capabilities, HopperReadsPlainPackedSequencesWhereTheyLie) {
+  for (const auto& [pass, features] : {std::pair{forward, 256}, {backward, 128}}) {
+    AttentionProblem problem = packed(make_problem(pass, bfloat16, 4096, features, features));
+    problem.aligns_ends = false;
+    EXPECT_SAYS(outcome(problem), kHopper);
+    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "each sequence padded", outcome(problem));
+    EXPECT_SAYS(outcome(problem, {kA100, ""}), "because the card has compute capability 8.0");
+    problem.softcap = 50;
+    EXPECT_SAYS(outcome(problem), "because the call needs the general tier");
+  }
+  AttentionProblem problem = packed(make_problem(backward, bfloat16, 4096, 128, 128));
+  problem.deterministic = true;
+  EXPECT_SAYS(outcome(problem), "because the call is deterministic");
+}
+
+TEST(Capabilities, OneQueryDecodesUnlessItNeedsTheTiledKernels) {
+  for (const ElementType type : {float32, bfloat16}) {
+    AttentionProblem problem = with_every_option(make_problem(forward, type, 4096, 512, 512));
+    problem.queries = 1;
+    problem.batch = {};
+    problem.layouts.weights = {};
+    EXPECT_SAYS(outcome(problem), kPortable);
+    problem.dropout_p = 0;
+    EXPECT_SAYS(outcome(problem), kDecode);
+    problem.layouts.row_stats = contiguous(float32, 8, 1, 2);
+    EXPECT_SAYS(outcome(problem), type == float32 ? kPortable : kDecode);
+  }
+}
+
+TEST(Capabilities, ManyQueriesOverACacheRunOnTheTiledKernelsWhereTheyCan) {
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096)), kHopper);
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 16)), kHopper);
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096), {kA100, ""}), kPortable);
+
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 1)), kDecode);
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 8)), kDecode);
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 16), {kA100, ""}), kDecode);
+  EXPECT_SAYS(outcome(over_cache(float32, 4096), {kH100, "sm90"}), kDecode);
+}
+
+}  // namespace
+}  // namespace attentile
