@@ -124,7 +124,8 @@ TEST(LinearPlan, TasksCoverEveryTokenOfEverySliceOnce) {
       EXPECT_LT(task.begin, task.end);
       covered += task.end - task.begin;
     }
-    EXPECT_EQ(covered, tokens * 3 * 3 * 3);
+    ASSERT_GT(sweep.x_slices * sweep.u_slices, 1);
+    EXPECT_EQ(covered, tokens * 3 * sweep.x_slices * sweep.u_slices);
   }
 }
 

@@ -209,6 +209,7 @@ TEST(ProductPlan, BlocksCoverEveryStepOfEveryTileOnce) {
     for (const auto& [queries, keys] : {std::pair(1, 1), {129, 5000}, {5000, 129}, {1024, 1024}}) {
       for (const bool backward : {false, true}) {
         const products::GpuPlan plan = plan_scores(gpu, queries, keys, backward);
+        ASSERT_EQ(plan.problem.count, backward ? 2U : 1U);
         for (size_t i = 0; i < plan.problem.count; ++i) {
           expect_exact_cover(plan.problem.storage[i].product, plan.schedules[i]);
         }
@@ -248,6 +249,7 @@ TEST(ProductPlan, HopperBlocksShareTheTilesEvenly) {
     for (const auto& [queries, keys] : {std::pair(1, 1), {136, 520}, {1024, 1024}, {9000, 8000}}) {
       for (const bool backward : {false, true}) {
         const products::GpuPlan plan = plan_scores(gpu, queries, keys, backward, "");
+        ASSERT_EQ(plan.problem.count, backward ? 2U : 1U);
         for (size_t i = 0; i < plan.problem.count; ++i) {
           if (plan.hopper_kernels[i]) expect_exact_and_even_cover(*plan.hopper_kernels[i]);
           // Gradients with few tiles may be summed in parts, by the portable kernel.

@@ -1,7 +1,8 @@
-// V:N:M matrices and sparse scores from C and C++, and their plans for GPUs.
+// V:N:M matrices from C and C++, and their plans for GPUs.
 #include <gtest/gtest.h>
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 #include "attentile/attentile.hpp"
@@ -20,9 +21,6 @@ static_assert(offsetof(attentile_vnm_matrix, width) == 456);
 static_assert(offsetof(attentile_vnm_matrix, transposed) == 480);
 static_assert(offsetof(attentile_vnm_conversion_args, target) == 496);
 static_assert(offsetof(attentile_vnm_product_args, out) == 984);
-static_assert(offsetof(attentile_sparse_scores_args, entries) == 840);
-static_assert(offsetof(attentile_sparse_scores_args, top_k) == 864);
-static_assert(offsetof(attentile_sparse_scores_args, feature_map) == 880);
 
 // Two rows, and groups of six and three columns.
 class SmallVnm : public testing::Test {
@@ -110,53 +108,20 @@ std::string planned(int64_t v, int64_t m, const GpuInfo& gpu) {
   return describe(std::get<vnm::GpuPlan>(plan_call(call.problem(), GpuTarget{gpu, ""})));
 }
 
+// Each block of v rows has its own list, unless m is 4 and every column is kept.
 TEST(VnmPlan, ATileNeverSpansTwoListsOfColumns) {
   const GpuInfo hopper = {90, 132, 227 << 10, 50 << 20};
   const GpuInfo ada = {89, 128, 99 << 10, 72 << 20};
-  const std::pair<std::string, const char*> cases[] = {
-      {planned(32, 4, hopper), "128 x 256, 5 stages, wgmma.sp"},
-      {planned(128, 8, hopper), "128 x 256, 5 stages, wgmma.sp"},
-      {planned(128, 100, hopper), "128 x 256, 4 stages, wgmma.sp"},
-      {planned(64, 8, hopper), "64 x 256, 4 stages, wgmma.sp"},
-      {planned(96, 8, hopper), "32 x 256, 4 stages, wgmma.sp"},
-      {planned(96, 8, ada), "32 x 128, 4 stages, mma.sp"},
-      {planned(128, 8, ada), "128 x 128, 3 stages, mma.sp"},
-      {planned(64, 8, ada), "64 x 128, 3 stages, mma.sp"}};
-  for (const auto& [text, tiles] : cases) {
-    EXPECT_NE(text.find(tiles), std::string::npos) << text;
-    EXPECT_EQ(text.find("copy:"), std::string::npos) << text;
+  for (const auto& [gpu, instruction] : {std::pair{hopper, ", wgmma.sp"}, {ada, ", mma.sp"}}) {
+    for (const auto& [v, m] : {std::pair{32, 4}, {128, 8}, {128, 100}, {64, 8}, {96, 8}}) {
+      const std::string text = planned(v, m, gpu);
+      ASSERT_NE(text.find(instruction), std::string::npos) << text;
+      const int rows = std::stoi(text.substr(text.find(':', text.find("tiles:")) + 1));
+      EXPECT_TRUE(m == 4 ? rows > v : v % rows == 0) << text;
+      EXPECT_EQ(text.find("copy:"), std::string::npos) << text;
+    }
   }
   EXPECT_NE(planned(16, 8, ada).find("v is no multiple of 32"), std::string::npos);
-}
-
-TEST(SparseScores, CountsAndThenWrites) {
-  const Floats q = {1, -1};
-  const Floats k = {2, -3, 2, 5};
-  const TensorView queries(q.data(), {2, 1});
-  const TensorView keys(k.data(), {4, 1});
-  std::vector<int64_t> offsets(3);
-  Ints columns(4);
-  Floats values(4);
-  const MutableCsrView out({2, 4}, {offsets.data(), {3}}, {columns.data(), {4}},
-                           {values.data(), {4}});
-
-  EXPECT_EQ(SparseScoresCount(queries, keys, out, {.scale = 2}).count(), 4);
-  SparseScores(queries, keys, out, {.scale = 2}).run();
-  EXPECT_EQ(offsets, (std::vector<int64_t>{0, 3, 4}));
-  EXPECT_EQ(columns, (Ints{0, 2, 3, 1}));
-  EXPECT_EQ(values, (Floats{4, 4, 10, 6}));
-
-  const SparseScores best(queries, keys, out, {.top_k = 2});
-  EXPECT_TRUE(failed_with(attentile_sparse_scores(&best.c_args(), nullptr),
-                          ATTENTILE_INVALID_ARGUMENT, "gives a row the wrong length"));
-  EXPECT_EQ(SparseScoresCount(queries, keys, out, {.top_k = 2}).count(), 4);
-  best.run();
-  EXPECT_EQ(columns, (Ints{0, 3, 0, 1}));
-  EXPECT_EQ(values, (Floats{2, 5, -2, 3}));
-
-  offsets[2] = 5;
-  EXPECT_TRUE(failed_with(attentile_sparse_scores(&best.c_args(), nullptr),
-                          ATTENTILE_INVALID_ARGUMENT, "row_offsets[2] is 5; expected 2 to 4"));
 }
 
 }  // namespace

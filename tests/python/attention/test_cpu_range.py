@@ -16,11 +16,11 @@ from support.oracle import formula
 pytestmark = pytest.mark.per_device("cpu")
 
 
-@pytest.fixture(
-    autouse=True, params=[each.name for each in FORCED if each.available and not each.gpu]
-)
+@pytest.fixture(autouse=True, params=[x for x in FORCED if not x.gpu], ids=lambda x: x.name)
 def _each_instruction_set(request, family, monkeypatch):
-    monkeypatch.setenv("ATTENTILE_KERNEL", request.param)
+    if not request.param.available:
+        pytest.skip(f"no {request.param.name} kernels in this build or machine")
+    monkeypatch.setenv("ATTENTILE_KERNEL", request.param.kernel)
 
 
 def _assert_follows(function, oracle, inputs, grad_out, names):

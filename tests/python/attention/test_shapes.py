@@ -140,11 +140,7 @@ def test_more_tiles_than_the_card_has_multiprocessors(
 @pytest.mark.parametrize("threads", [1, 3, 16])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 9000), (600, 600)])
 @pytest.mark.per_device("cpu")
-def test_one_head_on_any_number_of_threads(family, draw, threads, queries, keys):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        q, k, v = draw.qkv(queries, keys, batch=(1,), heads=(1, 1))
-        check(family, q, k, v, causal=True, return_lse=True)
-    finally:
-        torch.set_num_threads(before)
+def test_one_head_on_any_number_of_threads(family, draw, set_threads, threads, queries, keys):
+    set_threads(threads)
+    q, k, v = draw.qkv(queries, keys, batch=(1,), heads=(1, 1))
+    check(family, q, k, v, causal=True, return_lse=True)

@@ -134,6 +134,12 @@ class Costs(torch.overrides.TorchFunctionMode):
         return result
 
 
+def test_costs_notices_a_wait():
+    with Costs() as costs:
+        bool(torch.ones(1))
+    assert costs.waits == 1
+
+
 @pytest.mark.parametrize("kind", ["unpadded", "padded", "packed", "padded and packed", "static"])
 def test_no_layer_waits_and_nothing_holds_every_pair_of_tokens(family, kind):
     tokens, waits = 1500, set()

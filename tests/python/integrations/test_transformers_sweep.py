@@ -68,6 +68,7 @@ def test_a_model_of_each_kind_is_right(family, name):
 def test_a_model_with_its_own_attention_is_refused_by_name(family, name):
     outcome = sweep.compare(name, family.device, ("left", "hole"))
     assert outcome.verdict in ("refused", "right"), outcome.detail
+    assert outcome.verdict == "refused" or outcome.errors
 
 
 def _ignoring_ranges(*inputs, **options):

@@ -148,24 +148,20 @@ def test_long_sums_keep_their_accuracy(draw, dtype):
 
 @pytest.mark.per_device("cpu")
 @each_type([torch.float32, torch.bfloat16])
-def test_the_bits_do_not_depend_on_the_threads(draw, dtype):
+def test_the_bits_do_not_depend_on_the_threads(draw, dtype, set_threads):
     p, v = draw.normal(500, 1301, dtype=dtype), draw.normal(1301, 72, dtype=dtype)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(check(triangular_matmul, p, v))
-    finally:
-        torch.set_num_threads(threads)
+    results = []
+    for count in (1, 3):
+        set_threads(count)
+        results.append(check(triangular_matmul, p, v))
     assert all(map(torch.equal, *results))
 
 
 def test_a_gradient_summed_over_many_heads(family, draw):
     q, k, _ = draw.qkv(70, 136, batch=(), heads=(24, 1), features=8)
     check(attention_scores, q, k, causal=True, feature_map="relu")
-    assert not family.gpu or re.search(
-        "parts of each sum [2-9]", explain(attention_scores, *leaves(q, k))
-    )
+    parts = re.findall(r"parts of each sum (\d+)", explain(attention_scores, *leaves(q, k)))
+    assert not family.gpu or max(map(int, parts)) > 1
     check(triangular_matmul, draw.normal(1, 1, 136, 136), draw.normal(32, 1, 136, 8))
 
 

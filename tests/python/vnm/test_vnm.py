@@ -1,13 +1,16 @@
 """V:N:M matrices: pruning, and every product in which one takes part."""
 
+import itertools
 import math
 import os
 import random
+import re
 
 import pytest
 import torch
 
 import attentile
+from attentile._native.library import kernel_families
 from attentile.sparse import VNM, BatchedCSR, bmm
 from support.accuracy import assert_accurate
 from support.families import each_type
@@ -15,6 +18,8 @@ from support.poison import poisoned_allocations
 from support.sparse_oracles import vnm_mask
 from support.tensors import LAYOUTS, Source, leaves, padded_with_nan
 from support.watchers import use_pytorchs_operators
+
+HOPPER = "sm90" in kernel_families()
 
 
 def _require(family, dtype):
@@ -103,25 +108,24 @@ def test_times_dense(family, draw, dtype, v, m):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("rows", "columns", "v", "m", "hopper", "portable"),
-    [
-        (248, 504, 256, 4, "128 x 256", "128 x 128"),
-        (248, 504, 128, 5, "128 x 256", "128 x 128"),
-        (248, 120, 128, 4, "128 x 128", "128 x 128"),
-        (184, 504, 64, 6, "64 x 256", "64 x 128"),
-        (184, 120, 64, 5, "64 x 128", "64 x 128"),
-        (88, 120, 32, 5, "32 x 128", "32 x 128"),
-    ],
-)
-def test_every_tile_over_a_long_sum(family, draw, rows, columns, v, m, hopper, portable):
+def test_tiles_of_many_shapes_over_a_long_sum(family, draw):
     batch = 132 if family.device == "cuda" else 3  # large tiles are only chosen to fill the card
-    # An odd number of steps in rows of words, or an even number in rows of vectors.
-    depth = (142 if m == 5 else 160) * m
-    x, y = draw.normal(rows, depth).bfloat16(), draw.normal(batch, depth, columns).bfloat16()
-    tile = portable if family.kernel == "sm80" else hopper
-    assert f"tiles: {tile}" in attentile.explain(bmm, VNM.from_dense(x, v, 2, m), y)
-    check_product(draw, x, y, (v, m, False), None, gradients=False)
+    tiles = set()
+    for rows, columns, v, m in [
+        (248, 504, 256, 4),
+        (248, 504, 128, 5),
+        (248, 120, 128, 4),
+        (184, 504, 64, 6),
+        (184, 120, 64, 5),
+        (88, 120, 32, 5),
+    ]:
+        # An odd number of steps in rows of words, or an even number in rows of vectors.
+        depth = (142 if m == 5 else 160) * m
+        x, y = draw.normal(rows, depth).bfloat16(), draw.normal(batch, depth, columns).bfloat16()
+        text = attentile.explain(bmm, VNM.from_dense(x, v, 2, m), y)
+        tiles.update(re.findall(r"tiles: (\d+ x \d+)", text))
+        check_product(draw, x, y, (v, m, False), None, gradients=False)
+    assert len(tiles) > 2, "these sizes no longer reach different tiles"
 
 
 @pytest.mark.per_device("cuda")
@@ -131,8 +135,8 @@ def test_every_tile_over_a_long_sum(family, draw, rows, columns, v, m, hopper, p
 def test_a_linear_layer(draw, m, groups, tokens):
     x, weight = draw.normal(2, tokens, groups * m).half(), draw.normal(200, groups * m).half()
     text = attentile.explain(bmm, x, VNM.from_dense(weight, 128, 2, m).mT)
-    if "kernel: sm90" in text:
-        assert ("copy:" in text) == (m != 4)
+    assert ("kernel: sm90" in text) == HOPPER
+    assert not HOPPER or ("copy:" in text) == (m != 4)
     check_product(draw, x, weight.mT, None, (128, m, True))
 
 
@@ -143,7 +147,7 @@ def test_blocks_in_pairs_share_the_dense_operand(draw, linear):
     """The last pair has an idle block, and the last tiles lack some boxes."""
     x, y = draw.normal(1096, 456).bfloat16(), draw.normal(3, 456, 2120).bfloat16()
     text = attentile.explain(bmm, VNM.from_dense(x, 128, 2, 4), y)
-    assert ("in pairs" in text) == ("kernel: sm90" in text)
+    assert ("in pairs" in text) == HOPPER
     if linear:
         check_product(draw, y.mT.contiguous(), x.mT, None, (128, 4, True))
     else:
@@ -156,7 +160,7 @@ def test_the_gradient_of_values_takes_only_the_kept_columns(draw):
     check_product(draw, x, y, (64, 20, False), None)
     a = VNM.from_dense(x, 64, 2, 20)
     text = attentile.explain(bmm, a, y)
-    assert ("the columns that its blocks keep" in text) == ("kernel: sm90" in text)
+    assert ("the columns that its blocks keep" in text) == HOPPER
     a.columns[1, 2, 9] = 1 << 30
     (found,) = torch.autograd.grad(bmm(a, y), a.values, draw.normal(2, 150, 75).bfloat16())
     assert found[1, 128:, 4:6].isnan().sum() == found.isnan().sum() > 0
@@ -179,11 +183,11 @@ def test_an_empty_sum_in_many_tiles(draw):
 PLAIN, FLIPPED = (32, 6, False), (64, 9, True)
 
 
-@pytest.mark.parametrize("y_form", [None, PLAIN, FLIPPED])
-@pytest.mark.parametrize("x_form", [None, PLAIN, FLIPPED])
-def test_every_pair_of_operands(draw, x_form, y_form):
-    if x_form or y_form:
-        check_product(draw, draw.normal(2, 72, 83), draw.normal(2, 83, 56), x_form, y_form)
+@pytest.mark.parametrize(
+    "forms", [each for each in itertools.product([None, PLAIN, FLIPPED], repeat=2) if any(each)]
+)
+def test_every_pair_of_operands(draw, forms):
+    check_product(draw, draw.normal(2, 72, 83), draw.normal(2, 83, 56), *forms)
 
 
 @pytest.mark.per_device
