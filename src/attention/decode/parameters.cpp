@@ -39,7 +39,8 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
       .longest = static_cast<int>(larger<int64_t>(problem.keys - cache.appended, -1)),
       .cluster = plan.cluster,
       .evicts_first = plan.evicts_first,
-      .modified = problem.softcap > 0 || layouts.bias.present() || layouts.alibi_slopes.present(),
+      .modified = problem.softcap > 0 || layouts.bias.present() || layouts.alibi_slopes.present() ||
+                  layouts.mask.present(),
       .q = row_source(layouts.q, data.q, problem.key_features, 1, plan.q_in_vectors),
       .k = row_source(layouts.k, data.k, problem.key_features, heads / problem.key_heads,
                       plan.k_in_vectors),

@@ -34,7 +34,7 @@ struct Parameters {
   int longest;  // that a sequence may be before the append
   int cluster;
   bool evicts_first;
-  bool modified;  // by softcap, a bias or ALiBi
+  bool modified;  // by softcap, a bias, ALiBi or a mask
 
   RowSource q;
   RowSource k;
@@ -54,6 +54,10 @@ struct Parameters {
   Strided<float> row_stats;
 
   float* partials;
+
+  ATTENTILE_HOST_DEVICE bool hides_within_ranges() const {
+    return mask.present() || modifiers.bias.present();
+  }
 };
 
 // Enqueues the forward pass of a dense call or of one over a cache.

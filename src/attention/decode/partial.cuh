@@ -82,7 +82,10 @@ struct Partial {
   ATTENTILE_DEVICE bool write_results(const Parameters& call, const Task& task, int row,
                                       int column) const {
     const auto [head, query] = task.place(call, row);
-    const RowResult result = finish_row(call.modifiers, task.item, head, reference, sum);
+    float total = sum;
+    if (sum == 0 && !call.hides_within_ranges()) [[unlikely]]
+      total = checked_sum(sum, task.keys_of(call, Sequence(call, task.item), row));
+    const RowResult result = finish_row(call.modifiers, task.item, head, reference, total);
     struct alignas(kWidth * sizeof(Element)) Elements {
       Element values[kWidth];
     } rounded;

@@ -32,7 +32,7 @@ class WarpRows {
     }
     bounds_ = warp_bounding_range(seen_[0].bounding_range(seen_[1]));
     plain_ = warp_intersection(common);
-    if (call.mask.present() || call.modifiers.bias.present()) plain_ = {};
+    if (call.hides_within_ranges()) plain_ = {};
     outputs_.clear();
   }
 
@@ -77,6 +77,10 @@ class WarpRows {
     scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
     if (!call_.modified) [[likely]]
       return;
+    if (call_.hides_within_ranges()) {
+      // A row's range cannot tell checked_sum() whether it sees a key, so overflow turns NaN here.
+      scores.for_each([](float& score, int, int) { score = fmaf(score, 0, score); });
+    }
     if (modifiers.softcap != 0) {
       scores.for_each([&](float& score, int, int) { score = soft_cap(modifiers, score).logit; });
     }

@@ -58,8 +58,11 @@ ScoreModifiers LaunchArguments::modifiers() const {
   // A cap too small for float32 still caps.
   const double cap =
       problem.softcap > 0 ? larger<double>(problem.softcap, std::numeric_limits<float>::min()) : 0;
-  return {.scale = is_extreme_scale(problem.scale) ? std::numeric_limits<float>::quiet_NaN()
-                                                   : static_cast<float>(problem.scale),
+  // A product that overflows is capped rightly only if tanh has reached 1 by then.
+  const double widest_cap = std::abs(problem.scale) * std::numeric_limits<float>::max() / 16;
+  const bool extreme = is_extreme_scale(problem.scale) || (widest_cap != 0 && cap > widest_cap);
+  return {.scale =
+              extreme ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(problem.scale),
           .softcap = nearest_finite(cap),
           .inverse_softcap = cap > 0 ? 1 / nearest_finite(cap) : 0,
           .bias = numbers(data.bias, problem.layouts.bias),

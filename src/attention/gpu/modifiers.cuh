@@ -74,6 +74,12 @@ ATTENTILE_DEVICE bool has_fixed_weight(const ScoreModifiers& modifiers, Range<in
   return keys.size() == 1 && modifiers.weights_sum_to_one;
 }
 
+// Products that overflow to -inf look like hidden keys, although their logits may be finite. So a
+// row that has keys and no weight gets a sum of NaN, which sends it along the exact route.
+ATTENTILE_DEVICE float checked_sum(float sum, Range<int> keys) {
+  return sum == 0 && !keys.empty() ? NAN : sum;
+}
+
 // A finished row, with its sink counted.
 struct RowResult {
   float reference;

@@ -1,4 +1,6 @@
 // The pass before the backward kernels. A thread block prepares one QueryBlock.
+#include <cfloat>
+
 #include "attention/gpu/modifiers.cuh"
 #include "attention/gpu/online_softmax.cuh"
 #include "attention/gpu/passes.hpp"
@@ -28,6 +30,7 @@ struct PreparationParameters {
   int blocks_per_head;
   int heads;
   float largest_folded_reference;
+  float lowest_trusted_reference;
   const varlen::Sequence* owners;
 };
 
@@ -57,6 +60,16 @@ ATTENTILE_DEVICE float partial_dot(const PreparationParameters& parameters, cons
   return dot;
 }
 
+// Whether the row's products may overflow to -inf, so that its weights would come out as zeros. A
+// reference as low as that is usually a bias that marks padding, and then it equals that bias.
+ATTENTILE_DEVICE bool may_lose_weights(const PreparationParameters& parameters, const RowSpan& rows,
+                                       int query, Range<int> keys, float reference) {
+  if (!(reference < parameters.lowest_trusted_reference) || keys.empty()) return false;
+  const Numbers& bias = parameters.modifiers.bias;
+  return !bias.present() ||
+         read_number(bias, bias.offset(rows.item, rows.head, query, keys.begin)) != reference;
+}
+
 template <typename Element>
 ATTENTILE_DEVICE void describe_query(QueryBlock& block, const PreparationParameters& parameters,
                                      const RowSpan& rows, int entry, float dot, float reference,
@@ -70,6 +83,8 @@ ATTENTILE_DEVICE void describe_query(QueryBlock& block, const PreparationParamet
     keys = parameters.geometry.keys_of(rows.item, rows.head, query);
     unfolded = fabsf(reference) <= parameters.largest_folded_reference ? 0 : reference;
     shift = -(reference - unfolded + log_sum) * kLog2E;
+    // NaN sends the row's gradients, and those of its keys, along the exact route.
+    if (may_lose_weights(parameters, rows, query, keys, reference)) shift = NAN;
     const bool cancels =
         std::is_same_v<Element, float> && has_fixed_weight(parameters.modifiers, keys);
     delta = keys.empty() || cancels ? 0 : dot;
@@ -147,6 +162,14 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A sum that overflows on its way ends below -2^100, unless it leaves nothing but rounding. The
+// exact route cannot redo the statistics of partial rows, so it takes those only when it must.
+float lowest_trusted_reference(const AttentionProblem& problem) {
+  const double product = problem.partial_rows ? FLT_MAX : 0x1p100;
+  const double size = product * std::abs(problem.scale);
+  return size == 0 || size > FLT_MAX ? -kInfinity : static_cast<float>(-size);
+}
+
 }  // namespace
 
 void launch_backward_preparation(const LaunchArguments& args) {
@@ -163,7 +186,8 @@ void launch_backward_preparation(const LaunchArguments& args) {
       static_cast<int>(args.plan.query_sum_bytes_per_block / sizeof(uint4)),
       static_cast<int>(args.plan.blocks_per_head), args.query_heads(),
       // float32 has no precision to spare for folding.
-      problem.type() == ElementType::float32 ? 0 : kLargestFoldedReference, args.query_owners()};
+      problem.type() == ElementType::float32 ? 0 : kLargestFoldedReference,
+      lowest_trusted_reference(problem), args.query_owners()};
   with_any_element(problem.type(), [&]<typename Element>() {
     with_flag(parameters.owners != nullptr, [&]<bool kPacked>() {
       launch_kernel<attention_backward_preparation<Element, kPacked>>(

@@ -236,9 +236,12 @@ class ForwardConsumer {
       unusual |= sum == 0;
     }
     if (__any_sync(kWholeWarp, unusual)) [[unlikely]] {
+      const Range<int>* const visible = work(round).visible + group_ * kGroupRows + thread_row(0);
 #pragma unroll
-      for (RowResult& row : results)
-        row = finish_row(modifiers(), rows.item, rows.head, row.reference, row.sum);
+      for (int r = 0; r < kThreadRows; ++r) {
+        results[r] = finish_row(modifiers(), rows.item, rows.head, results[r].reference,
+                                checked_sum(results[r].sum, visible[8 * r]));
+      }
       clear_rows(output_, results[0].factor == 0, results[1].factor == 0);
     }
     release(shared_.work_ring, round);

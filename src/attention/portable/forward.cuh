@@ -108,7 +108,10 @@ class Forward {
     float factors[kThreadRows];
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      sums[r] = row_total(totals.partial_sum[r]);
+      const int row = Grid::first_row() + slab_row(slab, r);
+      const KeyRuns& runs = shared_.facts[row / kFactQueries];
+      sums[r] = checked_sum(row_total(totals.partial_sum[r]),
+                            {runs.key_begin[row % kFactQueries], runs.key_end[row % kFactQueries]});
       const RowResult result =
           finish_row(inputs_.modifiers, rows.item, rows.head, totals.reference[r], sums[r]);
       factors[r] = result.factor;

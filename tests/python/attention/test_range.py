@@ -156,3 +156,46 @@ def test_scale_at_the_ends_of_float32(family, draw, power, dtype, queries):
 def test_every_product_is_past_the_bottom_of_float32(family, draw):
     q, k, v = draw.qkv(70, 90, batch=(1,), dtype=torch.bfloat16)
     check(family, q.abs() * 2.0**64, k.abs() * -(2.0**64), v, scale=2.0**-133, wanted=["v"])
+
+
+def _products_past_the_bottom(draw, queries, dtype, size):
+    """An even query's products are -size^2 or less, and a quarter of the keys tie for first."""
+    q, k, v = draw.qkv(queries, 90, batch=(1,), heads=(2, 1), dtype=dtype)
+    q, k = torch.zeros_like(q), k * size
+    q[..., ::2, 0] = size
+    k[..., 0] = -size * (1 + torch.arange(90, device=k.device) % 4 / 8)
+    return q, k, v
+
+
+def _option(name, draw, queries, dtype):
+    mask = draw.normal(queries, 90) > -1
+    mask[2] = False
+    return {
+        "plain": {},
+        "causal": {"causal": True},
+        "mask": {"mask": mask},
+        "bias": {"bias": draw.normal(queries, 90, dtype=dtype).masked_fill(~mask, -math.inf)},
+        "sinks": {"sinks": torch.tensor([-3e38, 1], device=mask.device)},
+        "huge softcap": {"softcap": 1e35},
+    }[name]
+
+
+@pytest.mark.parametrize("option", ["plain", "causal", "mask", "bias", "sinks", "huge softcap"])
+@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"),
+    [
+        (torch.bfloat16, 2.0**66, 1e-10),
+        (torch.bfloat16, 1.25 * 2.0**64, 1 / 8),
+        (torch.float32, 1e20, 1e-10),
+    ],
+    ids=["bfloat16", "bfloat16-usual-scale", "float32"],
+)
+def test_a_row_whose_products_all_pass_the_bottom_sees_its_keys(
+    family, draw, dtype, size, scale, queries, option
+):
+    inputs = _products_past_the_bottom(draw, queries, dtype, size)
+    options = _option(option, draw, queries, dtype) | {"scale": scale, "return_lse": True}
+    actual, expected = _both(family, inputs, draw.like(inputs[0]), **options)
+    for name, result in actual.items():
+        assert_accurate(name, result, expected[name], dtype, gradient=name.startswith("d"))
