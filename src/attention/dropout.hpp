@@ -1,5 +1,5 @@
-// Which attention weights dropout keeps: a pure function of the seed and the weight's indices, so
-// every back end and both passes agree whatever their tiling.
+// Dropout's random bits: a pure function of the seed and the weight's indices, so every back
+// end and both passes agree whatever their tiling.
 #pragma once
 
 #include <cstdint>
@@ -38,16 +38,6 @@ ATTENTILE_HOST_DEVICE DropoutRow<uint32_t> dropout_row(int64_t seed, int64_t ite
                                                        int64_t query) {
   const uint64_t state = absorb(absorb(absorb(absorb(0, seed), item), head), query);
   return {static_cast<uint32_t>(state), static_cast<uint32_t>(state >> 32)};
-}
-
-// A weight whose bits are below the threshold is dropped.
-ATTENTILE_HOST_DEVICE uint32_t dropout_threshold(double probability) {
-  return static_cast<uint32_t>(smaller(probability * 0x1p32, 0x1p32 - 1));
-}
-
-// What the other weights are multiplied by. At probability 1 nothing survives this either.
-ATTENTILE_HOST_DEVICE double dropout_gain(double probability) {
-  return probability < 1 ? 1 / (1 - probability) : 0;
 }
 
 }  // namespace attentile

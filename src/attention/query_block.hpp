@@ -27,20 +27,20 @@ struct alignas(16) QueryBlock {
 };
 
 // Blocks are numbered by item, then head, then position.
-ATTENTILE_HOST_DEVICE RowSpan rows_of_block(int block, int blocks_per_head, int heads,
-                                            int queries) {
-  const int head = block / blocks_per_head;
-  const int first = block % blocks_per_head * QueryBlock::kQueries;
-  return {head / heads, head % heads, first, queries - first};
-}
+struct BlockNumbering {
+  const varlen::Sequence* owners;  // for packed sequences, whose tile map has two blocks to a tile
+  int blocks_per_head;
+  int heads;
+  int queries;
 
-// The same for packed sequences, which have two blocks in each tile of their tile map.
-ATTENTILE_HOST_DEVICE RowSpan rows_of_block(int block, int blocks_per_head,
-                                            const varlen::Sequence* owners) {
-  const int own = block % blocks_per_head;
-  const Range<int> tokens =
-      owners[own / 2].queries.tokens_in(own * QueryBlock::kQueries, QueryBlock::kQueries);
-  return {0, block / blocks_per_head, tokens.begin, tokens.size()};
-}
+  ATTENTILE_HOST_DEVICE RowSpan rows_of(int block) const {
+    const int head = block / blocks_per_head;
+    const int own = block % blocks_per_head;
+    const int first = own * QueryBlock::kQueries;
+    if (owners == nullptr) return {head / heads, head % heads, first, queries - first};
+    const Range<int> tokens = owners[own / 2].queries.tokens_in(first, QueryBlock::kQueries);
+    return {0, head, tokens.begin, tokens.size()};
+  }
+};
 
 }  // namespace attentile

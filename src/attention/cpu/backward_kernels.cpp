@@ -36,19 +36,18 @@ class GradientGroup {
       : call_(call),
         attempt_(attempt),
         problem_(call.problem),
-        gradient_group_(call.plan.gradient_group),
-        batch_(problem_.batch, [this](int axis) { return gradient_group_.shares_axis[axis]; }),
-        outer_(index * gradient_group_.query_heads / problem_.query_heads),
-        first_head_(index * gradient_group_.query_heads % problem_.query_heads),
-        gradients_{
-            {problem_.layouts.grad_q, call.data.grad_q, sums_in(buffer, gradient_group_.grad_q), 1,
-             problem_.queries, problem_.key_features, call.plan.key_pitch, problem_.scale},
-            {problem_.layouts.grad_k, call.data.grad_k, sums_in(buffer, gradient_group_.grad_k),
-             problem_.query_heads / problem_.key_heads, problem_.keys, problem_.key_features,
-             call.plan.key_pitch, problem_.scale},
-            {problem_.layouts.grad_v, call.data.grad_v, sums_in(buffer, gradient_group_.grad_v),
-             problem_.query_heads / problem_.value_heads, problem_.keys, problem_.value_features,
-             call.plan.value_pitch, 1}} {}
+        group_(call.plan.gradient_group),
+        batch_(problem_.batch, [this](int axis) { return group_.shares_axis[axis]; }),
+        outer_(index * group_.query_heads / problem_.query_heads),
+        first_head_(index * group_.query_heads % problem_.query_heads),
+        gradients_{{problem_.layouts.grad_q, call.data.grad_q, sums_in(buffer, group_.grad_q), 1,
+                    problem_.queries, problem_.key_features, call.plan.key_pitch, problem_.scale},
+                   {problem_.layouts.grad_k, call.data.grad_k, sums_in(buffer, group_.grad_k),
+                    problem_.query_heads / problem_.key_heads, problem_.keys, problem_.key_features,
+                    call.plan.key_pitch, problem_.scale},
+                   {problem_.layouts.grad_v, call.data.grad_v, sums_in(buffer, group_.grad_v),
+                    problem_.query_heads / problem_.value_heads, problem_.keys,
+                    problem_.value_features, call.plan.value_pitch, 1}} {}
 
   void clear(int64_t part) const {
     for_each_share(part,
@@ -101,15 +100,15 @@ class GradientGroup {
     const CpuAttentionPlan& plan = call_.plan;
     for (int64_t member = 0; member < batch_.inner_count(); ++member) {
       const int64_t slot = batch_.slot(problem_.layouts.grad_q, member).index;
-      for (int64_t head = 0; head < gradient_group_.query_heads; head += plan.folded_heads) {
-        const int64_t group = (slot * gradient_group_.query_heads + head) / plan.folded_heads;
+      for (int64_t head = 0; head < group_.query_heads; head += plan.folded_heads) {
+        const int64_t fold = (slot * group_.query_heads + head) / plan.folded_heads;
         const auto if_wanted = [&](const Gradient& gradient) {
           return gradient.layout.present() ? sums_of(gradient, member, head) : AddTo<Real>{};
         };
         const BlockSums<Real> sums{if_wanted(gradients_[0]), if_wanted(gradients_[1]),
                                    if_wanted(gradients_[2])};
         for (int64_t index = 0; index < plan.query_blocks; ++index) {
-          if ((group * plan.query_blocks + index) % gradient_group_.parts != query_part) continue;
+          if ((fold * plan.query_blocks + index) % group_.parts != query_part) continue;
           visit(Block(call_, batch_.item(outer_, member), first_head_ + head, index), sums);
         }
       }
@@ -117,16 +116,14 @@ class GradientGroup {
   }
 
   Real* sums_in(int64_t buffer, int64_t offset) const {
-    return workspace_at<Real>(call_,
-                              call_.plan.group_sums + buffer * gradient_group_.bytes + offset);
+    return workspace_at<Real>(call_, call_.plan.group_sums + buffer * group_.bytes + offset);
   }
 
   // `head` is a query head, counted from the gradient group's first.
   AddTo<Real> sums_of(const Gradient& gradient, int64_t member, int64_t head) const {
     const int64_t slot = batch_.slot(gradient.layout, member).index;
-    const int64_t matrix =
-        (slot * gradient_group_.query_heads + head) / gradient.query_heads_per_head;
-    const int64_t errors = gradient_group_.errors / static_cast<int64_t>(sizeof(Real));
+    const int64_t matrix = (slot * group_.query_heads + head) / gradient.query_heads_per_head;
+    const int64_t errors = group_.errors / static_cast<int64_t>(sizeof(Real));
     return {gradient.sums + matrix * gradient.rows * gradient.pitch, gradient.pitch, errors};
   }
 
@@ -135,14 +132,14 @@ class GradientGroup {
   void for_each_share(int64_t part, const Visit& visit) const {
     for (const Gradient& gradient : gradients_) {
       if (!gradient.layout.present()) continue;
-      const Span rows{gradient.rows * part / gradient_group_.parts,
-                      gradient.rows * (part + 1) / gradient_group_.parts};
+      const Span rows{gradient.rows * part / group_.parts,
+                      gradient.rows * (part + 1) / group_.parts};
       const int64_t step = gradient.query_heads_per_head;
       for (int64_t member = 0; member < batch_.inner_count(); ++member) {
         if (!batch_.slot(gradient.layout, member).first) continue;
         const Operand result(gradient.layout, gradient.result, problem_.batch,
                              batch_.item(outer_, member));
-        for (int64_t head = 0; head < gradient_group_.query_heads; head += step) {
+        for (int64_t head = 0; head < group_.query_heads; head += step) {
           visit(gradient, sums_of(gradient, member, head).at(rows.begin, 0), rows.size(),
                 result.row((first_head_ + head) / step, rows.begin));
         }
@@ -153,7 +150,7 @@ class GradientGroup {
   const AttentionCall& call_;
   BackwardAttempt<Real>& attempt_;
   const AttentionProblem& problem_;
-  const GradientGroupLayout& gradient_group_;
+  const GradientGroupLayout& group_;
   BatchSplit batch_;
   int64_t outer_;
   int64_t first_head_;
@@ -165,11 +162,11 @@ void run_whole_groups(const AttentionCall& call, BackwardAttempt<Real>& attempt)
   const CpuAttentionPlan& plan = call.plan;
   for_each_item(call.threads, plan.threads, plan.gradient_group.count,
                 [&](int64_t worker, int64_t index) {
-                  const GradientGroup<Real> gradient_group(call, attempt, index, worker);
-                  gradient_group.clear(0);
-                  gradient_group.accumulate(worker, 0, 0);
-                  gradient_group.correct(worker, 0);
-                  gradient_group.write(0);
+                  const GradientGroup<Real> group(call, attempt, index, worker);
+                  group.clear(0);
+                  group.accumulate(worker, 0, 0);
+                  group.correct(worker, 0);
+                  group.write(0);
                 });
 }
 
@@ -185,17 +182,17 @@ void run_groups_in_rounds(const AttentionCall& call, BackwardAttempt<Real>& atte
                          at % parts);
                   });
   };
-  for_each_part([](const GradientGroup<Real>& gradient_group, int64_t /*worker*/, int64_t part) {
-    gradient_group.clear(part);
+  for_each_part([](const GradientGroup<Real>& group, int64_t /*worker*/, int64_t part) {
+    group.clear(part);
   });
   for (int64_t round = 0; round < parts; ++round) {
-    for_each_part([&](const GradientGroup<Real>& gradient_group, int64_t worker, int64_t part) {
-      gradient_group.accumulate(worker, part, (part + round) % parts);
-      if (round == parts - 1) gradient_group.correct(worker, part);
+    for_each_part([&](const GradientGroup<Real>& group, int64_t worker, int64_t part) {
+      group.accumulate(worker, part, (part + round) % parts);
+      if (round == parts - 1) group.correct(worker, part);
     });
   }
-  for_each_part([](const GradientGroup<Real>& gradient_group, int64_t /*worker*/, int64_t part) {
-    gradient_group.write(part);
+  for_each_part([](const GradientGroup<Real>& group, int64_t /*worker*/, int64_t part) {
+    group.write(part);
   });
 }
 

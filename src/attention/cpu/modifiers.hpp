@@ -1,10 +1,10 @@
-// What happens to scores between the product and the softmax, and to weights after it.
+// The score modifiers on the CPU: their arithmetic, and how each goes over a strip of scores.
 #pragma once
 
 #include <cstdint>
 
 #include "attention/cpu/block.hpp"
-#include "attention/dropout.hpp"
+#include "attention/score_modifiers.hpp"
 #include "base/cpu/simd/math.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -14,31 +14,40 @@ Real nearest_finite(double value) {
   return static_cast<Real>(clamped<double>(value, -kLargest<Real>, kLargest<Real>));
 }
 
-// cap * tanh(score / cap), whose derivative is 1 - tanh^2.
+template <typename Real>
+struct VectorMath {
+  using V = Vector<Real>;
+
+  static ATTENTILE_INLINE Real infinity() { return kInfinity<Real>; }
+  static ATTENTILE_INLINE V abs(V x) { return absolute(x); }
+  static ATTENTILE_INLINE V add(V a, V b) { return a + b; }
+  static ATTENTILE_INLINE V fma(V a, V b, V c) { return multiply_add(a, b, c); }
+  static ATTENTILE_INLINE V tanh(V x) { return hyperbolic_tangent(x); }
+  static Real exp(Real x) { return exponential(splat(x))[0]; }
+  static ATTENTILE_INLINE V zero_unless(LanesOf<int32_t, Real> kept, Real x) {
+    return reinterpret<V>(__builtin_convertvector(kept, VectorBits<Real>) & bits_of(splat(x)));
+  }
+};
+
+template <typename Real>
+using Sink = modifier::Sink<Real, VectorMath<Real>>;
+
 template <typename Real>
 class Softcap {
  public:
   explicit Softcap(double cap)
       : present_(cap != 0),
-        cap_(nearest_finite<Real>(cap)),
-        inverse_(present_ ? nearest_finite<Real>(1 / cap) : 0) {}
+        formula_{nearest_finite<Real>(cap), present_ ? nearest_finite<Real>(1 / cap) : 0} {}
 
   bool present() const { return present_; }
 
   // `slopes`, unless null, receives the derivatives, kPanelRows apart.
   void apply(Strip<Real> strip, Real* slopes) const {
-    // Below this tanh changes nothing, and a huge cap could make its argument underflow.
-    constexpr auto kLinear = static_cast<Real>(sizeof(Real) == 4 ? 1e-4 : 1e-8);
-    const Real cap = cap_;
-    const Real inverse = inverse_;
-    strip.transform(strip.keys, [=](int64_t key, Vector<Real> scores) {
-      const Vector<Real> ratio = scores * inverse;
-      const Vector<Real> tangent = hyperbolic_tangent(ratio);
-      if (slopes != nullptr) {
-        store(slopes + (key - strip.keys.begin) * kPanelRows<Real>,
-              multiply_add(-tangent, tangent, splat<Real>(1)));
-      }
-      return absolute(ratio) < kLinear ? scores : tangent * cap;
+    strip.transform(strip.keys, [=, formula = formula_](int64_t key, Vector<Real> scores) {
+      const auto [logits, derivatives] = formula.apply(scores);
+      if (slopes != nullptr)
+        store(slopes + (key - strip.keys.begin) * kPanelRows<Real>, derivatives);
+      return logits;
     });
   }
 
@@ -51,21 +60,19 @@ class Softcap {
   }
 
  private:
-  bool present_;
-  Real cap_;
-  Real inverse_;
+  bool present_;  // a cap too small for Real still caps
+  modifier::Softcap<Real, VectorMath<Real>> formula_;
 };
 
-// score + bias, whose derivative is 1 in both. A bias of -inf hides a score even if that is NaN.
 template <typename Real>
 void add_bias(const Block& block, const Operand& bias, Strip<Real> strip) {
+  using Bias = modifier::Bias<Vector<Real>, VectorMath<Real>>;
   block.for_each_column_of<Real>(
       bias, strip.first_row, strip.keys, [=](int64_t key, Vector<Real> term) {
-        store(strip.at(key), term == -kInfinity<Real> ? term : load(strip.at(key)) + term);
+        store(strip.at(key), Bias{term}.apply_or_hide(load(strip.at(key))));
       });
 }
 
-// score - slope * |position - key|, whose derivative is 1.
 template <typename Real>
 class Alibi {
  public:
@@ -84,23 +91,25 @@ class Alibi {
 
   void apply(Strip<Real> strip) const {
     const auto distance_to = distances(strip);
-    const Vector<Real> falls = -load(slopes_ + strip.first_row);
+    const Formula formula{load(slopes_ + strip.first_row)};
     strip.transform(strip.keys, [=](int64_t key, Vector<Real> scores) {
-      return multiply_add(falls, distance_to(key), scores);
+      return formula.apply(scores, distance_to(key));
     });
   }
 
-  // For each row, the sum of a strip's numbers times their distances.
-  Vector<Real> dot_with_distances(Strip<Real> strip) const {
+  // For each row, the sum of a strip's numbers times their logits' derivatives in the slope.
+  Vector<Real> dot_with_derivatives(Strip<Real> strip) const {
     const auto distance_to = distances(strip);
     Vector<Real> sum{};
     for (int64_t key = strip.keys.begin; key < strip.keys.end; ++key) {
-      sum = multiply_add(load(strip.at(key)), distance_to(key), sum);
+      sum = multiply_add(load(strip.at(key)), Formula::slope_derivative(distance_to(key)), sum);
     }
     return sum;
   }
 
  private:
+  using Formula = modifier::Alibi<Vector<Real>, VectorMath<Real>>;
+
   // A function from a key to its distances. They are measured from the tile, so that a long one
   // rounds the same way in every strip.
   auto distances(Strip<Real> strip) const {
@@ -109,7 +118,7 @@ class Alibi {
     for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
       positions[lane] = static_cast<Real>(positions_[strip.first_row + lane] - origin);
     }
-    return [=](int64_t key) { return absolute(positions - static_cast<Real>(key - origin)); };
+    return [=](int64_t key) { return positions - static_cast<Real>(key - origin); };
   }
 
   bool present_ = false;
@@ -117,14 +126,12 @@ class Alibi {
   Real slopes_[kCpuMaxBlockRows] = {};
 };
 
-// weight * (gain if kept, else 0), whose derivative is that same factor.
 template <typename Real>
 class Dropout {
  public:
   explicit Dropout(const Block& block)
       : present_(block.call().problem.dropout_p > 0),
-        threshold_(dropout_threshold(block.call().problem.dropout_p)),
-        gain_(static_cast<Real>(dropout_gain(block.call().problem.dropout_p))) {
+        formula_(Formula::with_probability(block.call().problem.dropout_p)) {
     if (!present_) return;
     const auto seed = load_as<int64_t>(block.call().data.dropout_seed);
     for (int64_t row = 0; row < round_up(block.rows(), kLanes<Real>); ++row) {
@@ -136,27 +143,20 @@ class Dropout {
 
   bool present() const { return present_; }
 
-  // A function from a key to its factors, for the vector of rows from `first_row`.
-  auto factors(int64_t first_row) const {
-    const DropoutRow<Words> rows{load_as<Words>(first_ + first_row),
-                                 load_as<Words>(second_ + first_row)};
-    return [rows, threshold = threshold_, gain = splat(gain_)](int64_t key) {
-      const auto kept = __builtin_convertvector(rows.bits(key) >= threshold, VectorBits<Real>);
-      return reinterpret<Vector<Real>>(kept & bits_of(gain));
-    };
-  }
-
   void apply(Strip<Real> strip) const {
-    const auto factor = factors(strip.first_row);
-    strip.transform(strip.keys, [&](int64_t key, Vector<Real> x) { return x * factor(key); });
+    const DropoutRow<Words> rows{load_as<Words>(first_ + strip.first_row),
+                                 load_as<Words>(second_ + strip.first_row)};
+    strip.transform(strip.keys, [rows, formula = formula_](int64_t key, Vector<Real> x) {
+      return formula.apply(x, formula.keeps(rows, key));
+    });
   }
 
  private:
+  using Formula = modifier::Dropout<Real, VectorMath<Real>>;
   using Words = LanesOf<uint32_t, Real>;
 
   bool present_;
-  uint32_t threshold_;
-  Real gain_;
+  Formula formula_;
   uint32_t first_[kCpuMaxBlockRows] = {};
   uint32_t second_[kCpuMaxBlockRows] = {};
 };

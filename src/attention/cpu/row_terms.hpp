@@ -75,7 +75,7 @@ template <typename Real>
 Real sink_weight(Real sink, Run stats) {
   const Real log_sum = *stats.from(1).as<Real>();
   if (sink == -kInfinity<Real> || log_sum == -kInfinity<Real>) return 0;
-  return exp_of((sink - *stats.as<Real>()) - log_sum);
+  return VectorMath<Real>::exp((sink - *stats.as<Real>()) - log_sum);
 }
 
 // Also starts each row's CpuRowSums.
@@ -99,7 +99,8 @@ void find_row_terms(const AttentionCall& call, Real gain) {
       CpuRowSums sums{};
       sums.residual = -of_lse;
       if (sinks.present()) {
-        sums.residual -= sink_weight(read_first<Real>(sinks.row(block.head(row), 0)), stats) * term;
+        const auto sink = read_first<Real>(sinks.row(block.head(row), 0));
+        sums.residual += Sink<Real>::gradient(sink_weight(sink, stats), term);
       }
       // The log-sum is 0 if one key has all the weight.
       sums.has_residual = !call.problem.partial_rows && *stats.from(1).as<Real>() > 0;
@@ -122,7 +123,6 @@ bool any_row_has_weights(const AttentionCall& call) {
   return false;
 }
 
-// A sink is a logit with no value, so its gradient is weight * (0 - row_term).
 template <typename Real>
 double sink_gradient(const AttentionCall& call, int64_t head) {
   const auto sink = read_first<Real>(ATTENTILE_OPERAND(call, sinks, 0).row(head, 0));
@@ -131,7 +131,8 @@ double sink_gradient(const AttentionCall& call, int64_t head) {
     const Operand stats = ATTENTILE_OPERAND(call, row_stats, item);
     for (int64_t query = 0; query < call.problem.queries; ++query) {
       const double weight = sink_weight(sink, stats.row(head, query));
-      if (weight != 0) sum -= weight * row_term_at<Real>(call, item, head, query);
+      if (weight != 0)
+        sum += Sink<double>::gradient(weight, row_term_at<Real>(call, item, head, query));
     }
   }
   return sum;

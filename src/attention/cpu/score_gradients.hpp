@@ -127,8 +127,8 @@ class ScoreGradients {
       add_to(gradient_sums_ + row, differentiate_softmax(weights(row, keys), gradients(row, keys)));
       if (adds_slope_terms_) {
         const Alibi<Real>& alibi = saved_.logits.alibi();
-        add_to(slope_sums_ + row, -alibi.dot_with_distances(gradients(row, keys)));
-        add_to(distance_sums_ + row, alibi.dot_with_distances(weights(row, keys)));
+        add_to(slope_sums_ + row, alibi.dot_with_derivatives(gradients(row, keys)));
+        add_to(distance_sums_ + row, -alibi.dot_with_derivatives(weights(row, keys)));
       }
       if (saved_.dropout.present()) saved_.dropout.apply(weights(row, keys));
       if (cap_slopes_ != nullptr) {

@@ -9,11 +9,6 @@
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
-template <typename Real>
-Real exp_of(Real x) {
-  return exponential(splat(x))[0];
-}
-
 // Rounding can take a mean of the largest numbers just past them.
 template <typename V>
 V within_range(V value) {
@@ -54,8 +49,8 @@ class Totals {
   void merge(const Totals& other) const {
     for (int64_t row = 0; row < block_.rows(); ++row) {
       const Real largest = larger(maximum(row), other.maximum(row));
-      const Real ours = sum(row) * exp_of(maximum(row) - largest);
-      const Real theirs = other.sum(row) * exp_of(other.maximum(row) - largest);
+      const Real ours = sum(row) * VectorMath<Real>::exp(maximum(row) - largest);
+      const Real theirs = other.sum(row) * VectorMath<Real>::exp(other.maximum(row) - largest);
       const Real whole = ours + theirs;
       if (whole == 0) continue;
       for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
@@ -82,10 +77,11 @@ class Totals {
       Real denominator = sum(row);
       Real of_keys = denominator;
       if (sinks.present()) {
-        const auto sink = read_first<Real>(sinks.row(block_.head(row), 0));
-        reference = larger(reference, sink);
-        of_keys *= exp_of(maximum(row) - reference);
-        denominator = of_keys + exp_of(sink - reference);
+        const Sink<Real> sink{read_first<Real>(sinks.row(block_.head(row), 0))};
+        const auto joined = sink.join(reference, denominator);
+        reference = joined.reference;
+        denominator = joined.sum;
+        of_keys *= joined.correction;
       }
       const bool empty = denominator == 0;
       write_run(values(row), features_, empty ? 0 : of_keys / denominator, block_.row_of(out, row));

@@ -35,8 +35,13 @@ class ExactQuery {
   // The log-sum or the LSE; 0 if the call keeps no statistics.
   ATTENTILE_DEVICE float saved_logarithm() const {
     const auto [head, query] = place_;
-    if (call_.row_stats.present()) return call_.row_stats.at(item_, head, query, 1);
-    return call_.lse.present() ? call_.lse.at(item_, head, query) : 0;
+    const auto& [lse, row_stats] = call_.statistics;
+    if (row_stats.present()) return row_stats.at(item_, head, query, 1);
+    return lse.present() ? lse.at(item_, head, query) : 0;
+  }
+
+  ATTENTILE_DEVICE void save(const exact::Softmax& softmax) const {
+    call_.statistics.write(item_, place_.head, place_.query, softmax.reference, softmax.log_sum());
   }
 
   ATTENTILE_DEVICE bool masked(int j) const {
@@ -99,7 +104,7 @@ ATTENTILE_DEVICE void redo_pieces(const Parameters& call, const Task& task, bool
     exact::ColumnSums sums(column, served ? call.v.features : 0);
     const exact::Softmax softmax = exact::attend(query, sums, __any_sync(kWholeWarp, statistics));
     sums.repair(query.out());
-    if (statistics) task.write_statistics(call, row, softmax.reference, softmax.log_sum());
+    if (statistics) query.save(softmax);
     bad &= !served;
   }
 }

@@ -314,5 +314,20 @@ __global__ void __launch_bounds__(kThreads, 8)
     redo_joined(call);
 }
 
+template <typename Tier>
+void launch_tier(const Parameters& parameters, const GpuDecodePlan& plan, void* stream) {
+  launch_kernel<attend_shares<Tier>>(
+      {.blocks = plan.blocks,
+       .threads = kThreads,
+       .shared_bytes = static_cast<size_t>(plan.tiles.shared_bytes()),
+       .shared_limit = static_cast<size_t>(plan.shared_limit),
+       .cluster = larger(plan.cluster, 1),
+       .early = plan.hopper},
+      stream, parameters);
+  if (plan.cluster > 0) return;
+  launch_kernel<join_shares<typename Tier::Element>>(
+      {.blocks = plan.blocks, .threads = kThreads, .early = plan.hopper}, stream, parameters);
+}
+
 }  // namespace
 }  // namespace attentile::cuda::decode

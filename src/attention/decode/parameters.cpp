@@ -55,8 +55,7 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
       .modifiers = args.modifiers(),
       .out = args.numbers(data.out, layouts.out),
       .out_in_vectors = plan.out_in_vectors,
-      .lse = args.view<float>(data.lse, layouts.lse),
-      .row_stats = args.view<float>(data.row_stats, layouts.row_stats),
+      .statistics = args.statistics(),
       .partials = reinterpret_cast<float*>(workspace)};
   (plan.hopper ? launch_hopper : launch_portable)(parameters, problem.type(), plan, stream);
 }

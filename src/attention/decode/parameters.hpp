@@ -50,8 +50,7 @@ struct Parameters {
 
   Numbers out;
   bool out_in_vectors;
-  Strided<float> lse;
-  Strided<float> row_stats;
+  RowStatistics statistics;
 
   float* partials;
 

@@ -103,8 +103,8 @@ struct Partial {
       }
     }
 
-    if (column == 0 && (call.lse.present() || call.row_stats.present()))
-      task.write_statistics(call, row, result.reference, result.log_sum());
+    if (column == 0 && (call.statistics.lse.present() || call.statistics.row_stats.present()))
+      call.statistics.write(task.item, head, query, result.reference, result.log_sum());
     return isfinite((weighted[0] + weighted[1]) + (weighted[2] + weighted[3]) + result.sum);
   }
 };

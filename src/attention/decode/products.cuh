@@ -7,7 +7,6 @@
 #include "attention/decode/loader.cuh"
 #include "base/cuda/ptx/matrix.cuh"
 #include "base/cuda/ptx/mma.cuh"
-#include "base/cuda/ptx/mma_tf32.cuh"
 #include "base/cuda/tile/register_tile.cuh"
 
 namespace attentile::cuda::decode {

@@ -80,16 +80,6 @@ struct Task {
     }
     return keys.empty() || row >= rows ? Range<int>{} : keys;
   }
-
-  ATTENTILE_DEVICE void write_statistics(const Parameters& call, int row, float reference,
-                                         float log_sum) const {
-    const auto [head, query] = place(call, row);
-    if (call.lse.present()) call.lse.at(item, head, query) = reference + log_sum;
-    if (call.row_stats.present()) {
-      call.row_stats.at(item, head, query, 0) = reference;
-      call.row_stats.at(item, head, query, 1) = log_sum;
-    }
-  }
 };
 
 }  // namespace attentile::cuda::decode

@@ -6,7 +6,7 @@
 #include "attention/decode/products.cuh"
 #include "attention/gpu/modifiers.cuh"
 #include "attention/gpu/online_softmax.cuh"
-#include "base/cuda/tile/warp_ranges.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda::decode {
 
@@ -81,8 +81,9 @@ class WarpRows {
       // A row's range cannot tell checked_sum() whether it sees a key, so overflow turns NaN here.
       scores.for_each([](float& score, int, int) { score = fmaf(score, 0, score); });
     }
-    if (modifiers.softcap != 0) {
-      scores.for_each([&](float& score, int, int) { score = soft_cap(modifiers, score).logit; });
+    if (modifiers.softcap.present()) {
+      scores.for_each(
+          [&](float& score, int, int) { score = modifiers.softcap.apply(score).logit; });
     }
     if (modifiers.bias.present()) {
       scores.for_each([&](float& score, int r, int column) {
@@ -90,13 +91,13 @@ class WarpRows {
         const auto [head, query] = places_[r];
         const float bias =
             read_number(modifiers.bias, modifiers.bias.offset(item_, head, query, origin + column));
-        score = bias == -kInfinity ? bias : add_bias(score, bias);
+        score = Bias{bias}.apply_or_hide(score);
       });
     }
     if (modifiers.alibi_slopes.present()) {
       scores.for_each([&](float& score, int r, int column) {
         const auto distance = static_cast<float>(query_offset_ + (places_[r].query - origin));
-        score = add_alibi(score, slopes_[r], distance - static_cast<float>(column));
+        score = Alibi{slopes_[r]}.apply(score, distance - static_cast<float>(column));
       });
     }
   }

@@ -6,7 +6,7 @@
 namespace attentile::cuda {
 
 // A word of the workspace. It needs no zeroing, because only one bit pattern means "raised", and a
-// false alarm costs only a look at the results. cuda/tile/alarm.cuh has the operations.
+// false alarm costs only a look at the results. alarm.cuh has the operations.
 struct Alarm {
   unsigned long long* word = nullptr;
 };

@@ -1,7 +1,6 @@
 // Writes a tile's rows to global memory.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 
 #include "attention/gpu/alarm.cuh"
@@ -18,15 +17,16 @@ ATTENTILE_DEVICE void exchange(uint32_t& low, uint32_t& high, int lane_bit) {
   high = has_bit ? high : received;
 }
 
-// Stores factors[r] times each of the first `rows.count` rows, from `first_column` on. The four
-// threads of a row trade words first, so that each writes 16 bytes at a time.
+// Stores factors[r] times each of the first `rows.count` rows, from `first_column` on. In 16 bits
+// the four threads of a row trade words first, so that each writes 16 bytes at a time. In float32
+// they fill a sector of 32 bytes as they are.
 template <typename Element, int kColumns>
-requires(sizeof(Element) == 2) ATTENTILE_DEVICE
-    void store_rows(const ResultRows& target, const RowSpan& rows,
-                    const Accumulator<kColumns>& source, const float (&factors)[kThreadRows],
-                    int first_column = 0) {
-  static_assert(kColumns % 32 == 0);
-  const int own_column = first_column + lane_index() % 4 * 8;
+ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
+                                 const Accumulator<kColumns>& source,
+                                 const float (&factors)[kThreadRows], int first_column = 0) {
+  constexpr int kThreadColumns = sizeof(Element) == 2 ? 8 : 2;
+  static_assert(kColumns % (4 * kThreadColumns) == 0);
+  const int own_column = first_column + lane_index() % 4 * kThreadColumns;
   FiniteCheck<Element> check;
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
@@ -34,41 +34,23 @@ requires(sizeof(Element) == 2) ATTENTILE_DEVICE
         target.row<Element>(rows.item, rows.head, rows.first + thread_row(r)) + own_column;
     const int columns_left = thread_row(r) < rows.count ? target.columns - own_column : 0;
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 32) {
-      const auto word = [&](int offset) {
-        return pack_pair<Element>(source.at(r, column + offset) * factors[r],
-                                  source.at(r, column + offset + 1) * factors[r]);
-      };
-      uint4 vector{word(0), word(8), word(16), word(24)};
-      exchange(vector.x, vector.y, 1);
-      exchange(vector.z, vector.w, 1);
-      exchange(vector.x, vector.z, 2);
-      exchange(vector.y, vector.w, 2);
-      if (column < columns_left) {
+    for (int column = 0; column < kColumns; column += 4 * kThreadColumns) {
+      const auto value = [&](int offset) { return source.at(r, column + offset) * factors[r]; };
+      if constexpr (sizeof(Element) == 2) {
+        const auto word = [&](int offset) {
+          return pack_pair<Element>(value(offset), value(offset + 1));
+        };
+        uint4 vector{word(0), word(8), word(16), word(24)};
+        exchange(vector.x, vector.y, 1);
+        exchange(vector.z, vector.w, 1);
+        exchange(vector.x, vector.z, 2);
+        exchange(vector.y, vector.w, 2);
+        if (column >= columns_left) continue;
         *reinterpret_cast<uint4*>(row + column) = vector;
         check.add(vector.x, vector.y, vector.z, vector.w);
-      }
-    }
-  }
-  if (check.failed()) raise_alarm(target.alarm);
-}
-
-// In float32 those four threads fill a sector of 32 bytes as they are.
-template <std::same_as<float> Element, int kColumns>
-ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
-                                 const Accumulator<kColumns>& source,
-                                 const float (&factors)[kThreadRows], int first_column = 0) {
-  const int own_column = first_column + thread_first_column();
-  FiniteCheck<float> check;
-#pragma unroll
-  for (int r = 0; r < kThreadRows; ++r) {
-    float* const row =
-        target.row<float>(rows.item, rows.head, rows.first + thread_row(r)) + own_column;
-    const int columns_left = thread_row(r) < rows.count ? target.columns - own_column : 0;
-#pragma unroll
-    for (int column = 0; column < kColumns; column += 8) {
-      const float2 pair{source.at(r, column) * factors[r], source.at(r, column + 1) * factors[r]};
-      if (column < columns_left) {
+      } else {
+        const float2 pair{value(0), value(1)};
+        if (column >= columns_left) continue;
         *reinterpret_cast<float2*>(row + column) = pair;
         check.add(__float_as_uint(pair.x), __float_as_uint(pair.y));
       }

@@ -1,5 +1,6 @@
 #include "attention/gpu/launch_arguments.hpp"
 
+#include <cmath>
 #include <limits>
 
 #include "attention/capabilities.hpp"
@@ -63,15 +64,13 @@ ScoreModifiers LaunchArguments::modifiers() const {
   const bool extreme = is_extreme_scale(problem.scale) || (widest_cap != 0 && cap > widest_cap);
   return {.scale =
               extreme ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(problem.scale),
-          .softcap = nearest_finite(cap),
-          .inverse_softcap = cap > 0 ? 1 / nearest_finite(cap) : 0,
+          .softcap = {nearest_finite(cap), cap > 0 ? 1 / nearest_finite(cap) : 0},
           .bias = numbers(data.bias, problem.layouts.bias),
           .alibi_slopes = numbers(data.alibi_slopes, problem.layouts.alibi_slopes),
           .sinks = numbers(data.sinks, problem.layouts.sinks),
           .dropout_seed =
               problem.dropout_p > 0 ? static_cast<const int64_t*>(data.dropout_seed) : nullptr,
-          .dropout_threshold = dropout_threshold(problem.dropout_p),
-          .dropout_gain = static_cast<float>(dropout_gain(problem.dropout_p)),
+          .dropout = Dropout::with_probability(problem.dropout_p),
           .first_item = numbering.batch_offset(outer, index),
           .item_step = numbering.batch[plan.batch_axis],
           .exact_scale = problem.scale,

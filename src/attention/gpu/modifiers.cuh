@@ -1,5 +1,4 @@
-// The arithmetic of ScoreModifiers, each beside its derivative. The order is: scale, softcap, bias,
-// ALiBi, masks, softmax with the sink, dropout.
+// The score modifiers on a GPU: their arithmetic, and where a row finds their operands.
 #pragma once
 
 #include <cstdint>
@@ -9,35 +8,26 @@
 
 namespace attentile::cuda {
 
-struct Capped {
-  float logit;
-  float derivative;
+struct DeviceMath {
+  static ATTENTILE_DEVICE float infinity() { return kInfinity; }
+  static ATTENTILE_DEVICE float abs(float x) { return fabsf(x); }
+  static ATTENTILE_DEVICE double abs(double x) { return fabs(x); }
+  static ATTENTILE_DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
+  static ATTENTILE_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+  static ATTENTILE_DEVICE float exp(float x) { return expf(x); }
+  static ATTENTILE_DEVICE float tanh(float x) { return tanhf(x); }
+  static ATTENTILE_DEVICE float zero_unless(bool kept, float x) { return kept ? x : 0; }
+  static ATTENTILE_DEVICE float quick_reciprocal(float x) { return fast_reciprocal(x); }
+  // e^(x * factor). A loop multiplies the factor by log2(e) just once.
+  static ATTENTILE_DEVICE float quick_exp(float x, float factor) {
+    return fast_exp2(x * (factor * kLog2E));
+  }
 };
 
-ATTENTILE_DEVICE Capped soft_cap(const ScoreModifiers& modifiers, float logit) {
-  const float ratio = logit * modifiers.inverse_softcap;
-  const float tangent = tanhf(ratio);
-  // Below this tanh changes nothing, and a huge cap could make its argument underflow.
-  constexpr float kLinear = 1e-4F;
-  return {fabsf(ratio) < kLinear ? logit : tangent * modifiers.softcap, fmaf(-tangent, tangent, 1)};
-}
-
-// The same in five instructions, with tanh(x) = 1 - 2 / (1 + e^2x). Its error is about 2e-7 times
-// the cap however small the logit, which suits 16-bit results under a moderate cap.
-ATTENTILE_DEVICE Capped quick_soft_cap(const ScoreModifiers& modifiers, float logit) {
-  const float share =
-      fast_reciprocal(1 + fast_exp2(logit * (2 * kLog2E * modifiers.inverse_softcap)));
-  return {fmaf(share, -2 * modifiers.softcap, modifiers.softcap), 4 * fmaf(-share, share, share)};
-}
-
-// The derivative is 1 in both. The sum is never fused with the product before it, so that every
-// kernel rounds a logit the same way.
-ATTENTILE_DEVICE float add_bias(float logit, float bias) { return __fadd_rn(logit, bias); }
-
-// `distance` is the query's position minus the key's. The derivative is 1.
-ATTENTILE_DEVICE float add_alibi(float logit, float slope, float distance) {
-  return fmaf(-slope, fabsf(distance), logit);
-}
+using Capped = modifier::Capped<float>;
+using Bias = modifier::Bias<float, DeviceMath>;
+using Alibi = modifier::Alibi<float, DeviceMath>;
+using Sink = modifier::Sink<float, DeviceMath>;
 
 // The query matters only among packed sequences, where each has its own slopes and offset. No tile
 // spans two of those, so any of its queries will do.
@@ -54,12 +44,6 @@ ATTENTILE_DEVICE DropoutRow<uint32_t> dropout_row(const ScoreModifiers& modifier
                                                   int head, int query) {
   return attentile::dropout_row(*modifiers.dropout_seed,
                                 modifiers.first_item + item * modifiers.item_step, head, query);
-}
-
-// A kept weight is multiplied by dropout_gain, and so is its gradient.
-ATTENTILE_DEVICE bool keeps(const ScoreModifiers& modifiers, const DropoutRow<uint32_t>& row,
-                            int key) {
-  return row.bits(static_cast<uint32_t>(key)) >= modifiers.dropout_threshold;
 }
 
 // -inf without sinks.
@@ -92,15 +76,11 @@ struct RowResult {
 // `sum` is the row's total of exp(logit - reference), and 0 if the row saw no key.
 ATTENTILE_DEVICE RowResult finish_row(const ScoreModifiers& modifiers, int item, int head,
                                       float reference, float sum) {
-  float share = sum == 0 ? 0 : 1;
-  if (const float sink = sink_of(modifiers, item, head); sink != -kInfinity) {
-    const float largest = fmaxf(reference, sink);
-    share *= expf(reference - largest);
-    sum = sum * share + expf(sink - largest);
-    reference = largest;
-  }
-  if (sum == 0) return {0, 0, 0};
-  return {reference, sum, __fdividef(share * modifiers.dropout_gain, sum)};
+  Sink::Row row{reference, sum, 1};
+  if (const float sink = sink_of(modifiers, item, head); sink != -kInfinity)
+    row = Sink{sink}.join(reference, sum);
+  if (row.sum == 0) return {0, 0, 0};
+  return {row.reference, row.sum, __fdividef(row.correction * modifiers.dropout.gain, row.sum)};
 }
 
 }  // namespace attentile::cuda

@@ -6,7 +6,7 @@
 #include "attention/gpu/passes.hpp"
 #include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/runtime/launch.cuh"
-#include "base/cuda/tile/warp_ranges.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda {
 namespace {
@@ -27,11 +27,9 @@ struct PreparationParameters {
   int* counters;
   uint4* query_sums;
   int sum_vectors_per_block;
-  int blocks_per_head;
-  int heads;
+  BlockNumbering numbering;
   float largest_folded_reference;
   float lowest_trusted_reference;
-  const varlen::Sequence* owners;
 };
 
 // The first blocks go last, so that the next kernel finds what it needs first in the L2 cache.
@@ -123,17 +121,14 @@ ATTENTILE_DEVICE void summarise(QueryBlock& block, int queries) {
   }
 }
 
-template <typename Element, bool kPacked>
+template <typename Element>
 __global__ void __launch_bounds__(kThreads)
     attention_backward_preparation(const __grid_constant__ PreparationParameters parameters) {
   __shared__ QueryBlock block;
   let_next_kernel_start();
   if (blockIdx.x == 0 && threadIdx.x < CommonGpuPlan::kCounters)
     parameters.counters[threadIdx.x] = 0;
-  const RowSpan rows =
-      kPacked ? rows_of_block(block_index(), parameters.blocks_per_head, parameters.owners)
-              : rows_of_block(block_index(), parameters.blocks_per_head, parameters.heads,
-                              parameters.geometry.queries);
+  const RowSpan rows = parameters.numbering.rows_of(block_index());
   const int entry = threadIdx.x / kThreadsPerRow;
   // Asked for now, so that they arrive together with the rows.
   float reference = 0;
@@ -154,7 +149,7 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   if (threadIdx.x >= kWarpThreads) return;
   // Past a packed sequence's last query lie the next one's, which must count as blind.
-  summarise(block, kPacked ? kQueries : rows.count);
+  summarise(block, parameters.numbering.owners != nullptr ? kQueries : rows.count);
   __syncwarp();
   for (int i = threadIdx.x; i < sizeof(QueryBlock) / sizeof(uint4); i += kWarpThreads) {
     reinterpret_cast<uint4*>(parameters.blocks + block_index())[i] =
@@ -183,16 +178,13 @@ void launch_backward_preparation(const LaunchArguments& args) {
       args.view<const float>(args.data.grad_lse, layouts.grad_lse), args.query_blocks(),
       args.dropout_rows(), args.scratch<int>(args.plan.counters_offset),
       args.scratch<uint4>(args.plan.query_sums_offset),
-      static_cast<int>(args.plan.query_sum_bytes_per_block / sizeof(uint4)),
-      static_cast<int>(args.plan.blocks_per_head), args.query_heads(),
+      static_cast<int>(args.plan.query_sum_bytes_per_block / sizeof(uint4)), args.block_numbering(),
       // float32 has no precision to spare for folding.
       problem.type() == ElementType::float32 ? 0 : kLargestFoldedReference,
-      lowest_trusted_reference(problem), args.query_owners()};
+      lowest_trusted_reference(problem)};
   with_any_element(problem.type(), [&]<typename Element>() {
-    with_flag(parameters.owners != nullptr, [&]<bool kPacked>() {
-      launch_kernel<attention_backward_preparation<Element, kPacked>>(
-          args.query_block_count(), kThreads, args.stream, parameters);
-    });
+    launch_kernel<attention_backward_preparation<Element>>(args.query_block_count(), kThreads,
+                                                           args.stream, parameters);
   });
 }
 

@@ -3,7 +3,7 @@
 #include "attention/gpu/passes.hpp"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/numbers.cuh"
-#include "base/cuda/tile/warp_ranges.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda {
 namespace {

@@ -1,9 +1,8 @@
-// A sink has a weight but no value, so its gradient is minus the sum over rows of weight * delta.
-// The sums are taken in a fixed order.
+// The sinks' gradient: a sum over the rows, taken in a fixed order.
 #include "attention/gpu/alarm.cuh"
+#include "attention/gpu/modifiers.cuh"
 #include "attention/gpu/passes.hpp"
 #include "base/cuda/runtime/launch.cuh"
-#include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda {
@@ -37,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
         parameters.blocks[(item * parameters.heads + head) * parameters.blocks_per_head +
                           index % parameters.blocks_per_head];
     const float weight = exp2f(fmaf(sink - block.reference[entry], kLog2E, block.shift[entry]));
-    if (block.delta[entry] != 0) sum -= weight * block.delta[entry];
+    if (block.delta[entry] != 0) sum += Sink::gradient(weight, block.delta[entry]);
   }
   sum = warp_total(sum);
   if (lane_index() == 0) warp_sums[threadIdx.x / kWarpThreads] = sum;

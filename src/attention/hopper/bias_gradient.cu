@@ -1,8 +1,10 @@
 // The bias's gradient: dS = P * (dO V^T - delta), summed over the batch items and heads that share
 // the bias. A block owns a tile of it and adds the terms up in registers, in a fixed order.
 #include "attention/gpu/global_rows.cuh"
-#include "attention/hopper/launches.hpp"
+#include "attention/gpu/kernel_inputs.cuh"
+#include "attention/hopper/dispatch.hpp"
 #include "attention/hopper/logits.cuh"
+#include "attention/hopper/tensor_maps.hpp"
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
@@ -16,23 +18,14 @@ constexpr int kGroups = kSide / kGroupRows;
 using Roles = WarpRoles<kGroups>;
 using Scores = Accumulator<kSide>;
 
-struct BiasGradientParameters {
+struct BiasGradientParameters : KernelInputs {
   TensorMaps maps;
-  Geometry geometry;
-  ScoreModifiers modifiers;
   HopperBiasGradientLaunch launch;
-  const QueryBlock* blocks;
-  int blocks_per_head;
-  int query_heads;
-  int heads_per_key_head;
-  int heads_per_value_head;
   Numbers gradient;
-  Alarm alarm;
   bool whole_vectors;  // in the gradient's rows
 
   ATTENTILE_DEVICE const QueryBlock* blocks_of(const Corner& corner) const {
-    return blocks + ((corner.item * query_heads + corner.head) * blocks_per_head +
-                     corner.query / QueryBlock::kQueries);
+    return blocks + (first_block(corner.item, corner.head) + corner.query / QueryBlock::kQueries);
   }
 
   // Calls visit(corner, round) for each of this block's tiles. Neighbouring blocks share queries.
@@ -145,7 +138,7 @@ ATTENTILE_DEVICE void add_term(Scores& total, Shared<kFeatures>& shared,
   multiply(gradients, step + 2);
   RowDropout dropout;
   dropout.begin(modifiers, rows);
-  dropout.apply(gradients, modifiers, at.key, modifiers.dropout_gain);
+  dropout.apply(gradients, modifiers, at.key);
   // A hidden key's value may be NaN.
   total.for_each([&](float& sum, int r, int column) {
     if (weights.at(r, column) != 0)
@@ -219,17 +212,10 @@ void launch_bias_gradient(const LaunchArguments& args, const HopperBiasGradientL
   const int64_t steps =
       gradient.strides.batch | gradient.strides.head | gradient.strides.row | problem.keys;
   const BiasGradientParameters parameters{
+      KernelInputs(args),
       {args, kSide, kSide, kSide},
-      args.geometry(),
-      args.modifiers(),
       launch,
-      args.query_blocks(),
-      static_cast<int>(args.plan.blocks_per_head),
-      args.query_heads(),
-      static_cast<int>(problem.query_heads / problem.key_heads),
-      static_cast<int>(problem.query_heads / problem.value_heads),
       gradient,
-      args.alarm(),
       layout.column == 1 && layout.alignment == 16 && steps * size_of(layout.type) % 16 == 0};
   const bool large = larger(problem.key_features, problem.value_features) > kPanelColumns;
   with_kernel<2>(problem.type(), large ? 1 : 0, [&]<typename Element, int kIndex>() {

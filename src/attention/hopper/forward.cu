@@ -232,7 +232,7 @@ class ForwardConsumer {
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       const float sum = softmax_.sum(r);
-      results[r] = {softmax_.reference(r), sum, fast_reciprocal(sum) * modifiers().dropout_gain};
+      results[r] = {softmax_.reference(r), sum, fast_reciprocal(sum) * modifiers().dropout.gain};
       unusual |= sum == 0;
     }
     if (__any_sync(kWholeWarp, unusual)) [[unlikely]] {

@@ -10,16 +10,12 @@
 
 namespace attentile::cuda::hopper {
 
-struct ForwardResults {
+struct ForwardResults : RowStatistics {
   CUtensorMap out_map;
   ResultRows out;
-  Strided<float> lse;
-  Strided<float> row_stats;
 
   explicit ForwardResults(const LaunchArguments& args)
-      : out(args.result_rows(args.data.out, args.problem.layouts.out, args.problem.value_features)),
-        lse(args.view<float>(args.data.lse, args.problem.layouts.lse)),
-        row_stats(args.view<float>(args.data.row_stats, args.problem.layouts.row_stats)) {
+      : RowStatistics(args.statistics()), out(args.out()) {
     out_map = encode_tensor_map(
         out.data, RowMap(args.items(), args.query_heads(), args.problem.queries, out.columns,
                          out.strides, size_of(args.problem.type()), hopper_tiles::kGroupRows));

@@ -2,7 +2,7 @@
 // dS = P * (dO V^T - delta). P and dS are computed transposed, so that they feed these products
 // straight from registers. If dQ = scale * dS K is wanted too, dS also passes through shared
 // memory.
-#include "attention/gpu/global_rows.cuh"
+#include "attention/gpu/query_sums.cuh"
 #include "attention/hopper/key_major_scores.cuh"
 #include "attention/hopper/query_sums.cuh"
 
@@ -212,7 +212,7 @@ class KeyMajorConsumer {
     __syncwarp();
     shared_.work_ring.release(round_ - 1);
     if constexpr (kDK) store(parameters_.inputs.grad_k, rows, grad_k_, modifiers().scale);
-    if constexpr (kDV) store(parameters_.inputs.grad_v, rows, grad_v_, modifiers().dropout_gain);
+    if constexpr (kDV) store(parameters_.inputs.grad_v, rows, grad_v_, modifiers().dropout.gain);
   }
 
   ATTENTILE_DEVICE void modify(Scores& logits, SoftcapTile<kQueries>& softcap,
@@ -244,7 +244,7 @@ class KeyMajorConsumer {
     const int key = first_key() + thread_row(0);
     uint32_t kept = 0;
     Scores().for_each([&](float&, int r, int column) {
-      if (keeps(modifiers(), rows[column], key + 8 * r)) kept |= bit_of(r, column);
+      if (modifiers().dropout.keeps(rows[column], key + 8 * r)) kept |= bit_of(r, column);
     });
     return kept;
   }
@@ -257,7 +257,7 @@ class KeyMajorConsumer {
       const bool kept = (kept_bits & bit_of(r, column)) != 0;
       if constexpr (kDK) {
         float& gradient = grad_scores.at(r, column);
-        gradient = weight * (gradient * (kept ? modifiers().dropout_gain : 0) -
+        gradient = weight * (modifiers().dropout.apply(gradient, kept) -
                              entry(&QueryBlock::delta, blocks, column));
       }
       weight *= kept ? 1 : 0;
@@ -328,18 +328,21 @@ __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
 }  // namespace
 
 void launch_key_major(const LaunchArguments& args, const HopperLaunch& launch) {
-  const AttentionProblem& problem = args.problem;
   const KeyMajorParameters parameters{{args, launch, hopper_tiles::kKeyMajorTiles[launch.tiles]},
                                       QuerySums(args),
                                       args.dropout_rows()};
   with_kernel<hopper_tiles::kKeyMajorTiles.size()>(
-      problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
+      args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = KeyMajorPipeline<kIndex>;
         if constexpr (!Shared::kTiles.splits_roles()) {
           launch_kernel<attention_key_major<Element, kIndex>>(Shared::shape_of(launch), args.stream,
                                                               parameters);
         }
       });
+}
+
+void launch_query_sum_conversion(const LaunchArguments& args) {
+  convert_query_sums(args, QuerySums(args), /*early=*/true);
 }
 
 }  // namespace attentile::cuda::hopper

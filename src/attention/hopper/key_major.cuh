@@ -6,12 +6,12 @@
 
 #include "attention/hopper/key_major_inputs.cuh"
 #include "attention/hopper/logits.cuh"
+#include "attention/hopper/tile_loader.cuh"
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/cuda/ptx/dependent_launch.cuh"
-#include "base/cuda/runtime/launch_hopper.cuh"
+#include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/parked_tile.cuh"
-#include "base/cuda/tile/tile_loader.cuh"
-#include "base/cuda/tile/warp_ranges.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::hopper {

@@ -8,16 +8,11 @@
 
 namespace attentile::cuda::hopper {
 
-// A QueryBlock's entry for one of this thread's columns. Neighbours share one 8-byte load.
+// A QueryBlock's entry for one of this thread's columns.
 template <typename T>
 ATTENTILE_DEVICE T entry(T (QueryBlock::*field)[QueryBlock::kQueries], const QueryBlock* blocks,
                          int column) {
-  struct alignas(8) Pair {
-    T items[2];
-  };
-  const T* const entries = blocks[column / QueryBlock::kQueries].*field + thread_first_column();
-  const Pair pair = reinterpret_cast<const Pair*>(entries)[column % QueryBlock::kQueries / 2];
-  return pair.items[column % 2];
+  return column_entry(blocks[column / QueryBlock::kQueries].*field, column % QueryBlock::kQueries);
 }
 
 // The scores of one step, as one warpgroup sees them.

@@ -46,7 +46,7 @@ struct BiasTile {
         const unsigned key = kKeyMajor ? row : column;
         const unsigned char* const vector =
             storage.panels[0] + swizzled_offset(kQueries, query, key / 4);
-        logit = add_bias(logit, reinterpret_cast<const float*>(vector)[key % 4]);
+        logit = Bias{reinterpret_cast<const float*>(vector)[key % 4]}.apply(logit);
       });
       return;
     }
@@ -67,8 +67,8 @@ struct BiasTile {
       for (int i = 0; i < 4; ++i) {
         const float2 pair = unpack_pair<Element>(words[i]);
         float* const two = logits.values + step * 8 + i * 2;
-        two[0] = add_bias(two[0], pair.x);
-        two[1] = add_bias(two[1], pair.y);
+        two[0] = Bias{pair.x}.apply(two[0]);
+        two[1] = Bias{pair.y}.apply(two[1]);
       }
     }
   }
@@ -79,11 +79,11 @@ template <int kColumns>
 class SoftcapTile {
  public:
   ATTENTILE_DEVICE void apply(Accumulator<kColumns>& logits, const ScoreModifiers& modifiers) {
-    if (modifiers.softcap == 0) return;
+    if (!modifiers.softcap.present()) return;
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {
-      const Capped first = quick_soft_cap(modifiers, logits.values[2 * i]);
-      const Capped second = quick_soft_cap(modifiers, logits.values[2 * i + 1]);
+      const Capped first = modifiers.softcap.apply_quickly(logits.values[2 * i]);
+      const Capped second = modifiers.softcap.apply_quickly(logits.values[2 * i + 1]);
       logits.values[2 * i] = first.logit;
       logits.values[2 * i + 1] = second.logit;
       derivatives_[i] = pack_pair<Float16>(first.derivative, second.derivative);
@@ -92,7 +92,7 @@ class SoftcapTile {
 
   ATTENTILE_DEVICE void differentiate(Accumulator<kColumns>& gradients,
                                       const ScoreModifiers& modifiers) const {
-    if (modifiers.softcap == 0) return;
+    if (!modifiers.softcap.present()) return;
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {
       const float2 pair = unpack_pair<Float16>(derivatives_[i]);
@@ -123,7 +123,7 @@ ATTENTILE_DEVICE void apply_alibi(Accumulator<kColumns>& logits, const ScoreModi
       alibi_offset(geometry, corner.item, corner.query) +
       (corner.query - corner.key + kSign * (thread_row(0) - thread_first_column())));
   logits.for_each([&](float& logit, int r, int column) {
-    logit = add_alibi(logit, slope, distance + static_cast<float>(kSign * (8 * r - column)));
+    logit = Alibi{slope}.apply(logit, distance + static_cast<float>(kSign * (8 * r - column)));
   });
 }
 
@@ -190,13 +190,14 @@ class RowDropout {
       rows_[r] = dropout_row(modifiers, rows.item, rows.head, rows.first + thread_row(r));
   }
 
-  // Zeroes the dropped entries, and multiplies the others by `gain`.
+  // Zeroes the dropped entries, and multiplies the others by dropout's gain.
   template <int kKeys>
   ATTENTILE_DEVICE void apply(Accumulator<kKeys>& tile, const ScoreModifiers& modifiers,
-                              int first_key, float gain) const {
+                              int first_key) const {
     if (modifiers.dropout_seed == nullptr) return;
     tile.for_each([&](float& value, int r, int column) {
-      value *= keeps(modifiers, rows_[r], first_key + thread_first_column() + column) ? gain : 0;
+      const int key = first_key + thread_first_column() + column;
+      value = modifiers.dropout.apply(value, modifiers.dropout.keeps(rows_[r], key));
     });
   }
 
@@ -208,8 +209,8 @@ class RowDropout {
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
       const int key = first_key + thread_first_column() + i / kThreadRows * 8;
-      if (!keeps(modifiers, rows_[i % kThreadRows], key)) tile.words[i] &= 0xffff0000U;
-      if (!keeps(modifiers, rows_[i % kThreadRows], key + 1)) tile.words[i] &= 0x0000ffffU;
+      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], key)) tile.words[i] &= 0xffff0000U;
+      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], key + 1)) tile.words[i] &= 0x0000ffffU;
     }
   }
 

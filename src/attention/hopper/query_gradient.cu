@@ -11,8 +11,6 @@ namespace {
 struct QueryGradientParameters {
   QueryMajorInputs inputs;
   ResultRows grad_q;
-  const QueryBlock* blocks;
-  int blocks_per_head;
 };
 
 template <int kIndex>
@@ -24,14 +22,13 @@ struct RowTerms {
   float reference[kThreadRows] = {};
   float delta[kThreadRows] = {};
 
-  ATTENTILE_DEVICE RowTerms(const QueryGradientParameters& parameters, const RowSpan& rows) {
-    const int head = rows.item * parameters.inputs.query_heads + rows.head;
+  ATTENTILE_DEVICE RowTerms(const KernelInputs& inputs, const RowSpan& rows) {
+    const int first_block = inputs.first_block(rows.item, rows.head);
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       if (thread_row(r) >= rows.count) continue;
       const unsigned query = rows.first + thread_row(r);
-      const QueryBlock& block =
-          parameters.blocks[head * parameters.blocks_per_head + query / QueryBlock::kQueries];
+      const QueryBlock& block = inputs.blocks[first_block + query / QueryBlock::kQueries];
       const unsigned entry = query % QueryBlock::kQueries;
       shift[r] = block.shift[entry];
       reference[r] = block.reference[entry];
@@ -51,7 +48,7 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
     const auto& work = shared.works[shared.work_ring.wait(round)];
     int tiles_left = warp_uniform(work.key_tiles);
     if (tiles_left == 0) return;
-    const RowTerms terms(parameters, work.rows_of(group));
+    const RowTerms terms(parameters.inputs, work.rows_of(group));
     RowDropout dropout;
     if constexpr (Shared::kNonlinear) dropout.begin(modifiers, work.rows_of(group));
     Accumulator<Shared::kKeyFeatures> grad_q;
@@ -93,8 +90,7 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
       grad_scores.finish();
       shared.value_ring.release(step);
       if (tiles_left == 1) shared.row_rings[group].release(round);
-      if constexpr (Shared::kNonlinear)
-        dropout.apply(grad_scores, modifiers, header.first_key, modifiers.dropout_gain);
+      if constexpr (Shared::kNonlinear) dropout.apply(grad_scores, modifiers, header.first_key);
       grad_scores.for_each([&](float& gradient, int r, int column) {
         gradient = weights.at(r, column) * (gradient - terms.delta[r]);
       });
@@ -128,14 +124,10 @@ __global__ void __launch_bounds__(Pipeline<kIndex>::Roles::kThreads, 1)
 }  // namespace
 
 void launch_query_gradient(const LaunchArguments& args, const HopperLaunch& launch) {
-  const AttentionProblem& problem = args.problem;
   const QueryGradientParameters parameters{
-      {args, launch, hopper_tiles::kQueryGradientTiles[launch.tiles]},
-      args.result_rows(args.data.grad_q, problem.layouts.grad_q, problem.key_features),
-      args.query_blocks(),
-      static_cast<int>(args.plan.blocks_per_head)};
+      {args, launch, hopper_tiles::kQueryGradientTiles[launch.tiles]}, args.grad_q()};
   with_kernel<hopper_tiles::kQueryGradientTiles.size()>(
-      problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
+      args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = Pipeline<kIndex>;
         launch_kernel<attention_query_gradient<Element, kIndex>, sizeof(Shared)>(
             launch.blocks, Shared::Roles::kThreads, args.stream, parameters);

@@ -5,12 +5,14 @@
 #include <climits>
 #include <cstdint>
 
-#include "attention/hopper/launches.hpp"
+#include "attention/gpu/kernel_inputs.cuh"
+#include "attention/hopper/dispatch.hpp"
 #include "attention/hopper/logits.cuh"
 #include "attention/hopper/query_work.cuh"
+#include "attention/hopper/tensor_maps.hpp"
+#include "attention/hopper/tile_loader.cuh"
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/cuda/ptx/dependent_launch.cuh"
-#include "base/cuda/tile/tile_loader.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::hopper {
@@ -18,27 +20,18 @@ namespace attentile::cuda::hopper {
 using hopper_tiles::kBiasStages;
 using hopper_tiles::QueryMajorTiles;
 
-struct QueryMajorInputs {
+struct QueryMajorInputs : KernelInputs {
   TensorMaps maps;
-  Geometry geometry;
-  ScoreModifiers modifiers;
   WorkSource source;
   int tile_queries;
-  int query_heads;
-  int heads_per_key_head;
-  int heads_per_value_head;
   const varlen::Sequence* owners;
 
   QueryMajorInputs(const LaunchArguments& args, const HopperLaunch& launch,
                    const QueryMajorTiles& tiles)
-      : maps(args, kGroupRows, tiles.keys, tiles.queries()),
-        geometry(args.geometry()),
-        modifiers(args.modifiers()),
+      : KernelInputs(args),
+        maps(args, kGroupRows, tiles.keys, tiles.queries()),
         source{launch.schedule, start_counter(args, launch)},
         tile_queries(launch.tile_queries),
-        query_heads(args.query_heads()),
-        heads_per_key_head(static_cast<int>(query_heads / args.problem.key_heads)),
-        heads_per_value_head(static_cast<int>(query_heads / args.problem.value_heads)),
         owners(args.query_owners()) {}
 };
 

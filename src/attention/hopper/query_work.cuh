@@ -5,7 +5,7 @@
 
 #include "attention/geometry.hpp"
 #include "attention/plans/hopper_tiles.hpp"
-#include "base/cuda/tile/warp_ranges.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda::hopper {
 

@@ -1,7 +1,7 @@
 // The bias's gradient: that of the logits, summed over the axes where the bias broadcasts. A block
 // owns one tile of it and visits that tile's terms in a fixed order, so no atomic sum is needed.
 // The gradient of ALiBi's slopes is the same sum, with each term times minus its distance.
-#include "attention/portable/launches.hpp"
+#include "attention/portable/dispatch.hpp"
 #include "attention/portable/live_steps.cuh"
 #include "attention/portable/score_tile.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
@@ -177,7 +177,7 @@ class LogitGradientSum {
       const float terms[] = {bias.x, bias.y, bias.z, bias.w};
       float* const four = four_of(logits, i);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) four[j] = add_bias(four[j], terms[j]);
+      for (int j = 0; j < 4; ++j) four[j] = Bias{terms[j]}.apply(four[j]);
     }
   }
 
@@ -209,8 +209,9 @@ class LogitGradientSum {
     restore_magnitudes<Element, Grid>(gradients, term.grad_out_magnitudes, term.value_magnitudes);
     tile.centre_gradients(gradients);
     if constexpr (kOfSlopes) {
-      tile.for_each_distance(gradients,
-                             [](float& gradient, float distance) { gradient *= -fabsf(distance); });
+      tile.for_each_distance(gradients, [](float& gradient, float distance) {
+        gradient *= Alibi::slope_derivative(distance);
+      });
     }
     sum_.for_each([&](float& sum, int slab, int r, int column) {
       const float weight = weights.at(slab, r, column);

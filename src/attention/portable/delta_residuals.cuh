@@ -59,9 +59,9 @@ class DeltaResiduals {
                                            const Strided<const float>& grad_lse) {
     const float sink = sink_of(inputs.modifiers, rows.item, rows.head);
     const float weight = fast_exp2(fmaf(sink - block.reference[entry], kLog2E, block.shift[entry]));
-    return weight * block.delta[entry] +
-           (grad_lse.present() ? grad_lse.at(rows.item, rows.head, rows.first + slab_row(0, r))
-                               : 0);
+    const int query = rows.first + slab_row(0, r);
+    return (grad_lse.present() ? grad_lse.at(rows.item, rows.head, query) : 0) -
+           Sink::gradient(weight, block.delta[entry]);
   }
 
   float residuals_[kThreadRows] = {};

@@ -4,10 +4,7 @@
 namespace attentile::cuda::exact {
 
 void launch_portable(const Call& call, int blocks, void* stream) {
-  for_each_kernel(
-      call.problem.pass, [&]<auto kKernel>() {
-        launch_kernel<kKernel>(blocks, kThreads, stream, call);
-      });
+  launch(call, blocks, /*early=*/false, stream);
 }
 
 }  // namespace attentile::cuda::exact

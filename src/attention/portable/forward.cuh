@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/gpu/online_softmax.cuh"
-#include "attention/portable/launches.hpp"
+#include "attention/portable/dispatch.hpp"
 #include "attention/portable/query_tile.cuh"
 
 namespace attentile::cuda::portable {
@@ -12,8 +12,7 @@ struct ForwardParameters {
   Inputs inputs;
   PortableLaunch launch;
   ResultRows out;
-  Strided<float> lse;
-  Strided<float> row_stats;
+  RowStatistics statistics;
 };
 
 template <typename Element, typename Shape>
@@ -39,10 +38,7 @@ class Forward {
   };
 
   ATTENTILE_DEVICE Forward(Shared& shared, const Parameters& parameters)
-      : shared_(shared),
-        parameters_(parameters),
-        inputs_(parameters.inputs),
-        work_(inputs_, shared.work) {}
+      : shared_(shared), parameters_(parameters) {}
 
   ATTENTILE_DEVICE void run() {
     const QueryWork work = work_.begin(parameters_.launch);
@@ -116,42 +112,26 @@ class Forward {
           finish_row(inputs_.modifiers, rows.item, rows.head, totals.reference[r], sums[r]);
       factors[r] = result.factor;
       if (lane_index() % 4 == 0 && thread_row(r) < rows.count && work_.first_column() == 0) {
-        store_statistics(result, rows.first + thread_row(r));
+        parameters_.statistics.write(rows.item, rows.head, rows.first + thread_row(r),
+                                     result.reference, result.log_sum());
       }
     }
     clear_rows(output_.slabs[slab], sums[0] == 0, sums[1] == 0);
     store_rows<Element>(parameters_.out, rows, output_.slabs[slab], factors, work_.first_column());
   }
 
-  ATTENTILE_DEVICE void store_statistics(const RowResult& result, int query) const {
-    const RowSpan& rows = work_.rows();
-    const float log_sum = result.log_sum();
-    if (parameters_.lse.present())
-      parameters_.lse.at(rows.item, rows.head, query) = result.reference + log_sum;
-    if (parameters_.row_stats.present()) {
-      parameters_.row_stats.at(rows.item, rows.head, query, 0) = result.reference;
-      parameters_.row_stats.at(rows.item, rows.head, query, 1) = log_sum;
-    }
-  }
-
   Shared& shared_;
   const Parameters& parameters_;
-  const Inputs& inputs_;
-  QueryTile<Shape> work_;
+  const Inputs& inputs_ = parameters_.inputs;
+  QueryTile<Shape> work_{inputs_, shared_.work};
   WarpMatrix<kSlabs, Shape::kFeatures> output_;
   OnlineSoftmax softmax_[kSlabs];
 };
 
 template <Products kProducts>
 void launch_forward(const LaunchArguments& args, const PortableAttentionPlan& plan) {
-  const AttentionOperands<Layout>& layouts = args.problem.layouts;
   const PortableLaunch& launch = *plan.forward;
-  const ForwardParameters parameters{
-      {args, plan},
-      launch,
-      args.result_rows(args.data.out, layouts.out, args.problem.value_features),
-      args.view<float>(args.data.lse, layouts.lse),
-      args.view<float>(args.data.row_stats, layouts.row_stats)};
+  const ForwardParameters parameters{{args, plan}, launch, args.out(), args.statistics()};
   launch_listed<Forward, portable_tiles::kForward, kProducts>(args, launch.tiles, launch.blocks(),
                                                               parameters);
 }

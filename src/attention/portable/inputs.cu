@@ -1,8 +1,8 @@
 // Finds the kernels' operands, and makes those of a float32 call by splitting its rows.
 #include <cfloat>
 
+#include "attention/portable/dispatch.hpp"
 #include "attention/portable/inputs.cuh"
-#include "attention/portable/launches.hpp"
 
 namespace attentile::cuda::portable {
 namespace {
@@ -162,15 +162,8 @@ OperandTensor operand(const LaunchArguments& args, const PortableSplit& split) {
 }  // namespace
 
 Inputs::Inputs(const LaunchArguments& args, const PortableAttentionPlan& plan)
-    : geometry(args.geometry()),
-      modifiers(args.modifiers()),
-      query_heads(args.query_heads()),
-      heads_per_key_head(static_cast<int>(query_heads / args.problem.key_heads)),
-      heads_per_value_head(static_cast<int>(query_heads / args.problem.value_heads)),
-      alarm(args.alarm()),
-      grad_weights(args.numbers(args.data.grad_weights, args.problem.layouts.grad_weights)),
-      blocks(args.query_blocks()),
-      blocks_per_head(static_cast<int>(args.plan.blocks_per_head)) {
+    : KernelInputs(args),
+      grad_weights(args.numbers(args.data.grad_weights, args.problem.layouts.grad_weights)) {
   const Sources sources(args);
   const auto& splits = plan.splits;
   q = splits ? operand(args, splits->q) : operand(sources.q);

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "attention/gpu/launch_arguments.hpp"
+#include "attention/gpu/kernel_inputs.cuh"
 #include "attention/plans/portable_plan.hpp"
 #include "attention/plans/portable_tiles.hpp"
 #include "base/cuda/runtime/launch.cuh"
@@ -11,20 +11,12 @@
 
 namespace attentile::cuda::portable {
 
-struct Inputs {
+struct Inputs : KernelInputs {
   OperandTensor q, k, v;
-  Geometry geometry;
-  ScoreModifiers modifiers;
-  int query_heads;
-  int heads_per_key_head;
-  int heads_per_value_head;
-  Alarm alarm;
 
   // Backward only.
   OperandTensor grad_out;
   Numbers grad_weights;
-  QueryBlock* blocks;
-  int blocks_per_head;
 
   Inputs(const LaunchArguments& args, const PortableAttentionPlan& plan);
 
@@ -36,7 +28,7 @@ struct Inputs {
     return v.rows(item, head / heads_per_value_head);
   }
   ATTENTILE_DEVICE int block_number(int item, int head, unsigned query) const {
-    return (item * query_heads + head) * blocks_per_head + query / QueryBlock::kQueries;
+    return first_block(item, head) + query / QueryBlock::kQueries;
   }
 };
 

@@ -3,8 +3,8 @@
 // that would take too many registers they pass through shared memory, as dS does for dQ.
 #pragma once
 
+#include "attention/portable/dispatch.hpp"
 #include "attention/portable/key_tile.cuh"
-#include "attention/portable/launches.hpp"
 #include "attention/portable/query_sums.cuh"
 
 namespace attentile::cuda::portable {
@@ -161,7 +161,7 @@ class KeyGradients {
                                       facts.grad_out_magnitudes);
     const ScoreTile<Element, Grid, Facts, true> tile(inputs_, facts.facts, place);
     tile.differentiate(scores, gradients);
-    tile.drop(scores, inputs_.modifiers.dropout_gain);
+    tile.drop(scores, inputs_.modifiers.dropout.gain);
 
     const Fragments weights(scores, facts.grad_out_magnitudes.from(0));
     const auto passing_queries = shared_.queries[stage_].over_rows(ResultGrid::first_column());
@@ -232,14 +232,9 @@ class KeyGradients {
 
 template <Products kProducts>
 void launch_key_gradients(const LaunchArguments& args, const PortableAttentionPlan& plan) {
-  const AttentionProblem& problem = args.problem;
   const PortableLaunch& launch = *plan.key_gradients;
   const KeyGradientParameters parameters{
-      {args, plan},
-      launch,
-      args.result_rows(args.data.grad_k, problem.layouts.grad_k, problem.key_features),
-      args.result_rows(args.data.grad_v, problem.layouts.grad_v, problem.value_features),
-      {args, plan.sums_queries}};
+      {args, plan}, launch, args.grad_k(), args.grad_v(), {args, plan.sums_queries}};
   launch_listed<KeyGradients, portable_tiles::kKeyGradients, kProducts>(
       args, launch.tiles, launch.blocks(), parameters);
 }

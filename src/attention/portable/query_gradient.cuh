@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/portable/delta_residuals.cuh"
-#include "attention/portable/launches.hpp"
+#include "attention/portable/dispatch.hpp"
 #include "attention/portable/query_tile.cuh"
 
 namespace attentile::cuda::portable {
@@ -50,10 +50,7 @@ class QueryGradient {
   };
 
   ATTENTILE_DEVICE QueryGradient(Shared& shared, const Parameters& parameters)
-      : shared_(shared),
-        parameters_(parameters),
-        inputs_(parameters.inputs),
-        work_(inputs_, shared.work) {}
+      : shared_(shared), parameters_(parameters) {}
 
   ATTENTILE_DEVICE void run() {
     const QueryWork work = work_.begin(parameters_.launch);
@@ -153,8 +150,8 @@ class QueryGradient {
 
   Shared& shared_;
   const Parameters& parameters_;
-  const Inputs& inputs_;
-  QueryTile<Shape> work_;
+  const Inputs& inputs_ = parameters_.inputs;
+  QueryTile<Shape> work_{inputs_, shared_.work};
   WarpMatrix<Grid::kSlabs, Shape::kFeatures> grad_q_;
 };
 
@@ -169,7 +166,7 @@ void launch_query_gradient(const LaunchArguments& args, const PortableAttentionP
   const QueryGradientParameters parameters{
       {args, plan},
       launch,
-      args.result_rows(args.data.grad_q, args.problem.layouts.grad_q, args.problem.key_features),
+      args.grad_q(),
       args.view<const float>(args.data.grad_lse, args.problem.layouts.grad_lse),
       args.problem.partial_rows};
   launch_listed<QueryGradient, portable_tiles::kQueryGradient, kProducts>(

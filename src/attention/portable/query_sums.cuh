@@ -11,12 +11,24 @@ struct QuerySums {
   float* data;  // null if dQ is not summed
   int features;
 
-  QuerySums(const LaunchArguments& args, bool wanted);
+  QuerySums(const LaunchArguments& args, bool wanted)
+      : data(wanted ? args.scratch<float>(args.plan.query_sums_offset) : nullptr),
+        features(static_cast<int>(args.plan.query_sum_bytes_per_block / QueryBlock::kQueries /
+                                  sizeof(float))) {}
 
   // This thread's first value of a slab, numbered over all QueryBlocks; the next is kWarpThreads
   // on.
   ATTENTILE_DEVICE float* of_slab(int64_t slab, int first_column) const {
     return data + (slab * features + first_column) * kSlabRows + lane_index();
+  }
+
+  ATTENTILE_DEVICE Accumulator<kPanelColumns> read(int block, int panel) const {
+    const float* const sums =
+        of_slab(int64_t{block} * kGroupWarps + thread_row(0) / kSlabRows, panel * kPanelColumns);
+    Accumulator<kPanelColumns> tile;
+#pragma unroll
+    for (int i = 0; i < tile.kValues; ++i) tile.values[i] = sums[i * kWarpThreads];
+    return tile;
   }
 
   template <int kSlabs, int kColumns>

@@ -3,7 +3,7 @@
 
 #include "attention/portable/live_steps.cuh"
 #include "attention/portable/score_tile.cuh"
-#include "base/cuda/tile/warp_ranges.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda::portable {
 

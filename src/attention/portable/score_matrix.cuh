@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/gpu/global_rows.cuh"
-#include "base/cuda/ptx/unhoisted.cuh"
+#include "base/cuda/ptx/opaque.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/warp_product.cuh"
 
@@ -18,10 +18,10 @@ class ScoreMatrix {
                                Range<int> keys)
       : numbers_(numbers),
         origin_(numbers.offset(item, head, queries.begin, keys.begin)),
-        rows_(unhoisted(kTransposed ? keys.size() : queries.size())),
+        rows_(opaque(kTransposed ? keys.size() : queries.size())),
         columns_(kTransposed ? queries.size() : keys.size()),
-        row_stride_(unhoisted(kTransposed ? numbers.column : numbers.strides.row)),
-        column_stride_(unhoisted(kTransposed ? numbers.strides.row : numbers.column)) {}
+        row_stride_(opaque(kTransposed ? numbers.column : numbers.strides.row)),
+        column_stride_(opaque(kTransposed ? numbers.strides.row : numbers.column)) {}
 
   // Calls visit(value, number) for each value, with 0 for a number past the tensor's end.
   template <typename Visit>

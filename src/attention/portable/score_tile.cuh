@@ -34,10 +34,10 @@ class ScoreTile {
       : inputs_(inputs),
         modifiers_(inputs.modifiers),
         facts_(facts[query_in_tile() / kFactQueries]),
-        item_(unhoisted(place.item)),
-        head_(unhoisted(place.head)),
-        first_query_(unhoisted(place.first_query) + query_in_tile()),
-        first_key_(unhoisted(place.first_key) +
+        item_(opaque(place.item)),
+        head_(opaque(place.head)),
+        first_query_(opaque(place.first_query) + query_in_tile()),
+        first_key_(opaque(place.first_key) +
                    (kTransposed ? Grid::first_row() : Grid::first_column())),
         flags_(place.flags) {}
 
@@ -84,10 +84,11 @@ class ScoreTile {
           on_slope(slab, r, column, capped.derivative);
         });
       };
-      if (!kIsSplit<Element> && modifiers_.softcap >= 1 && modifiers_.softcap <= kLargestQuickCap) {
-        cap_with([&](float logit) { return quick_soft_cap(modifiers_, logit); });
-      } else if (modifiers_.softcap != 0) {
-        cap_with([&](float logit) { return soft_cap(modifiers_, logit); });
+      if (!kIsSplit<Element> && modifiers_.softcap.cap >= 1 &&
+          modifiers_.softcap.cap <= kLargestQuickCap) {
+        cap_with([&](float logit) { return modifiers_.softcap.apply_quickly(logit); });
+      } else if (modifiers_.softcap.present()) {
+        cap_with([&](float logit) { return modifiers_.softcap.apply(logit); });
       }
       if ((flags_ & kTileBiased) != 0) add_the_bias();
       if (modifiers_.alibi_slopes.present()) apply_alibi(scores);
@@ -127,8 +128,8 @@ class ScoreTile {
     if constexpr (Facts::kGeneral) {
       if (modifiers_.dropout_seed == nullptr) return;
       values.for_each([&](float& value, int slab, int r, int column) {
-        const bool kept = keeps(modifiers_, entry(facts_.dropout, slab, r, column),
-                                first_key_ + key_offset(slab, r, column));
+        const bool kept = modifiers_.dropout.keeps(entry(facts_.dropout, slab, r, column),
+                                                   first_key_ + key_offset(slab, r, column));
         value = kept ? value * gain : 0;
       });
     }
@@ -155,7 +156,7 @@ class ScoreTile {
         });
       }
     }
-    drop(gradients, modifiers_.dropout_gain);
+    drop(gradients, modifiers_.dropout.gain);
     clear_fixed_rows(gradients);
     gradients.for_each([&](float& gradient, int slab, int r, int column) {
       gradient -= entry(facts_.delta, slab, r, column);
@@ -266,14 +267,14 @@ class ScoreTile {
 
   ATTENTILE_DEVICE void read_bias(Scores& scores) const {
     part_of(modifiers_.bias).read(scores, [](float& logit, float bias) {
-      logit = add_bias(logit, bias);
+      logit = Bias{bias}.apply(logit);
     });
   }
 
   ATTENTILE_DEVICE void apply_alibi(Scores& scores) const {
     const float slope = alibi_slope(modifiers_, item_, head_, first_query_);
     for_each_distance(
-        scores, [&](float& logit, float distance) { logit = add_alibi(logit, slope, distance); });
+        scores, [&](float& logit, float distance) { logit = Alibi{slope}.apply(logit, distance); });
   }
 
   ATTENTILE_DEVICE void subtract_references(Scores& scores) const {

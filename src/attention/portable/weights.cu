@@ -1,7 +1,7 @@
 // The weights themselves, from the statistics that the forward kernel saved. The forward pass
 // writes them out. The backward pass, if they have a gradient, dots each row with it and adds that
 // to the row's delta.
-#include "attention/portable/launches.hpp"
+#include "attention/portable/dispatch.hpp"
 #include "attention/portable/query_tile.cuh"
 
 namespace attentile::cuda::portable {
@@ -34,10 +34,7 @@ class Weights {
   };
 
   ATTENTILE_DEVICE Weights(Shared& shared, const Parameters& parameters)
-      : shared_(shared),
-        parameters_(parameters),
-        inputs_(parameters.inputs),
-        work_(inputs_, shared.work) {}
+      : shared_(shared), parameters_(parameters) {}
 
   ATTENTILE_DEVICE void run() {
     const QueryWork work = work_.begin(parameters_.launch);
@@ -69,7 +66,7 @@ class Weights {
                                           shared_.key_magnitudes[parity ^ 1]);
         tile.make_logits(scores);
         tile.logits_to_weights(scores);
-        tile.drop(scores, inputs_.modifiers.dropout_gain);
+        tile.drop(scores, inputs_.modifiers.dropout.gain);
         if (!writes) add_to_dots(tile, scores);
         step = next;
       } else {
@@ -123,8 +120,8 @@ class Weights {
 
   Shared& shared_;
   const Parameters& parameters_;
-  const Inputs& inputs_;
-  QueryTile<Shape> work_;
+  const Inputs& inputs_ = parameters_.inputs;
+  QueryTile<Shape> work_{inputs_, shared_.work};
   float dots_[kThreadRows] = {};
 };
 

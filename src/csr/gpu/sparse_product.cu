@@ -194,9 +194,10 @@ __global__ void __launch_bounds__(BitmapRow<kValues>::kThreads, 2)
 template <typename Accumulator, RowQueue::Kind kKind, bool kValues>
 void launch_warp_rows(const ProductTask& task, int shared_bytes, void* stream) {
   const int64_t resident = resident_warps(shared_bytes, kValues) * task.multiprocessors;
-  launch_kernel<add_warp_rows<Accumulator, kKind, kValues>>(smaller(task.step.out.rows(), resident),
-                                                            kWarpThreads, shared_bytes,
-                                                            sizeof(Accumulator), stream, task);
+  launch_kernel<add_warp_rows<Accumulator, kKind, kValues>>(
+      {smaller(task.step.out.rows(), resident), kWarpThreads, static_cast<size_t>(shared_bytes),
+       sizeof(Accumulator)},
+      stream, task);
 }
 
 template <typename Key, bool kValues>

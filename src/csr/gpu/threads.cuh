@@ -4,7 +4,7 @@
 #include <climits>
 #include <cstdint>
 
-#include "base/cuda/ptx/held_address.cuh"
+#include "base/cuda/ptx/opaque.cuh"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/prefix_sum.cuh"

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "base/cuda/tile/prefix_sum.cuh"
 #include "linear/gpu/pieces.cuh"
 #include "linear/sweep_task.hpp"
 
@@ -151,12 +152,7 @@ class WeightMaker {
   // In float64, since weights are exponentials of differences of these. Returns the last.
   ATTENTILE_DEVICE double running_sums(double (&sums)[2]) const {
     const double first = log2_decay(0);
-    sums[1] = first + log2_decay(1);
-#pragma unroll
-    for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-      const double earlier = __shfl_up_sync(kWholeWarp, sums[1], distance);
-      if (lane_index() >= distance) sums[1] += earlier;
-    }
+    sums[1] = warp_running_sum(first + log2_decay(1));
     const double before = __shfl_up_sync(kWholeWarp, sums[1], 1);
     sums[0] = lane_index() == 0 ? first : before + first;
     return __shfl_sync(kWholeWarp, sums[1], kWarpThreads - 1);

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "base/cuda/ptx/transposed_store.cuh"
+#include "base/cuda/ptx/matrix.cuh"
 #include "base/cuda/tile/register_tile.cuh"
 #include "linear/tiles.hpp"
 

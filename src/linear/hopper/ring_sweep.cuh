@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/cuda/ptx/dependent_launch.cuh"
-#include "base/cuda/runtime/launch_hopper.cuh"
+#include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/ring.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 #include "linear/gpu/exact_sweep.cuh"

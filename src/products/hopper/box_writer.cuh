@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "base/cuda/ptx/box_hints.cuh"
+#include "base/cuda/ptx/bulk_copy.cuh"
 #include "base/cuda/ptx/cache.cuh"
 #include "products/hopper/block.cuh"
 

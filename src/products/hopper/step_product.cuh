@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "base/cuda/ptx/wgmma_tf32.cuh"
+#include "base/cuda/ptx/wgmma.cuh"
 #include "products/gpu/tf32_parts.cuh"
 #include "products/hopper/block.cuh"
 #include "products/hopper/mapped_words.cuh"

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "base/cuda/ptx/prefix_copy.cuh"
+#include "base/cuda/ptx/async_copy.cuh"
 #include "base/cuda/tile/operand_tile.cuh"
 #include "products/gpu/result_writer.cuh"
 #include "products/schedule.hpp"

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "base/cuda/ptx/mma_tf32.cuh"
+#include "base/cuda/ptx/mma.cuh"
 #include "base/cuda/tile/warp_product.cuh"
 #include "products/gpu/tf32_parts.cuh"
 #include "products/portable/factor_tile.cuh"

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "base/cuda/ptx/held_address.cuh"
+#include "base/cuda/ptx/opaque.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/warp_product.cuh"
 #include "scores/gpu/launches.hpp"

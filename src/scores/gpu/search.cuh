@@ -3,7 +3,7 @@
 // agree on every score. Each GPU family compiles it with its own products.
 #pragma once
 
-#include "base/cuda/ptx/unhoisted.cuh"
+#include "base/cuda/ptx/opaque.cuh"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/tile_product.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
@@ -130,7 +130,7 @@ ATTENTILE_DEVICE void restore_sizes(Accumulator<kKeys>& scores, const Problem& p
   });
   if (signs >> 31 == 0) return;
   uint32_t doubtful = 0;
-  for_each_split_score(scores, job, unhoisted(first_key),
+  for_each_split_score(scores, job, opaque(first_key),
                        [&](float score, int place, float q, float k) {
                          const bool clear = fabsf(score) > fabsf(q) * kFaintestScore * fabsf(k);
                          if (fminf(q, k) < 0 && !clear) doubtful |= 1U << place;
@@ -158,8 +158,8 @@ ATTENTILE_DEVICE void add_panel(WarpMatrix<kSlabs, kKeys>& scores,
   constexpr int kSteps = kPanelColumns / 16;
   if constexpr (!kUsesWgmma) {
     meanwhile();
-    add_product<Element, kPanelColumns>(
-        scores, q.over_columns(unhoisted(warp) * kSlabs * kSlabRows), k.over_columns(unhoisted(0)));
+    add_product<Element, kPanelColumns>(scores, q.over_columns(opaque(warp) * kSlabs * kSlabRows),
+                                        k.over_columns(opaque(0)));
   } else if constexpr (kIsSplit<Element>) {
     Accumulator<kKeys> term;
     start_split_product<kSteps>(term, q.over_columns(), k.over_columns(), 0);
@@ -327,7 +327,7 @@ void launch_search(const Search& search, int64_t blocks, void* stream) {
     static_assert(sizeof(Shared) <= 81 * 1024, "two blocks fit on an A100");
     with_flag(redoes, [&]<bool kRedoes>() {
       launch_kernel<sparse_scores_search<Element, kRedoes && !std::is_same_v<Element, Float16>>>(
-          blocks, kThreads, Shared::bytes_for(search.padded_features), sizeof(Shared), stream,
+          {blocks, kThreads, Shared::bytes_for(search.padded_features), sizeof(Shared)}, stream,
           search);
     });
   });

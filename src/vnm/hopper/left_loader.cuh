@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "base/cuda/ptx/copy_arrival.cuh"
+#include "base/cuda/ptx/async_copy.cuh"
 #include "vnm/hopper/pipeline.cuh"
 
 namespace attentile::cuda::vnm_kernels {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "base/cuda/ptx/cluster.cuh"
 #include "base/cuda/ptx/sparse_mma.cuh"
 #include "vnm/hopper/result_writer.cuh"
 

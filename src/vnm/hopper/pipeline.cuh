@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "base/cuda/ptx/multicast.cuh"
+#include "base/cuda/ptx/bulk_copy.cuh"
 #include "base/cuda/tile/shared_tile.cuh"
 #include "base/cuda/tile/warp_product.cuh"
 #include "base/strided.hpp"

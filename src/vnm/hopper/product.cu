@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/cuda/ptx/cluster.cuh"
-#include "base/cuda/runtime/launch_hopper.cuh"
+#include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/runtime/tensor_map.hpp"
 #include "base/cuda/tile/warp_roles.cuh"
 #include "vnm/gpu/launches.hpp"

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "base/cuda/ptx/transposed_store.cuh"
+#include "base/cuda/ptx/matrix.cuh"
 #include "vnm/hopper/pipeline.cuh"
 
 namespace attentile::cuda::vnm_kernels {

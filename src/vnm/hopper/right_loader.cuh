@@ -3,9 +3,8 @@
 
 #include <cstdint>
 
+#include "base/cuda/ptx/async_copy.cuh"
 #include "base/cuda/ptx/cache.cuh"
-#include "base/cuda/ptx/copy_arrival.cuh"
-#include "base/cuda/ptx/streaming_copy.cuh"
 #include "vnm/hopper/pipeline.cuh"
 
 namespace attentile::cuda::vnm_kernels {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "attention/dropout.hpp"
+#include "attention/score_modifiers.hpp"
 
 namespace attentile {
 namespace {
@@ -36,7 +36,7 @@ TEST(DropoutBits, DropTheirShare) {
   for (const double probability : {0.0, 0.001, 0.1, 0.5, 0.999, 1.0}) {
     double dropped = 0;
     for (int64_t index = 0; index < kSide * kSide; ++index) {
-      dropped += bits_at(sample(index)) < dropout_threshold(probability) ? 1 : 0;
+      dropped += bits_at(sample(index)) < modifier::dropout_threshold(probability) ? 1 : 0;
     }
     EXPECT_NEAR(dropped, probability * kSamples,
                 5 * std::sqrt(kSamples * probability * (1 - probability)));
@@ -75,9 +75,9 @@ TEST(DropoutBits, DependOnTheOrderOfTheIndices) {
 }
 
 TEST(DropoutBits, GainKeepsTheMeanAndIsFiniteAtOne) {
-  EXPECT_EQ(dropout_gain(0), 1);
-  EXPECT_EQ(dropout_gain(0.75), 4);
-  EXPECT_EQ(dropout_gain(1), 0);
+  EXPECT_EQ(modifier::dropout_gain(0), 1);
+  EXPECT_EQ(modifier::dropout_gain(0.75), 4);
+  EXPECT_EQ(modifier::dropout_gain(1), 0);
 }
 
 }  // namespace

@@ -234,7 +234,8 @@ ATTENTILE_DEVICE void redo_gradients(const Call& call) {
     redo_elements(call, call.data.grad_sinks, layouts.grad_sinks, 1,
                   [](const DenseQuery& query, const QueryRecord& record, int) {
                     if (record.delta == 0) return 0.0;
-                    return -record.delta * weight_of(query.sink(), record.reference) *
+                    return modifier::Sink<double, DeviceMath>::gradient(
+                               weight_of(query.sink(), record.reference), record.delta) *
                            record.normaliser;
                   });
   }

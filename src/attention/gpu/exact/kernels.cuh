@@ -24,12 +24,12 @@ __global__ void __launch_bounds__(kThreads, CommonGpuPlan::kExactBlocksPerMultip
   }
 }
 
-// Calls launch<kernel>() for each kernel of the pass.
-template <typename Launch>
-void for_each_kernel(Pass pass, Launch launch) {
-  if (pass == Pass::forward) return launch.template operator()<attention_exact<Step::outputs>>();
-  launch.template operator()<attention_exact<Step::records>>();
-  launch.template operator()<attention_exact<Step::gradients>>();
+void launch(const Call& call, int blocks, bool early, void* stream) {
+  const LaunchConfig config{.blocks = blocks, .threads = kThreads, .early = early};
+  if (call.problem.pass == Pass::forward)
+    return launch_kernel<attention_exact<Step::outputs>>(config, stream, call);
+  launch_kernel<attention_exact<Step::records>>(config, stream, call);
+  launch_kernel<attention_exact<Step::gradients>>(config, stream, call);
 }
 
 }  // namespace

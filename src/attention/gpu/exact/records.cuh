@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/gpu/exact/dense_query.cuh"
-#include "base/cuda/tile/warp_ranges.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda::exact {
 
@@ -108,8 +108,9 @@ ATTENTILE_DEVICE void write_slope_share(const DenseQuery& query) {
   double share = 0;
   if (!record.keys.empty()) {
     for_visible_keys(query, [&](int key, bool visible) {
-      const auto distance = static_cast<double>(query.position() - key);
-      if (visible) share -= fabs(distance) * ScoreTerms(query, record, key).logit_gradient();
+      const double derivative = modifier::Alibi<double, DeviceMath>::slope_derivative(
+          static_cast<double>(query.position() - key));
+      if (visible) share += derivative * ScoreTerms(query, record, key).logit_gradient();
       return __any_sync(kWholeWarp, isnan(share)) != 0;
     });
   }

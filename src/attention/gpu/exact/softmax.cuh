@@ -36,9 +36,9 @@ ATTENTILE_DEVICE Capped logit_of(const Query& query, int key) {
   if (!row.present() && row.size > 0) return {NAN, NAN};
   const ScoreModifiers& modifiers = query.modifiers();
   Capped result{static_cast<float>(dot(query.q(), row) * modifiers.exact_scale), 1};
-  if (modifiers.softcap != 0) result = soft_cap(modifiers, result.logit);
-  result.logit = add_alibi(add_bias(result.logit, query.bias(key)), query.slope(),
-                           static_cast<float>(query.position() - key));
+  if (modifiers.softcap.present()) result = modifiers.softcap.apply(result.logit);
+  result.logit = Alibi{query.slope()}.apply(Bias{query.bias(key)}.apply(result.logit),
+                                            static_cast<float>(query.position() - key));
   return result;
 }
 

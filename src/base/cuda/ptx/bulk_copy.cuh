@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "base/cuda/ptx/barrier.cuh"
+#include "base/cuda/ptx/cache.cuh"
 
 namespace attentile::cuda {
 
@@ -72,6 +73,42 @@ ATTENTILE_DEVICE void start_bulk_add(void* global, const void* shared, uint32_t 
 template <int kStillRunning = 0>
 ATTENTILE_DEVICE void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kStillRunning) : "memory");
+}
+
+// Fetches a tensor map ahead of its first copy.
+ATTENTILE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+ATTENTILE_DEVICE void copy_box(void* shared, const CUtensorMap& map, const BoxOrigin& origin,
+                               Barrier& done, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(origin.column), "r"(origin.row), "r"(origin.head), "r"(origin.item),
+      "r"(done.address()), "l"(policy.bits)
+      : "memory");
+}
+
+ATTENTILE_DEVICE void store_box(const CUtensorMap& map, const BoxOrigin& origin, const void* shared,
+                                CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
+      "r"(origin.column), "r"(origin.row), "r"(origin.head), "r"(origin.item),
+      "r"(shared_address(shared)), "l"(policy.bits)
+      : "memory");
+}
+
+// As copy_box, to the same place and barrier in each block whose rank is a bit of `blocks`.
+ATTENTILE_DEVICE void multicast_box(void* shared, const CUtensorMap& map, const BoxOrigin& origin,
+                                    Barrier& done, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(origin.column), "r"(origin.row), "r"(origin.head), "r"(origin.item),
+      "r"(done.address()), "h"(blocks)
+      : "memory");
 }
 
 }  // namespace attentile::cuda

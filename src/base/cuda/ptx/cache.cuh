@@ -1,4 +1,4 @@
-// Loads from global memory that say how they use the caches.
+// Loads and copies say here how they use the caches.
 #pragma once
 
 #include <cstdint>
@@ -28,11 +28,17 @@ ATTENTILE_DEVICE uint4 stream_vector(const void* address, bool present) {
   return vector;
 }
 
-// Keeps the compiler from computing addresses ahead of a loop and holding them in registers. The
-// whole warp must call it.
-template <typename Integer>
-ATTENTILE_DEVICE Integer unhoisted(Integer value) {
-  return __shfl_sync(kWholeWarp, value, lane_index());
-}
+struct CachePolicy {
+  uint64_t bits;
+
+  // Lines that are evicted first displace little else.
+  ATTENTILE_DEVICE explicit CachePolicy(bool evict_first) {
+    if (evict_first) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+    } else {
+      asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(bits));
+    }
+  }
+};
 
 }  // namespace attentile::cuda

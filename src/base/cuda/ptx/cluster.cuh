@@ -2,7 +2,7 @@
 // always one block.
 #pragma once
 
-#include "base/cuda/ptx/threads.cuh"
+#include "base/cuda/ptx/barrier.cuh"
 
 namespace attentile::cuda {
 
@@ -40,6 +40,17 @@ ATTENTILE_DEVICE T* in_block(T* own, [[maybe_unused]] int rank) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
 #endif
   return own;
+}
+
+// If `present`, arrives at the barrier that lies in this one's place in the block of that rank.
+ATTENTILE_DEVICE void arrive_in_block(Barrier& barrier, int rank, bool present) {
+  asm volatile(
+      "{ .reg .b32 remote; .reg .pred present;"
+      "  setp.ne.b32 present, %2, 0;"
+      "  mapa.shared::cluster.u32 remote, %0, %1;"
+      "  @present mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier.address()),
+      "r"(rank), "r"(int{present})
+      : "memory");
 }
 
 }  // namespace attentile::cuda

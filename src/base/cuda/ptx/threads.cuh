@@ -24,4 +24,11 @@ ATTENTILE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Keeps the compiler from computing addresses ahead of a loop and holding them in registers. The
+// whole warp must call it.
+template <typename Integer>
+ATTENTILE_DEVICE Integer unhoisted(Integer value) {
+  return __shfl_sync(kWholeWarp, value, lane_index());
+}
+
 }  // namespace attentile::cuda

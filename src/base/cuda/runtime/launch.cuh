@@ -51,28 +51,51 @@ void with_kernel(ElementType type, int index, Run run) {
   });
 }
 
-// For a kernel whose dynamic shared memory differs from call to call. `limit` must not differ:
-// it is a setting of the kernel, which another thread may be about to launch.
+struct LaunchConfig {
+  int64_t blocks = 0;
+  int threads = 0;
+  size_t shared_bytes = 0;
+  // It must not differ from call to call: it is a setting of the kernel, which another thread may
+  // be about to launch.
+  size_t shared_limit = 0;
+  // Only Hopper has these two.
+  int cluster = 1;     // at most 8
+  bool early = false;  // starts before the last kernel ends, and calls wait_for_earlier_kernels
+};
+
 template <auto kKernel, typename Parameters>
-void launch_kernel(int64_t blocks, int threads, size_t shared_bytes, size_t limit, void* stream,
-                   const Parameters& parameters) {
-  if (limit > 0) {
-    const void* const kernel = reinterpret_cast<const void*>(kKernel);
+void launch_kernel(const LaunchConfig& launch, void* stream, const Parameters& parameters) {
+  if (launch.shared_limit > 0) {
     // Asked for at every launch, because the setting belongs to whichever context is current.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(limit)),
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(launch.shared_limit)),
           "reserving shared memory");
   }
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = launch.early ? 1 : 0;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
+  const dim3 blocks(static_cast<unsigned>(launch.blocks));
+  const dim3 threads(launch.threads);
+  const cudaLaunchConfig_t config{blocks,
+                                  threads,
+                                  launch.shared_bytes,
+                                  static_cast<cudaStream_t>(stream),
+                                  attributes,
+                                  launch.cluster > 1 ? 2U : 1U};
   void* arguments[] = {const_cast<Parameters*>(&parameters)};
-  check(cudaLaunchKernel(kKernel, dim3(static_cast<unsigned>(blocks)), dim3(threads), arguments,
-                         shared_bytes, static_cast<cudaStream_t>(stream)),
+  check(launch.early || launch.cluster > 1 ? cudaLaunchKernelEx(&config, kKernel, parameters)
+                                           : cudaLaunchKernel(kKernel, blocks, threads, arguments,
+                                                              launch.shared_bytes, config.stream),
         "launching a kernel");
 }
 
 template <auto kKernel, size_t kSharedBytes = 0, typename Parameters>
 void launch_kernel(int64_t blocks, int threads, void* stream, const Parameters& parameters) {
   static_assert(kSharedBytes <= 227 * 1024, "more shared memory than any card has");
-  launch_kernel<kKernel>(blocks, threads, kSharedBytes, kSharedBytes, stream, parameters);
+  launch_kernel<kKernel>({blocks, threads, kSharedBytes, kSharedBytes}, stream, parameters);
 }
 
 }  // namespace attentile::cuda

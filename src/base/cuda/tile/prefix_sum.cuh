@@ -11,14 +11,20 @@ struct Prefix {
   T total;
 };
 
+// The sum over this lane and the earlier ones.
 template <typename T>
-ATTENTILE_DEVICE Prefix<T> warp_prefix(T value) {
-  T sum = value;
+ATTENTILE_DEVICE T warp_running_sum(T sum) {
 #pragma unroll
   for (int distance = 1; distance < kWarpThreads; distance *= 2) {
     const T earlier = __shfl_up_sync(kWholeWarp, sum, distance);
     if (lane_index() >= distance) sum += earlier;
   }
+  return sum;
+}
+
+template <typename T>
+ATTENTILE_DEVICE Prefix<T> warp_prefix(T value) {
+  const T sum = warp_running_sum(value);
   return {sum - value, __shfl_sync(kWholeWarp, sum, kWarpThreads - 1)};
 }
 

@@ -21,6 +21,16 @@ ATTENTILE_DEVICE int thread_row(int r) {
 
 ATTENTILE_DEVICE int thread_first_column() { return lane_index() % 4 * 2; }
 
+// This thread's entry of an array that has one for each column. Neighbours share one load.
+template <typename T>
+ATTENTILE_DEVICE T column_entry(const T* entries, int column) {
+  struct alignas(8) Pair {
+    T items[2];
+  };
+  const Pair pair = reinterpret_cast<const Pair*>(entries + thread_first_column())[column / 2];
+  return pair.items[column % 2];
+}
+
 // Over the four threads that share a row.
 ATTENTILE_DEVICE float row_maximum(float value) {
   value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, 1));

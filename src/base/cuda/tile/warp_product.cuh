@@ -59,9 +59,7 @@ struct WarpMatrix {
     }
   }
 
-  ATTENTILE_DEVICE float& at(int slab, int r, int column) {
-    return slabs[slab].values[column / 8 * 4 + r * 2 + column % 2];
-  }
+  ATTENTILE_DEVICE float& at(int slab, int r, int column) { return slabs[slab].at(r, column); }
 
   ATTENTILE_DEVICE void clear() {
     for_each([](float& value, int, int, int) { value = 0; });
@@ -70,16 +68,6 @@ struct WarpMatrix {
 
 template <typename Grid>
 using MatrixOf = WarpMatrix<Grid::kSlabs, Grid::kColumns>;
-
-// This thread's entry of an array that has one for each column. Neighbours share one load.
-template <typename T>
-ATTENTILE_DEVICE T column_entry(const T* entries, int column) {
-  struct alignas(8) Pair {
-    T items[2];
-  };
-  const Pair pair = reinterpret_cast<const Pair*>(entries + thread_first_column())[column / 2];
-  return pair.items[column % 2];
-}
 
 // A WarpMatrix as the left operand of another product.
 template <typename Element, int kSlabs, int kColumns>

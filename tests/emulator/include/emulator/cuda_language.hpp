@@ -32,11 +32,6 @@
 #define __launch_bounds__(...)
 #define __grid_constant__
 
-#define threadIdx (::attentile::emulator::position.thread)
-#define blockIdx (::attentile::emulator::position.block)
-#define blockDim (::attentile::emulator::position.threads)
-#define gridDim (::attentile::emulator::position.blocks)
-
 template <typename Parameters>
 cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 blocks, dim3 threads,
                              void** arguments, size_t shared_bytes, cudaStream_t) {
@@ -45,7 +40,25 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 blocks, dim3 threa
                                      [&] { kernel(*static_cast<Parameters*>(arguments[0])); });
 }
 
+// Blocks run one after another, so no kernel starts early and there are no clusters. Plans ask for
+// none on a card with as few multiprocessors as this one has by default.
+template <typename Parameters>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters),
+                               const Parameters& parameters) {
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    if (config->attrs[i].id == cudaLaunchAttributeClusterDimension) return cudaErrorNotSupported;
+  }
+  void* arguments[] = {const_cast<Parameters*>(&parameters)};
+  return cudaLaunchKernel(kernel, config->gridDim, config->blockDim, arguments,
+                          config->dynamicSmemBytes, config->stream);
+}
+
 // ---- The block ----
+
+#define threadIdx (::attentile::emulator::position.thread)
+#define blockIdx (::attentile::emulator::position.block)
+#define blockDim (::attentile::emulator::position.threads)
+#define gridDim (::attentile::emulator::position.blocks)
 
 inline int __syncthreads_count(int vote) {
   return attentile::emulator::arrive_at_barrier(0, attentile::emulator::kAllThreads, true, vote);

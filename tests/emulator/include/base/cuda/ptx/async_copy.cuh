@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/cuda/ptx/barrier.cuh"
+#include "base/cuda/ptx/cache.cuh"
 #include "emulator/copy_engine.hpp"
 
 namespace attentile::cuda {
@@ -26,6 +27,24 @@ void wait_for_copies() {
 inline void wait_for_all_copies() {
   commit_copies();
   wait_for_copies();
+}
+
+inline void copy_prefix(uint32_t target, const void* source, int bytes) {
+  emulator::start_thread_copy(target, source, 16, bytes);
+}
+
+struct StreamingCopy {
+  explicit StreamingCopy(bool /*evict_first*/) {}
+
+  void operator()(uint32_t target, const void* source, bool present) const {
+    copy_vector(target, source, present);
+  }
+};
+
+// The copies end at once.
+inline void arrive_after_copies(Barrier& barrier) {
+  wait_for_all_copies();
+  barrier.arrive();
 }
 
 }  // namespace attentile::cuda

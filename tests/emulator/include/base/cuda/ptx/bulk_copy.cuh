@@ -4,7 +4,9 @@
 #include <cstdint>
 
 #include "base/cuda/ptx/barrier.cuh"
+#include "base/cuda/ptx/cache.cuh"
 #include "emulator/copy_engine.hpp"
+#include "emulator/machine.hpp"
 
 namespace attentile::cuda {
 
@@ -41,6 +43,24 @@ inline void start_bulk_add(void* global, const void* shared, uint32_t bytes) {
 template <int kStillRunning = 0>
 void wait_for_bulk_reads() {
   emulator::finish_groups(emulator::Queue::bulk_stores, kStillRunning);
+}
+
+inline void prefetch_tensor_map(const CUtensorMap&) {}
+
+inline void copy_box(void* shared, const CUtensorMap& map, const BoxOrigin& origin, Barrier& done,
+                     CachePolicy) {
+  copy_box(shared, map, origin, done);
+}
+
+inline void store_box(const CUtensorMap& map, const BoxOrigin& origin, const void* shared,
+                      CachePolicy) {
+  store_box(map, origin, shared);
+}
+
+inline void multicast_box(void* shared, const CUtensorMap& map, const BoxOrigin& origin,
+                          Barrier& done, uint16_t blocks) {
+  if (blocks != 1) emulator::fault("a copy goes to a block outside the cluster");
+  copy_box(shared, map, origin, done);
 }
 
 }  // namespace attentile::cuda

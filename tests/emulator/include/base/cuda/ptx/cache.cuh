@@ -15,9 +15,8 @@ inline uint4 stream_vector(const void* address, bool present) {
   return *static_cast<const uint4*>(address);
 }
 
-template <typename Integer>
-Integer unhoisted(Integer value) {
-  return __shfl_sync(kWholeWarp, value, lane_index());
-}
+struct CachePolicy {
+  explicit CachePolicy(bool /*evict_first*/) {}
+};
 
 }  // namespace attentile::cuda

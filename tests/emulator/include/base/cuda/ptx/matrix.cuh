@@ -20,4 +20,9 @@ inline void store_matrices(uint32_t row_address, const uint32_t* words) {
   emulator::move_matrices(emulator::Transfer::store, 4, const_cast<uint32_t*>(words), row_address);
 }
 
+inline void store_transposed_matrices(uint32_t row_address, const uint32_t* words) {
+  emulator::move_matrices(emulator::Transfer::store_transposed, 4, const_cast<uint32_t*>(words),
+                          row_address);
+}
+
 }  // namespace attentile::cuda

@@ -1,6 +1,4 @@
-#include "attention/portable/run.hpp"
-
-#include "attention/portable/launches.hpp"
+#include "attention/portable/dispatch.hpp"
 
 namespace attentile::cuda::portable {
 

@@ -1,7 +1,7 @@
-#include "attention/hopper/run.hpp"
+#include "attention/hopper/dispatch.hpp"
 
-#include "attention/hopper/launches.hpp"
 #include "attention/plans/hopper_tiles.hpp"
+#include "base/cuda/runtime/check.hpp"
 
 namespace attentile::cuda::hopper {
 
@@ -17,6 +17,15 @@ void run(const LaunchArguments& args, const HopperAttentionPlan& plan) {
   if (plan.bias_gradient) launch_bias_gradient(args, *plan.bias_gradient);
   if (args.plan.query_sum_bytes_per_block > 0 && args.problem.layouts.grad_q.present())
     launch_query_sum_conversion(args);
+}
+
+int* start_counter(const LaunchArguments& args, const HopperLaunch& launch) {
+  if (!launch.counter_offset) return nullptr;
+  int* const counter = args.scratch<int>(*launch.counter_offset);
+  if (args.problem.pass == Pass::backward) return counter;
+  check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(args.stream)),
+        "zeroing a counter");
+  return counter;
 }
 
 }  // namespace attentile::cuda::hopper

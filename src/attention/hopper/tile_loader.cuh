@@ -3,12 +3,31 @@
 
 #include <cstdint>
 
-#include "attention/gpu/page_boxes.cuh"
+#include "attention/cached/page_table.hpp"
 #include "base/cuda/tile/ring.cuh"
 #include "base/cuda/tile/shared_tile.cuh"
 #include "base/key_range.hpp"
 
-namespace attentile::cuda {
+namespace attentile::cuda::hopper {
+
+// As SharedTile::load, from a paged cache, with a box for each run of rows in one page. The map's
+// items are the pages, and `rows.first` is a multiple of the box's rows. A page that does not exist
+// lies outside the map, and so arrives as zeros.
+template <int kRows, int kColumns>
+ATTENTILE_DEVICE void load_pages(SharedTile<kRows, kColumns>& tile, const CUtensorMap& map,
+                                 const RowSpan& rows, const PageTable& table, Barrier& done) {
+  const int box_rows = table.box_rows(kRows);
+#pragma unroll 1
+  for (int first = 0; first < kRows; first += box_rows) {
+    const auto [index, row] = table.page_size.divide(rows.first + first);
+    const int page = index < table.width ? table.pages.at(rows.item, 0, 0, index) : -1;
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      copy_box(tile.panels[panel] + first * kPanelRowBytes, map,
+               {panel * kPanelColumns, row, rows.head, page}, done);
+    }
+  }
+}
 
 // Padding and the tail of a cache may hold NaN, which a weight of zero would not silence. So a tile
 // that holds such rows lands behind a barrier of the loader's own, and the loader zeroes them
@@ -68,4 +87,4 @@ struct Slots {
 template <typename T>
 struct Slots<T, 0> {};
 
-}  // namespace attentile::cuda
+}  // namespace attentile::cuda::hopper

@@ -1,6 +1,5 @@
-#include "attention/hopper/launches.hpp"
+#include "attention/hopper/tensor_maps.hpp"
 
-#include "base/cuda/runtime/check.hpp"
 #include "base/cuda/runtime/tensor_map.hpp"
 
 namespace attentile::cuda::hopper {
@@ -37,15 +36,6 @@ TensorMaps::TensorMaps(const LaunchArguments& args, int query_rows, int key_rows
     bias = map(args.data.bias, layouts.bias, problem.query_heads, problem.queries, problem.keys,
                bias_rows);
   }
-}
-
-int* start_counter(const LaunchArguments& args, const HopperLaunch& launch) {
-  if (!launch.counter_offset) return nullptr;
-  int* const counter = args.scratch<int>(*launch.counter_offset);
-  if (args.problem.pass == Pass::backward) return counter;
-  check(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(args.stream)),
-        "zeroing a counter");
-  return counter;
 }
 
 }  // namespace attentile::cuda::hopper

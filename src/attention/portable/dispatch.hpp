@@ -7,6 +7,8 @@
 
 namespace attentile::cuda::portable {
 
+void run(const LaunchArguments& args, const PortableAttentionPlan& plan);
+
 // Each runs the part of the plan that has its name.
 void launch_splits(const LaunchArguments& args, const PortableAttentionPlan& plan);
 template <Products kProducts>
