@@ -17,4 +17,6 @@
 #include "attentile/detail/varlen.hpp"
 #include "attentile/detail/vnm.hpp"
 
+#undef ATTENTILE_PASS
+
 #endif  // ATTENTILE_ATTENTILE_HPP_

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <optional>
 
-#include "attentile/detail/basics.hpp"
 #include "attentile/detail/pass.hpp"
 
 namespace attentile {
@@ -73,8 +72,7 @@ void store_score_options(const Options& options, Args& args) {
 }  // namespace detail
 
 // A forward call. Like every call class, it has the run, workspace_bytes and explain of Pass.
-class Attention : public detail::Pass<attentile_attention, attentile_attention_workspace,
-                                      attentile_attention_explain, attentile_attention_args> {
+class Attention : public ATTENTILE_PASS(attentile_attention) {
  public:
   [[nodiscard]] Attention(const AttentionInputs& inputs, const AttentionResults& results,
                           const AttentionOptions& options = {})
@@ -143,10 +141,7 @@ inline attentile_attention_gradients to_c(const AttentionResultGradients& given,
 }  // namespace detail
 
 // The backward pass of a call that has run with `row_stats`, and whose tensors are unchanged since.
-class AttentionBackward
-    : public detail::Pass<attentile_attention_backward, attentile_attention_backward_workspace,
-                          attentile_attention_backward_explain, attentile_attention_args,
-                          attentile_attention_gradients> {
+class AttentionBackward : public ATTENTILE_PASS(attentile_attention_backward) {
  public:
   [[nodiscard]] AttentionBackward(const Attention& forward, const AttentionResultGradients& given,
                                   const AttentionInputGradients& wanted)

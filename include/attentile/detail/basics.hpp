@@ -223,6 +223,13 @@ attentile_tensor to_c(const std::optional<BasicTensorView<Void>>& view) {
   return view ? view->c_tensor() : attentile_tensor{};
 }
 
+// The gradients of an operation with one result and two inputs.
+template <typename Gradients>
+Gradients to_c(const TensorView& out, const std::optional<MutableTensorView>& first,
+               const std::optional<MutableTensorView>& second) {
+  return {sizeof(Gradients), out.c_tensor(), to_c(first), to_c(second)};
+}
+
 template <typename T>
 void store(const std::optional<T>& given, T& value, int32_t& has_value) {
   value = given.value_or(T{});

@@ -6,7 +6,6 @@
 #include <optional>
 
 #include "attentile/detail/attention.hpp"
-#include "attentile/detail/basics.hpp"
 #include "attentile/detail/pass.hpp"
 
 namespace attentile {
@@ -46,10 +45,7 @@ struct CacheOptions {
 };
 
 // It holds views and no data, so one object serves every step as the lengths change in place.
-class AttentionWithCache
-    : public detail::Pass<attentile_attention_with_cache, attentile_attention_with_cache_workspace,
-                          attentile_attention_with_cache_explain,
-                          attentile_attention_with_cache_args> {
+class AttentionWithCache : public ATTENTILE_PASS(attentile_attention_with_cache) {
  public:
   [[nodiscard]] AttentionWithCache(const CacheInputs& inputs, const Cache& cache,
                                    const CacheResults& results, const CacheOptions& options = {})

@@ -8,7 +8,6 @@
 #include <optional>
 #include <type_traits>
 
-#include "attentile/detail/basics.hpp"
 #include "attentile/detail/pass.hpp"
 
 namespace attentile {
@@ -70,12 +69,6 @@ struct CsrOrDense {
   attentile_csr_or_dense matrix;
 };
 
-inline attentile_csr_gradients csr_gradients(const TensorView& out,
-                                             const std::optional<MutableTensorView>& a,
-                                             const std::optional<MutableTensorView>& b) {
-  return {sizeof(attentile_csr_gradients), out.c_tensor(), to_c(a), to_c(b)};
-}
-
 inline attentile_csr_convert_args convert_args(const CsrOrDense<const void>& a,
                                                const CsrOrDense<void>& out, bool transpose) {
   return {sizeof(attentile_csr_convert_args), a.matrix, out.matrix, {}, nullptr, transpose, 0};
@@ -90,6 +83,12 @@ inline attentile_csr_convert_args convert_args(const CooView& a, const MutableCs
   return args;
 }
 
+inline attentile_csr_bmm_args bmm_args(const CsrOrDense<const void>& a,
+                                       const CsrOrDense<const void>& b,
+                                       const CsrOrDense<void>& out) {
+  return {sizeof(attentile_csr_bmm_args), a.matrix, b.matrix, out.matrix, nullptr};
+}
+
 }  // namespace detail
 
 struct CsrConvertOptions {
@@ -100,19 +99,16 @@ struct CsrConvertOptions {
 // call, waits for it, and returns how many entries the result has.
 
 // The first of the two calls that make a dense matrix sparse: writes out's row offsets.
-class CsrConvertCount
-    : public detail::Pass<attentile_csr_convert_count, attentile_csr_convert_count_workspace,
-                          attentile_csr_convert_count_explain, attentile_csr_convert_args> {
+class CsrConvertCount : public ATTENTILE_PASS(attentile_csr_convert_count) {
  public:
   [[nodiscard]] CsrConvertCount(const TensorView& a, const MutableCsrView& out,
                                 const CsrConvertOptions& options = {})
       : Pass(detail::convert_args(a, out, options.transpose)) {}
 
-  [[nodiscard]] int64_t count(const Context& context = {}) const { return run_and_count(context); }
+  using Pass::count;
 };
 
-class CsrConvert : public detail::Pass<attentile_csr_convert, attentile_csr_convert_workspace,
-                                       attentile_csr_convert_explain, attentile_csr_convert_args> {
+class CsrConvert : public ATTENTILE_PASS(attentile_csr_convert) {
  public:
   [[nodiscard]] CsrConvert(const detail::CsrOrDense<const void>& a,
                            const detail::CsrOrDense<void>& out,
@@ -124,39 +120,31 @@ class CsrConvert : public detail::Pass<attentile_csr_convert, attentile_csr_conv
       : Pass(detail::convert_args(a, out, options.transpose)) {}
 
   // Only from CSR or COO to CSR.
-  [[nodiscard]] int64_t count(const Context& context = {}) const { return run_and_count(context); }
+  using Pass::count;
 };
 
-class CsrConvertBackward
-    : public detail::Pass<attentile_csr_convert_backward, attentile_csr_convert_backward_workspace,
-                          attentile_csr_convert_backward_explain, attentile_csr_convert_args,
-                          attentile_csr_gradients> {
+class CsrConvertBackward : public ATTENTILE_PASS(attentile_csr_convert_backward) {
  public:
   [[nodiscard]] CsrConvertBackward(const CsrConvert& forward, const TensorView& grad_out,
                                    const MutableTensorView& grad_a)
-      : Pass(forward.c_args(), detail::csr_gradients(grad_out, grad_a, std::nullopt)) {}
+      : Pass(forward.c_args(),
+             detail::to_c<attentile_csr_gradients>(grad_out, grad_a, std::nullopt)) {}
 };
 
 // The first of the two calls of CSR x CSR: writes out's row offsets.
-class CsrBmmCount : public detail::Pass<attentile_csr_bmm_count, attentile_csr_bmm_count_workspace,
-                                        attentile_csr_bmm_count_explain, attentile_csr_bmm_args> {
+class CsrBmmCount : public ATTENTILE_PASS(attentile_csr_bmm_count) {
  public:
   [[nodiscard]] CsrBmmCount(const CsrView& a, const CsrView& b, const MutableCsrView& out)
-      : Pass({sizeof(attentile_csr_bmm_args),
-              {a.c_csr(), {}},
-              {b.c_csr(), {}},
-              {out.c_csr(), {}},
-              nullptr}) {}
+      : Pass(detail::bmm_args(a, b, out)) {}
 
-  [[nodiscard]] int64_t count(const Context& context = {}) const { return run_and_count(context); }
+  using Pass::count;
 };
 
-class CsrBmm : public detail::Pass<attentile_csr_bmm, attentile_csr_bmm_workspace,
-                                   attentile_csr_bmm_explain, attentile_csr_bmm_args> {
+class CsrBmm : public ATTENTILE_PASS(attentile_csr_bmm) {
  public:
   [[nodiscard]] CsrBmm(const detail::CsrOrDense<const void>& a,
                        const detail::CsrOrDense<const void>& b, const detail::CsrOrDense<void>& out)
-      : Pass({sizeof(attentile_csr_bmm_args), a.matrix, b.matrix, out.matrix, nullptr}) {}
+      : Pass(detail::bmm_args(a, b, out)) {}
 };
 
 // Each has the shape of its matrix if that is dense, and of its values if not.
@@ -165,14 +153,12 @@ struct CsrBmmInputGradients {
   std::optional<MutableTensorView> b{};
 };
 
-class CsrBmmBackward
-    : public detail::Pass<attentile_csr_bmm_backward, attentile_csr_bmm_backward_workspace,
-                          attentile_csr_bmm_backward_explain, attentile_csr_bmm_args,
-                          attentile_csr_gradients> {
+class CsrBmmBackward : public ATTENTILE_PASS(attentile_csr_bmm_backward) {
  public:
   [[nodiscard]] CsrBmmBackward(const CsrBmm& forward, const TensorView& grad_out,
                                const CsrBmmInputGradients& wanted)
-      : Pass(forward.c_args(), detail::csr_gradients(grad_out, wanted.a, wanted.b)) {}
+      : Pass(forward.c_args(),
+             detail::to_c<attentile_csr_gradients>(grad_out, wanted.a, wanted.b)) {}
 };
 
 }  // namespace v1

@@ -42,9 +42,7 @@ struct LinearAttentionOptions {
 };
 
 // A forward call, used as Attention is.
-class LinearAttention
-    : public detail::Pass<attentile_linear_attention, attentile_linear_attention_workspace,
-                          attentile_linear_attention_explain, attentile_linear_attention_args> {
+class LinearAttention : public ATTENTILE_PASS(attentile_linear_attention) {
  public:
   [[nodiscard]] LinearAttention(const AttentionInputs& inputs,
                                 const LinearAttentionResults& results,
@@ -86,11 +84,7 @@ struct LinearAttentionInputGradients {
 };
 
 // The backward pass of a call whose inputs are unchanged since; with `normalize`, its results too.
-class LinearAttentionBackward
-    : public detail::Pass<attentile_linear_attention_backward,
-                          attentile_linear_attention_backward_workspace,
-                          attentile_linear_attention_backward_explain,
-                          attentile_linear_attention_args, attentile_linear_attention_gradients> {
+class LinearAttentionBackward : public ATTENTILE_PASS(attentile_linear_attention_backward) {
  public:
   [[nodiscard]] LinearAttentionBackward(const LinearAttention& forward,
                                         const LinearAttentionResultGradients& given,

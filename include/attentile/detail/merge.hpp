@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "attentile/detail/basics.hpp"
 #include "attentile/detail/pass.hpp"
 
 namespace attentile {
@@ -36,9 +35,7 @@ inline void check_part_count(size_t parts) {
 }  // namespace detail
 
 // A forward call. Like Attention, it holds views and no data.
-class MergeAttention
-    : public detail::Pass<attentile_merge_attention, attentile_merge_attention_workspace,
-                          attentile_merge_attention_explain, attentile_merge_attention_args> {
+class MergeAttention : public ATTENTILE_PASS(attentile_merge_attention) {
  public:
   [[nodiscard]] MergeAttention(const std::vector<MergePart>& parts, const MergeResults& results)
       : Pass(to_c(parts, results)) {}
@@ -72,11 +69,7 @@ struct MergePartGradients {
 };
 
 // The backward pass of a call whose parts are unchanged. It needs none of that call's results.
-class MergeAttentionBackward
-    : public detail::Pass<attentile_merge_attention_backward,
-                          attentile_merge_attention_backward_workspace,
-                          attentile_merge_attention_backward_explain,
-                          attentile_merge_attention_args, attentile_merge_attention_gradients> {
+class MergeAttentionBackward : public ATTENTILE_PASS(attentile_merge_attention_backward) {
  public:
   [[nodiscard]] MergeAttentionBackward(const MergeAttention& forward,
                                        const MergeResultGradients& given,

@@ -13,11 +13,23 @@ namespace attentile {
 inline namespace v1 {
 namespace detail {
 
+// The structs that a pass's C function takes before its context.
+template <typename A>
+std::tuple<A> structs_of(attentile_status (*)(const A*, const attentile_context*));
+template <typename A, typename B>
+std::tuple<A, B> structs_of(attentile_status (*)(const A*, const B*, const attentile_context*));
+template <typename A, typename B, typename C>
+std::tuple<A, B, C> structs_of(attentile_status (*)(const A*, const B*, const C*,
+                                                    const attentile_context*));
+
+template <auto kRun, auto kWorkspace, auto kExplain, typename = decltype(structs_of(kRun))>
+class Pass;
+
 // One pass of an operation: its three C functions, and the structs that they take. It holds views
 // and no data, so it can run any number of times. Each function checks the arguments, and throws
 // before anything is written.
 template <auto kRun, auto kWorkspace, auto kExplain, typename... Structs>
-class Pass {
+class Pass<kRun, kWorkspace, kExplain, std::tuple<Structs...>> {
  public:
   void run(const Context& context = {}) const {
     const attentile_context c_context = to_c(context);
@@ -43,7 +55,7 @@ class Pass {
   explicit Pass(const Structs&... structs) : structs_(structs...) {}
 
   // For a pass with a sparse result: runs it, waits for it, and returns how many entries that has.
-  int64_t run_and_count(const Context& context) const {
+  [[nodiscard]] int64_t count(const Context& context = {}) const {
     int64_t entries = 0;
     Pass counting = *this;
     std::get<0>(counting.structs_).entries = &entries;
@@ -65,5 +77,8 @@ class Pass {
 }  // namespace detail
 }  // namespace v1
 }  // namespace attentile
+
+// The base class for the functions that ATTENTILE_DECLARE_PASS(name, ...) declares.
+#define ATTENTILE_PASS(name) detail::Pass<name, name##_workspace, name##_explain>
 
 #endif  // ATTENTILE_DETAIL_PASS_HPP_

@@ -9,7 +9,6 @@
 #include <string>
 #include <utility>
 
-#include "attentile/detail/basics.hpp"
 #include "attentile/detail/linear_attention.hpp"
 #include "attentile/detail/pass.hpp"
 
@@ -28,9 +27,7 @@ struct AttentionScoresOptions {
   std::optional<double> fill = 0.0;  // above the diagonal; nullopt leaves that untouched
 };
 
-class AttentionScores
-    : public detail::Pass<attentile_attention_scores, attentile_attention_scores_workspace,
-                          attentile_attention_scores_explain, attentile_attention_scores_args> {
+class AttentionScores : public ATTENTILE_PASS(attentile_attention_scores) {
  public:
   [[nodiscard]] AttentionScores(const TensorView& q, const TensorView& k,
                                 const MutableTensorView& out,
@@ -52,16 +49,12 @@ struct AttentionScoresGradients {
   std::optional<MutableTensorView> k{};
 };
 
-class AttentionScoresBackward
-    : public detail::Pass<attentile_attention_scores_backward,
-                          attentile_attention_scores_backward_workspace,
-                          attentile_attention_scores_backward_explain,
-                          attentile_attention_scores_args, attentile_attention_scores_gradients> {
+class AttentionScoresBackward : public ATTENTILE_PASS(attentile_attention_scores_backward) {
  public:
   [[nodiscard]] AttentionScoresBackward(const AttentionScores& forward, const TensorView& grad_out,
                                         const AttentionScoresGradients& wanted)
-      : Pass(forward.c_args(), {sizeof(attentile_attention_scores_gradients), grad_out.c_tensor(),
-                                detail::to_c(wanted.q), detail::to_c(wanted.k)}) {}
+      : Pass(forward.c_args(),
+             detail::to_c<attentile_attention_scores_gradients>(grad_out, wanted.q, wanted.k)) {}
 };
 
 // ---- Triangular product ------------------------------------------------------------------------
@@ -70,9 +63,7 @@ struct TriangularMatmulOptions {
   bool transpose = false;
 };
 
-class TriangularMatmul
-    : public detail::Pass<attentile_triangular_matmul, attentile_triangular_matmul_workspace,
-                          attentile_triangular_matmul_explain, attentile_triangular_matmul_args> {
+class TriangularMatmul : public ATTENTILE_PASS(attentile_triangular_matmul) {
  public:
   [[nodiscard]] TriangularMatmul(const TensorView& p, const TensorView& v,
                                  const MutableTensorView& out,
@@ -86,17 +77,13 @@ struct TriangularMatmulGradients {
   std::optional<MutableTensorView> v{};
 };
 
-class TriangularMatmulBackward
-    : public detail::Pass<attentile_triangular_matmul_backward,
-                          attentile_triangular_matmul_backward_workspace,
-                          attentile_triangular_matmul_backward_explain,
-                          attentile_triangular_matmul_args, attentile_triangular_matmul_gradients> {
+class TriangularMatmulBackward : public ATTENTILE_PASS(attentile_triangular_matmul_backward) {
  public:
   [[nodiscard]] TriangularMatmulBackward(const TriangularMatmul& forward,
                                          const TensorView& grad_out,
                                          const TriangularMatmulGradients& wanted)
-      : Pass(forward.c_args(), {sizeof(attentile_triangular_matmul_gradients), grad_out.c_tensor(),
-                                detail::to_c(wanted.p), detail::to_c(wanted.v)}) {}
+      : Pass(forward.c_args(),
+             detail::to_c<attentile_triangular_matmul_gradients>(grad_out, wanted.p, wanted.v)) {}
 };
 
 // ---- Batched product ---------------------------------------------------------------------------
@@ -106,9 +93,7 @@ struct BatchedMatmulOptions {
   std::optional<std::pair<Axes, Axes>> batching_dims{};  // the default is all but the last two
 };
 
-class BatchedMatmul
-    : public detail::Pass<attentile_batched_matmul, attentile_batched_matmul_workspace,
-                          attentile_batched_matmul_explain, attentile_batched_matmul_args> {
+class BatchedMatmul : public ATTENTILE_PASS(attentile_batched_matmul) {
  public:
   [[nodiscard]] BatchedMatmul(const TensorView& x, const TensorView& y,
                               const MutableTensorView& out,
@@ -149,16 +134,12 @@ struct BatchedMatmulGradients {
   std::optional<MutableTensorView> y{};
 };
 
-class BatchedMatmulBackward
-    : public detail::Pass<attentile_batched_matmul_backward,
-                          attentile_batched_matmul_backward_workspace,
-                          attentile_batched_matmul_backward_explain, attentile_batched_matmul_args,
-                          attentile_batched_matmul_gradients> {
+class BatchedMatmulBackward : public ATTENTILE_PASS(attentile_batched_matmul_backward) {
  public:
   [[nodiscard]] BatchedMatmulBackward(const BatchedMatmul& forward, const TensorView& grad_out,
                                       const BatchedMatmulGradients& wanted)
-      : Pass(forward.c_args(), {sizeof(attentile_batched_matmul_gradients), grad_out.c_tensor(),
-                                detail::to_c(wanted.x), detail::to_c(wanted.y)}) {}
+      : Pass(forward.c_args(),
+             detail::to_c<attentile_batched_matmul_gradients>(grad_out, wanted.x, wanted.y)) {}
 };
 
 }  // namespace v1

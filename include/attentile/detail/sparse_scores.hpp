@@ -41,9 +41,7 @@ inline attentile_sparse_scores_args sparse_scores_args(const TensorView& q, cons
 }  // namespace detail
 
 // The first of the two calls: writes out's row offsets.
-class SparseScoresCount
-    : public detail::Pass<attentile_sparse_scores_count, attentile_sparse_scores_count_workspace,
-                          attentile_sparse_scores_count_explain, attentile_sparse_scores_args> {
+class SparseScoresCount : public ATTENTILE_PASS(attentile_sparse_scores_count) {
  public:
   [[nodiscard]] SparseScoresCount(const TensorView& q, const TensorView& k,
                                   const MutableCsrView& out,
@@ -51,12 +49,10 @@ class SparseScoresCount
       : Pass(detail::sparse_scores_args(q, k, out, options)) {}
 
   // Runs the call, and returns how many entries the result has.
-  [[nodiscard]] int64_t count(const Context& context = {}) const { return run_and_count(context); }
+  using Pass::count;
 };
 
-class SparseScores
-    : public detail::Pass<attentile_sparse_scores, attentile_sparse_scores_workspace,
-                          attentile_sparse_scores_explain, attentile_sparse_scores_args> {
+class SparseScores : public ATTENTILE_PASS(attentile_sparse_scores) {
  public:
   [[nodiscard]] SparseScores(const TensorView& q, const TensorView& k, const MutableCsrView& out,
                              const SparseScoresOptions& options = {})

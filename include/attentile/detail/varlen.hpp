@@ -6,7 +6,6 @@
 #include <optional>
 
 #include "attentile/detail/attention.hpp"
-#include "attentile/detail/basics.hpp"
 #include "attentile/detail/pass.hpp"
 
 namespace attentile {
@@ -20,10 +19,7 @@ struct Sequences {
 };
 
 // Like Attention, for tensors of [tokens, heads, features].
-class VarlenAttention
-    : public detail::Pass<attentile_attention_varlen, attentile_attention_varlen_workspace,
-                          attentile_attention_varlen_explain, attentile_attention_args,
-                          attentile_sequences> {
+class VarlenAttention : public ATTENTILE_PASS(attentile_attention_varlen) {
  public:
   [[nodiscard]] VarlenAttention(const AttentionInputs& inputs, const Sequences& sequences,
                                 const AttentionResults& results,
@@ -35,11 +31,7 @@ class VarlenAttention
 };
 
 // The backward pass of a call that has run with `row_stats`, and whose tensors are unchanged since.
-class VarlenAttentionBackward
-    : public detail::Pass<attentile_attention_varlen_backward,
-                          attentile_attention_varlen_backward_workspace,
-                          attentile_attention_varlen_backward_explain, attentile_attention_args,
-                          attentile_sequences, attentile_attention_gradients> {
+class VarlenAttentionBackward : public ATTENTILE_PASS(attentile_attention_varlen_backward) {
  public:
   [[nodiscard]] VarlenAttentionBackward(const VarlenAttention& forward,
                                         const AttentionResultGradients& given,

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "attentile/detail/basics.hpp"
 #include "attentile/detail/csr.hpp"
 #include "attentile/detail/pass.hpp"
 
@@ -66,8 +65,7 @@ struct VnmPruneResults {
   MutableTensorView columns;
 };
 
-class VnmPrune : public detail::Pass<attentile_vnm_prune, attentile_vnm_prune_workspace,
-                                     attentile_vnm_prune_explain, attentile_vnm_conversion_args> {
+class VnmPrune : public ATTENTILE_PASS(attentile_vnm_prune) {
  public:
   [[nodiscard]] VnmPrune(const TensorView& dense, const VnmPruneResults& results,
                          const VnmFormat& format)
@@ -76,17 +74,14 @@ class VnmPrune : public detail::Pass<attentile_vnm_prune, attentile_vnm_prune_wo
 };
 
 // V:N:M to dense, or dense to the values at a given pattern.
-class VnmConvert
-    : public detail::Pass<attentile_vnm_convert, attentile_vnm_convert_workspace,
-                          attentile_vnm_convert_explain, attentile_vnm_conversion_args> {
+class VnmConvert : public ATTENTILE_PASS(attentile_vnm_convert) {
  public:
   [[nodiscard]] VnmConvert(const VnmView& source, const MutableVnmView& target)
       : Pass({sizeof(attentile_vnm_conversion_args), source.c_matrix(), target.c_matrix()}) {}
 };
 
 // out = a b. With a V:N:M `out` it gives the gradient of an operand's values.
-class VnmProduct : public detail::Pass<attentile_vnm_product, attentile_vnm_product_workspace,
-                                       attentile_vnm_product_explain, attentile_vnm_product_args> {
+class VnmProduct : public ATTENTILE_PASS(attentile_vnm_product) {
  public:
   [[nodiscard]] VnmProduct(const VnmView& a, const VnmView& b, const MutableVnmView& out)
       : Pass({sizeof(attentile_vnm_product_args), a.c_matrix(), b.c_matrix(), out.c_matrix()}) {}
