@@ -17,6 +17,7 @@
 #include "base/cuda/runtime/device.hpp"
 #include "base/element_type.hpp"
 #include "base/target.hpp"
+#include "base/workspace.hpp"
 
 namespace attentile {
 
@@ -41,6 +42,15 @@ auto plan_call(const Problem& problem, const Target& target) {
   return cpu != nullptr ? Plan(std::in_place_index<0>, OnCpu{problem, *cpu})
                         : Plan(std::in_place_index<1>, OnGpu{problem, std::get<GpuTarget>(target)});
 }
+
+// Hands out buffers in a workspace. Planning has none yet, and gets null pointers and the size.
+struct WorkspaceBuffers {
+  std::byte* first = nullptr;
+  WorkspaceLayout layout{};
+
+  std::byte* at(int64_t offset) const { return first == nullptr ? nullptr : first + offset; }
+  std::byte* take(std::initializer_list<int64_t> factors) { return at(layout.reserve(factors)); }
+};
 
 // A product of sizes, which might not fit an integer.
 constexpr double work_of(auto... sizes) { return (static_cast<double>(sizes) * ...); }

@@ -35,7 +35,7 @@ class Schedule {
  public:
   // `parallelism` counts a CPU's workers or a GPU's multiprocessors.
   Schedule(const Problem& problem, bool gpu, int64_t parallelism, std::byte* workspace)
-      : problem_(problem), gpu_(gpu), parallelism_(parallelism), workspace_(workspace) {
+      : problem_(problem), gpu_(gpu), parallelism_(parallelism), workspace_{workspace} {
     const bool backward = problem.stage == Stage::backward;
     if (!problem.b.present()) {
       backward ? convert_backward() : convert();
@@ -46,15 +46,10 @@ class Schedule {
     }
   }
 
-  int64_t bytes() const { return layout_.bytes(); }
+  int64_t bytes() const { return workspace_.layout.bytes(); }
   std::vector<Step> steps() && { return std::move(steps_); }
 
  private:
-  std::byte* at(int64_t offset) const {
-    return workspace_ == nullptr ? nullptr : workspace_ + offset;
-  }
-  std::byte* take(std::initializer_list<int64_t> factors) { return at(layout_.reserve(factors)); }
-
   // The call's batch axes that `out` has, or with `summed` those along which it broadcasts.
   Items items(const Matrix& x, const Matrix& y, const Matrix& out, bool summed = false) const {
     const Shape& full = problem_.out.shape;
@@ -76,7 +71,7 @@ class Schedule {
     if (out.is_dense()) return expand(a, out);
     if (!a.is_dense()) return sort(a.sparse, out.sparse, problem_.transpose);
     Compress step{a.dense, out.sparse, items(a, {}, out), problem_.stage == Stage::count};
-    if (gpu_) step.scratch = take({GpuCompressScratch(step).bytes});
+    if (gpu_) step.scratch = workspace_.take({GpuCompressScratch(step).bytes});
     steps_.emplace_back(step);
   }
 
@@ -91,13 +86,14 @@ class Schedule {
 
   void expand(const Matrix& x, const Matrix& out) {
     Expand step{x.sparse, transposed_if_dense(out, problem_.transpose).dense, items(x, {}, out)};
-    if (!gpu_) step.scratch = take({CpuExpandScratch(step, parallelism_).bytes});
+    if (!gpu_) step.scratch = workspace_.take({CpuExpandScratch(step, parallelism_).bytes});
     steps_.emplace_back(step);
   }
 
   void sort(const Entries& x, const Sparse& out, bool transpose) {
     Sort step{x, out, transpose};
-    step.scratch = take({gpu_ ? GpuSortScratch(step).bytes : CpuSortScratch(step).bytes});
+    step.scratch =
+        workspace_.take({gpu_ ? GpuSortScratch(step).bytes : CpuSortScratch(step).bytes});
     steps_.emplace_back(step);
   }
 
@@ -111,9 +107,9 @@ class Schedule {
     Sparse& out = result.sparse;
     const ElementType wide = wide_type(matrix.type());
     std::swap(out.height, out.width);
-    out.row_offsets = {take({out.rows() + 1, sizeof(int64_t)}), 1, ElementType::int64};
-    out.columns = {take({out.capacity, sizeof(int32_t)}), 1, ElementType::int32};
-    out.values = {take({out.capacity, size_of(wide)}), 1, wide};
+    out.row_offsets = {workspace_.take({out.rows() + 1, sizeof(int64_t)}), 1, ElementType::int64};
+    out.columns = {workspace_.take({out.capacity, sizeof(int32_t)}), 1, ElementType::int32};
+    out.values = {workspace_.take({out.capacity, size_of(wide)}), 1, wide};
     sort(matrix.sparse, out, true);
     return result;
   }
@@ -137,12 +133,13 @@ class Schedule {
       shape.batch.sizes[axis] = batch.begin()[axis];
       layout.batch[axis] = matrix.strides.begin()[axis];
     }
-    const Staging staging = stage_if_needed(layout, shape, Staging::Direction::in, layout_);
+    const Staging staging =
+        stage_if_needed(layout, shape, Staging::Direction::in, workspace_.layout);
     if (!staging.needed()) return matrix;
 
     steps_.emplace_back(
-        Copy{staging.copy, dense.data, at(staging.offset), matrix.name, staging.reason});
-    dense = {at(staging.offset), dense.type, dense.height, dense.width, layout.row, 1};
+        Copy{staging.copy, dense.data, workspace_.at(staging.offset), matrix.name, staging.reason});
+    dense = {workspace_.at(staging.offset), dense.type, dense.height, dense.width, layout.row, 1};
     matrix.strides = Shape(layout.batch, std::max(batch.rank() - 1, 0))
                          .followed_by({layout.head, layout.row, 1});
     return matrix;
@@ -183,7 +180,8 @@ class Schedule {
   void multiply_sparse() {
     SparseProduct step{problem_.a.sparse, problem_.b.sparse, problem_.out.sparse,
                        items(problem_.a, problem_.b, problem_.out), problem_.stage == Stage::count};
-    step.scratch = take({gpu_ ? GpuProductScratch(step, static_cast<int>(parallelism_)).bytes
+    step.scratch =
+        workspace_.take({gpu_ ? GpuProductScratch(step, static_cast<int>(parallelism_)).bytes
                               : CpuProductScratch(step, parallelism_).bytes});
     steps_.emplace_back(step);
   }
@@ -199,15 +197,14 @@ class Schedule {
     const Matrix& y = problem_.out;
     OperandGradient step{x.sparse, y.sparse, out.sparse, items(x, y, out), items(x, y, out, true),
                          left};
-    if (!gpu_) step.scratch = take({CpuGradientScratch(step, parallelism_).bytes});
+    if (!gpu_) step.scratch = workspace_.take({CpuGradientScratch(step, parallelism_).bytes});
     steps_.emplace_back(step);
   }
 
   const Problem& problem_;
   bool gpu_;
   int64_t parallelism_;
-  std::byte* workspace_;
-  WorkspaceLayout layout_;
+  WorkspaceBuffers workspace_;
   std::vector<Step> steps_;
 };
 

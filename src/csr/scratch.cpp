@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/workspace.hpp"
+#include "base/planning.hpp"
 
 namespace attentile::csr {
 namespace {
@@ -11,13 +11,13 @@ namespace {
 // Hands out the buffers of one step.
 class Arena {
  public:
-  Arena(std::byte* base, Scratch& owner) : base_(base), owner_(owner) {}
+  Arena(std::byte* base, Scratch& owner) : buffers_{base}, owner_(owner) {}
 
   template <typename T>
   T* take(int64_t count, int64_t element_bytes = sizeof(T)) {
-    const int64_t offset = layout_.reserve({count, element_bytes});
-    owner_.bytes = layout_.bytes();
-    return base_ == nullptr ? nullptr : static_cast<T*>(static_cast<void*>(base_ + offset));
+    void* const buffer = buffers_.take({count, element_bytes});
+    owner_.bytes = buffers_.layout.bytes();
+    return static_cast<T*>(buffer);
   }
 
   // Workers share no cache line.
@@ -27,9 +27,8 @@ class Arena {
   }
 
  private:
-  std::byte* base_;
+  WorkspaceBuffers buffers_;
   Scratch& owner_;
-  WorkspaceLayout layout_;
 };
 
 int64_t wide_bytes(const Sparse& matrix) { return size_of(wide_type(matrix.values.type)); }

@@ -10,17 +10,6 @@
 
 namespace attentile {
 
-struct LinearSteps {
-  LinearProblem problem;  // with the layouts of stand-ins, where there are any
-  SweepTiling tiling;
-  WorkspaceLayout reserved;  // what lies before the steps' own buffers
-  int64_t workspace_bytes = 0;
-
-  int64_t visit(const LinearData& data, std::byte* workspace, StepRunner& runner) const {
-    return for_each_step(problem, tiling, data, workspace, reserved, runner);
-  }
-};
-
 // The workspace starts with each worker's scratch memory.
 struct CpuLinearPlan : LinearSteps {
   InstructionSet instruction_set = InstructionSet::baseline;

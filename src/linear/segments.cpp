@@ -1,6 +1,7 @@
-#include "linear/segments.hpp"
-
+// Cuts sequences into segments, where that keeps more workers busy than it costs.
 #include <limits>
+
+#include "linear/steps.hpp"
 
 namespace attentile {
 namespace {

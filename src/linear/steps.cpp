@@ -2,8 +2,8 @@
 
 #include <limits>
 
+#include "base/planning.hpp"
 #include "base/staging.hpp"
-#include "linear/segments.hpp"
 
 namespace attentile {
 namespace {
@@ -18,30 +18,29 @@ bool has_vector_rows(Layout layout, const MatrixShape& shape) {
 
 // Where a step writes a result: the caller's tensor itself, or parts that are then summed into it.
 struct Destination {
-  LaneView written;
+  HeadView written;
   PartSum sum;
 };
 
 class StepMaker {
  public:
   StepMaker(const LinearProblem& problem, const SweepTiling& tiling, const LinearData& data,
-            std::byte* workspace, const WorkspaceLayout& buffers, StepRunner& runner)
+            const WorkspaceBuffers& buffers, StepRunner& runner)
       : problem_(problem),
         tiling_(tiling),
-        workspace_(workspace),
         buffers_(buffers),
         runner_(runner),
-        // With no query head the state still evolves, in lanes that have no query.
+        // With no query head the state still evolves, in sweeps that have no query.
         heads_(larger(problem.query_heads, problem.key_heads)),
         group_(problem.key_heads > 0 ? heads_ / problem.key_heads : 1) {
     for_each_linear_operand(
-        [](const char*, LaneView& view, const Layout& layout, void* address) {
+        [](const char*, HeadView& view, const Layout& layout, void* address) {
           view = {.data = static_cast<std::byte*>(address), .layout = layout};
         },
         given_, problem.layouts, data);
   }
 
-  int64_t bytes() const { return buffers_.bytes(); }
+  int64_t bytes() const { return buffers_.layout.bytes(); }
 
   void forward() {
     Sweep sweep = new_sweep(SweepKind::out);
@@ -51,7 +50,7 @@ class StepMaker {
     sweep.denominators = given_.denominators;
     const StateView final{first_of_group(given_.final_kv), first_of_group(given_.final_k_sum)};
     find_starts(sweep, initial_state(), final);
-    produce(sweep, problem_.query_heads > 0 ? given_.out : LaneView{}, heads_, problem_.queries);
+    produce(sweep, problem_.query_heads > 0 ? given_.out : HeadView{}, heads_, problem_.queries);
   }
 
   void backward() {
@@ -82,12 +81,12 @@ class StepMaker {
   }
 
  private:
-  LaneView shared(LaneView view) const {
+  HeadView shared(HeadView view) const {
     view.group = group_;
     return view;
   }
 
-  LaneView first_of_group(LaneView view) const {
+  HeadView first_of_group(HeadView view) const {
     view.first_only = group_ > 1;
     return shared(view);
   }
@@ -101,15 +100,13 @@ class StepMaker {
   }
 
   // A dense [batch..., heads, parts, rows, columns].
-  LaneView new_buffer(int64_t heads, int64_t parts, int64_t rows, int64_t columns,
+  HeadView new_buffer(int64_t heads, int64_t parts, int64_t rows, int64_t columns,
                       ElementType type = ElementType::absent) {
-    LaneView view;
+    HeadView view;
     Layout& layout = view.layout;
     layout.type = type != ElementType::absent ? type : wide_type(problem_.type());
     const BatchShape& batch = problem_.batch;
-    const int64_t offset =
-        buffers_.reserve({batch.count(), heads, parts, rows, columns, size_of(layout.type)});
-    if (workspace_ != nullptr) view.data = workspace_ + offset;
+    view.data = buffers_.take({batch.count(), heads, parts, rows, columns, size_of(layout.type)});
     if (batch.count() == 0 || heads == 0) return view;
     layout.column = 1;
     layout.row = columns;
@@ -207,7 +204,7 @@ class StepMaker {
     sums.trace = {};
     if (!sweep.reversed()) {  // the query heads of a group have the same state
       sums.heads = problem_.key_heads;
-      for (LaneView* view : {&sums.y.view, &sums.u.view, &sums.log_decay, &scan.initial.matrix,
+      for (HeadView* view : {&sums.y.view, &sums.u.view, &sums.log_decay, &scan.initial.matrix,
                              &scan.initial.sum, &scan.final.matrix, &scan.final.sum}) {
         view->group = 1;
       }
@@ -227,14 +224,14 @@ class StepMaker {
     scan.states = sums.end.matrix;
     scan.segment_decay = sums.segment_decay;
     if (sums.tasks() > 0 && scan.elements() > 0) runner_.run(scan);
-    for (LaneView* view : {&sweep.start.matrix, &sweep.start.sum}) {
+    for (HeadView* view : {&sweep.start.matrix, &sweep.start.sum}) {
       if (!sweep.reversed()) view->group = group_;
       if (!problem_.causal) view->part = 0;
     }
   }
 
   // `heads` is how many the target has, unless it is a gradient that broadcasts.
-  PartSum new_sum(const LaneView& target, int64_t heads, int64_t rows, int64_t columns) const {
+  PartSum new_sum(const HeadView& target, int64_t heads, int64_t rows, int64_t columns) const {
     PartSum sum;
     sum.kept = sum.summed = problem_.batch;
     for (int axis = 0; axis < problem_.batch.axes; ++axis) {
@@ -263,13 +260,13 @@ class StepMaker {
     if (sum.kept.count() * sum.heads * sum.rows > 0) runner_.run(sum);
   }
 
-  Destination state_gradient(const LaneView& target, int64_t columns) {
+  Destination state_gradient(const HeadView& target, int64_t columns) {
     return destination_of(new_sum(target, problem_.key_heads, problem_.key_features, columns),
                           true);
   }
 
   // Runs the sweep, for its result or only for the states that it leaves.
-  void produce(Sweep sweep, const LaneView& target, int64_t heads, int64_t rows) {
+  void produce(Sweep sweep, const HeadView& target, int64_t heads, int64_t rows) {
     sweep.emits = target.present() && sweep.tokens > 0;
     if (!sweep.emits) {
       if (sweep.end.present() || sweep.trace.present()) run_tasks(sweep);
@@ -302,7 +299,7 @@ class StepMaker {
   }
 
   void produce_grad_log_decay(const Sweep& queries, const StateView& later) {
-    const LaneView& target = given_.grad_log_decay;
+    const HeadView& target = given_.grad_log_decay;
     const bool totals = target.layout.row == 0;
     PartSum sum = new_sum(target, problem_.key_heads, totals ? 1 : problem_.keys, 1);
     sum.count = totals ? chunks() : 1;
@@ -324,22 +321,19 @@ class StepMaker {
 
   const LinearProblem& problem_;
   const SweepTiling& tiling_;
-  std::byte* workspace_;
-  WorkspaceLayout buffers_;
+  WorkspaceBuffers buffers_;
   StepRunner& runner_;
   int64_t heads_;
   int64_t group_;
-  LinearOperands<LaneView> given_;
-  LaneView factors_;
-  LaneView extras_;
+  LinearOperands<HeadView> given_;
+  HeadView factors_;
+  HeadView extras_;
 };
 
 }  // namespace
 
-int64_t for_each_step(const LinearProblem& problem, const SweepTiling& tiling,
-                      const LinearData& data, std::byte* workspace, WorkspaceLayout buffers,
-                      StepRunner& runner) {
-  StepMaker maker(problem, tiling, data, workspace, buffers, runner);
+int64_t LinearSteps::visit(const LinearData& data, std::byte* workspace, StepRunner& runner) const {
+  StepMaker maker(problem, tiling, data, {workspace, reserved}, runner);
   problem.backward ? maker.backward() : maker.forward();
   return maker.bytes();
 }

@@ -34,10 +34,18 @@ class StepRunner {
   virtual void run(const DecayGradient& /*gradient*/) {}
 };
 
-// No step is empty. Buffers are added to `buffers`, whose size is returned. The steps depend on no
-// address, so planning calls this with null pointers and a runner that only looks.
-int64_t for_each_step(const LinearProblem& problem, const SweepTiling& tiling,
-                      const LinearData& data, std::byte* workspace, WorkspaceLayout buffers,
-                      StepRunner& runner);
+struct LinearSteps {
+  LinearProblem problem;  // with the layouts of stand-ins, where there are any
+  SweepTiling tiling;
+  WorkspaceLayout reserved;  // what lies before the steps' own buffers
+  int64_t workspace_bytes = 0;
+
+  // Gives the runner each step, of which none is empty, and returns the size of the workspace. The
+  // steps depend on no address, so planning calls this with null pointers.
+  int64_t visit(const LinearData& data, std::byte* workspace, StepRunner& runner) const;
+};
+
+// Decides into how many segments a sweep cuts each sequence. Everything else in it must be set.
+void choose_segments(Sweep& sweep, const SweepTiling& tiling);
 
 }  // namespace attentile

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/feature_map.hpp"
-#include "base/lane_view.hpp"
+#include "linear/head_view.hpp"
 
 namespace attentile {
 
@@ -13,14 +13,14 @@ inline constexpr int kChunkTokens = 64;
 
 // Rows are tokens.
 struct MappedView {
-  LaneView view;
+  HeadView view;
   FeatureMap map = FeatureMap::none;
 };
 
 // Either may be absent, and is then read as zeros and never written.
 struct StateView {
-  LaneView matrix;  // rows and columns are the features of k and of v
-  LaneView sum;     // rows are the features of k
+  HeadView matrix;  // rows and columns are the features of k and of v
+  HeadView sum;     // rows are the features of k
 
   ATTENTILE_HOST_DEVICE bool present() const { return matrix.present() || sum.present(); }
 };
@@ -64,23 +64,23 @@ struct Sweep {
   MappedView y;
   MappedView u;
   MappedView gate;  // the result is multiplied by the slope of the map here
-  LaneView result;
+  HeadView result;
 
-  LaneView log_decay;
-  LaneView key_lengths;
-  LaneView factors;  // what multiplies each row of grad_out; where absent, `scale` does
-  LaneView extras;
+  HeadView log_decay;
+  HeadView key_lengths;
+  HeadView factors;  // what multiplies each row of grad_out; where absent, `scale` does
+  HeadView extras;
   double scale = 1;
 
   // With one slice of x the result is divided by its denominators; with more, those are parts too.
   bool normalizes = false;
   double eps = 0;
-  LaneView denominators;
+  HeadView denominators;
 
   StateView start;         // a part for each segment
   StateView end;           // likewise
   StateView trace;         // a part for each chunk: the state that time enters it with
-  LaneView segment_decay;  // float64, written: the lasting_share() of each segment
+  HeadView segment_decay;  // float64, written: the lasting_share() of each segment
 
   ATTENTILE_HOST_DEVICE bool reversed() const { return kind >= SweepKind::grad_k; }
 
@@ -105,8 +105,8 @@ struct SegmentScan {
   bool tracks_sum = false;
   bool total_only = false;  // writes just the final state, as the first part
 
-  LaneView states;  // each part is a dense matrix, and then its sum
-  LaneView segment_decay;
+  HeadView states;  // each part is a dense matrix, and then its sum
+  HeadView segment_decay;
   StateView initial;
   StateView final;
 
@@ -124,19 +124,19 @@ struct PartSum {
   int64_t count = 1;  // how many parts each of those has
   int64_t rows = 0;
   int64_t columns = 0;
-  LaneView parts;
-  LaneView target;
+  HeadView parts;
+  HeadView target;
 
   // If present, each row is divided by eps plus the sum of these.
-  LaneView denominator_parts;
-  LaneView denominators;
+  HeadView denominator_parts;
+  HeadView denominators;
   double eps = 0;
 
-  // Calls visit(offset) for each part of `view` that goes into one lane of the target.
+  // Calls visit(offset) for each part of `view` that goes into one head of the target.
   template <typename Visit>
-  ATTENTILE_HOST_DEVICE void for_each_part(const LaneView& view, const Lane& lane,
+  ATTENTILE_HOST_DEVICE void for_each_part(const HeadView& view, const HeadId& head_id,
                                            const Visit& visit) const {
-    const int64_t first = view.offset({kept, lane.item, lane.head * group});
+    const int64_t first = view.offset({kept, head_id.item, head_id.head * group});
     for (int64_t item = 0; item < summed.count(); ++item) {
       const int64_t base = first + view.offset({summed, item, 0});
       for (int64_t head = 0; head < group; ++head) {
@@ -156,11 +156,11 @@ struct RowFactors {
   int64_t rows = 0;
   int64_t columns = 0;
   double scale = 1;
-  LaneView out;
-  LaneView grad_out;
-  LaneView denominators;
-  LaneView factors;
-  LaneView extras;
+  HeadView out;
+  HeadView grad_out;
+  HeadView denominators;
+  HeadView factors;
+  HeadView extras;
 };
 
 // The gradient of log_decay at t is the sum of what each key before t gives each query from t on.
@@ -169,7 +169,7 @@ struct RowFactors {
 struct DecayGradient {
   Sweep sweep;          // of grad_q, after it left its trace
   StateView later;      // the trace of grad_k's sweep
-  LaneView result;      // of the wide type
+  HeadView result;      // of the wide type
   bool totals = false;  // one row for each chunk, instead of each token
 
   ATTENTILE_HOST_DEVICE int64_t chunks() const {

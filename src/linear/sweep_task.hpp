@@ -7,26 +7,26 @@
 
 namespace attentile {
 
-// How many keys of a lane count.
+// How many keys of a head count.
 struct KeyCount {
   int64_t keys;
   bool spoiled = false;  // its length is out of range
 
-  ATTENTILE_HOST_DEVICE KeyCount(const Sweep& sweep, const Lane& lane) : keys(sweep.keys) {
+  ATTENTILE_HOST_DEVICE KeyCount(const Sweep& sweep, const HeadId& head_id) : keys(sweep.keys) {
     if (!sweep.key_lengths.present()) return;
-    const int64_t length = sweep.key_lengths.integer(lane);
+    const int64_t length = sweep.key_lengths.integer(head_id);
     spoiled = length < 0 || length > keys;
     if (!spoiled) keys = length;
   }
 };
 
 struct SweepTask {
-  // Slices of one lane are neighbours, so they run together and share what they read in the cache.
+  // Slices of one head are neighbours, so they run together and share what they read in the cache.
   uint32_t u_slice;
   uint32_t x_slice;
   uint32_t head;
   uint32_t segment;
-  Lane lane;
+  HeadId head_id;
   KeyCount visible;
   int64_t begin;
   int64_t end;
@@ -38,8 +38,8 @@ struct SweepTask {
         x_slice(next_digit(index, sweep.x_slices)),
         head(next_digit(index, sweep.heads)),
         segment(next_digit(index, sweep.segments)),
-        lane{sweep.batch, index, head},
-        visible(sweep, lane),
+        head_id{sweep.batch, index, head},
+        visible(sweep, head_id),
         begin(segment * sweep.segment_tokens),
         end(smaller(begin + sweep.segment_tokens, sweep.tokens)),
         x_end(sweep.reversed() ? visible.keys : sweep.queries),
@@ -58,9 +58,10 @@ struct StateBlock {
   int64_t x_stride;
   int64_t u_stride;
 
-  ATTENTILE_HOST_DEVICE StateBlock(const Sweep& sweep, const LaneView& matrix, const Lane& lane,
-                                   int64_t part, int64_t first_x, int64_t first_u)
-      : data(matrix.find<Real>(lane, part)),
+  ATTENTILE_HOST_DEVICE StateBlock(const Sweep& sweep, const HeadView& matrix,
+                                   const HeadId& head_id, int64_t part, int64_t first_x,
+                                   int64_t first_u)
+      : data(matrix.find<Real>(head_id, part)),
         x_stride(sweep.u_is_key_sized() ? matrix.layout.column : matrix.layout.row),
         u_stride(sweep.u_is_key_sized() ? matrix.layout.row : matrix.layout.column) {
     if (data != nullptr) data += first_x * x_stride + first_u * u_stride;

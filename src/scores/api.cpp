@@ -5,7 +5,7 @@
 
 namespace attentile::api {
 
-using Scores = Operation<sparse_scores::Validated>;
+using Scores = Operation<scores::Validated>;
 
 ATTENTILE_DEFINE_PASS(attentile_sparse_scores_count, Scores("sparse_scores count"),
                       (const attentile_sparse_scores_args* args), args, /*counts=*/true)

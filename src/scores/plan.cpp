@@ -7,7 +7,7 @@
 #include "base/validation/matrix_batch.hpp"
 #include "csr/scratch.hpp"
 
-namespace attentile::sparse_scores {
+namespace attentile::scores {
 namespace {
 
 constexpr double kWorkOfOneThread = 4e5;  // in multiply-adds
@@ -103,7 +103,7 @@ std::string describe(const Problem& problem) {
   return concatenate("problem: ", name_of(problem.type()), ", batch ", problem.items.batch.count(),
                      ", Hq ", problem.items.heads, ", Hkv ", problem.key_items.heads, ", L ",
                      problem.queries, ", S ", problem.keys, ", D ", problem.features,
-                     "\noptions: scale ", problem.scale * problem.extra_scale, ", feature map ",
+                     "\noptions: scale ", problem.scale * problem.second_scale, ", feature map ",
                      name_of(problem.feature_map), problem.causal ? ", causal" : "",
                      problem.top_k > 0 ? concatenate(", top ", problem.top_k)
                                        : concatenate(", above ", problem.threshold),
@@ -124,4 +124,4 @@ std::string describe(const GpuPlan& plan) {
   return text;
 }
 
-}  // namespace attentile::sparse_scores
+}  // namespace attentile::scores

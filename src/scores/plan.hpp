@@ -4,7 +4,7 @@
 #include "base/planning.hpp"
 #include "scores/problem.hpp"
 
-namespace attentile::sparse_scores {
+namespace attentile::scores {
 
 // A buffer in the workspace, with a matrix for each of some items.
 struct StandIn {
@@ -62,4 +62,4 @@ void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
 void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
          const cuda::Queue& queue);
 
-}  // namespace attentile::sparse_scores
+}  // namespace attentile::scores

@@ -6,7 +6,7 @@
 #include "base/feature_map.hpp"
 #include "base/matrix_batch.hpp"
 
-namespace attentile::sparse_scores {
+namespace attentile::scores {
 
 inline constexpr int64_t kMostKept = 256;
 
@@ -34,7 +34,7 @@ struct Problem {
   FeatureMap feature_map = FeatureMap::none;
   // Their product is the scale. The second is 1 unless the sums' type cannot hold that.
   double scale = 1;
-  double extra_scale = 1;
+  double second_scale = 1;
   double threshold = 0;  // rounded down to the sums' type
   int64_t top_k = 0;
 
@@ -98,4 +98,4 @@ constexpr int gpu_resident_blocks(bool wgmma) { return wgmma ? 4 : 3; }
 
 constexpr int gpu_tile_queries(ElementType type) { return type == ElementType::float32 ? 64 : 128; }
 
-}  // namespace attentile::sparse_scores
+}  // namespace attentile::scores

@@ -8,7 +8,7 @@
 #include "base/validation/batch.hpp"
 #include "base/validation/options.hpp"
 
-namespace attentile::sparse_scores {
+namespace attentile::scores {
 namespace {
 
 using Args = attentile_sparse_scores_args;
@@ -36,9 +36,9 @@ void read_options(const Args& args, Problem& problem) {
   if (problem.type() == ElementType::float64) return;
   problem.threshold = rounded_down_to_float(args.threshold);
   constexpr double kFar = 0x1p126;
-  if (std::abs(scale) > kFar) problem.extra_scale = kFar;
-  if (std::abs(scale) < 1 / kFar && scale != 0) problem.extra_scale = 1 / kFar;
-  problem.scale = std::clamp(scale / problem.extra_scale, -2 * kFar, 2 * kFar);
+  if (std::abs(scale) > kFar) problem.second_scale = kFar;
+  if (std::abs(scale) < 1 / kFar && scale != 0) problem.second_scale = 1 / kFar;
+  problem.scale = std::clamp(scale / problem.second_scale, -2 * kFar, 2 * kFar);
 }
 
 void read_sizes(const Argument& q, const Argument& k, Problem& problem) {
@@ -120,4 +120,4 @@ void Validated::check_values(const OnHost& on_host) const {
   }
 }
 
-}  // namespace attentile::sparse_scores
+}  // namespace attentile::scores

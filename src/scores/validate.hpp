@@ -6,7 +6,7 @@
 #include "base/validation/validated_call.hpp"
 #include "scores/problem.hpp"
 
-namespace attentile::sparse_scores {
+namespace attentile::scores {
 
 class Validated : public ValidatedCall<Problem> {
  public:
@@ -25,4 +25,4 @@ class Validated : public ValidatedCall<Problem> {
   int64_t* entries_ = nullptr;
 };
 
-}  // namespace attentile::sparse_scores
+}  // namespace attentile::scores

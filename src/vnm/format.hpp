@@ -59,12 +59,13 @@ struct Operand {
 };
 
 // Which elements of one item are kept. The caller's numbers may be anything.
-struct KeptElements {
+struct SparsityPattern {
   Format format;
   MatrixItem<uint32_t> positions;
   MatrixItem<int32_t> columns;
 
-  ATTENTILE_HOST_DEVICE KeptElements(const Operand& matrix, const MatrixItems& items, int64_t item)
+  ATTENTILE_HOST_DEVICE SparsityPattern(const Operand& matrix, const MatrixItems& items,
+                                        int64_t item)
       : format(matrix.format),
         positions(matrix.positions.item<uint32_t>(items, item)),
         columns(matrix.columns.item<int32_t>(items, item)) {}

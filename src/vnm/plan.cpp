@@ -18,11 +18,11 @@ class DescribeSteps final : public Runner {
  private:
   using Runner::run;
 
-  void run(const CellWalk& pass) override {
+  void run(const CellWalk& walk) override {
     constexpr const char* kNames[] = {"sum the columns' magnitudes", "choose the columns",
                                       "choose and pack the values",  "expand to dense",
                                       "pick the kept elements",      "make rows contiguous"};
-    text += concatenate("step: ", kNames[static_cast<int>(pass.kind)], "\n");
+    text += concatenate("step: ", kNames[static_cast<int>(walk.kind)], "\n");
   }
 
   void run(const Product& product, std::byte* /*scratch*/, int64_t workers) override {
@@ -42,14 +42,15 @@ class DescribeSteps final : public Runner {
                         product.sharers > 1 ? ", in pairs\n" : "\n");
   }
 
-  void run(const Mending& /*mending*/) override {
+  void run(const NanRedo& /*redo*/) override {
     text += "step: sum again what came out NaN, from the kept elements alone\n";
   }
 
-  void note(const char* label, const char* subject, const char* reason) override {
-    const bool is_copy = std::string_view(label) == "copy";
-    text += concatenate(label, ": ", subject, is_copy ? " goes through the workspace" : "",
-                        ", because ", reason, "\n");
+  void note_copy(const char* name, const char* reason) override {
+    text += describe_copy(name, reason);
+  }
+  void note_hopper_declined(const char* reason) override {
+    text += concatenate("declined: sm90, because ", reason, "\n");
   }
 };
 

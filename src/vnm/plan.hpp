@@ -3,7 +3,7 @@
 
 #include "base/planning.hpp"
 #include "base/staging.hpp"
-#include "vnm/passes.hpp"
+#include "vnm/cell_walk.hpp"
 #include "vnm/problem.hpp"
 #include "vnm/product.hpp"
 
@@ -16,10 +16,11 @@ class Runner {
   virtual void run(const CellWalk& /*walk*/) {}
   // `scratch` holds cpu_scratch_rows() for each of the workers. A GPU has neither.
   virtual void run(const Product& /*product*/, std::byte* /*scratch*/, int64_t /*workers*/) {}
-  virtual void run(const Mending& /*mending*/) {}
+  virtual void run(const NanRedo& /*redo*/) {}
   virtual void run(const StridedCopy& /*copy*/, void* /*caller*/, void* /*packed*/) {}
-  // A line for `explain`.
-  virtual void note(const char* /*label*/, const char* /*subject*/, const char* /*text*/) {}
+  // Lines for `explain`.
+  virtual void note_copy(const char* /*name*/, const char* /*reason*/) {}
+  virtual void note_hopper_declined(const char* /*reason*/) {}
 };
 
 struct Steps {

@@ -42,7 +42,7 @@ struct Product {
 
   // On the CPU.
   bool dense_has_empty_rows = false;  // it is worth looking for them
-  bool dense_has_gaps = false;        // as Pass::marks_gaps leaves them
+  bool dense_has_gaps = false;        // as CellWalk::marks_gaps leaves them
   bool other_has_gaps = false;
 
   // On a GPU.
@@ -66,7 +66,7 @@ struct Product {
 
 // On a GPU, follows out = left right where an operand was expanded, since the zeros that stood for
 // its dropped elements turn what is not finite into NaN.
-struct Mending {
+struct NanRedo {
   MatrixItems items;
   Operand left;
   Operand right;

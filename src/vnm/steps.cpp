@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/validation/matrix_batch.hpp"
-#include "base/workspace.hpp"
 #include "vnm/gpu_kernel.hpp"
 #include "vnm/plan.hpp"
 
@@ -32,30 +31,23 @@ class StepWriter {
         type_(plan.problem.type()),
         cpu_(std::get_if<CpuInfo>(&plan.target)),
         gpu_(std::get_if<GpuTarget>(&plan.target)),
-        workspace_(workspace),
+        workspace_{workspace},
         runner_(runner) {}
 
-  int64_t workspace_bytes() const { return reserved_.bytes(); }
+  int64_t workspace_bytes() const { return workspace_.layout.bytes(); }
 
   void prune(const MatrixBatch& dense, const Operand& sparse) {
     const Format& format = sparse.format;
-    CellWalk pass{CellWalkKind::sum_columns, items_, sparse, dense, {}, format.blocks()};
+    CellWalk walk{CellWalkKind::sum_columns, items_, sparse, dense, {}, format.blocks()};
     if (format.gathers()) {
-      pass.other = temporary(items_, format.blocks(), format.width, wide_type(type_));
-      pass.cells = ceil_div<int64_t>(format.width, gpu_ != nullptr ? 1 : kCpuSumSpan);
-      runner_.run(pass);
+      walk.other = temporary(items_, format.blocks(), format.width, wide_type(type_));
+      walk.cells = ceil_div<int64_t>(format.width, gpu_ != nullptr ? 1 : kCpuSumSpan);
+      runner_.run(walk);
     }
-    pass.kind = CellWalkKind::choose_columns;
-    pass.cells = format.groups();
-    runner_.run(pass);
-    runner_.run(CellWalk{CellWalkKind::pack,
-                         items_,
-                         sparse,
-                         dense,
-                         {},
-                         format.rows,
-                         format.words(),
-                         runs_down(dense.layout)});
+    walk.kind = CellWalkKind::choose_columns;
+    walk.cells = format.groups();
+    runner_.run(walk);
+    visit_cells(CellWalkKind::pack, items_, sparse, dense, format.rows, format.words());
   }
 
   // `rows` and `columns` are those of `dense`, which on a GPU may be padded.
@@ -63,26 +55,13 @@ class StepWriter {
               int64_t rows, int64_t columns, bool marks_gaps = false) {
     const MatrixBatch target = sparse.transposed ? dense.transposed() : dense;
     if (sparse.transposed) std::swap(rows, columns);
-    runner_.run(CellWalk{CellWalkKind::expand,
-                         items,
-                         sparse,
-                         target,
-                         {},
-                         rows,
-                         gpu_ != nullptr ? columns : sparse.format.groups(),
-                         runs_down(target.layout),
-                         marks_gaps});
+    visit_cells(CellWalkKind::expand, items, sparse, target, rows,
+                gpu_ != nullptr ? columns : sparse.format.groups(), marks_gaps);
   }
 
   void sample(const MatrixBatch& dense, const Operand& sparse) {
-    runner_.run(CellWalk{CellWalkKind::sample,
-                         items_,
-                         sparse,
-                         dense,
-                         {},
-                         sparse.format.rows,
-                         sparse.format.kept(),
-                         runs_down(dense.layout)});
+    visit_cells(CellWalkKind::sample, items_, sparse, dense, sparse.format.rows,
+                sparse.format.kept());
   }
 
   void multiply(const Named& a, const Named& b, const Operand& out) {
@@ -100,7 +79,7 @@ class StepWriter {
     } else if (!a.matrix.sparse() && !b.matrix.sparse() && gathering_columns_pays(result.format)) {
       multiply_gathered_columns(left, right, result);
     } else {
-      runner_.note("copy", "out", "it is picked from a dense product");
+      runner_.note_copy("out", "it is picked from a dense product");
       const MatrixBatch full = temporary(items_, result.format.rows, result.format.width, type_);
       multiply_on_gpu(left, right, full);
       sample(full, result);
@@ -108,9 +87,11 @@ class StepWriter {
   }
 
  private:
-  std::byte* reserve(std::initializer_list<int64_t> factors) {
-    const int64_t offset = reserved_.reserve(factors);
-    return workspace_ == nullptr ? nullptr : workspace_ + offset;
+  // Walks between a sparse and a dense matrix, in the dense one's memory order.
+  void visit_cells(CellWalkKind kind, const MatrixItems& items, const Operand& sparse,
+                   const MatrixBatch& dense, int64_t rows, int64_t cells, bool marks_gaps = false) {
+    runner_.run(
+        CellWalk{kind, items, sparse, dense, {}, rows, cells, runs_down(dense.layout), marks_gaps});
   }
 
   // Its rows are whole vectors.
@@ -119,17 +100,17 @@ class StepWriter {
     // Rows a power of two apart would share a few sets of the CPU's caches.
     const int64_t cache_line = 4 * padded_columns(1, type);
     if (cpu_ != nullptr && pitch * size_of(type) % 512 == 0) pitch += cache_line;
-    return {reserve({items.count(), rows, pitch, size_of(type)}),
+    return {workspace_.take({items.count(), rows, pitch, size_of(type)}),
             packed_layout(items, rows, pitch, type)};
   }
 
   MatrixBatch staged(MatrixBatch matrix, int64_t rows, int64_t columns, const char* name) {
     const Staging staging =
         stage_if_needed(matrix.layout, {items_.batch, items_.heads, rows, columns},
-                        Staging::Direction::in, reserved_);
+                        Staging::Direction::in, workspace_.layout);
     if (!staging.needed()) return matrix;
-    runner_.note("copy", name, staging.reason);
-    void* const packed = workspace_ == nullptr ? nullptr : workspace_ + staging.offset;
+    runner_.note_copy(name, staging.reason);
+    void* const packed = workspace_.at(staging.offset);
     runner_.run(staging.copy, std::exchange(matrix.data, packed), packed);
     return matrix;
   }
@@ -146,7 +127,7 @@ class StepWriter {
     const MatrixItems items = distinct_items(
         items_, {matrix.values.layout, matrix.positions.layout, matrix.columns.layout});
     const MatrixBatch result = temporary(items, rows, columns, type_);
-    runner_.note("copy", name, matrix.sparse() ? why : "the product reads it across its strides");
+    runner_.note_copy(name, matrix.sparse() ? why : "the product reads it across its strides");
     if (matrix.sparse()) {
       expand(items, matrix, result, rows, gpu_ != nullptr ? result.layout.row : columns,
              cpu_ != nullptr);
@@ -179,7 +160,8 @@ class StepWriter {
     const double work =
         work_of(items_.count(), format.rows, format.kept() + 8, product.columns + 8);
     const int64_t workers = workers_for(work, kWorkOfOneThread, cpu_->threads);
-    runner_.run(product, reserve({workers, cpu_scratch_rows(product), kCpuPanelBytes}), workers);
+    runner_.run(product, workspace_.take({workers, cpu_scratch_rows(product), kCpuPanelBytes}),
+                workers);
   }
 
   void multiply_on_gpu(const Named& left, const Named& right, const MatrixBatch& out) {
@@ -201,7 +183,7 @@ class StepWriter {
       take_dense_left(product, left);
     }
     if (const char* const objection = hopper_objection(*gpu_, type_)) {
-      runner_.note("declined", "sm90", objection);
+      runner_.note_hopper_declined(objection);
       product.dense = dense_rows(right, kOneSparseMatrix);
       fit_to_portable(product, gpu_->gpu);
       if (product.kind == ProductKind::sparse) reserve_pattern(product);
@@ -211,7 +193,7 @@ class StepWriter {
     }
     runner_.run(product, nullptr, 0);
     if (right.matrix.sparse() || (left.matrix.sparse() && product.kind == ProductKind::dense)) {
-      runner_.run(Mending{items_, left.matrix, right.matrix, out, left.matrix.seen_rows(),
+      runner_.run(NanRedo{items_, left.matrix, right.matrix, out, left.matrix.seen_rows(),
                           product.columns, left.matrix.seen_columns()});
     }
   }
@@ -245,7 +227,7 @@ class StepWriter {
     Operand picked = out;
     picked.format.m = 4;
     picked.format.width = out.format.gathered;
-    runner_.note("copy", "out", "it is picked from the columns that its blocks keep");
+    runner_.note_copy("out", "it is picked from the columns that its blocks keep");
     Product product;
     product.items = items_;
     product.columns = picked.format.width;
@@ -295,9 +277,8 @@ class StepWriter {
   ElementType type_;
   const CpuInfo* cpu_;
   const GpuTarget* gpu_;
-  std::byte* workspace_;
+  WorkspaceBuffers workspace_;
   Runner& runner_;
-  WorkspaceLayout reserved_;
 };
 
 }  // namespace

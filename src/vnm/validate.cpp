@@ -110,7 +110,7 @@ void check_sizes(Task task, const Matrices& matrices, const Operands& operands) 
   }
 }
 
-void check_pattern(const MatrixArguments& matrix, const KeptElements& pattern) {
+void check_pattern(const MatrixArguments& matrix, const SparsityPattern& pattern) {
   const Format& format = pattern.format;
   for (int64_t row = 0; row < format.rows; ++row) {
     for (int64_t word = 0; word < format.words(); ++word) {
@@ -196,7 +196,7 @@ void Validated::check_values(const OnHost& on_host) const {
     const MatrixItems items =
         distinct_items(problem_.items, {operand.positions.layout, operand.columns.layout});
     for (int64_t item = 0; item < items.count(); ++item) {
-      check_pattern(matrix, KeptElements(operand, items, item));
+      check_pattern(matrix, SparsityPattern(operand, items, item));
     }
   }
 }

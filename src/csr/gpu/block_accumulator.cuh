@@ -9,7 +9,7 @@
 #include "csr/gpu/fixed_point_sums.cuh"
 #include "csr/gpu/row_products.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 
 template <bool kValues>
 class BitmapRow {
@@ -157,4 +157,4 @@ class BitmapRow {
   int next_window_;
 };
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

@@ -2,7 +2,7 @@
 #include "csr/gpu/launches.hpp"
 #include "csr/gpu/threads.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 namespace {
 
 struct FaultSearch {
@@ -224,6 +224,15 @@ void scan_offsets(const Array& counts, int64_t count, int64_t* sums, const Tally
   launch_kernel<scan_spans>(blocks, kThreads, stream, scan);
 }
 
+int64_t wait_for_total(const int64_t* last_offset, void* stream) {
+  constexpr const char* kDoing = "reading the number of entries";
+  auto* const own = static_cast<cudaStream_t>(stream);
+  int64_t total = 0;
+  check(cudaMemcpyAsync(&total, last_offset, sizeof total, cudaMemcpyDeviceToHost, own), kDoing);
+  check(cudaStreamSynchronize(own), kDoing);
+  return total;
+}
+
 void launch(const Compress& step, const Card& card) {
   if (step.out.width > 2048 && step.out.rows() <= 16 * card.multiprocessors) {
     launch_for<compress_long_rows, 1>(step.out.rows(), card.stream, step);
@@ -244,4 +253,4 @@ void launch(const Sample& step, const Card& card) {
   launch_for<sample, kThreads>(step.out.capacity, card.stream, step);
 }
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

@@ -6,7 +6,7 @@
 
 #include "csr/gpu/threads.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 
 // First every term is announced, and then, after a barrier, every term is added.
 template <bool kShared>
@@ -72,4 +72,4 @@ struct FixedPointSums {
   }
 };
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

@@ -5,7 +5,7 @@
 #include "csr/gpu/launches.hpp"
 #include "csr/gpu/threads.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 namespace {
 
 template <typename Element>
@@ -287,4 +287,4 @@ void launch(const OperandGradient& step, const Card& card) {
   launch_for<find_operand_gradient, kWarps * kEntriesOfWarp>(step.out.capacity, card.stream, step);
 }
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

@@ -6,7 +6,9 @@
 #include "csr/scratch.hpp"
 #include "csr/steps.hpp"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
+
+using namespace csr;
 
 struct Card {
   void* stream;
@@ -35,4 +37,4 @@ void clear_tally(Tally* tally, void* stream);
 // Adds a fault to the tally if the offsets are bad or, `with_columns`, the columns.
 void find_faults(const Sparse& matrix, bool with_columns, Tally* tally, void* stream);
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

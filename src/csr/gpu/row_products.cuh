@@ -6,7 +6,7 @@
 #include "csr/gpu/threads.cuh"
 #include "csr/scratch.hpp"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 
 // What all the kernels of CSR x CSR are given. They run only on indices that have been checked.
 struct ProductTask {
@@ -233,4 +233,4 @@ class BlockProducts {
   int64_t totals_[kBlockWarps];
 };
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

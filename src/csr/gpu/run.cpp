@@ -1,9 +1,9 @@
 #include <deque>
 #include <variant>
 
-#include "base/cuda/runtime/check.hpp"
 #include "base/cuda/runtime/host_copy.hpp"
 #include "base/cuda/staging/copy.hpp"
+#include "base/failure.hpp"
 #include "csr/gpu/launches.hpp"
 #include "csr/plan.hpp"
 #include "csr/validate.hpp"
@@ -11,13 +11,15 @@
 namespace attentile::csr {
 namespace {
 
+using namespace cuda::csr_kernels;
+
 struct LaunchStep {
-  gpu::Card card;
+  Card card;
 
   void operator()(const Copy& step) const {
     cuda::copy_in(step.copy, step.from, step.to, card.stream);
   }
-  void operator()(const auto& step) const { gpu::launch(step, card); }
+  void operator()(const auto& step) const { launch(step, card); }
 };
 
 void check_values_on_host(const Validated& call, const cuda::Queue& queue) {
@@ -28,24 +30,13 @@ void check_values_on_host(const Validated& call, const cuda::Queue& queue) {
 // The one wait of a call. The kernels say only that an index is bad, and the host finds out which.
 int64_t read_entries(const Validated& call, const cuda::Queue& queue) {
   const Sparse& out = call.problem().out.sparse;
-  const int64_t entries =
-      gpu::wait_for_total(&out.row_offsets.at<int64_t>(out.rows()), queue.stream);
+  const int64_t entries = wait_for_total(&out.row_offsets.at<int64_t>(out.rows()), queue.stream);
   if (entries >= 0) return entries;
   check_values_on_host(call, queue);
   fail(Fault::invalid_argument, "the indices changed during the call; expected them to stay");
 }
 
 }  // namespace
-
-int64_t gpu::wait_for_total(const int64_t* last_offset, void* stream) {
-  constexpr const char* kDoing = "reading the number of entries";
-  auto* const own = static_cast<cudaStream_t>(stream);
-  int64_t total = 0;
-  cuda::check(cudaMemcpyAsync(&total, last_offset, sizeof total, cudaMemcpyDeviceToHost, own),
-              kDoing);
-  cuda::check(cudaStreamSynchronize(own), kDoing);
-  return total;
-}
 
 void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
          const cuda::Queue& queue) {

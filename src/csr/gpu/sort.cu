@@ -5,7 +5,7 @@
 #include "csr/gpu/launches.hpp"
 #include "csr/gpu/threads.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 namespace {
 
 constexpr int kDigits = 1 << kRadixBits;
@@ -223,4 +223,4 @@ void launch(const Sort& step, const Card& card) {
   launch_for<write_result, kThreads>(larger(count, step.out.rows() + 1), stream, pass);
 }
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

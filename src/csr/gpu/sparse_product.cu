@@ -5,7 +5,7 @@
 #include "csr/gpu/launches.hpp"
 #include "csr/gpu/warp_accumulators.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 namespace {
 
 // The rows that wait for one kind of accumulator. The heavy ones come first, so that no worker is
@@ -252,4 +252,4 @@ void launch(const SparseProduct& step, const Card& card) {
   }
 }
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

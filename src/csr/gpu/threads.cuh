@@ -8,11 +8,11 @@
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/prefix_sum.cuh"
-#include "csr/views.hpp"
+#include "csr/gpu/launches.hpp"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 
-using namespace attentile::cuda;
+using csr::Range;  // rather than the template of that name
 
 inline constexpr int kThreads = 256;
 inline constexpr int kWarps = kThreads / kWarpThreads;
@@ -138,4 +138,4 @@ ATTENTILE_DEVICE void spoil_entries(const Sparse& out) {
   for_each_thread_task(out.capacity, [&](int64_t entry) { set_entry(out, entry, 0, kNan); });
 }
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

@@ -7,7 +7,7 @@
 #include "csr/gpu/row_products.cuh"
 #include "csr/gpu/warp_sort.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 
 // For few products: lists them, sorts the list and adds neighbours. A key holds the column above
 // the product's place in the list, which finds its value and fixes the order of each sum.
@@ -188,4 +188,4 @@ class DenseRow {
   uint32_t words_[kMostDenseColumns / kCellsOfWord];
 };
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

@@ -3,7 +3,7 @@
 
 #include "csr/gpu/threads.cuh"
 
-namespace attentile::csr::gpu {
+namespace attentile::cuda::csr_kernels {
 
 // Each lane holds kCount neighbours of the sorted order, so most comparisons need no shuffle.
 template <typename Key, int kCount>
@@ -136,4 +136,4 @@ ATTENTILE_DEVICE void sort_in_warp(Key* keys, int count) {
   }
 }
 
-}  // namespace attentile::csr::gpu
+}  // namespace attentile::cuda::csr_kernels

@@ -1,4 +1,4 @@
-// The gradient of log_decay in one chunk of one lane. The pairs of a key before token t and a query
+// The gradient of log_decay in one chunk of one head. The pairs of a key before token t and a query
 // from t on are of four kinds, by whether each lies in the chunk or outside it.
 // Pairs that a reset parts are left out of the sums, since their weight of 0 would not hide a NaN.
 #pragma once
@@ -8,23 +8,24 @@
 #include "linear/cpu/rows.hpp"
 #include "linear/sweep_task.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::linear {
+namespace attentile::cpu::ATTENTILE_ISA::linear_kernels {
 
 template <typename Real>
 class DecayWorker {
   static constexpr int64_t kTokens = kChunkTokens;
 
  public:
-  DecayWorker(const DecayGradient& step, const Lane& lane, int64_t chunk, Scratch<Real> scratch)
+  DecayWorker(const DecayGradient& step, const HeadId& head_id, int64_t chunk,
+              Scratch<Real> scratch)
       : step_(step),
         sweep_(step.sweep),
-        lane_(lane),
+        head_id_(head_id),
         chunk_(chunk),
         first_(chunk * kTokens),
-        visible_keys_(KeyCount(sweep_, lane).keys),
+        visible_keys_(KeyCount(sweep_, head_id).keys),
         key_features_(sweep_.u_columns),
         value_features_(sweep_.x_columns),
-        queries_(sweep_, lane),
+        queries_(sweep_, head_id),
         scratch_(scratch) {}
 
   void run() {
@@ -36,14 +37,15 @@ class DecayWorker {
       grad_out.row(value_features_)[t] = queries_.extra(first_ + t);
       v.row(value_features_)[t] = 1;
     }
-    const Real* const earlier = sweep_.trace.matrix.find<const Real>(lane_, chunk_);
-    const Real* const later = step_.later.matrix.find<const Real>(lane_, chunk_);
+    const Real* const earlier = sweep_.trace.matrix.find<const Real>(head_id_, chunk_);
+    const Real* const later = step_.later.matrix.find<const Real>(head_id_, chunk_);
     const Real* const of_query = through_state(q, earlier, grad_out);
     const Real* const of_key = through_state(k, later, v);
     const Tile<Real> scores = products(q, k, key_features_);
     const Tile<Real> agreements = products(grad_out, v, value_features_ + 1);
     Decays<kTokens> decays;
-    decays.template read<Real>(LaneRows(sweep_.log_decay, lane_), first_, kTokens, visible_keys_);
+    decays.template read<Real>(HeadRows(sweep_.log_decay, head_id_), first_, kTokens,
+                               visible_keys_);
 
     double gradients[kTokens];
     double passing = decays.resets ? 0 : decays.total * overlap(earlier, later);
@@ -70,7 +72,7 @@ class DecayWorker {
   Tile<Real> read_transposed(const MappedView& given, int64_t end, int64_t columns) {
     const Tile<Real> transposed = scratch_.take(cpu_pitch(columns + 1), kTokens);
     const Tile<Real> step = Scratch<Real>(scratch_).take(kStepTokens, columns);
-    const MappedRows rows(given, lane_, end, 0, columns);
+    const MappedRows rows(given, head_id_, end, 0, columns);
     for (int64_t t = 0; t < kTokens; t += kStepTokens) {
       rows.read(first_ + t, kStepTokens, step, kStepTokens);
       transpose_step(step, columns, {transposed.data + t, transposed.pitch});
@@ -126,14 +128,15 @@ class DecayWorker {
     for (int64_t t = 0; t < smaller(sweep_.keys - first_, kTokens); ++t) {
       const double gradient = first_ + t < visible_keys_ ? gradients[t] : 0;
       total += gradient;
-      if (!step_.totals) step_.result.find<Real>(lane_)[first_ + t] = static_cast<Real>(gradient);
+      if (!step_.totals)
+        step_.result.find<Real>(head_id_)[first_ + t] = static_cast<Real>(gradient);
     }
-    if (step_.totals) *step_.result.find<Real>(lane_, chunk_) = static_cast<Real>(total);
+    if (step_.totals) *step_.result.find<Real>(head_id_, chunk_) = static_cast<Real>(total);
   }
 
   const DecayGradient& step_;
   const Sweep& sweep_;
-  const Lane& lane_;
+  const HeadId& head_id_;
   int64_t chunk_;
   int64_t first_;
   int64_t visible_keys_;
@@ -143,4 +146,4 @@ class DecayWorker {
   Scratch<Real> scratch_;
 };
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::linear
+}  // namespace attentile::cpu::ATTENTILE_ISA::linear_kernels

@@ -1,8 +1,9 @@
-#include "linear/cpu/float64_rerun.hpp"
-
+// The second attempt at a call in which something overflowed.
 #include <cmath>
 #include <memory>
 #include <vector>
+
+#include "linear/cpu/kernels.hpp"
 
 namespace attentile::cpu {
 namespace {

@@ -11,6 +11,8 @@
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
 
+using namespace linear_kernels;
+
 template <typename Real>
 class RunSteps final : public StepRunner {
  public:
@@ -28,56 +30,57 @@ class RunSteps final : public StepRunner {
       const FloatMode mode(denormals_);
       const OverflowWatch overflow;
       void* const scratch = call_.workspace + worker * call_.plan.scratch_bytes;
-      body(item, linear::Scratch<Real>{static_cast<Real*>(scratch)});
+      body(item, Scratch<Real>{static_cast<Real*>(scratch)});
       if (overflow.noticed()) note_overflow();
     });
   }
 
-  // Calls body(lane, row, scratch).
+  // Calls body(head_id, row, scratch).
   void for_each_row(const BatchShape& batch, int64_t heads, int64_t rows, const auto& body) {
     constexpr int64_t kRowsOfItem = 128;
     const int64_t blocks = ceil_div(rows, kRowsOfItem);
-    for_each(batch.count() * heads * blocks, [&](int64_t item, linear::Scratch<Real> scratch) {
-      const Lane lane{batch, item / blocks / heads, item / blocks % heads};
+    for_each(batch.count() * heads * blocks, [&](int64_t item, Scratch<Real> scratch) {
+      const HeadId head_id{batch, item / blocks / heads, item / blocks % heads};
       const int64_t first = item % blocks * kRowsOfItem;
       for (int64_t row = first; row < smaller(first + kRowsOfItem, rows); ++row) {
-        body(lane, row, scratch);
+        body(head_id, row, scratch);
       }
     });
   }
 
   void run(const Sweep& sweep) override {
-    for_each(sweep.tasks(), [&](int64_t task, linear::Scratch<Real> scratch) {
-      linear::SweepWorker<Real>(sweep, static_cast<uint32_t>(task), scratch).run();
+    for_each(sweep.tasks(), [&](int64_t task, Scratch<Real> scratch) {
+      SweepWorker<Real>(sweep, static_cast<uint32_t>(task), scratch).run();
     });
   }
 
   void run(const SegmentScan& scan) override {
     for_each_row(scan.batch, scan.heads, scan.key_features,
-                 [&](const Lane& lane, int64_t row, auto /*scratch*/) {
-                   linear::scan_row<Real>(scan, lane, row);
+                 [&](const HeadId& head_id, int64_t row, auto /*scratch*/) {
+                   scan_row<Real>(scan, head_id, row);
                  });
   }
 
   void run(const PartSum& sum) override {
-    for_each_row(sum.kept, sum.heads, sum.rows, [&](const Lane& lane, int64_t row, auto scratch) {
-      linear::sum_row(sum, lane, row, scratch);
-    });
+    for_each_row(sum.kept, sum.heads, sum.rows,
+                 [&](const HeadId& head_id, int64_t row, auto scratch) {
+                   sum_row(sum, head_id, row, scratch);
+                 });
   }
 
   void run(const RowFactors& factors) override {
     for_each_row(factors.batch, factors.heads, factors.rows,
-                 [&](const Lane& lane, int64_t row, auto scratch) {
-                   if (linear::find_row_factors(factors, lane, row, scratch)) note_overflow();
+                 [&](const HeadId& head_id, int64_t row, auto scratch) {
+                   if (find_row_factors(factors, head_id, row, scratch)) note_overflow();
                  });
   }
 
   void run(const DecayGradient& gradient) override {
     const Sweep& sweep = gradient.sweep;
-    for_each(gradient.tasks(), [&](int64_t task, linear::Scratch<Real> scratch) {
+    for_each(gradient.tasks(), [&](int64_t task, Scratch<Real> scratch) {
       const int64_t index = task / gradient.chunks();
-      const Lane lane{sweep.batch, index / sweep.heads, index % sweep.heads};
-      linear::DecayWorker<Real>(gradient, lane, task % gradient.chunks(), scratch).run();
+      const HeadId head_id{sweep.batch, index / sweep.heads, index % sweep.heads};
+      DecayWorker<Real>(gradient, head_id, task % gradient.chunks(), scratch).run();
     });
   }
 
@@ -91,13 +94,13 @@ bool run_as(const LinearCall& call) {
   const CpuLinearPlan& plan = call.plan;
   const auto run_with = [&](Denormals denormals) {
     RunSteps<Real> runner(call, denormals);
-    for_each_step(plan.problem, plan.tiling, call.data, call.workspace, plan.reserved, runner);
+    plan.visit(call.data, call.workspace, runner);
     return runner.overflowed();
   };
   // A strong decay makes denormals of ordinary inputs.
   if (plan.problem.layouts.log_decay.present()) {
     const bool overflowed = run_with(Denormals::flushed);
-    if (!linear::has_tiny_results<Real>(plan.problem, call.data)) return overflowed;
+    if (!has_tiny_results<Real>(plan.problem, call.data)) return overflowed;
   }
   return run_with(Denormals::kept);
 }

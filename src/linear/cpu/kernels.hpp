@@ -1,10 +1,7 @@
-// The entry point that is built once for each instruction set.
+// The entry points that are built once for each instruction set, and the one that calls them again.
 #pragma once
 
-#include <cstddef>
-
 #include "base/cpu/runtime/each_build.hpp"
-#include "base/cpu/runtime/threads.hpp"
 #include "linear/plan.hpp"
 
 namespace attentile::cpu {
@@ -18,6 +15,10 @@ struct LinearCall {
 
 // Returns whether anything overflowed.
 ATTENTILE_IN_EACH_BUILD(bool run_linear_steps(const LinearCall& call))
+
+// Runs the call on float64 copies of its tensors, which it allocates, and replaces the results that
+// are not finite.
+void rerun_in_float64(const LinearCall& call);
 
 // Of a type that is no wider than float32.
 ATTENTILE_IN_EACH_BUILD(float read_linear_element(std::byte* element, ElementType type))

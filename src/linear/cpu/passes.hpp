@@ -5,22 +5,22 @@
 
 #include "linear/cpu/rows.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::linear {
+namespace attentile::cpu::ATTENTILE_ISA::linear_kernels {
 
 // `count` elements that lie side by side in each part, from `first` on, and along `row` elsewhere.
 template <typename Real>
-void scan_elements(const SegmentScan& scan, const Lane& lane, LaneView StateView::*member,
+void scan_elements(const SegmentScan& scan, const HeadId& head_id, HeadView StateView::*member,
                    int64_t row, int64_t first, int64_t count) {
   constexpr int64_t kBlock = 64;
-  const LaneView& initial = scan.initial.*member;
-  const LaneView& final = scan.final.*member;
-  const Real* const source = initial.find<const Real>(lane);
-  Real* const target = final.find<Real>(lane);
-  const auto* const decays = scan.segment_decay.find<const double>(lane);
+  const HeadView& initial = scan.initial.*member;
+  const HeadView& final = scan.final.*member;
+  const Real* const source = initial.find<const Real>(head_id);
+  Real* const target = final.find<Real>(head_id);
+  const auto* const decays = scan.segment_decay.find<const double>(head_id);
   for (int64_t start = 0; start < count; start += kBlock) {
     const int64_t size = smaller(count - start, kBlock);
-    Real* const parts = scan.states.find<Real>(lane) + first + start;
-    const auto at = [&](const LaneView& view, int64_t i) {
+    Real* const parts = scan.states.find<Real>(head_id) + first + start;
+    const auto at = [&](const HeadView& view, int64_t i) {
       return row * view.layout.row + (start + i) * view.layout.column;
     };
     double state[kBlock];
@@ -43,55 +43,55 @@ void scan_elements(const SegmentScan& scan, const Lane& lane, LaneView StateView
 }
 
 template <typename Real>
-void scan_row(const SegmentScan& scan, const Lane& lane, int64_t row) {
+void scan_row(const SegmentScan& scan, const HeadId& head_id, int64_t row) {
   const int64_t columns = scan.value_features;
-  scan_elements<Real>(scan, lane, &StateView::matrix, row, row * columns, columns);
+  scan_elements<Real>(scan, head_id, &StateView::matrix, row, row * columns, columns);
   if (scan.tracks_sum) {
-    scan_elements<Real>(scan, lane, &StateView::sum, row, scan.key_features * columns + row, 1);
+    scan_elements<Real>(scan, head_id, &StateView::sum, row, scan.key_features * columns + row, 1);
   }
 }
 
 // The CPU never slices x, so its sweeps have already divided by the denominators.
 template <typename Real>
-void sum_row(const PartSum& sum, const Lane& lane, int64_t row, Scratch<Real> scratch) {
+void sum_row(const PartSum& sum, const HeadId& head_id, int64_t row, Scratch<Real> scratch) {
   const Tile<Real> total = scratch.take(1, sum.columns);
   total.clear(1);
   const Real* const parts = reinterpret_cast<Real*>(sum.parts.data) + row * sum.parts.layout.row;
   if (sum.columns == 1) {  // a decay's gradient, which may have very many parts
     double precise = 0;
-    sum.for_each_part(sum.parts, lane, [&](int64_t offset) { precise += parts[offset]; });
+    sum.for_each_part(sum.parts, head_id, [&](int64_t offset) { precise += parts[offset]; });
     *total.data = static_cast<Real>(precise);
   } else {
-    sum.for_each_part(sum.parts, lane, [&](int64_t offset) {
+    sum.for_each_part(sum.parts, head_id, [&](int64_t offset) {
       transform(total.data, sum.columns, [&](Vector<Real> value, int64_t column) {
         return value + load_some<Real>(parts + offset + column, 1, sum.columns - column);
       });
     });
   }
-  write_run(total.data, sum.columns, Real{1}, LaneRows(sum.target, lane).row(row));
+  write_run(total.data, sum.columns, Real{1}, HeadRows(sum.target, head_id).row(row));
 }
 
 // Returns whether the denominator had overflowed. The factor is then NaN rather than 0, which marks
 // the gradients that depend on it for a second attempt.
 template <typename Real>
-bool find_row_factors(const RowFactors& rows, const Lane& lane, int64_t row,
+bool find_row_factors(const RowFactors& rows, const HeadId& head_id, int64_t row,
                       Scratch<Real> scratch) {
   const Tile<Real> pair = scratch.take(2, rows.columns);
   Vector<Real> product{};
   if (rows.columns > 0) {
-    read_run(LaneRows(rows.out, lane).row(row), rows.columns, pair.row(0));
-    read_run(LaneRows(rows.grad_out, lane).row(row), rows.columns, pair.row(1));
+    read_run(HeadRows(rows.out, head_id).row(row), rows.columns, pair.row(0));
+    read_run(HeadRows(rows.grad_out, head_id).row(row), rows.columns, pair.row(1));
   }
   for (int64_t column = 0; column < rows.columns; column += kLanes<Real>) {
     product = multiply_add(load(pair.row(0) + column), load(pair.row(1) + column), product);
   }
-  const Real denominator = *LaneRows(rows.denominators, lane).element<Real>(row);
-  rows.extras.find<Real>(lane)[row] = -sum_of_lanes(product);
+  const Real denominator = *HeadRows(rows.denominators, head_id).element<Real>(row);
+  rows.extras.find<Real>(head_id)[row] = -sum_of_lanes(product);
   const bool overflowed = sizeof(Real) == 4 && __builtin_isinf(denominator) != 0;
-  rows.factors.find<Real>(lane)[row] =
+  rows.factors.find<Real>(head_id)[row] =
       overflowed ? static_cast<Real>(__builtin_nan(""))
                  : quotient_or_zero(static_cast<Real>(rows.scale), denominator);
   return overflowed;
 }
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::linear
+}  // namespace attentile::cpu::ATTENTILE_ISA::linear_kernels

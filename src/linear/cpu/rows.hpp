@@ -3,13 +3,13 @@
 
 #include <cstdint>
 
-#include "base/cpu/simd/math.hpp"
+#include "base/cpu/simd/feature_maps.hpp"
 #include "base/cpu/simd/product.hpp"
 #include "base/cpu/simd/run.hpp"
 #include "linear/sweep.hpp"
 #include "linear/tiles.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::linear {
+namespace attentile::cpu::ATTENTILE_ISA::linear_kernels {
 
 // Rows are read this many at a time, which is whole vectors when they are transposed.
 inline constexpr int64_t kStepTokens = kCpuRowAlignment;
@@ -57,15 +57,16 @@ void scale_row(Real* row, int64_t count, double factor) {
   transform(row, count, [by = static_cast<Real>(factor)](auto x, int64_t) { return x * by; });
 }
 
-// One lane's matrix in a tensor, from some column on.
-class LaneRows {
+// One head's matrix in a tensor, from some column on.
+class HeadRows {
  public:
-  LaneRows(const LaneView& view, const Lane& lane, int64_t first_column = 0, int64_t part = 0)
+  HeadRows(const HeadView& view, const HeadId& head_id, int64_t first_column = 0, int64_t part = 0)
       : layout_(view.layout),
         first_(view.data == nullptr
                    ? nullptr
                    : view.data + size_of(layout_.type) *
-                                     (view.offset(lane, part) + first_column * layout_.column)) {}
+                                     (view.offset(head_id, part) + first_column * layout_.column)) {
+  }
 
   Run row(int64_t index) const { return {down().from(index).data, layout_.type, layout_.column}; }
   Run down() const { return {first_, layout_.type, layout_.row}; }
@@ -77,10 +78,9 @@ class LaneRows {
 
   // The hardware does not follow rows that lie far apart, nor across pages.
   void prefetch(int64_t index, int64_t columns) const {
-    constexpr int64_t kLineBytes = 64;
     if (layout_.column != 1) return;
     const std::byte* const start = row(index).data;
-    for (int64_t at = 0; at < columns * size_of(layout_.type); at += kLineBytes) {
+    for (int64_t at = 0; at < columns * size_of(layout_.type); at += kCacheLineBytes) {
       __builtin_prefetch(start + at, 0, 2);
     }
   }
@@ -93,16 +93,15 @@ class LaneRows {
 // An operand of a product: mapped, and zero from its end on.
 class MappedRows {
  public:
-  MappedRows(const MappedView& given, const Lane& lane, int64_t end, int64_t first_column,
+  MappedRows(const MappedView& given, const HeadId& head_id, int64_t end, int64_t first_column,
              int64_t columns)
-      : rows_(given.view, lane, first_column), map_(given.map), end_(end), columns_(columns) {}
+      : rows_(given.view, head_id, first_column), map_(given.map), end_(end), columns_(columns) {}
 
   int64_t columns() const { return columns_; }
 
   // Padding is finite. The rows `ahead` further on are prefetched.
   template <typename Real>
   void read(int64_t first, int64_t count, Tile<Real> tile, int64_t ahead = 0) const {
-    const Vector<Real> zero{};
     for (int64_t index = 0; index < count; ++index) {
       Real* const row = tile.row(index);
       if (first + index >= end_ || columns_ == 0) {
@@ -113,12 +112,7 @@ class MappedRows {
       if (const int64_t next = first + index + ahead; next >= 0 && next < end_) {
         rows_.prefetch(next, columns_);
       }
-      if (map_ == FeatureMap::relu) {
-        transform(row, columns_, [&](auto x, int64_t) { return at_least(x, zero); });
-      } else if (map_ == FeatureMap::elu_plus_one) {
-        transform(row, columns_,
-                  [&](auto x, int64_t) { return x < zero ? exponential(x) : x + Real{1}; });
-      }
+      apply_map(map_, row, columns_);
     }
   }
 
@@ -127,16 +121,11 @@ class MappedRows {
   void apply_slope(int64_t token, Real* gradient, Real* spare) const {
     if (map_ == FeatureMap::none || token >= end_) return;
     read_run(rows_.row(token), columns_, spare);
-    transform(gradient, columns_, [&](Vector<Real> value, int64_t column) {
-      const Vector<Real> input = load(spare + column);
-      const Vector<Real> zero{};
-      if (map_ == FeatureMap::relu) return input <= zero ? zero : value;
-      return input < zero ? value * exponential(input) : value;
-    });
+    ATTENTILE_ISA::apply_slope(map_, spare, gradient, columns_);
   }
 
  private:
-  LaneRows rows_;
+  HeadRows rows_;
   FeatureMap map_;
   int64_t end_;
   int64_t columns_;
@@ -170,7 +159,7 @@ struct Decays {
   bool resets = false;
 
   template <typename Real>
-  void read(const LaneRows& log_decay, int64_t first, int64_t count, int64_t visible_keys) {
+  void read(const HeadRows& log_decay, int64_t first, int64_t count, int64_t visible_keys) {
     Real logs[kCount] = {};
     const int64_t visible = clamped<int64_t>(visible_keys - first, 0, count);
     if (visible > 0) read_run(log_decay.down().from(first), visible, logs);
@@ -194,9 +183,9 @@ struct Decays {
 template <typename Real>
 class QueryTerms {
  public:
-  QueryTerms(const Sweep& sweep, const Lane& lane)
-      : factors_(sweep.factors.find<const Real>(lane)),
-        extras_(sweep.extras.find<const Real>(lane)),
+  QueryTerms(const Sweep& sweep, const HeadId& head_id)
+      : factors_(sweep.factors.find<const Real>(head_id)),
+        extras_(sweep.extras.find<const Real>(head_id)),
         count_(sweep.queries),
         scale_(static_cast<Real>(sweep.scale)) {}
 
@@ -214,4 +203,4 @@ class QueryTerms {
   Real scale_;
 };
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::linear
+}  // namespace attentile::cpu::ATTENTILE_ISA::linear_kernels

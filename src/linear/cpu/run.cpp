@@ -1,4 +1,3 @@
-#include "linear/cpu/float64_rerun.hpp"
 #include "linear/cpu/kernels.hpp"
 #include "linear/validate.hpp"
 

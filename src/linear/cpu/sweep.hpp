@@ -11,7 +11,7 @@
 #include "linear/cpu/rows.hpp"
 #include "linear/sweep_task.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::linear {
+namespace attentile::cpu::ATTENTILE_ISA::linear_kernels {
 
 template <typename Real>
 class SweepWorker {
@@ -25,14 +25,14 @@ class SweepWorker {
         extra_u_(sweep.tracks_sum && !sweep.u_is_key_sized()),
         depth_(sweep.x_columns + (extra_x_ ? 1 : 0)),
         width_(columns_ + (extra_u_ ? 1 : 0)),
-        x_rows_(sweep.x, task_.lane, task_.x_end, 0, sweep.x_columns),
-        y_rows_(sweep.y, task_.lane, task_.y_end, 0, sweep.x_columns),
-        u_rows_(sweep.u, task_.lane, task_.y_end, first_u_, columns_),
-        gate_(sweep.gate, task_.lane, task_.x_end, first_u_, columns_),
-        results_(sweep.result, task_.lane, first_u_),
-        denominators_(sweep.denominators, task_.lane),
-        log_decay_(sweep.log_decay, task_.lane),
-        queries_(sweep, task_.lane),
+        x_rows_(sweep.x, task_.head_id, task_.x_end, 0, sweep.x_columns),
+        y_rows_(sweep.y, task_.head_id, task_.y_end, 0, sweep.x_columns),
+        u_rows_(sweep.u, task_.head_id, task_.y_end, first_u_, columns_),
+        gate_(sweep.gate, task_.head_id, task_.x_end, first_u_, columns_),
+        results_(sweep.result, task_.head_id, first_u_),
+        denominators_(sweep.denominators, task_.head_id),
+        log_decay_(sweep.log_decay, task_.head_id),
+        queries_(sweep, task_.head_id),
         x_(scratch.take(kStepTokens, depth_)),
         y_(scratch.take(kStepTokens, depth_)),
         u_(scratch.take(kStepTokens, width_)),
@@ -66,7 +66,7 @@ class SweepWorker {
     }
     write_state(sweep_.end, task_.segment);
     if (sweep_.segment_decay.present() && task_.u_slice == 0) {
-      *sweep_.segment_decay.find<double>(task_.lane, task_.segment) =
+      *sweep_.segment_decay.find<double>(task_.head_id, task_.segment) =
           lasting_share(lasting, resets);
     }
   }
@@ -249,7 +249,7 @@ class SweepWorker {
   template <typename Copy>
   void for_each_element(const StateView& view, int64_t part, bool with_sum,
                         const Copy& copy) const {
-    const StateBlock<Real> matrix(sweep_, view.matrix, task_.lane, part, 0, first_u_);
+    const StateBlock<Real> matrix(sweep_, view.matrix, task_.head_id, part, 0, first_u_);
     for (int64_t x = 0; matrix.data != nullptr && x < sweep_.x_columns; ++x) {
       Real* const held = state_.row(x);
       Real* const stored = matrix.data + x * matrix.x_stride;
@@ -259,7 +259,7 @@ class SweepWorker {
       }
       for (; u < columns_; ++u) copy(held + u, stored + u * matrix.u_stride, sizeof(Real));
     }
-    Real* const sum = with_sum ? view.sum.find<Real>(task_.lane, part) : nullptr;
+    Real* const sum = with_sum ? view.sum.find<Real>(task_.head_id, part) : nullptr;
     for (int64_t i = 0; sum != nullptr && i < (extra_x_ ? columns_ : depth_); ++i) {
       copy(extra_x_ ? state_.row(depth_ - 1) + i : state_.row(i) + columns_,
            sum + (extra_x_ ? first_u_ + i : i) * view.sum.layout.row, sizeof(Real));
@@ -298,9 +298,9 @@ class SweepWorker {
   MappedRows y_rows_;
   MappedRows u_rows_;
   MappedRows gate_;
-  LaneRows results_;
-  LaneRows denominators_;
-  LaneRows log_decay_;
+  HeadRows results_;
+  HeadRows denominators_;
+  HeadRows log_decay_;
   QueryTerms<Real> queries_;
   Tile<Real> x_;
   Tile<Real> y_;
@@ -316,4 +316,4 @@ class SweepWorker {
   int64_t count_ = 0;
 };
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::linear
+}  // namespace attentile::cpu::ATTENTILE_ISA::linear_kernels

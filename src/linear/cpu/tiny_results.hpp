@@ -6,7 +6,7 @@
 #include "base/cpu/simd/run.hpp"
 #include "linear/cpu/kernels.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::linear {
+namespace attentile::cpu::ATTENTILE_ISA::linear_kernels {
 
 // Whether a head of the result holds nothing but tiny numbers. It stops at the first that is not.
 template <typename Real>
@@ -51,4 +51,4 @@ bool has_tiny_results(const LinearProblem& problem, const LinearData& data) {
          of_keys(layouts.grad_initial_kv, data.grad_initial_kv, features, values);
 }
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::linear
+}  // namespace attentile::cpu::ATTENTILE_ISA::linear_kernels

@@ -7,7 +7,7 @@
 #include "linear/gpu/pieces.cuh"
 #include "linear/sweep_task.hpp"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 static_assert(kChunkTokens == kSide);
 
@@ -46,11 +46,11 @@ struct alignas(16) ChunkWeights {
 template <typename Element>
 class WeightMaker {
  public:
-  ATTENTILE_DEVICE WeightMaker(const Sweep& sweep, const Lane& lane, int64_t visible_keys)
+  ATTENTILE_DEVICE WeightMaker(const Sweep& sweep, const HeadId& head_id, int64_t visible_keys)
       : sweep_(sweep),
         visible_keys_(visible_keys),
-        decay_offset_(sweep.log_decay.offset(lane)),
-        row_offset_(sweep.factors.offset(lane)) {}
+        decay_offset_(sweep.log_decay.offset(head_id)),
+        row_offset_(sweep.factors.offset(head_id)) {}
 
   ATTENTILE_DEVICE void load(int64_t first) {
 #pragma unroll
@@ -138,7 +138,7 @@ class WeightMaker {
     const uint32_t bits = decay_bits_[i];
     const float narrow = std::is_same_v<Element, Float16>
                              ? __half2float(__ushort_as_half(static_cast<uint16_t>(bits)))
-                             : unpack_bfloat16(bits).x;
+                             : unpack_pair<BFloat16>(bits).x;
     return decay_is_wide() ? __uint_as_float(bits) : narrow;
   }
 
@@ -169,4 +169,4 @@ class WeightMaker {
   bool met_reset_ = false;
 };
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -13,7 +13,7 @@
 #include "linear/gpu/sweep_block.cuh"
 #include "linear/sweep_task.hpp"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 // Run by the state group. A thread holds half of one of the state's columns, and one element of
 // the state's sum.
@@ -97,7 +97,7 @@ class ExactSweep {
   // Calls visit(held, address) for each of this thread's elements that the view has.
   template <typename Visit>
   ATTENTILE_DEVICE void for_each_element(const StateView& view, int64_t part, Visit visit) {
-    const StateBlock<float> stored(sweep_, view.matrix, block_.lane, part,
+    const StateBlock<float> stored(sweep_, view.matrix, block_.head_id, part,
                                    block_.first_x + first_held(), block_.first_u + column());
     const int count = stored.data != nullptr && has_column() ? features() - first_held() : 0;
     float* address = stored.data;
@@ -107,7 +107,7 @@ class ExactSweep {
     }
     // Every block that holds the sum reads it, and one of them writes it.
     if (!has_sum() || !(&view == &sweep_.start || block_.owns_sum(sweep_))) return;
-    float* const sum = view.sum.template find<float>(block_.lane, part);
+    float* const sum = view.sum.template find<float>(block_.head_id, part);
     const int index = thread_ + (block_.has_extra() ? block_.first_u : block_.first_x);
     if (sum != nullptr) visit(sum_, sum + index * view.sum.layout.row);
   }
@@ -132,9 +132,9 @@ class ExactSweep {
 
   ATTENTILE_DEVICE float log_decay(int64_t token) const {
     if (!block_.decays() || token >= smaller(block_.visible.keys, block_.end)) return 0;
-    const LaneView& view = sweep_.log_decay;
+    const HeadView& view = sweep_.log_decay;
     return read_number({.data = view.data, .strides = {}, .type = view.layout.type},
-                       view.offset(block_.lane) + token * view.layout.row);
+                       view.offset(block_.head_id) + token * view.layout.row);
   }
 
   // The first from step n on, or else the end.
@@ -155,7 +155,7 @@ class ExactSweep {
                                   int64_t columns) const {
     const int own = thread_ % kColumns;
     const Element* source =
-        operand.view.template find<const Element>(block_.lane) + first_column + own;
+        operand.view.template find<const Element>(block_.head_id) + first_column + own;
     end = first_column + own < columns ? smaller(end, block_.end) : 0;
     // The map has a loop of its own, so that no branch comes between the loads.
     constexpr int kApart = kGroupThreads / kColumns;
@@ -194,7 +194,7 @@ class ExactSweep {
     float factor = static_cast<float>(sweep_.scale);
     float of_query = 0;
     if (Block::kGeneral && sweep_.factors.present() && token < sweep_.queries) {
-      const int64_t at = sweep_.factors.offset(block_.lane) + token;
+      const int64_t at = sweep_.factors.offset(block_.head_id) + token;
       factor = reinterpret_cast<const float*>(sweep_.factors.data)[at];
       of_query = reinterpret_cast<const float*>(sweep_.extras.data)[at];
     }
@@ -255,7 +255,7 @@ class ExactSweep {
     return {.data = sweep_.result.data, .strides = {}, .type = sweep_.result.layout.type};
   }
   ATTENTILE_DEVICE int64_t first_result() const {
-    return sweep_.result.offset(block_.lane, block_.x_slice) + block_.first_u + column();
+    return sweep_.result.offset(block_.head_id, block_.x_slice) + block_.first_u + column();
   }
 
   // Keys past their length have no gradient, whatever the state holds.
@@ -299,7 +299,7 @@ class ExactSweep {
       const double sum = shared_.results[place][0][column()] + shared_.results[place][1][column()];
       float value = static_cast<float>(sum * factor);
       if (const MappedView& gate = sweep_.gate; Block::kGeneral && gate.map != FeatureMap::none) {
-        const Element* const inputs = gate.view.template find<const Element>(block_.lane);
+        const Element* const inputs = gate.view.template find<const Element>(block_.head_id);
         value = times_slope(gate.map, value,
                             inputs[token * gate.view.layout.row + block_.first_u + column()]);
       }
@@ -315,10 +315,10 @@ class ExactSweep {
     for (const double part : shared_.totals[place]) total += part;
     const bool whole = sweep_.x_slices == 1;
     const double denominator = total * factor + (whole ? sweep_.eps : 0);
-    const LaneView& saved = sweep_.denominators;
+    const HeadView& saved = sweep_.denominators;
     if (saved.present() && block_.first_u + column() == 0) {
       float& stored =
-          saved.template find<float>(block_.lane, block_.x_slice)[token * saved.layout.row];
+          saved.template find<float>(block_.head_id, block_.x_slice)[token * saved.layout.row];
       if (!is_finite(stored)) stored = static_cast<float>(denominator);
     }
     return whole ? quotient_or_zero<double>(factor, denominator) : factor;
@@ -333,16 +333,16 @@ class ExactSweep {
   double sum_ = 0;
 };
 
-// The scoring group calls this when it has written everything, and so does mend_if_doubtful().
+// The scoring group calls this when it has written everything, and so does redo_if_flagged().
 ATTENTILE_DEVICE void fast_route_done() { named_barrier_sync(5, 2 * kGroupThreads); }
 
 // For the state group. The exact route takes the place of the fast one in shared memory.
 template <typename Element, typename Block, typename Shared>
-ATTENTILE_DEVICE void mend_if_doubtful(const Sweep& sweep, const Shared& shared) {
+ATTENTILE_DEVICE void redo_if_flagged(const Sweep& sweep, const Shared& shared) {
   using Exact = ExactSweep<Element, Block>;
-  static_assert(sizeof(typename Exact::Shared) <= offsetof(Shared, doubt));
+  static_assert(sizeof(typename Exact::Shared) <= offsetof(Shared, non_finite));
   fast_route_done();
-  if (shared.doubt.raised) Exact(sweep).run();
+  if (shared.non_finite.raised) Exact(sweep).run();
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

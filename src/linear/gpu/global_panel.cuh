@@ -5,66 +5,14 @@
 
 #include "base/cuda/ptx/async_copy.cuh"
 #include "base/cuda/ptx/cache.cuh"
+#include "base/cuda/tile/feature_maps.cuh"
+#include "base/cuda/tile/float_vectors.cuh"
 #include "linear/gpu/pieces.cuh"
 #include "linear/sweep.hpp"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
-template <typename Element>
-inline constexpr int kVectorWidth = 16 / sizeof(Element);
-
-template <typename Element>
-ATTENTILE_DEVICE void unpack_vector(const uint4& vector, float (&values)[kVectorWidth<Element>]) {
-  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (std::is_same_v<Element, float>) {
-      values[i] = __uint_as_float(words[i]);
-    } else {
-      const float2 pair = std::is_same_v<Element, Float16>
-                              ? __half22float2(reinterpret_cast<const __half2&>(words[i]))
-                              : unpack_bfloat16(words[i]);
-      values[2 * i] = pair.x;
-      values[2 * i + 1] = pair.y;
-    }
-  }
-}
-
-// Stores a multiple of 16 bytes.
-template <typename Element, int kCount>
-ATTENTILE_DEVICE void store_vectors(Element* target, const float (&values)[kCount]) {
-  if constexpr (std::is_same_v<Element, float>) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      *reinterpret_cast<float4*>(target + i) = {values[i], values[i + 1], values[i + 2],
-                                                values[i + 3]};
-    }
-  } else {
-    const auto pair = [&](int i) { return pack_pair<Element>(values[i], values[i + 1]); };
-    *reinterpret_cast<uint4*>(target) = {pair(0), pair(2), pair(4), pair(6)};
-  }
-}
-
-// Keeps a NaN.
-ATTENTILE_DEVICE float elu_plus_one(float x) { return x < 0 ? fast_exp2(x * kLog2E) : x + 1; }
-
-ATTENTILE_DEVICE float mapped(FeatureMap map, float x) {
-  if (map == FeatureMap::relu) return max_or_nan(x, 0);
-  return map == FeatureMap::elu_plus_one ? elu_plus_one(x) : x;
-}
-
-// The slopes are never NaN for a NaN input, which may be a key past its length.
-ATTENTILE_DEVICE float times_relu_slope(float gradient, float x) { return x <= 0 ? 0 : gradient; }
-ATTENTILE_DEVICE float times_elu_slope(float gradient, float x) {
-  return gradient * fast_exp2(fminf(x, 0) * kLog2E);
-}
-
-// For a map that is not `none`.
-ATTENTILE_DEVICE float times_slope(FeatureMap map, float gradient, float x) {
-  return map == FeatureMap::relu ? times_relu_slope(gradient, x) : times_elu_slope(gradient, x);
-}
-
-// A block of one lane's matrix, whose rows are whole, aligned vectors. It is short enough for the
+// A block of one head's matrix, whose rows are whole, aligned vectors. It is short enough for the
 // arithmetic of its bounds to be in 32 bits.
 template <typename Element>
 struct GlobalSlice {
@@ -73,9 +21,9 @@ struct GlobalSlice {
   int rows;
   int columns;  // from the slice's first to the matrix's last
 
-  ATTENTILE_DEVICE GlobalSlice(const LaneView& view, const Lane& lane, int64_t first_row,
+  ATTENTILE_DEVICE GlobalSlice(const HeadView& view, const HeadId& head_id, int64_t first_row,
                                int64_t end_row, int first_column, int64_t end_column)
-      : data(view.find<const Element>(lane) + first_row * view.layout.row + first_column),
+      : data(view.find<const Element>(head_id) + first_row * view.layout.row + first_column),
         stride(view.layout.row),
         rows(static_cast<int>(larger<int64_t>(end_row - first_row, 0))),
         columns(static_cast<int>(end_column) - first_column) {}
@@ -220,4 +168,4 @@ struct RawPanel {
   }
 };
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -3,7 +3,7 @@
 
 #include "linear/sweep.hpp"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 void launch_hopper_sweep(const Sweep& sweep, void* stream);
 void launch_portable_sweep(const Sweep& sweep, void* stream);
@@ -12,4 +12,4 @@ void launch(const PartSum& sum, void* stream);
 void launch(const RowFactors& factors, void* stream);
 void launch(const DecayGradient& gradient, void* stream);
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -9,7 +9,7 @@
 #include "base/cuda/tile/register_tile.cuh"
 #include "linear/tiles.hpp"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 inline constexpr int kSide = kPanelColumns;
 
@@ -22,14 +22,10 @@ using Square = Accumulator<kSide>;
 
 ATTENTILE_DEVICE int group_thread() { return threadIdx.x % kGroupThreads; }
 
-ATTENTILE_DEVICE float2 unpack_bfloat16(uint32_t word) {
-  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U)};
-}
-
 // Rounds a pair to bfloat16, and leaves in it what the rounding missed.
 ATTENTILE_DEVICE uint32_t take_piece(float& first, float& second) {
   const uint32_t word = pack_pair<BFloat16>(first, second);
-  const float2 taken = unpack_bfloat16(word);
+  const float2 taken = unpack_pair<BFloat16>(word);
   first -= taken.x;
   second -= taken.y;
   return word;
@@ -125,10 +121,10 @@ struct SplitFragments {
 
   // The pair that a Square holds at 2 i.
   ATTENTILE_DEVICE float2 get(int i) const {
-    float2 sum = unpack_bfloat16(words[0][i]);
+    float2 sum = unpack_pair<BFloat16>(words[0][i]);
 #pragma unroll
     for (int piece = 1; piece < kPieces; ++piece) {
-      const float2 more = unpack_bfloat16(words[piece][i]);
+      const float2 more = unpack_pair<BFloat16>(words[piece][i]);
       sum = {sum.x + more.x, sum.y + more.y};
     }
     return sum;
@@ -175,4 +171,4 @@ ATTENTILE_DEVICE void add(Square& sum, const Square& term) {
   for (int i = 0; i < Square::kValues; ++i) sum.values[i] += term.values[i];
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -5,7 +5,7 @@
 
 #include "linear/gpu/sweep_block.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 template <typename Element, typename Block>
 class ResultWriter {
@@ -17,8 +17,8 @@ class ResultWriter {
     if (group_thread() == 0) {
       place = {
           block.template slice<Element>(sweep_.gate, block.x_end, block.first_u, sweep_.u_columns),
-          sweep_.result.offset(block.lane, block.x_slice) + block.begin * sweep_.result.layout.row +
-              block.first_u};
+          sweep_.result.offset(block.head_id, block.x_slice) +
+              block.begin * sweep_.result.layout.row + block.first_u};
     }
     state_group_sync();
   }
@@ -129,4 +129,4 @@ class ResultWriter {
   const ResultPlace<Element>& place_;
 };
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

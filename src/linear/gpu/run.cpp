@@ -7,19 +7,20 @@
 namespace attentile {
 namespace {
 
+using namespace cuda::linear_kernels;
+
 class LaunchSteps final : public StepRunner {
  public:
   LaunchSteps(bool hopper, void* stream) : hopper_(hopper), stream_(stream) {}
 
  private:
   void run(const Sweep& sweep) override {
-    (hopper_ ? cuda::linear::launch_hopper_sweep : cuda::linear::launch_portable_sweep)(sweep,
-                                                                                        stream_);
+    (hopper_ ? launch_hopper_sweep : launch_portable_sweep)(sweep, stream_);
   }
-  void run(const SegmentScan& scan) override { cuda::linear::launch(scan, stream_); }
-  void run(const PartSum& sum) override { cuda::linear::launch(sum, stream_); }
-  void run(const RowFactors& factors) override { cuda::linear::launch(factors, stream_); }
-  void run(const DecayGradient& gradient) override { cuda::linear::launch(gradient, stream_); }
+  void run(const SegmentScan& scan) override { launch(scan, stream_); }
+  void run(const PartSum& sum) override { launch(sum, stream_); }
+  void run(const RowFactors& factors) override { launch(factors, stream_); }
+  void run(const DecayGradient& gradient) override { launch(gradient, stream_); }
 
   bool hopper_;
   void* stream_;

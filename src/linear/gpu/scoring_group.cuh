@@ -5,7 +5,7 @@
 
 #include "linear/gpu/sweep_block.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 template <typename Products, typename Element, typename Block>
 class ScoringGroup {
@@ -15,11 +15,11 @@ class ScoringGroup {
   using Numbers = ChunkNumbers<kPanels>;
 
  public:
-  ATTENTILE_DEVICE ScoringGroup(const Block& block, Doubt& doubt)
+  ATTENTILE_DEVICE ScoringGroup(const Block& block, NonFiniteFlag& non_finite)
       : block_(block),
         sweep_(block.sweep),
-        doubt_(doubt),
-        weight_maker_(sweep_, block.lane, block.visible.keys),
+        non_finite_(non_finite),
+        weight_maker_(sweep_, block.head_id, block.visible.keys),
         rows_(static_cast<int>(smaller(block.x_end, block.end) - block.begin)),
         holds_sum_(block.holds_key_sum()) {
     load_weights(0);
@@ -78,7 +78,7 @@ class ScoringGroup {
     if (!block_.decays() || !sweep_.segment_decay.present()) return;
     const bool resets = __any_sync(kWholeWarp, weight_maker_.has_met_reset());
     if (group_thread() + block_.x_slice + block_.u_slice == 0) {
-      *sweep_.segment_decay.template find<double>(block_.lane, block_.segment) =
+      *sweep_.segment_decay.template find<double>(block_.head_id, block_.segment) =
           lasting_share(exp2(log2_decay_), resets);
     }
   }
@@ -127,12 +127,12 @@ class ScoringGroup {
     float factor = numbers.weights.x_factor[row];
     if (block_.normalizes()) {
       float denominator = factor * row_total(share_of_total);
-      doubt_.check(denominator);
+      non_finite_.check(denominator);
       if (sweep_.x_slices == 1) {
         denominator += static_cast<float>(sweep_.eps);
         factor = quotient_or_zero(factor, denominator);
       }
-      const LaneView& saved = sweep_.denominators;
+      const HeadView& saved = sweep_.denominators;
       if (saved.present() && block_.u_slice + thread_first_column() == 0 && first + row < rows_) {
         denominators_[(block_.begin + first + row) * saved.layout.row] = denominator;
       }
@@ -150,9 +150,9 @@ class ScoringGroup {
   }
 
   ATTENTILE_DEVICE void read_sum() {
-    denominators_ = sweep_.denominators.template find<float>(block_.lane, block_.x_slice);
-    const LaneView& view = sweep_.start.sum;
-    const float* const source = view.find<const float>(block_.lane, block_.segment);
+    denominators_ = sweep_.denominators.template find<float>(block_.head_id, block_.x_slice);
+    const HeadView& view = sweep_.start.sum;
+    const float* const source = view.find<const float>(block_.head_id, block_.segment);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       sum_[panel].read(source, view.layout.row, block_.first_x + panel * kSide, sweep_.x_columns);
@@ -161,18 +161,18 @@ class ScoringGroup {
   }
 
   ATTENTILE_DEVICE void write_sum() const {
-    const LaneView& view = sweep_.end.sum;
-    float* const target = view.find<float>(block_.lane, block_.segment);
+    const HeadView& view = sweep_.end.sum;
+    float* const target = view.find<float>(block_.head_id, block_.segment);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      for (const float value : sum_[panel].values) doubt_.check(value);
+      for (const float value : sum_[panel].values) non_finite_.check(value);
       sum_[panel].write(target, view.layout.row, block_.first_x + panel * kSide, sweep_.x_columns);
     }
   }
 
   const Block& block_;
   const Sweep& sweep_;
-  Doubt& doubt_;
+  NonFiniteFlag& non_finite_;
   WeightMaker<Element> weight_maker_;
   int rows_;  // of x in the segment
   bool holds_sum_;
@@ -181,4 +181,4 @@ class ScoringGroup {
   SumPanel sum_[kPanels] = {};
 };
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -5,7 +5,7 @@
 
 #include "linear/gpu/result_writer.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 // `Shared` is the block's shared memory, and says when each part of it may be touched:
 //
@@ -46,8 +46,8 @@ class StateGroup {
     }
     if (!sweep_.end.present() && !sweep_.trace.present()) return;
     // What is not finite never leaves the state, so one look at the end finds it.
-    for (const Square& panel : state_) shared_.doubt.check(panel);
-    for (const float value : sum_.values) shared_.doubt.check(value);
+    for (const Square& panel : state_) shared_.non_finite.check(panel);
+    for (const float value : sum_.values) shared_.non_finite.check(value);
   }
 
  private:
@@ -73,7 +73,7 @@ class StateGroup {
     if (sweep_.absorbs) {
       add(result, Products::template multiply<Over::columns>(u, shared_.scores_of(n)));
     }
-    shared_.doubt.check(result);
+    shared_.non_finite.check(result);
     write(result, n, first, numbers.result_factor);
   }
 
@@ -99,7 +99,7 @@ class StateGroup {
     Accumulator<kPanels * kSide> added;
     Products::start_absorbing(added, u, tiles.y(0));
     result.template finish<1>();
-    shared_.doubt.check(result);
+    shared_.non_finite.check(result);
     const bool rounds = writer_.may_round_first();
     if (rounds)
       writer_.round_and_write(result, first, numbers.result_factor, shared_.rounded[n % 2]);
@@ -181,10 +181,10 @@ class StateGroup {
 
   // Calls visit(value, address) for each of this thread's elements that the matrix has.
   template <typename Visit>
-  ATTENTILE_DEVICE void for_each_element(const LaneView& matrix, int64_t part, Visit visit) {
+  ATTENTILE_DEVICE void for_each_element(const HeadView& matrix, int64_t part, Visit visit) {
     const int first_x = unhoisted(block_.first_x + thread_first_column());
     const int first_u = block_.first_u + thread_row(0);
-    const StateBlock<float> stored(sweep_, matrix, block_.lane, part, first_x, first_u);
+    const StateBlock<float> stored(sweep_, matrix, block_.head_id, part, first_x, first_u);
     if (stored.data == nullptr) return;
     const int64_t step = unhoisted(stored.x_stride);
     const int x_count = static_cast<int>(sweep_.x_columns) - first_x;
@@ -210,8 +210,8 @@ class StateGroup {
                        [](float& value, const float* address) { value = *address; });
     }
     if (block_.has_extra()) {
-      const LaneView& view = sweep_.start.sum;
-      sum_.read(view.template find<const float>(block_.lane, block_.segment), view.layout.row,
+      const HeadView& view = sweep_.start.sum;
+      sum_.read(view.template find<const float>(block_.head_id, block_.segment), view.layout.row,
                 block_.first_u, sweep_.u_columns);
     }
   }
@@ -219,7 +219,7 @@ class StateGroup {
   ATTENTILE_DEVICE void write_state(const StateView& state, int64_t part) {
     for_each_element(state.matrix, part, [](float value, float* address) { *address = value; });
     if (block_.has_extra()) {
-      sum_.write(state.sum.template find<float>(block_.lane, part), state.sum.layout.row,
+      sum_.write(state.sum.template find<float>(block_.head_id, part), state.sum.layout.row,
                  block_.first_u, sweep_.u_columns);
     }
   }
@@ -232,4 +232,4 @@ class StateGroup {
   SumPanel sum_ = {};
 };
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

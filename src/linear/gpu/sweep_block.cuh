@@ -14,7 +14,7 @@
 #include "linear/gpu/global_panel.cuh"
 #include "linear/sweep_task.hpp"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 ATTENTILE_DEVICE void state_group_sync() { named_barrier_sync(3, kGroupThreads); }
 
@@ -50,14 +50,14 @@ ATTENTILE_DEVICE bool is_finite(float x) { return fabsf(x) < kInfinity; }
 
 // In shared memory: whether the block has met a number that is not finite, and must go over its
 // task again.
-struct Doubt {
+struct NonFiniteFlag {
   bool raised;
 
   ATTENTILE_DEVICE void check(float value) {
     if (!is_finite(value)) raised = true;
   }
 
-  // One instruction for two values. Products of huge ones raise a false doubt, which costs time.
+  // One instruction for two values. Products of huge ones raise it falsely, which costs time.
   ATTENTILE_DEVICE void check(const Square& square) {
     float sums[2] = {};
 #pragma unroll
@@ -103,7 +103,7 @@ struct SweepBlock : SweepTask {
   template <typename Element>
   ATTENTILE_DEVICE GlobalSlice<Element> slice(const MappedView& operand, int64_t tokens,
                                               int first_column, int64_t columns) const {
-    return {operand.view, lane, begin, smaller(tokens, end), first_column, columns};
+    return {operand.view, head_id, begin, smaller(tokens, end), first_column, columns};
   }
 
   ATTENTILE_DEVICE bool decays() const { return kGeneral && sweep.log_decay.present(); }
@@ -235,4 +235,4 @@ struct SumPanel {
   }
 };
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -19,7 +19,7 @@
 #include "linear/gpu/scoring_group.cuh"
 #include "linear/gpu/state_group.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 inline constexpr int kSynchronousThreads = 2 * kGroupThreads;
 
@@ -42,7 +42,7 @@ struct SynchronousShared {
   };
   ChunkNumbers<Block::kPanels> numbers;
   ResultPlace<Element> place;
-  Doubt doubt;
+  NonFiniteFlag non_finite;
 
   ATTENTILE_DEVICE const Tiles& await_tiles(int /*n*/) const {
     tiles_ready();
@@ -83,7 +83,7 @@ ATTENTILE_DEVICE void load_and_score(const Block& block, Shared& shared) {
 
   load(0, 0, kAll);
   sources.prefetch(1);
-  ScoringGroup<Products, Element, Block> scoring(block, shared.doubt);
+  ScoringGroup<Products, Element, Block> scoring(block, shared.non_finite);
   for (int n = 0; n < block.chunks; ++n) {
     constexpr int kFirstLate = 2 * kPanels - Shared::kLatePanels;
     scoring.prepare(shared.numbers);
@@ -114,14 +114,14 @@ __global__ void __launch_bounds__(kSynchronousThreads, 1)
     synchronous_sweep_kernel(const __grid_constant__ Sweep sweep) {
   using Shared = SynchronousShared<Products, Element, Block>;
   auto& shared = dynamic_shared_memory<Shared>();
-  if (threadIdx.x == 0) shared.doubt = {};
+  if (threadIdx.x == 0) shared.non_finite = {};
   __syncthreads();
   const Block block(sweep);
   if (warp_index() < kGroupWarps) {
     load_and_score<Products, Element>(block, shared);
   } else {
     StateGroup<Products, Element, Block, Shared>(block, shared).run();
-    mend_if_doubtful<Element, Block>(sweep, shared);
+    redo_if_flagged<Element, Block>(sweep, shared);
   }
 }
 
@@ -138,4 +138,4 @@ void launch_synchronous_sweep(const Sweep& sweep, void* stream) {
   });
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -4,7 +4,7 @@
 #include "linear/gpu/synchronous_sweep.cuh"
 #include "linear/hopper/ring_sweep.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 namespace {
 
 struct GroupProducts {
@@ -109,4 +109,4 @@ void launch_hopper_sweep(const Sweep& sweep, void* stream) {
   });
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -11,7 +11,7 @@
 #include "linear/gpu/scoring_group.cuh"
 #include "linear/gpu/state_group.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 inline constexpr int kRingThreads = 3 * kGroupThreads;
 
@@ -30,7 +30,7 @@ struct RingShared {
   };
   ChunkNumbers<kPanels> numbers[kStages];
   ResultPlace<BFloat16> place;
-  Doubt doubt;
+  NonFiniteFlag non_finite;
   Ring<kStages> loaded;  // the state group releases its slots
   Ring<kStages> scored;
 
@@ -77,7 +77,7 @@ ATTENTILE_DEVICE void load_chunks(const Block& block, Shared& shared) {
 
 template <typename Products, typename Block, typename Shared>
 ATTENTILE_DEVICE void score_chunks(const Block& block, Shared& shared) {
-  ScoringGroup<Products, BFloat16, Block> scoring(block, shared.doubt);
+  ScoringGroup<Products, BFloat16, Block> scoring(block, shared.non_finite);
   for (int n = 0; n < block.chunks; ++n) {
     const int slot = shared.loaded.wait(n);
     Products::publish();  // here, as in the loading group the fence would wait for its copies
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kRingThreads, 1)
   using Shared = RingShared<Block::kPanels>;
   auto& shared = dynamic_shared_memory<Shared>();
   if (threadIdx.x == 0) {
-    shared.doubt = {};
+    shared.non_finite = {};
     shared.loaded.init(kGroupWarps, kGroupWarps);
     shared.scored.init(kGroupWarps, kGroupWarps);
   }
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kRingThreads, 1)
   } else {
     grow_registers<240>();
     StateGroup<Products, BFloat16, Block, Shared>(Block(sweep), shared).run();
-    mend_if_doubtful<BFloat16, Block>(sweep, shared);
+    redo_if_flagged<BFloat16, Block>(sweep, shared);
   }
 }
 
@@ -134,4 +134,4 @@ void launch_ring_sweep(const Sweep& sweep, void* stream) {
   });
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

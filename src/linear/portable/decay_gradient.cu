@@ -1,4 +1,4 @@
-// The gradient of log_decay. A block takes one chunk of one lane. The pairs of a key before token t
+// The gradient of log_decay. A block takes one chunk of one head. The pairs of a key before token t
 // and a query from t on are of four kinds, by whether each lies in the chunk or outside it.
 // Pairs that a reset parts are left out of the sums, since their weight of 0 would not hide a NaN.
 #include "base/cuda/runtime/launch.cuh"
@@ -10,7 +10,7 @@
 #include "linear/gpu/launches.hpp"
 #include "linear/portable/warp_products.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 namespace {
 
 template <int kPieces>
@@ -34,9 +34,9 @@ struct TracedState {
   const float* matrix;
   const float* sum;
 
-  ATTENTILE_DEVICE TracedState(const StateView& trace, const Lane& lane, int64_t chunk)
-      : matrix(trace.matrix.find<const float>(lane, chunk)),
-        sum(trace.sum.find<const float>(lane, chunk)) {}
+  ATTENTILE_DEVICE TracedState(const StateView& trace, const HeadId& head_id, int64_t chunk)
+      : matrix(trace.matrix.find<const float>(head_id, chunk)),
+        sum(trace.sum.find<const float>(head_id, chunk)) {}
 };
 
 template <typename Element>
@@ -50,17 +50,17 @@ class DecayBlock {
   };
 
  public:
-  ATTENTILE_DEVICE DecayBlock(const DecayGradient& step, const Lane& lane, int64_t chunk)
+  ATTENTILE_DEVICE DecayBlock(const DecayGradient& step, const HeadId& head_id, int64_t chunk)
       : step_(step),
         sweep_(step.sweep),
-        lane_(lane),
+        head_id_(head_id),
         chunk_(chunk),
-        visible_(sweep_, lane),
+        visible_(sweep_, head_id),
         shared_(dynamic_shared_memory<DecayShared<kPieces>>()) {}
 
   ATTENTILE_DEVICE void run() {
     if (threadIdx.x < kWarpThreads) {
-      WeightMaker<Element> maker(sweep_, lane_, visible_.keys);
+      WeightMaker<Element> maker(sweep_, head_id_, visible_.keys);
       maker.load(first());
       const uint64_t resets = token_bits(maker.resets(0), maker.resets(1));
       // These would make the weights of the whole chunk NaN.
@@ -74,7 +74,7 @@ class DecayBlock {
     __syncthreads();
 #pragma unroll 1
     for (int of_keys = 0; of_keys < 2; ++of_keys) through_state(of_keys != 0);
-    overlap({sweep_.trace, lane_, chunk_}, {step_.later, lane_, chunk_});
+    overlap({sweep_.trace, head_id_, chunk_}, {step_.later, head_id_, chunk_});
     within_chunk();
     finish();
   }
@@ -94,13 +94,13 @@ class DecayBlock {
   // q or k.
   ATTENTILE_DEVICE Operand key_sized(bool of_keys) const {
     const MappedView& given = of_keys ? sweep_.u : sweep_.gate;
-    return {{given.view, lane_, first(), end(of_keys), 0, key_features()}, given.map};
+    return {{given.view, head_id_, first(), end(of_keys), 0, key_features()}, given.map};
   }
 
   // grad_out or v.
   ATTENTILE_DEVICE Operand value_sized(bool of_keys) const {
     const MappedView& given = of_keys ? sweep_.y : sweep_.x;
-    return {{given.view, lane_, first(), end(of_keys), 0, value_features()}, given.map};
+    return {{given.view, head_id_, first(), end(of_keys), 0, value_features()}, given.map};
   }
 
   ATTENTILE_DEVICE int64_t end(bool of_keys) const {
@@ -145,7 +145,7 @@ class DecayBlock {
 
   // q_i^T state grad_out_i for each query, or k_j^T state v_j for each key.
   ATTENTILE_DEVICE void through_state(bool of_keys) {
-    const TracedState state(of_keys ? step_.later : sweep_.trace, lane_, chunk_);
+    const TracedState state(of_keys ? step_.later : sweep_.trace, head_id_, chunk_);
     const Operand narrow = key_sized(of_keys);
     const Operand wide = value_sized(of_keys);
     float sums[kThreadRows] = {};
@@ -276,7 +276,7 @@ class DecayBlock {
     }
     if (!step_.totals) {
       if (token < kSide && first() + token < sweep_.keys) {
-        step_.result.find<float>(lane_)[first() + token] = gradient;
+        step_.result.find<float>(head_id_)[first() + token] = gradient;
       }
       return;
     }
@@ -284,12 +284,12 @@ class DecayBlock {
     __syncthreads();
     if (token == kWarpThreads) shared_.warp_sums[0] = gradient;
     __syncthreads();
-    if (token == 0) *step_.result.find<float>(lane_, chunk_) = gradient + shared_.warp_sums[0];
+    if (token == 0) *step_.result.find<float>(head_id_, chunk_) = gradient + shared_.warp_sums[0];
   }
 
   const DecayGradient& step_;
   const Sweep& sweep_;
-  const Lane& lane_;
+  const HeadId& head_id_;
   int64_t chunk_;
   KeyCount visible_;
   DecayShared<kPieces>& shared_;
@@ -301,7 +301,7 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   uint32_t index = blockIdx.x;
   const uint32_t chunk = next_digit(index, step.chunks());
   const uint32_t head = next_digit(index, step.sweep.heads);
-  DecayBlock<Element>(step, Lane{step.sweep.batch, index, head}, chunk).run();
+  DecayBlock<Element>(step, HeadId{step.sweep.batch, index, head}, chunk).run();
 }
 
 }  // namespace
@@ -313,4 +313,4 @@ void launch(const DecayGradient& gradient, void* stream) {
   });
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -3,21 +3,21 @@
 #include "linear/gpu/global_panel.cuh"
 #include "linear/gpu/launches.hpp"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 namespace {
 
 constexpr int kThreads = 128;
 
-// Calls visit(lane, index) for each of `count` indices of every lane, each in one thread.
+// Calls visit(head_id, index) for each of `count` indices of every head, each in one thread.
 template <typename Visit>
 ATTENTILE_DEVICE void for_each_index(const BatchShape& batch, int64_t heads, int64_t count,
                                      Visit visit) {
   const int64_t total = batch.count() * heads * count;
   for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < total;
        index += int64_t{gridDim.x} * kThreads) {
-    const int64_t lane = index / count;
-    const int64_t item = lane / heads;
-    visit(Lane{batch, item, lane - item * heads}, index - lane * count);
+    const int64_t flat_head = index / count;
+    const int64_t item = flat_head / heads;
+    visit(HeadId{batch, item, flat_head - item * heads}, index - flat_head * count);
   }
 }
 
@@ -29,43 +29,44 @@ void launch_for_each(int64_t count, void* stream, const Step& step) {
 }
 
 ATTENTILE_DEVICE float* state_element(const SegmentScan& scan, const StateView& state,
-                                      const Lane& lane, int element) {
+                                      const HeadId& head_id, int element) {
   const int columns = static_cast<int>(scan.value_features);
   const int past_matrix = element - static_cast<int>(scan.key_features) * columns;
-  const LaneView& view = past_matrix < 0 ? state.matrix : state.sum;
-  float* const first = view.find<float>(lane);
+  const HeadView& view = past_matrix < 0 ? state.matrix : state.sum;
+  float* const first = view.find<float>(head_id);
   if (first == nullptr) return nullptr;
   if (past_matrix >= 0) return first + past_matrix * view.layout.row;
   return first + element / columns * view.layout.row + element % columns * view.layout.column;
 }
 
 __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ SegmentScan scan) {
-  for_each_index(scan.batch, scan.heads, scan.elements(), [&](const Lane& lane, int64_t element) {
-    constexpr int kLoadsAtOnce = 16;
-    const int segments = static_cast<int>(scan.segments);
-    float* const parts = scan.states.find<float>(lane) + element;
-    const double* const decays = scan.segment_decay.find<const double>(lane);
-    const float* const initial = state_element(scan, scan.initial, lane, element);
-    const auto segment = [&](int n) { return scan.reversed ? segments - 1 - n : n; };
-    double state = initial != nullptr ? *initial : 0;
-    for (int first = 0; first < segments; first += kLoadsAtOnce) {
-      float sums[kLoadsAtOnce];
+  for_each_index(
+      scan.batch, scan.heads, scan.elements(), [&](const HeadId& head_id, int64_t element) {
+        constexpr int kLoadsAtOnce = 16;
+        const int segments = static_cast<int>(scan.segments);
+        float* const parts = scan.states.find<float>(head_id) + element;
+        const double* const decays = scan.segment_decay.find<const double>(head_id);
+        const float* const initial = state_element(scan, scan.initial, head_id, element);
+        const auto segment = [&](int n) { return scan.reversed ? segments - 1 - n : n; };
+        double state = initial != nullptr ? *initial : 0;
+        for (int first = 0; first < segments; first += kLoadsAtOnce) {
+          float sums[kLoadsAtOnce];
 #pragma unroll
-      for (int i = 0; i < kLoadsAtOnce; ++i) {
-        sums[i] = first + i < segments ? parts[segment(first + i) * scan.states.part] : 0;
-      }
+          for (int i = 0; i < kLoadsAtOnce; ++i) {
+            sums[i] = first + i < segments ? parts[segment(first + i) * scan.states.part] : 0;
+          }
 #pragma unroll
-      for (int i = 0; i < kLoadsAtOnce; ++i) {
-        if (first + i >= segments) break;
-        const int at = segment(first + i);
-        if (!scan.total_only) parts[at * scan.states.part] = static_cast<float>(state);
-        state = (decays != nullptr ? faded(state, __ldg(decays + at)) : state) + sums[i];
-      }
-    }
-    if (scan.total_only) *parts = static_cast<float>(state);
-    float* const final = state_element(scan, scan.final, lane, element);
-    if (final != nullptr) *final = static_cast<float>(state);
-  });
+          for (int i = 0; i < kLoadsAtOnce; ++i) {
+            if (first + i >= segments) break;
+            const int at = segment(first + i);
+            if (!scan.total_only) parts[at * scan.states.part] = static_cast<float>(state);
+            state = (decays != nullptr ? faded(state, __ldg(decays + at)) : state) + sums[i];
+          }
+        }
+        if (scan.total_only) *parts = static_cast<float>(state);
+        float* const final = state_element(scan, scan.final, head_id, element);
+        if (final != nullptr) *final = static_cast<float>(state);
+      });
 }
 
 // A thread takes this many neighbouring columns.
@@ -76,57 +77,60 @@ ATTENTILE_HOST_DEVICE int64_t threads_of_row(const PartSum& sum) {
 }
 
 // Returns what the row must be multiplied by.
-ATTENTILE_DEVICE float finish_denominator(const PartSum& sum, const Lane& lane, int64_t row,
+ATTENTILE_DEVICE float finish_denominator(const PartSum& sum, const HeadId& head_id, int64_t row,
                                           bool saves) {
   const auto* const parts = reinterpret_cast<const float*>(sum.denominator_parts.data) + row;
   float total = 0;
-  sum.for_each_part(sum.denominator_parts, lane, [&](int64_t offset) { total += parts[offset]; });
+  sum.for_each_part(sum.denominator_parts, head_id,
+                    [&](int64_t offset) { total += parts[offset]; });
   total += static_cast<float>(sum.eps);
-  if (saves) sum.denominators.find<float>(lane)[row * sum.denominators.layout.row] = total;
+  if (saves) sum.denominators.find<float>(head_id)[row * sum.denominators.layout.row] = total;
   return quotient_or_zero(1.0F, total);
 }
 
 template <typename Element>
 __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ PartSum sum) {
   const int64_t row_threads = threads_of_row(sum);
-  for_each_index(sum.kept, sum.heads, sum.rows * row_threads, [&](const Lane& lane, int64_t index) {
-    const int64_t row = index / row_threads;
-    const int64_t column = (index - row * row_threads) * kSumWidth;
-    const float* const parts =
-        reinterpret_cast<const float*>(sum.parts.data) + row * sum.parts.layout.row + column;
-    float values[kSumWidth] = {};
-    if (sum.columns == 1) {  // a decay's gradient, which may have very many parts
-      double total = 0;
-      sum.for_each_part(sum.parts, lane, [&](int64_t offset) { total += parts[offset]; });
-      values[0] = static_cast<float>(total);
-    } else if (sum.columns > 1) {
-      sum.for_each_part(sum.parts, lane, [&](int64_t offset) {
-        const auto* const vectors = reinterpret_cast<const float4*>(parts + offset);
-        const float4 low = vectors[0];
-        const float4 high = vectors[1];
-        const float terms[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  for_each_index(
+      sum.kept, sum.heads, sum.rows * row_threads, [&](const HeadId& head_id, int64_t index) {
+        const int64_t row = index / row_threads;
+        const int64_t column = (index - row * row_threads) * kSumWidth;
+        const float* const parts =
+            reinterpret_cast<const float*>(sum.parts.data) + row * sum.parts.layout.row + column;
+        float values[kSumWidth] = {};
+        if (sum.columns == 1) {  // a decay's gradient, which may have very many parts
+          double total = 0;
+          sum.for_each_part(sum.parts, head_id, [&](int64_t offset) { total += parts[offset]; });
+          values[0] = static_cast<float>(total);
+        } else if (sum.columns > 1) {
+          sum.for_each_part(sum.parts, head_id, [&](int64_t offset) {
+            const auto* const vectors = reinterpret_cast<const float4*>(parts + offset);
+            const float4 low = vectors[0];
+            const float4 high = vectors[1];
+            const float terms[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-        for (int i = 0; i < kSumWidth; ++i) values[i] += terms[i];
-      });
-    }
-    if (sum.denominator_parts.present()) {
-      const float factor =
-          finish_denominator(sum, lane, row, column == 0 && sum.denominators.present());
-      for (float& value : values) value *= factor;
-    }
+            for (int i = 0; i < kSumWidth; ++i) values[i] += terms[i];
+          });
+        }
+        if (sum.denominator_parts.present()) {
+          const float factor =
+              finish_denominator(sum, head_id, row, column == 0 && sum.denominators.present());
+          for (float& value : values) value *= factor;
+        }
 
-    const Layout& layout = sum.target.layout;
-    Element* const target =
-        sum.target.find<Element>(lane) + row * layout.row + column * layout.column;
-    const int64_t count = sum.columns - column;
-    if (count >= kSumWidth && layout.column == 1 && reinterpret_cast<uintptr_t>(target) % 16 == 0) {
-      return store_vectors(target, values);
-    }
+        const Layout& layout = sum.target.layout;
+        Element* const target =
+            sum.target.find<Element>(head_id) + row * layout.row + column * layout.column;
+        const int64_t count = sum.columns - column;
+        if (count >= kSumWidth && layout.column == 1 &&
+            reinterpret_cast<uintptr_t>(target) % 16 == 0) {
+          return store_vectors(target, values);
+        }
 #pragma unroll
-    for (int i = 0; i < kSumWidth; ++i) {
-      if (i < count) target[i * layout.column] = static_cast<Element>(values[i]);
-    }
-  });
+        for (int i = 0; i < kSumWidth; ++i) {
+          if (i < count) target[i * layout.column] = static_cast<Element>(values[i]);
+        }
+      });
 }
 
 constexpr int kRowThreads = 4;
@@ -135,14 +139,15 @@ template <typename Element>
 __global__ void __launch_bounds__(kThreads)
     factors_kernel(const __grid_constant__ RowFactors rows) {
   for_each_index(
-      rows.batch, rows.heads, rows.rows * kRowThreads, [&](const Lane& lane, int64_t at) {
+      rows.batch, rows.heads, rows.rows * kRowThreads, [&](const HeadId& head_id, int64_t at) {
         constexpr int kWidth = kVectorWidth<Element>;
         const int64_t row = at / kRowThreads;
-        const Element* const out = rows.out.find<const Element>(lane) + row * rows.out.layout.row;
+        const Element* const out =
+            rows.out.find<const Element>(head_id) + row * rows.out.layout.row;
         const Element* const grad_out =
-            rows.grad_out.find<const Element>(lane) + row * rows.grad_out.layout.row;
+            rows.grad_out.find<const Element>(head_id) + row * rows.grad_out.layout.row;
         const float denominator =
-            rows.denominators.find<const float>(lane)[row * rows.denominators.layout.row];
+            rows.denominators.find<const float>(head_id)[row * rows.denominators.layout.row];
         float product = 0;
 #pragma unroll 4
         for (int column = at % kRowThreads * kWidth; column < rows.columns;
@@ -158,8 +163,8 @@ __global__ void __launch_bounds__(kThreads)
         product += __shfl_xor_sync(row_lanes, product, 1);
         product += __shfl_xor_sync(row_lanes, product, 2);
         if (at % kRowThreads != 0) return;
-        rows.extras.find<float>(lane)[row] = -product;
-        rows.factors.find<float>(lane)[row] =
+        rows.extras.find<float>(head_id)[row] = -product;
+        rows.factors.find<float>(head_id)[row] =
             quotient_or_zero(static_cast<float>(rows.scale), denominator);
       });
 }
@@ -184,4 +189,4 @@ void launch(const RowFactors& factors, void* stream) {
   });
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -4,7 +4,7 @@
 #include "base/cuda/ptx/mma.cuh"
 #include "linear/gpu/pieces.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 struct WarpProducts {
   static constexpr bool kHopper = false;
@@ -48,4 +48,4 @@ struct WarpProducts {
   }
 };
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

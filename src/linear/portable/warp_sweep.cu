@@ -3,7 +3,7 @@
 #include "linear/gpu/synchronous_sweep.cuh"
 #include "linear/portable/warp_products.cuh"
 
-namespace attentile::cuda::linear {
+namespace attentile::cuda::linear_kernels {
 
 void launch_portable_sweep(const Sweep& sweep, void* stream) {
   with_any_element(sweep.x.view.layout.type, [&]<typename Element>() {
@@ -11,4 +11,4 @@ void launch_portable_sweep(const Sweep& sweep, void* stream) {
   });
 }
 
-}  // namespace attentile::cuda::linear
+}  // namespace attentile::cuda::linear_kernels

@@ -4,14 +4,14 @@
 
 #include "base/cpu/runtime/overflow_watch.hpp"
 #include "base/cpu/simd/product.hpp"
+#include "base/small_scale.hpp"
 #include "products/cpu/packing.hpp"
 #include "products/cpu/wide_sums.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
 
-using product::Matrix;
-using product::Span;
+using namespace products_kernels;
 using products::kPieceTerms;
 using products::kStripRows;
 using products::Triangle;
@@ -30,7 +30,7 @@ struct StoreScaled {
     if constexpr (std::is_same_v<Stored, Real>) {
       store(target, sum * scale);
     } else {
-      product::store_bfloat16(target, sum * scale);
+      store_bfloat16(target, sum * scale);
     }
   }
 };
@@ -86,7 +86,7 @@ class Task {
     // Sums of float16 terms cannot overflow, though their results can.
     if (sizeof(Real) == 4 && product_.type != ElementType::float16 && overflow.noticed())
         [[unlikely]] {
-      product::WideSums(product_, data_, item_).replace_non_finite(rows_, columns_);
+      WideSums(product_, data_, item_).replace_non_finite(rows_, columns_);
     }
   }
 
@@ -171,9 +171,9 @@ class Task {
     left_ = matrix(data_.left, item_.left + offsets.left, product_.layouts.left);
     first_packed_term_ = terms.begin;
     const int64_t columns = live_columns(rows_.end);
-    product::pack_right(matrix(data_.right, item_.right + offsets.right, product_.layouts.right),
-                        {columns_.begin, columns_.begin + columns}, terms, right_, blocking_.pitch);
-    if constexpr (kPairs) product::pair_across(right_, terms.size(), columns, blocking_.pitch);
+    pack_right(matrix(data_.right, item_.right + offsets.right, product_.layouts.right),
+               {columns_.begin, columns_.begin + columns}, terms, right_, blocking_.pitch);
+    if constexpr (kPairs) pair_across(right_, terms.size(), columns, blocking_.pitch);
     doubtful_ = product_.cuts_terms() && !hidden_terms_are_finite(rows_, terms);
   }
 
@@ -201,16 +201,16 @@ class Task {
     LeftFactor<Real> piece{piece_, kPieceTerms + kLanes<Real>, 1};
     if (layout.transposed) {
       piece = {piece_, 1, kStripRows};
-      product::pack_runs(left_.down(strip.begin, terms.begin), layout.inner, terms.size(),
-                         strip.size(), layout.map, piece_, piece.depth_step);
+      pack_runs(left_.down(strip.begin, terms.begin), layout.inner, terms.size(), strip.size(),
+                layout.map, piece_, piece.depth_step);
     } else {
-      product::pack_runs(left_.along(strip.begin, terms.begin), layout.outer, strip.size(),
-                         terms.size(), layout.map, piece_, piece.row_step);
+      pack_runs(left_.along(strip.begin, terms.begin), layout.outer, strip.size(), terms.size(),
+                layout.map, piece_, piece.row_step);
     }
     if (crosses_diagonal(strip, terms)) clear_hidden(piece, strip, terms);
     if constexpr (kPairs) {
-      layout.transposed ? product::pair_across(piece_, terms.size(), strip.size(), piece.depth_step)
-                        : product::pair_along(piece_, strip.size(), terms.size(), piece.row_step);
+      layout.transposed ? pair_across(piece_, terms.size(), strip.size(), piece.depth_step)
+                        : pair_along(piece_, strip.size(), terms.size(), piece.row_step);
     }
     return piece;
   }
@@ -231,7 +231,7 @@ class Task {
   }
 
   // The piece that follows this one, in the strip or in the next.
-  product::Prefetcher next_piece(Span strip, int64_t end_term, Span block) const {
+  Prefetcher next_piece(Span strip, int64_t end_term, Span block) const {
     Span terms = Span{end_term, block.end}.intersect(terms_of(strip));
     if (terms.empty()) {
       strip = strip_from(strip.end);
@@ -245,12 +245,11 @@ class Task {
     const Span seen = block.intersect(terms_of(strip));
     for_each_block(seen, kPieceTerms, [&](Span terms) {
       const LeftFactor<Real> piece = pack_left(strip, terms);
-      product::Prefetcher next = next_piece(strip, terms.end, block);
+      Prefetcher next = next_piece(strip, terms.end, block);
       for (int64_t row = strip.begin; row < strip.end; row += kProductRows) {
         const Span rows{row, smaller(row + kProductRows, strip.end)};
         if (blocking_.one_pass && !stores_directly_ && terms.end == seen.end) {
-          product::Prefetcher(result_, rows,
-                              {columns_.begin, columns_.begin + live_columns(rows.end)})
+          Prefetcher(result_, rows, {columns_.begin, columns_.begin + live_columns(rows.end)})
               .finish();
         }
         const Span used = terms.intersect(terms_of(rows));
@@ -283,14 +282,14 @@ class Task {
     const Real* const values = packed_right(hidden.begin);
     const int64_t count = ceil_div(hidden.size(), kPacked);
     if constexpr (kPairs) {
-      return product::all_pairs_finite(values, count, columns_.size(), blocking_.pitch);
+      return all_pairs_finite(values, count, columns_.size(), blocking_.pitch);
     }
     return all_finite(values, count, columns_.size(), blocking_.pitch);
   }
 
   // Gives each row only its own terms, since a zero in the left factor would not hide the others.
   [[gnu::noinline]] void add_rows_apart(LeftFactor<Real> left, Span strip, Span rows, Span terms,
-                                        product::Prefetcher& next) const {
+                                        Prefetcher& next) const {
     for (int64_t row = rows.begin; row < rows.end; ++row, left.data += left.row_step) {
       const Span seen = terms.intersect(product_.terms_of(row, row + 1));
       if (seen.empty()) continue;
@@ -303,8 +302,8 @@ class Task {
       }
       if constexpr (kPairs) {
         const auto add_half = [&](int64_t term) {
-          product::add_half_of_pair(*from(term), packed_right(term), term % 2, columns_.size(),
-                                    sums_of(strip, row));
+          add_half_of_pair(*from(term), packed_right(term), term % 2, columns_.size(),
+                           sums_of(strip, row));
         };
         if (seen.begin < whole.begin) add_half(seen.begin);
         if (whole.end < seen.end) add_half(whole.end);
@@ -313,9 +312,8 @@ class Task {
   }
 
   ATTENTILE_INLINE void add_rows(LeftFactor<Real> left, Span strip, Span rows, Span terms,
-                                 product::Prefetcher& next) const {
-    const product::PackedRight<Real, kPairs> right{packed_right(terms.begin), blocking_.pitch,
-                                                   &next};
+                                 Prefetcher& next) const {
+    const PackedRight<Real, kPairs> right{packed_right(terms.begin), blocking_.pitch, &next};
     const int64_t depth = ceil_div(terms.size(), kPacked);
     const int64_t direct = direct_columns(strip);
     if (direct > 0) {
@@ -344,7 +342,7 @@ class Task {
       if (map != FeatureMap::none) {
         const Matrix preimage = matrix(data_.preimage, item_.preimage, product_.layouts.preimage);
         read_run(preimage.along(row, columns_.begin), live, spare);
-        product::apply_slope(map, spare, sums, live);
+        apply_slope(map, spare, sums, live);
       }
       for (int64_t i = 0; product_.second_scale != 1 && i < live; i += kLanes<Real>) {
         store(sums + i, load(sums + i) * static_cast<Real>(product_.second_scale));
@@ -382,7 +380,7 @@ void run_as(const ProductCall& call) {
 bool takes_pairs([[maybe_unused]] const products::Product& product) {
 #if defined(__x86_64__)
   // Pairs raise no flag when they overflow, and a small scale may bring such a sum back into range.
-  if (__builtin_fabs(product.scale * product.second_scale) < 0x1p-12) return false;
+  if (needs_overflow_redo(product.type, product.scale * product.second_scale)) return false;
   // The values of elu + 1 are no bfloat16 numbers.
   return product.type == ElementType::bfloat16 &&
          product.layouts.left.map != FeatureMap::elu_plus_one &&
@@ -397,7 +395,7 @@ bool takes_pairs([[maybe_unused]] const products::Product& product) {
 
 void run_product(const ProductCall& call) {
   if (call.product.type == ElementType::float64) return run_as<double>(call);
-  if (takes_pairs(call.product)) return run_as<float, product::kMayHavePairs>(call);
+  if (takes_pairs(call.product)) return run_as<float, kMayHavePairs>(call);
   run_as<float>(call);
 }
 

@@ -1,10 +1,7 @@
 // The entry point that is built once for each instruction set.
 #pragma once
 
-#include <cstddef>
-
 #include "base/cpu/runtime/each_build.hpp"
-#include "base/cpu/runtime/threads.hpp"
 #include "products/plan.hpp"
 
 namespace attentile::cpu {

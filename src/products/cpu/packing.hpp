@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/cpu/simd/math.hpp"
+#include "base/cpu/simd/feature_maps.hpp"
 #include "base/cpu/simd/product.hpp"
 #include "base/cpu/simd/run.hpp"
 #include "products/cpu/pairs.hpp"
 #include "products/product.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::product {
+namespace attentile::cpu::ATTENTILE_ISA::products_kernels {
 
 using Span = Range<int64_t>;
 
@@ -27,29 +27,6 @@ struct Matrix {
   Run down(int64_t outer, int64_t inner) const { return {at(outer, inner), type, layout.outer}; }
 };
 
-template <typename Real>
-void apply_map(FeatureMap map, Real* values, int64_t count) {
-  const Vector<Real> zero{};
-  for (int64_t i = 0; i < count; i += kLanes<Real>) {
-    const Vector<Real> x = load(values + i);
-    store(values + i, map == FeatureMap::relu ? at_least(x, zero)
-                      : x < zero              ? exponential(x)
-                                              : x + Real{1});
-  }
-}
-
-// Multiplies gradients by the map's slope at `inputs`.
-template <typename Real>
-void apply_slope(FeatureMap map, const Real* inputs, Real* gradients, int64_t count) {
-  const Vector<Real> zero{};
-  for (int64_t i = 0; i < count; i += kLanes<Real>) {
-    const Vector<Real> x = load(inputs + i);
-    const Vector<Real> value = load(gradients + i);
-    store(gradients + i, map == FeatureMap::relu ? (x <= zero ? zero : value)
-                                                 : (x < zero ? value * exponential(x) : value));
-  }
-}
-
 // Copies `runs` runs of `count` elements, which start `step` elements apart. Each is padded to a
 // whole vector with finite values.
 template <typename Real>
@@ -60,7 +37,7 @@ void pack_runs(Run first, int64_t step, int64_t runs, int64_t count, FeatureMap 
     for (int64_t run = 0; run < runs; ++run) {
       widen(first.as<Stored>() + run * step, first.stride, count, target + run * pitch,
             run + kRunsAhead < runs ? kRunsAhead * step : 0);
-      if (map != FeatureMap::none) apply_map(map, target + run * pitch, count);
+      apply_map(map, target + run * pitch, count);
     }
   });
 }
@@ -147,4 +124,4 @@ struct PackedRight {
   }
 };
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::product
+}  // namespace attentile::cpu::ATTENTILE_ISA::products_kernels

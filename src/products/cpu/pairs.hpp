@@ -7,7 +7,7 @@
 
 #include "base/cpu/simd/convert.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::product {
+namespace attentile::cpu::ATTENTILE_ISA::products_kernels {
 
 #if defined(__AVX512F__) && ATTENTILE_VECTOR_BYTES == 64
 inline constexpr bool kMayHavePairs = true;
@@ -85,4 +85,4 @@ void pair_across(Real* values, int64_t terms, int64_t count, int64_t pitch) {
   }
 }
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::product
+}  // namespace attentile::cpu::ATTENTILE_ISA::products_kernels

@@ -5,7 +5,7 @@
 
 #include "products/cpu/packing.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::product {
+namespace attentile::cpu::ATTENTILE_ISA::products_kernels {
 
 // For one item of a product whose sums are float32.
 class WideSums {
@@ -84,7 +84,7 @@ class WideSums {
   static void read_mapped(const Matrix& factor, int64_t outer, int64_t first, int64_t count,
                           float* target) {
     read_run(factor.along(outer, first), count, target);
-    if (factor.layout.map != FeatureMap::none) apply_map(factor.layout.map, target, count);
+    apply_map(factor.layout.map, target, count);
   }
 
   float slope(int64_t row, int64_t column) const {
@@ -102,4 +102,4 @@ class WideSums {
   const products::Operands<int64_t>& item_;
 };
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::product
+}  // namespace attentile::cpu::ATTENTILE_ISA::products_kernels

@@ -14,4 +14,8 @@ void launch_portable_product(const products::Product& product, const products::S
 void launch_hopper_product(const products::Product& product, const products::HopperKernel& kernel,
                            const products::ProductData& data, void* stream);
 
+// Follows the kernel that wrote the product, where needs_overflow_redo() says so.
+void launch_overflow_redo(const products::Product& product, const products::ProductData& data,
+                          void* stream);
+
 }  // namespace attentile::cuda

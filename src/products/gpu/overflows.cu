@@ -1,8 +1,8 @@
 // Sums again, in float64, each element of a product that is not finite. A warp takes a row.
 #include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/tile/feature_maps.cuh"
 #include "base/cuda/tile/numbers.cuh"
-#include "linear/gpu/global_panel.cuh"
-#include "products/gpu/overflows.hpp"
+#include "products/gpu/launches.hpp"
 
 namespace attentile::cuda {
 namespace {
@@ -25,7 +25,7 @@ ATTENTILE_DEVICE double wide_sum(const WrittenProduct& written,
   const auto factor = [&](std::byte* data, const products::MatrixLayout& layout, int64_t offset,
                           int64_t term) {
     const float element = element_of(data, product.type, offset + term * layout.inner);
-    return double{linear::mapped(layout.map, element)};
+    return double{mapped(layout.map, element)};
   };
   double sum = 0;
 #pragma unroll 1
@@ -65,8 +65,8 @@ __global__ void __launch_bounds__(kRowsOfBlock* kWarpThreads)
       if (layouts.preimage.map != FeatureMap::none) {
         const int64_t input =
             item.preimage + row * layouts.preimage.outer + column * layouts.preimage.inner;
-        sum *= linear::times_slope(layouts.preimage.map, 1,
-                                   element_of(written.data.preimage, product.type, input));
+        sum *= times_slope(layouts.preimage.map, 1,
+                           element_of(written.data.preimage, product.type, input));
       }
       write_number(result, place, static_cast<float>(sum * product.second_scale * product.scale));
     }

@@ -5,15 +5,15 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "base/cuda/tile/feature_maps.cuh"
+#include "base/cuda/tile/float_vectors.cuh"
 #include "base/cuda/tile/numbers.cuh"
+#include "base/cuda/tile/plain_sums.cuh"
 #include "base/cuda/tile/warp_product.cuh"
-#include "linear/gpu/global_panel.cuh"
-#include "products/gpu/plain_sums.cuh"
 #include "products/product.hpp"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
-using linear::kVectorWidth;
 using products::MatrixLayout;
 
 // Further from the diagonal than any element of a tile.
@@ -152,7 +152,7 @@ class ResultWriter {
       float fills[kWidth];
 #pragma unroll
       for (float& each : fills) each = static_cast<float>(product_.fill);
-      linear::store_vectors(target, fills);
+      store_vectors(target, fills);
     } else if (written > 0) {
       const Vector<Element> values = *reinterpret_cast<const Vector<Element>*>(source);
 #pragma unroll
@@ -179,8 +179,8 @@ class ResultWriter {
   ATTENTILE_DEVICE float times_slope(float value, int row, int column) const {
     const MatrixLayout& preimage = product_.layouts.preimage;
     if (preimage.map == FeatureMap::none) return value;
-    return linear::times_slope(preimage.map, value,
-                               preimage_[row * preimage.outer + column * preimage.inner]);
+    return cuda::times_slope(preimage.map, value,
+                             preimage_[row * preimage.outer + column * preimage.inner]);
   }
 
   ATTENTILE_DEVICE Element& result_at(int row, int column) const {
@@ -191,7 +191,7 @@ class ResultWriter {
   static ATTENTILE_DEVICE float factor_at(const std::byte* data, int64_t offset,
                                           const MatrixLayout& layout, int outer, int term) {
     const auto* const elements = reinterpret_cast<const Element*>(data) + offset;
-    return linear::mapped(layout.map, elements[outer * layout.outer + term * layout.inner]);
+    return mapped(layout.map, elements[outer * layout.outer + term * layout.inner]);
   }
   ATTENTILE_DEVICE float left_at(int64_t summand, int row, int term) const {
     return factor_at(data_.left, item_.left + summand, product_.layouts.left, first_row_ + row,
@@ -275,4 +275,4 @@ class ResultWriter {
   int diagonal_;
 };
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

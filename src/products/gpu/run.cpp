@@ -1,5 +1,5 @@
+#include "base/small_scale.hpp"
 #include "products/gpu/launches.hpp"
-#include "products/gpu/overflows.hpp"
 #include "products/plan.hpp"
 #include "products/validate.hpp"
 
@@ -15,7 +15,7 @@ void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
     } else {
       cuda::launch_portable_product(product, plan.schedules[i], data, workspace, queue.stream);
     }
-    if (cuda::needs_overflow_redo(product.type, product.scale * product.second_scale)) {
+    if (needs_overflow_redo(product.type, product.scale * product.second_scale)) {
       cuda::launch_overflow_redo(product, data, queue.stream);
     }
   }

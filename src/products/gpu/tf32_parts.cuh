@@ -6,11 +6,11 @@
 
 #include "base/cuda/ptx/threads.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 // The number itself serves as the high part, since the tensor cores ignore its 13 lowest bits.
 ATTENTILE_DEVICE uint32_t low_part(uint32_t word) {
   return __float_as_uint(__uint_as_float(word) - __uint_as_float(word & 0xffffe000U));
 }
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

@@ -11,17 +11,17 @@
 #include "products/gpu/result_writer.cuh"
 #include "products/hopper_schedule.hpp"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 using products::kBandSize;
 using products::kTileRows;
 using products::TileRun;
 
 inline constexpr int kGroups = kTileRows / kBandSize;
-inline constexpr int kSummingWarps = kGroups * kGroupWarps;
-inline constexpr int kLoadingWarp = kSummingWarps;
-inline constexpr int kPreparingWarps = 3;  // the last ones
-inline constexpr int kBlockThreads = (kLoadingWarp + 1 + kPreparingWarps) * kWarpThreads;
+inline constexpr int kConsumerWarps = kGroups * kGroupWarps;
+inline constexpr int kLoadingWarp = kConsumerWarps;
+inline constexpr int kTransformWarps = 3;  // the last ones
+inline constexpr int kBlockThreads = (kLoadingWarp + 1 + kTransformWarps) * kWarpThreads;
 
 struct Factor {
   FeatureMap map;
@@ -96,7 +96,7 @@ struct alignas(1024) Band {
 template <typename ElementOfBlock, int kColumns>
 struct Block {
   using Element = ElementOfBlock;
-  using Grid = WarpGrid<kTileRows, kColumns, kSummingWarps, 1>;
+  using Grid = WarpGrid<kTileRows, kColumns, kConsumerWarps, 1>;
 
   static constexpr bool kFloat32 = std::is_same_v<Element, float>;
   static constexpr int kTerms = products::terms_in_step(sizeof(Element));
@@ -108,24 +108,24 @@ struct Block {
 
   Band left[kStages][kGroups];
   Band right[kStages][kFloat32 ? 2 : kRightBands];  // of float32, the high parts and the low ones
-  alignas(1024) unsigned char staging[kSummingWarps][kSlabRows * kColumns * sizeof(Element)];
+  alignas(1024) unsigned char staging[kConsumerWarps][kSlabRows * kColumns * sizeof(Element)];
   Task tasks[2][kBatch];
   Ring<2> batch_ring;
   // A step is ready when both its factors are. The left ones may outlast it, so their slots are
   // freed through a ring of their own.
   Ring<kStages> step_ring;
   Ring<kStages> left_ring;
-  // Where a step's copies report in place of its ring, if it is to be prepared first.
+  // Where a step's copies report in place of its ring, if it is to be transformed first.
   Barrier landed[kStages];
 
-  static ATTENTILE_DEVICE bool prepares(const HopperParameters& parameters) {
+  static ATTENTILE_DEVICE bool transforms(const HopperParameters& parameters) {
     return kFloat32 || parameters.right.map != FeatureMap::none;
   }
 
   ATTENTILE_DEVICE void init(const HopperParameters& parameters) {
-    batch_ring.init(1, kSummingWarps + (prepares(parameters) ? kPreparingWarps : 0));
-    step_ring.init(1, kSummingWarps);
-    left_ring.init(1, kSummingWarps);
+    batch_ring.init(1, kConsumerWarps + (transforms(parameters) ? kTransformWarps : 0));
+    step_ring.init(1, kConsumerWarps);
+    left_ring.init(1, kConsumerWarps);
     for (Barrier& each : landed) each.init(1);
   }
 
@@ -148,4 +148,4 @@ ATTENTILE_DEVICE bool meets_step(Range<int> terms, int first_term, int step_term
 
 ATTENTILE_DEVICE bool rarely(bool condition) { return __builtin_expect(condition, false); }
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

@@ -7,7 +7,7 @@
 #include "base/cuda/ptx/cache.cuh"
 #include "products/hopper/block.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 template <typename Block>
 class BoxWriter {
@@ -168,4 +168,4 @@ class BoxWriter {
   CachePolicy policy_;
 };
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

@@ -8,7 +8,7 @@
 #include "products/hopper/box_writer.cuh"
 #include "products/hopper/step_product.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 template <typename Block, bool kRightTransposed>
 class Consumer {
@@ -169,4 +169,4 @@ class Consumer {
   uint32_t steps_ = 0;
 };
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

@@ -6,7 +6,7 @@
 #include "base/cuda/ptx/bulk_copy.cuh"
 #include "products/hopper/block.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 template <typename Block>
 class Loader {
@@ -105,7 +105,7 @@ class Loader {
   }
 
   ATTENTILE_DEVICE Barrier& expect(int slot, uint32_t bytes) const {
-    if (!Block::prepares(parameters_)) return block_.step_ring.expect(steps_, bytes);
+    if (!Block::transforms(parameters_)) return block_.step_ring.expect(steps_, bytes);
     block_.landed[slot].arrive_expecting(bytes);
     return block_.landed[slot];
   }
@@ -130,4 +130,4 @@ class Loader {
   uint32_t steps_ = 0;
 };
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

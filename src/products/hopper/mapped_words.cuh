@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "linear/gpu/global_panel.cuh"
+#include "base/cuda/tile/feature_maps.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 // With `value` in each of its elements.
 template <typename Element>
@@ -34,10 +34,10 @@ ATTENTILE_DEVICE uint32_t raised_to(uint32_t word, uint32_t floor) {
 template <typename Element>
 ATTENTILE_DEVICE uint32_t elu_plus_one_of_word(uint32_t word) {
   if constexpr (std::is_same_v<Element, float>) {
-    return __float_as_uint(linear::elu_plus_one(__uint_as_float(word)));
+    return __float_as_uint(elu_plus_one(__uint_as_float(word)));
   } else {
     const float2 pair = unpack_pair<Element>(word);
-    return pack_pair<Element>(linear::elu_plus_one(pair.x), linear::elu_plus_one(pair.y));
+    return pack_pair<Element>(elu_plus_one(pair.x), elu_plus_one(pair.y));
   }
 }
 
@@ -52,4 +52,4 @@ ATTENTILE_DEVICE void map_words(FeatureMap map, uint32_t (&words)[kCount]) {
   }
 }
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

@@ -10,7 +10,7 @@
 #include "products/hopper/transform_warps.cuh"
 
 namespace attentile::cuda {
-namespace product {
+namespace products_kernels {
 namespace {
 
 template <typename Block, bool kRightTransposed>
@@ -30,11 +30,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     if (parameters.stores_boxes) prefetch_tensor_map(parameters.result_map);
   }
   __syncthreads();
-  if (warp < kSummingWarps) {
+  if (warp < kConsumerWarps) {
     Consumer<Block, kRightTransposed>(parameters, block, warp).run();
   } else if (warp == kLoadingWarp) {
     loader.run();
-  } else if (Block::prepares(parameters)) {
+  } else if (Block::transforms(parameters)) {
     TransformWarps<Block>(parameters, block).run(warp - kLoadingWarp - 1);
   }
 }
@@ -43,7 +43,7 @@ template <typename Block>
 void launch(const HopperParameters& parameters, int blocks, void* stream) {
   static_assert(sizeof(Block) <= products::kHopperSharedBytes);
   with_flag(parameters.right.transposed, [&]<bool kTransposed>() {
-    // float32 is transposed as it is prepared.
+    // float32 is transposed as it is transformed.
     launch_kernel<hopper_product<Block, kTransposed && !Block::kFloat32>, sizeof(Block)>(
         blocks, kBlockThreads, stream, parameters);
   });
@@ -80,20 +80,20 @@ HopperParameters parameters_of(const products::Product& product,
 }
 
 }  // namespace
-}  // namespace product
+}  // namespace products_kernels
 
 void launch_hopper_product(const products::Product& product, const products::HopperKernel& kernel,
                            const products::ProductData& data, void* stream) {
-  using product::Block;
+  using namespace products_kernels;
   using products::kWideTileColumns;
-  const product::HopperParameters parameters = product::parameters_of(product, kernel, data);
+  const HopperParameters parameters = parameters_of(product, kernel, data);
   with_any_element(product.type, [&]<typename Element>() {
     if constexpr (!std::is_same_v<Element, float>) {
       if (kernel.schedule.tile_columns == kWideTileColumns) {
-        return product::launch<Block<Element, kWideTileColumns>>(parameters, kernel.blocks, stream);
+        return launch<Block<Element, kWideTileColumns>>(parameters, kernel.blocks, stream);
       }
     }
-    product::launch<Block<Element, products::kTileColumns>>(parameters, kernel.blocks, stream);
+    launch<Block<Element, products::kTileColumns>>(parameters, kernel.blocks, stream);
   });
 }
 

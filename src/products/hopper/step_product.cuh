@@ -10,7 +10,7 @@
 #include "products/hopper/block.cuh"
 #include "products/hopper/mapped_words.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 // A warp's 16 rows of a step, in four slices of 32 bytes: one product of the tensor cores each.
 template <typename Element>
@@ -151,4 +151,4 @@ ATTENTILE_DEVICE void add_step(Accumulator<kBandSize>& sums, LeftFragments<float
   for (int i = 0; i < step.kValues; ++i) sums.values[i] += step.values[i];
 }
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

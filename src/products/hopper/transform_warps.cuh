@@ -8,7 +8,7 @@
 #include "products/hopper/block.cuh"
 #include "products/hopper/mapped_words.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 template <typename Block>
 class TransformWarps {
@@ -18,7 +18,7 @@ class TransformWarps {
 
   // The warps take the steps in turn. Each keeps to its own stages, so it sees their every phase.
   ATTENTILE_DEVICE void run(int warp) {
-    static_assert(Block::kStages % kPreparingWarps == 0);
+    static_assert(Block::kStages % kTransformWarps == 0);
     uint32_t step = warp;
     uint32_t end = 0;
     const int column_step = parameters_.schedule.column_step();
@@ -26,7 +26,7 @@ class TransformWarps {
       const TileRun run = task.uniform_run();
       end += run.steps * ceil_div(larger(run.live_columns - run.first_column, 0), column_step);
 #pragma unroll 1
-      for (; static_cast<int>(end - step) > 0; step += kPreparingWarps) prepare(step);
+      for (; static_cast<int>(end - step) > 0; step += kTransformWarps) transform(step);
     });
   }
 
@@ -35,19 +35,19 @@ class TransformWarps {
   static constexpr int kVectors = 8;
   static constexpr int kPieceBytes = kWarpThreads * kPanelRowBytes;
 
-  ATTENTILE_DEVICE void prepare(uint32_t step) {
+  ATTENTILE_DEVICE void transform(uint32_t step) {
     const int slot = block_.step_ring.slot(step);
     block_.landed[slot].wait(step / Block::kStages % 2);
 #pragma unroll 1
     for (int offset = 0; offset < Block::kRightBands * Band::kBytes; offset += kPieceBytes) {
-      prepare_piece(reinterpret_cast<unsigned char*>(block_.right[slot]) + offset);
+      transform_piece(reinterpret_cast<unsigned char*>(block_.right[slot]) + offset);
     }
     fence_shared_writes();
     block_.step_ring.publish(step);
   }
 
   // A lane writes one row of the piece.
-  ATTENTILE_DEVICE void prepare_piece(unsigned char* piece) const {
+  ATTENTILE_DEVICE void transform_piece(unsigned char* piece) const {
     const int lane = lane_index();
     const auto own_vector = [&](unsigned char* first, int index) -> uint4& {
       return *reinterpret_cast<uint4*>(first + swizzled_offset(0, lane, index));
@@ -90,4 +90,4 @@ class TransformWarps {
   Block& block_;
 };
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

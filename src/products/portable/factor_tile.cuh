@@ -9,7 +9,7 @@
 #include "products/gpu/result_writer.cuh"
 #include "products/schedule.hpp"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 inline constexpr int kThreads = 128;
 
@@ -65,7 +65,7 @@ class alignas(kPanelRowBytes) FactorTile {
     if (map == FeatureMap::relu) {
       transform([](float x, int) { return max_or_nan(x, 0); });
     } else if (map == FeatureMap::elu_plus_one) {
-      transform([&](float x, int term) { return term < terms ? linear::elu_plus_one(x) : 0; });
+      transform([&](float x, int term) { return term < terms ? elu_plus_one(x) : 0; });
     }
   }
 
@@ -161,16 +161,16 @@ class alignas(kPanelRowBytes) FactorTile {
       void* const place = bytes_ + own.offset(i);
       const uint4 vector = *static_cast<const uint4*>(place);
       float values[kWidth];
-      linear::unpack_vector<Element>(vector, values);
+      unpack_vector<Element>(vector, values);
 #pragma unroll
       for (int at = 0; at < kWidth; ++at) {
         values[at] = map(values[at], kTransposed ? own.row(i) : own.column(i) + at);
       }
-      linear::store_vectors(static_cast<Element*>(place), values);
+      store_vectors(static_cast<Element*>(place), values);
     }
   }
 
   unsigned char bytes_[kOuter * kPanelRowBytes];
 };
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

@@ -7,7 +7,7 @@
 #include "products/portable/warp_sums.cuh"
 
 namespace attentile::cuda {
-namespace product {
+namespace products_kernels {
 namespace {
 
 using products::BlockTask;
@@ -241,15 +241,14 @@ void launch(const Parameters& parameters, void* stream) {
 }
 
 }  // namespace
-}  // namespace product
+}  // namespace products_kernels
 
 void launch_portable_product(const products::Product& product, const products::Schedule& schedule,
                              const products::ProductData& data, std::byte* workspace,
                              void* stream) {
-  const product::Parameters parameters{product, schedule, data,
-                                       reinterpret_cast<float4*>(workspace), 0};
-  with_any_element(product.type,
-                   [&]<typename Element>() { product::launch<Element>(parameters, stream); });
+  using namespace products_kernels;
+  const Parameters parameters{product, schedule, data, reinterpret_cast<float4*>(workspace), 0};
+  with_any_element(product.type, [&]<typename Element>() { launch<Element>(parameters, stream); });
 }
 
 }  // namespace attentile::cuda

@@ -9,7 +9,7 @@
 #include "products/gpu/tf32_parts.cuh"
 #include "products/portable/factor_tile.cuh"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda::products_kernels {
 
 using Grid = WarpGrid<products::kTileRows, products::kTileColumns, kThreads / kWarpThreads, 2>;
 using Sums = MatrixOf<Grid>;
@@ -87,4 +87,4 @@ ATTENTILE_DEVICE void add_step(Sums& sums, const LeftTile& left, const RightTile
   }
 }
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda::products_kernels

@@ -2,38 +2,31 @@
 #include "scores/cpu/kernels.hpp"
 
 #include "base/cpu/runtime/overflow_watch.hpp"
-#include "base/cpu/simd/math.hpp"
+#include "base/cpu/simd/feature_maps.hpp"
 #include "base/cpu/simd/matrix_rows.hpp"
 #include "base/cpu/simd/product.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
 
-using sparse_scores::kCpuTileQueries;
-using sparse_scores::Problem;
+using scores::kCpuTileQueries;
+using scores::Problem;
 
 template <typename Real>
-constexpr int64_t kTileKeys = sparse_scores::kCpuTileBytes / sizeof(Real);
+constexpr int64_t kTileKeys = scores::kCpuTileBytes / sizeof(Real);
 
+// A bit for each lane that is above the cutoff. If either is NaN, it is.
 template <typename V>
-ATTENTILE_INLINE V mapped(FeatureMap map, V x) {
-  if (map == FeatureMap::relu) return at_least(x, V{});
-  if (map == FeatureMap::elu_plus_one) return x < V{} ? exponential(x) : x + ScalarOf<V>{1};
-  return x;
-}
-
-// A bit for each lane that is above the bar. If either is NaN, it is.
-template <typename V>
-ATTENTILE_INLINE uint32_t lanes_above(V scores, V bar) {
+ATTENTILE_INLINE uint32_t lanes_above(V scores, V cutoff) {
   [[maybe_unused]] constexpr bool kSingle = sizeof(ScalarOf<V>) == 4;
 #if defined(__AVX512F__) && ATTENTILE_VECTOR_BYTES == 64
-  if constexpr (kSingle) return _mm512_cmp_ps_mask(scores, bar, _CMP_NLE_UQ);
+  if constexpr (kSingle) return _mm512_cmp_ps_mask(scores, cutoff, _CMP_NLE_UQ);
 #elif defined(__AVX2__) && ATTENTILE_VECTOR_BYTES == 32
-  if constexpr (kSingle) return _mm256_movemask_ps(_mm256_cmp_ps(scores, bar, _CMP_NLE_UQ));
+  if constexpr (kSingle) return _mm256_movemask_ps(_mm256_cmp_ps(scores, cutoff, _CMP_NLE_UQ));
 #elif defined(__x86_64__) && ATTENTILE_VECTOR_BYTES == 16
-  if constexpr (kSingle) return _mm_movemask_ps(_mm_cmpnle_ps(scores, bar));
+  if constexpr (kSingle) return _mm_movemask_ps(_mm_cmpnle_ps(scores, cutoff));
 #endif
-  const auto below = scores <= bar;
+  const auto below = scores <= cutoff;
   uint32_t bits = 0;
   ATTENTILE_UNROLL
   for (int lane = 0; lane < kLanes<ScalarOf<V>>; ++lane) bits |= uint32_t{below[lane] == 0} << lane;
@@ -56,9 +49,7 @@ void pack_keys(const SparseScoresCall& call, int64_t item, int64_t tile) {
       store(target + feature * kTileKeys<Real> + first, column);
     });
   }
-  for (int64_t at = 0; at < problem.features * kTileKeys<Real>; at += kLanes<Real>) {
-    store(target + at, mapped(problem.feature_map, load(target + at)));
-  }
+  apply_map(problem.feature_map, target, problem.features * kTileKeys<Real>);
 }
 
 // One tile of queries against all the keys that they see.
@@ -71,7 +62,7 @@ class QueryTile {
         count_(smaller(kCpuTileQueries, problem_.queries - first)),
         first_row_(item * problem_.queries + first),
         pitch_(call.plan.query_pitch),
-        capacity_(sparse_scores::candidate_capacity(problem_.top_k, kKeys)),
+        capacity_(scores::candidate_capacity(problem_.top_k, kKeys)),
         queries_(static_cast<Real*>(scratch)),
         candidates_(
             static_cast<Candidate*>(static_cast<void*>(queries_ + kCpuTileQueries * pitch_))),
@@ -81,10 +72,9 @@ class QueryTile {
     for (int64_t row = 0; row < count_; ++row) {
       Real* const line = queries_ + row * pitch_;
       read_run(q.at(first + row, 0), problem_.features, line);
-      for (int64_t at = 0; at < problem_.features; at += kLanes<Real>) {
-        store(line + at, mapped(problem_.feature_map, load(line + at)));
-      }
-      bars_[row] = static_cast<Real>(problem_.top_k > 0 ? __builtin_nan("") : problem_.threshold);
+      apply_map(problem_.feature_map, line, problem_.features);
+      cutoffs_[row] =
+          static_cast<Real>(problem_.top_k > 0 ? __builtin_nan("") : problem_.threshold);
     }
   }
 
@@ -123,20 +113,20 @@ class QueryTile {
   [[gnu::noinline]] void scale_and_redo_overflows(int64_t tile) {
     for (int64_t at = 0; at < count_ * kKeys; ++at) {
       Real& score = scores_[at];
-      score = score * static_cast<Real>(problem_.scale) * static_cast<Real>(problem_.extra_scale);
+      score = score * static_cast<Real>(problem_.scale) * static_cast<Real>(problem_.second_scale);
       if (__builtin_isfinite(score) != 0) continue;
       const Real* const query = queries_ + at / kKeys * pitch_;
       double sum = 0;
       for (int64_t i = 0; i < problem_.features && __builtin_isnan(sum) == 0; ++i) {
         sum += double{query[i]} * keys_(tile, i * kKeys + at % kKeys);
       }
-      score = static_cast<Real>(sum * problem_.scale * problem_.extra_scale);
+      score = static_cast<Real>(sum * problem_.scale * problem_.second_scale);
     }
   }
 
   void search(int64_t key, bool already_scaled) {
     const auto scale = static_cast<Real>(already_scaled ? 1 : problem_.scale);
-    const auto extra_scale = static_cast<Real>(already_scaled ? 1 : problem_.extra_scale);
+    const auto second_scale = static_cast<Real>(already_scaled ? 1 : problem_.second_scale);
     const bool whole = key + kKeys <= problem_.visible(first_);
     // Rows with hits are listed first, as a branch on each row would be mispredicted.
     uint32_t hits[kCpuTileQueries];
@@ -146,9 +136,9 @@ class QueryTile {
       uint32_t bits = 0;
       ATTENTILE_UNROLL
       for (int64_t at = 0; at < kKeys; at += kLanes<Real>) {
-        const Vector<Real> scores = load(scores_ + row * kKeys + at) * scale * extra_scale;
+        const Vector<Real> scores = load(scores_ + row * kKeys + at) * scale * second_scale;
         store(scores_ + row * kKeys + at, scores);
-        bits |= lanes_above(scores, splat(bars_[row])) << at;
+        bits |= lanes_above(scores, splat(cutoffs_[row])) << at;
       }
       if (!whole) {
         const int64_t seen = clamped<int64_t>(problem_.visible(first_ + row) - key, 0, kKeys);
@@ -178,9 +168,9 @@ class QueryTile {
   }
 
   void cut_back(int64_t row) {
-    bars_[row] = keep_best_candidates(candidates_ + row * capacity_, held_[row], problem_.top_k);
+    cutoffs_[row] = keep_best_candidates(candidates_ + row * capacity_, held_[row], problem_.top_k);
     held_[row] = problem_.top_k;
-    settled_[row] = __builtin_isnan(bars_[row]) != 0;
+    settled_[row] = __builtin_isnan(cutoffs_[row]) != 0;
   }
 
   void write(int64_t row) {
@@ -223,7 +213,7 @@ class QueryTile {
   Candidate* candidates_;
   MatrixItem<Real> keys_;
   alignas(kCacheLineBytes) Real scores_[kCpuTileQueries * kKeys];
-  Real bars_[kCpuTileQueries];
+  Real cutoffs_[kCpuTileQueries];
   int64_t held_[kCpuTileQueries] = {};
   int64_t written_[kCpuTileQueries] = {};
   bool settled_[kCpuTileQueries] = {};  // its best are all NaN, which no later key can displace
@@ -232,7 +222,7 @@ class QueryTile {
 template <typename Real>
 bool run_as(const SparseScoresCall& call) {
   const Problem& problem = call.problem;
-  const sparse_scores::CpuPlan& plan = call.plan;
+  const scores::CpuPlan& plan = call.plan;
   const int64_t key_tiles = ceil_div(problem.keys, kTileKeys<Real>);
   for_each_item(call.threads, plan.workers, plan.key_items.count() * key_tiles,
                 [&](int64_t /*worker*/, int64_t task) {

@@ -1,18 +1,16 @@
 // The entry point that is built once for each instruction set, and what it calls that is not.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "base/cpu/runtime/each_build.hpp"
-#include "base/cpu/runtime/threads.hpp"
 #include "scores/plan.hpp"
 
 namespace attentile::cpu {
 
 struct SparseScoresCall {
-  const sparse_scores::Problem& problem;
-  const sparse_scores::CpuPlan& plan;
+  const scores::Problem& problem;
+  const scores::CpuPlan& plan;
   std::byte* workspace;
   const Threads& threads;
 };

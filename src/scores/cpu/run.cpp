@@ -53,7 +53,7 @@ Rank select_rank(Rank* ranks, Rank* spare, int64_t count, int64_t wanted) {
 
 template <typename Real>
 Real keep_best_candidates(ScoreCandidate<Real>* candidates, int64_t count, int64_t wanted) {
-  using namespace sparse_scores;
+  using namespace scores;
   using Rank = decltype(rank_of(Real{}));
   constexpr int64_t kMost = candidate_capacity(kMostKept, kCpuTileBytes / sizeof(Real));
   Rank ranks[3][kMost];
@@ -61,17 +61,17 @@ Real keep_best_candidates(ScoreCandidate<Real>* candidates, int64_t count, int64
   const Rank worst = select_rank(ranks[1], ranks[2], count, wanted);
   int64_t ties = wanted;
   for (int64_t i = 0; i < count; ++i) ties -= int64_t{ranks[0][i] > worst};
-  Real bar = 0;
+  Real cutoff = 0;
   int64_t kept = 0;
   for (int64_t i = 0; i < count; ++i) {
     candidates[kept] = candidates[i];
     if (ranks[0][i] == worst) [[unlikely]] {
-      bar = candidates[kept].score;
+      cutoff = candidates[kept].score;
       kept += int64_t{ties-- > 0};
     }
     kept += int64_t{ranks[0][i] > worst};
   }
-  return bar;
+  return cutoff;
 }
 
 template float keep_best_candidates(ScoreCandidate<float>*, int64_t, int64_t);
@@ -79,7 +79,7 @@ template double keep_best_candidates(ScoreCandidate<double>*, int64_t, int64_t);
 
 }  // namespace attentile::cpu
 
-namespace attentile::sparse_scores {
+namespace attentile::scores {
 
 void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
          const cpu::Threads& threads) {
@@ -100,4 +100,4 @@ void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
   if (call.entries() != nullptr) *call.entries() = total;
 }
 
-}  // namespace attentile::sparse_scores
+}  // namespace attentile::scores

@@ -4,7 +4,7 @@
 #include "base/cuda/ptx/halves.cuh"
 #include "base/feature_map.hpp"
 
-namespace attentile::cuda::kept_scores {
+namespace attentile::cuda::scores_kernels {
 
 ATTENTILE_DEVICE float mapped_feature(FeatureMap map, float x) {
   if (map == FeatureMap::elu_plus_one) return x < 0 ? expf(x) : x + 1;
@@ -18,4 +18,4 @@ inline constexpr float kFaintestFeature = 0x1p-19F;
 // its rows' magnitudes.
 inline constexpr float kFaintestScore = 0x1p-12F;
 
-}  // namespace attentile::cuda::kept_scores
+}  // namespace attentile::cuda::scores_kernels

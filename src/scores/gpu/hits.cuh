@@ -5,13 +5,13 @@
 
 #include "scores/gpu/row_keeper.cuh"
 
-namespace attentile::cuda::kept_scores {
+namespace attentile::cuda::scores_kernels {
 
-// Which of this thread's scores, in one word of keys, are above their row's bar. Each byte is for
-// eight keys, and has two bits for each of the thread's rows.
+// Which of this thread's scores, in one word of keys, are above their row's cutoff. Each byte is
+// for eight keys, and has two bits for each of the thread's rows.
 template <int kSlabs>
 ATTENTILE_DEVICE uint32_t find_hits(WarpMatrix<kSlabs, kKeys>& scores, int first_key,
-                                    const float (&bars)[kSlabs * kThreadRows]) {
+                                    const float (&cutoffs)[kSlabs * kThreadRows]) {
   // The bits are added up as floats, since the units that compare are also those for integers.
   // Beside 2^23, a float's low bits are the integer.
   float halves[2] = {0x1p23F, 0x1p23F};
@@ -20,8 +20,8 @@ ATTENTILE_DEVICE uint32_t find_hits(WarpMatrix<kSlabs, kKeys>& scores, int first
     const int row = bit / 2 % 4;
     if (row >= kSlabs * kThreadRows) continue;
     const float score = scores.at(row / 2, row % 2, first_key + bit / 8 * 8 + bit % 2);
-    halves[bit / 16] =
-        fmaf(score <= bars[row] ? 0.0F : 1.0F, static_cast<float>(1 << bit % 16), halves[bit / 16]);
+    halves[bit / 16] = fmaf(score <= cutoffs[row] ? 0.0F : 1.0F, static_cast<float>(1 << bit % 16),
+                            halves[bit / 16]);
   }
   return __byte_perm(__float_as_uint(halves[0]), __float_as_uint(halves[1]), 0x5410);
 }
@@ -56,4 +56,4 @@ ATTENTILE_DEVICE void share_scores(WarpMatrix<kSlabs, kKeys>& scores, int first_
   __syncwarp();
 }
 
-}  // namespace attentile::cuda::kept_scores
+}  // namespace attentile::cuda::scores_kernels

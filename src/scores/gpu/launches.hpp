@@ -5,7 +5,7 @@
 
 #include "scores/problem.hpp"
 
-namespace attentile::cuda::kept_scores {
+namespace attentile::cuda::scores_kernels {
 
 // Rows of 16-bit elements in whole, aligned vectors. Split rows have magnitudes, which are
 // negative where a row has elements so far below its largest that the halves lose their bits.
@@ -25,7 +25,7 @@ struct Mapping {
 };
 
 struct Search {
-  sparse_scores::Problem problem;
+  scores::Problem problem;
   ReadyRows q;
   ReadyRows k;
   int padded_features;
@@ -41,6 +41,6 @@ void launch_mapping(const Mapping& mapping, void* stream);
 void launch_portable_search(const Search& search, int64_t blocks, void* stream);
 void launch_hopper_search(const Search& search, int64_t blocks, void* stream);
 
-void launch_top_k_offsets(const sparse_scores::Problem& problem, void* stream);
+void launch_top_k_offsets(const scores::Problem& problem, void* stream);
 
-}  // namespace attentile::cuda::kept_scores
+}  // namespace attentile::cuda::scores_kernels

@@ -5,10 +5,10 @@
 #include "scores/gpu/features.cuh"
 #include "scores/gpu/launches.hpp"
 
-namespace attentile::cuda::kept_scores {
+namespace attentile::cuda::scores_kernels {
 namespace {
 
-using sparse_scores::Problem;
+using scores::Problem;
 
 constexpr int kThreads = 128;
 constexpr int64_t kMostBlocks = 1 << 20;
@@ -105,4 +105,4 @@ void launch_top_k_offsets(const Problem& problem, void* stream) {
                                              problem);
 }
 
-}  // namespace attentile::cuda::kept_scores
+}  // namespace attentile::cuda::scores_kernels

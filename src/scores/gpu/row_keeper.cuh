@@ -9,9 +9,9 @@
 #include "base/cuda/tile/warp_product.cuh"
 #include "scores/gpu/launches.hpp"
 
-namespace attentile::cuda::kept_scores {
+namespace attentile::cuda::scores_kernels {
 
-inline constexpr int kKeys = sparse_scores::kGpuTileKeys;
+inline constexpr int kKeys = scores::kGpuTileKeys;
 
 // The search has no register to spare for what the compiler would derive from lane_index().
 ATTENTILE_DEVICE int fresh_lane() { return fresh_thread_index() % kWarpThreads; }
@@ -34,8 +34,7 @@ struct alignas(8) Candidate {
 // For a warp. Moves the best `wanted` of more than so many to the front, in their order, and
 // returns the score of the worst of them.
 ATTENTILE_DEVICE float keep_best(Candidate* candidates, int count, int wanted) {
-  constexpr int kMost =
-      sparse_scores::candidate_capacity(sparse_scores::kMostKept, kKeys) / kWarpThreads;
+  constexpr int kMost = scores::candidate_capacity(scores::kMostKept, kKeys) / kWarpThreads;
   constexpr int kAtOnce = 3;  // a test of the count covers this many of a lane's candidates
   const int lane = fresh_lane();
   Candidate own[kMost];
@@ -124,7 +123,7 @@ class RowKeeper {
         problem_(search.problem),
         top_k_(static_cast<int>(problem_.top_k)),
         shared_(shared),
-        bar(top_k_ > 0 ? NAN : static_cast<float>(problem_.threshold)) {
+        cutoff(top_k_ > 0 ? NAN : static_cast<float>(problem_.threshold)) {
     RowPlace own{row, 0, top_k_ > 0 ? slot * capacity() : 0};
     if (row >= 0 && !problem_.counts) {
       own.begin = problem_.row_offsets.at<int64_t>(row);
@@ -194,7 +193,7 @@ class RowKeeper {
       const float worst = keep_best(candidates_of(shared_.places[owner]),
                                     __shfl_sync(kWholeWarp, held_, owner), top_k_);
       if (fresh_lane() != owner) return;
-      bar = worst;
+      cutoff = worst;
       if (worst != worst) visible[fresh_thread_index()] = 0;
       held_ = top_k_;
     });
@@ -229,7 +228,7 @@ class RowKeeper {
   static constexpr int kVectorEntries = Vector<int32_t>::kWidth;
 
   ATTENTILE_DEVICE int capacity() const {
-    return static_cast<int>(sparse_scores::candidate_capacity(top_k_, kKeys));
+    return static_cast<int>(scores::candidate_capacity(top_k_, kKeys));
   }
 
   ATTENTILE_DEVICE Candidate* candidates_of(const RowPlace& row) const {
@@ -303,14 +302,14 @@ class RowKeeper {
   }
 
   const Search& search_;
-  const sparse_scores::Problem& problem_;
+  const scores::Problem& problem_;
   int top_k_;
   RowStates& shared_;
   int held_ = 0;
   int waiting_ = 0;  // of those, in shared memory
 
  public:
-  float bar;  // what a score must be above; NaN lets all pass
+  float cutoff;  // what a score must be above; NaN lets all pass
 };
 
-}  // namespace attentile::cuda::kept_scores
+}  // namespace attentile::cuda::scores_kernels

@@ -4,10 +4,10 @@
 #include "scores/plan.hpp"
 #include "scores/validate.hpp"
 
-namespace attentile::sparse_scores {
+namespace attentile::scores {
 namespace {
 
-using namespace cuda::kept_scores;
+using namespace cuda::scores_kernels;
 
 // Gathering entries into vectors costs more than it saves if under 2% of the scores are kept.
 bool stores_vectors(const Problem& problem) {
@@ -36,7 +36,7 @@ void search(const Problem& problem, const GpuPlan& plan, std::byte* workspace, v
                  ready(plan.k, problem.k, problem.keys),
                  padded,
                  plan.tiles,
-                 {static_cast<float>(problem.scale), static_cast<float>(problem.extra_scale)},
+                 {static_cast<float>(problem.scale), static_cast<float>(problem.second_scale)},
                  stores_vectors(problem),
                  workspace + plan.candidates_offset},
                 plan.blocks, stream);
@@ -52,14 +52,15 @@ void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
   if (problem.counts && problem.multiplies()) {
     const auto [offsets, stride] = problem.row_offsets;
     void* const sums = workspace + plan.scan_offset;
-    csr::gpu::scan_offsets({offsets, stride, ElementType::int64}, problem.rows(),
-                           static_cast<int64_t*>(sums), nullptr, queue.stream);
+    cuda::csr_kernels::scan_offsets({offsets, stride, ElementType::int64}, problem.rows(),
+                                    static_cast<int64_t*>(sums), nullptr, queue.stream);
     const int64_t* const total = &problem.row_offsets.at<int64_t>(problem.rows());
-    if (call.entries() != nullptr) *call.entries() = csr::gpu::wait_for_total(total, queue.stream);
+    if (call.entries() != nullptr)
+      *call.entries() = cuda::csr_kernels::wait_for_total(total, queue.stream);
   } else if (problem.counts) {
     launch_top_k_offsets(problem, queue.stream);
     if (call.entries() != nullptr) *call.entries() = problem.top_k_offset(problem.rows());
   }
 }
 
-}  // namespace attentile::sparse_scores
+}  // namespace attentile::scores

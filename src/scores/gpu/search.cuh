@@ -7,14 +7,14 @@
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/tile_product.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
-#include "products/gpu/overflows.hpp"
+#include "base/small_scale.hpp"
 #include "scores/gpu/features.cuh"
 #include "scores/gpu/hits.cuh"
 
-namespace attentile::cuda::kept_scores {
+namespace attentile::cuda::scores_kernels {
 namespace {
 
-using sparse_scores::Problem;
+using scores::Problem;
 
 constexpr int kWarps = kGroupWarps;
 constexpr int kThreads = kGroupThreads;
@@ -33,8 +33,8 @@ struct Job {
 
 template <typename Element>
 struct Tiles {
-  static constexpr int kQueries = sparse_scores::gpu_tile_queries(
-      kIsSplit<Element> ? ElementType::float32 : ElementType::float16);
+  static constexpr int kQueries =
+      scores::gpu_tile_queries(kIsSplit<Element> ? ElementType::float32 : ElementType::float16);
   using Grid = WarpGrid<kQueries, kKeys, kWarps, kQueries / kWarps / kSlabRows>;
 
   OperandTile<Element, kKeys, kPanelColumns> k[2];
@@ -213,7 +213,7 @@ ATTENTILE_DEVICE void redo_overflows(Accumulator<kKeys>& scores, const Problem& 
     const int place = __ffs(static_cast<int>(doubtful)) - 1;
     const int key = first_key + thread_first_column() + place / 4 * 8 + place % 2;
     const double sum = plain_score(problem, job, query(place / 2 % 2), row_in_matrix(job.k, key));
-    const auto score = static_cast<float>(sum * problem.scale * problem.extra_scale);
+    const auto score = static_cast<float>(sum * problem.scale * problem.second_scale);
 #pragma unroll
     for (int each = 0; each < kValues; ++each) {
       if (each == place) scores.values[each] = score;
@@ -281,14 +281,14 @@ ATTENTILE_DEVICE void search_tile(const Search& search, Tiles<Element>& shared) 
       __syncwarp();
     }
 
-    float bars[Grid::kSlabs * kThreadRows];
+    float cutoffs[Grid::kSlabs * kThreadRows];
 #pragma unroll
     for (int i = 0; i < Grid::kSlabs * kThreadRows; ++i) {
-      bars[i] = __shfl_sync(kWholeWarp, keeper.bar, i, 4);
+      cutoffs[i] = __shfl_sync(kWholeWarp, keeper.cutoff, i, 4);
     }
 #pragma unroll
     for (int key = 0; key < kKeys; key += kWordKeys) {
-      const uint32_t own_hits = find_hits(scores, key, bars);
+      const uint32_t own_hits = find_hits(scores, key, cutoffs);
       uint32_t hits = hits_of_owned_row(own_hits);
       const int seen = shared.visible[fresh_thread_index()] - first_key - key;
       if (seen < kWordKeys) hits &= (1U << larger(seen, 0)) - 1;
@@ -306,7 +306,7 @@ ATTENTILE_DEVICE void search_tile(const Search& search, Tiles<Element>& shared) 
 }
 
 template <typename Element, bool kRedoesOverflows, typename = SpillPolicy<kRedoesOverflows>>
-__global__ void __launch_bounds__(kThreads, sparse_scores::gpu_resident_blocks(kUsesWgmma))
+__global__ void __launch_bounds__(kThreads, scores::gpu_resident_blocks(kUsesWgmma))
     sparse_scores_search(const __grid_constant__ Search search) {
   constexpr int kQueries = Tiles<Element>::kQueries;
   auto& shared = dynamic_shared_memory<Tiles<Element>>();
@@ -321,7 +321,7 @@ __global__ void __launch_bounds__(kThreads, sparse_scores::gpu_resident_blocks(k
 
 void launch_search(const Search& search, int64_t blocks, void* stream) {
   const Problem& problem = search.problem;
-  const bool redoes = needs_overflow_redo(problem.type(), problem.scale * problem.extra_scale);
+  const bool redoes = needs_overflow_redo(problem.type(), problem.scale * problem.second_scale);
   with_any_element(problem.operand_type(), [&]<typename Element>() {
     using Shared = Tiles<Element>;
     static_assert(sizeof(Shared) <= 81 * 1024, "two blocks fit on an A100");
@@ -334,4 +334,4 @@ void launch_search(const Search& search, int64_t blocks, void* stream) {
 }
 
 }  // namespace
-}  // namespace attentile::cuda::kept_scores
+}  // namespace attentile::cuda::scores_kernels

@@ -7,7 +7,7 @@
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
 
-using namespace vnm_panel;
+using namespace vnm_kernels;
 using vnm::kStepColumns;
 using vnm::kStepValues;
 
@@ -256,7 +256,7 @@ class Worker {
   }
 
   const vnm::Product& product_;
-  vnm::KeptElements pattern_;
+  vnm::SparsityPattern pattern_;
   MatrixRows values_;
   MatrixRows dense_;
   MatrixRows other_;

@@ -7,7 +7,7 @@
 #include "base/cpu/simd/vector.hpp"
 #include "vnm/product.hpp"
 
-namespace attentile::cpu::ATTENTILE_ISA::vnm_panel {
+namespace attentile::cpu::ATTENTILE_ISA::vnm_kernels {
 
 inline constexpr int kMostVectors = 8;
 
@@ -121,4 +121,4 @@ class GappedTerms {
   Mask right_;
 };
 
-}  // namespace attentile::cpu::ATTENTILE_ISA::vnm_panel
+}  // namespace attentile::cpu::ATTENTILE_ISA::vnm_kernels

@@ -8,15 +8,15 @@ namespace attentile::vnm {
 namespace {
 
 template <typename Bits, CellWalkKind kKind>
-void visit_tile(const CellWalk& pass, int64_t index) {
-  const PassTile<Bits, false> tile(pass, index);
-  const int64_t rows = std::min<int64_t>(kWalkTileRows, pass.rows - tile.first_row);
-  const int64_t cells = std::min<int64_t>(kWalkTileCells, pass.cells - tile.first_cell);
+void visit_tile(const CellWalk& walk, int64_t index) {
+  const WalkTile<Bits, false> tile(walk, index);
+  const int64_t rows = std::min<int64_t>(kWalkTileRows, walk.rows - tile.first_row);
+  const int64_t cells = std::min<int64_t>(kWalkTileCells, walk.cells - tile.first_cell);
   int64_t blocks[kWalkTileRows];
   for (int64_t row = 0; row < rows; ++row) {
-    blocks[row] = (tile.first_row + row) / pass.sparse.format.v;
+    blocks[row] = (tile.first_row + row) / walk.sparse.format.v;
   }
-  const bool down = pass.down_first;
+  const bool down = walk.down_first;
   for (int64_t outer = 0; outer < (down ? cells : rows); ++outer) {
     for (int64_t inner = 0; inner < (down ? rows : cells); ++inner) {
       const int64_t row = down ? inner : outer;
@@ -33,16 +33,16 @@ class RunSteps final : public Runner {
  private:
   using Runner::run;
 
-  void run(const CellWalk& pass) override {
+  void run(const CellWalk& walk) override {
     constexpr int64_t kCellsOfOneThread = 4096;
-    const int64_t bytes = size_of(pass.dense.layout.type);
-    const int64_t cells = pass.items.count() * pass.rows * pass.cells;
+    const int64_t bytes = size_of(walk.dense.layout.type);
+    const int64_t cells = walk.items.count() * walk.rows * walk.cells;
     const int64_t workers = std::clamp<int64_t>(cells / kCellsOfOneThread, 1, cpu_.threads);
-    with_pass_kind(pass.kind, [&]<CellWalkKind kKind>() {
+    with_walk_kind(walk.kind, [&]<CellWalkKind kKind>() {
       auto* visit = bytes == 2 ? visit_tile<uint16_t, kKind> : visit_tile<uint32_t, kKind>;
       if (bytes == 8) visit = visit_tile<uint64_t, kKind>;
-      for_each_item(threads_, workers, pass.tiles(),
-                    [&](int64_t /*worker*/, int64_t tile) { visit(pass, tile); });
+      for_each_item(threads_, workers, walk.tiles(),
+                    [&](int64_t /*worker*/, int64_t tile) { visit(walk, tile); });
     });
   }
 

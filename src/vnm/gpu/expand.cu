@@ -32,7 +32,7 @@ struct alignas(16) ExpandedTile {
 
   // The result may reach past the matrix, to pad a stand-in with zeros. A group whose pattern is
   // not valid becomes NaN.
-  ATTENTILE_DEVICE void scatter(const KeptElements& pattern, const MatrixItem<Bits>& values,
+  ATTENTILE_DEVICE void scatter(const SparsityPattern& pattern, const MatrixItem<Bits>& values,
                                 int top, int left, bool down) {
     const Format& format = pattern.format;
     const int rows = smaller<int>(kSide, format.rows - top);
@@ -85,24 +85,24 @@ struct alignas(16) ExpandedTile {
 };
 
 template <typename Bits>
-__global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant__ CellWalk pass) {
+__global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant__ CellWalk walk) {
   using Tile = ExpandedTile<Bits>;
   __shared__ Tile tile;
-  const int64_t across = Tile::count(pass.cells);
-  const int64_t tiles = Tile::count(pass.rows) * across;
-  for (int64_t work = blockIdx.x; work < pass.items.count() * tiles; work += gridDim.x) {
+  const int64_t across = Tile::count(walk.cells);
+  const int64_t tiles = Tile::count(walk.rows) * across;
+  for (int64_t work = blockIdx.x; work < walk.items.count() * tiles; work += gridDim.x) {
     const int64_t item = work / tiles;
     const auto top = static_cast<int>(work % tiles / across * Tile::kSide);
     const auto left = static_cast<int>(work % tiles % across * Tile::kSide);
     tile.clear();
     __syncthreads();
-    tile.scatter(KeptElements(pass.sparse, pass.items, item),
-                 pass.sparse.values.item<Bits>(pass.items, item), top, left, pass.down_first);
+    tile.scatter(SparsityPattern(walk.sparse, walk.items, item),
+                 walk.sparse.values.item<Bits>(walk.items, item), top, left, walk.down_first);
     __syncthreads();
-    const MatrixItem<Bits> out = pass.dense.item<Bits>(pass.items, item);
-    const int rows = smaller<int>(Tile::kSide, pass.rows - top);
-    const int columns = smaller<int>(Tile::kSide, pass.cells - left);
-    if (pass.down_first) {
+    const MatrixItem<Bits> out = walk.dense.item<Bits>(walk.items, item);
+    const int rows = smaller<int>(Tile::kSide, walk.rows - top);
+    const int columns = smaller<int>(Tile::kSide, walk.cells - left);
+    if (walk.down_first) {
       tile.write({&out(top, left), out.column_stride, out.row_stride}, columns, rows);
     } else {
       tile.write({&out(top, left), out.row_stride, out.column_stride}, rows, columns);
@@ -112,18 +112,18 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant_
 }
 
 template <typename Bits>
-void launch(const CellWalk& pass, void* stream) {
+void launch(const CellWalk& walk, void* stream) {
   using Tile = ExpandedTile<Bits>;
-  const int64_t tiles = pass.items.count() * Tile::count(pass.rows) * Tile::count(pass.cells);
+  const int64_t tiles = walk.items.count() * Tile::count(walk.rows) * Tile::count(walk.cells);
   if (tiles > 0)
-    launch_kernel<vnm_expand<Bits>>(smaller(tiles, kMostBlocks), kThreads, stream, pass);
+    launch_kernel<vnm_expand<Bits>>(smaller(tiles, kMostBlocks), kThreads, stream, walk);
 }
 
 }  // namespace
 
-void launch_expansion(const CellWalk& pass, void* stream) {
-  const bool wide = pass.dense.layout.type == ElementType::float32;
-  (wide ? launch<uint32_t> : launch<uint16_t>)(pass, stream);
+void launch_expansion(const CellWalk& walk, void* stream) {
+  const bool wide = walk.dense.layout.type == ElementType::float32;
+  (wide ? launch<uint32_t> : launch<uint16_t>)(walk, stream);
 }
 
 }  // namespace attentile::cuda::vnm_kernels

@@ -1,14 +1,14 @@
 // The kernels of V:N:M matrices.
 #pragma once
 
-#include "vnm/passes.hpp"
+#include "vnm/cell_walk.hpp"
 #include "vnm/product.hpp"
 
 namespace attentile::cuda::vnm_kernels {
 
-void launch_pass(const vnm::CellWalk& pass, void* stream);
-void launch_expansion(const vnm::CellWalk& pass, void* stream);
-void launch_mending(const vnm::Mending& step, void* stream);
+void launch_walk(const vnm::CellWalk& walk, void* stream);
+void launch_expansion(const vnm::CellWalk& walk, void* stream);
+void launch_nan_redo(const vnm::NanRedo& step, void* stream);
 
 void launch_hopper_product(const vnm::Product& product, void* stream);
 

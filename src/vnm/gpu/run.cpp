@@ -17,9 +17,9 @@ class LaunchSteps final : public Runner {
   explicit LaunchSteps(void* stream) : stream_(stream) {}
 
  private:
-  void run(const CellWalk& pass) override { launch_pass(pass, stream_); }
+  void run(const CellWalk& walk) override { launch_walk(walk, stream_); }
 
-  void run(const Mending& step) override { launch_mending(step, stream_); }
+  void run(const NanRedo& step) override { launch_nan_redo(step, stream_); }
 
   void run(const StridedCopy& copy, void* caller, void* packed) override {
     cuda::copy_in(copy, caller, packed, stream_);

@@ -7,8 +7,8 @@
 #include "base/cuda/runtime/tensor_map.hpp"
 #include "base/cuda/tile/warp_roles.cuh"
 #include "vnm/gpu/launches.hpp"
+#include "vnm/hopper/consumer.cuh"
 #include "vnm/hopper/left_loader.cuh"
-#include "vnm/hopper/multiplier.cuh"
 #include "vnm/hopper/right_loader.cuh"
 
 namespace attentile::cuda::vnm_kernels {
@@ -96,8 +96,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncwarp();
     wait_for_rings(call);
     grow_registers<kConsumerRegisters>();
-    Multiplier<Element, Shape> multiplier(call, shared, warp - kGroupWarps);
-    for_each_tile<Shape>(call, [&](const auto& tile) { multiplier.multiply(tile); });
+    Consumer<Element, Shape> consumer(call, shared, warp - kGroupWarps);
+    for_each_tile<Shape>(call, [&](const auto& tile) { consumer.multiply(tile); });
   }
   // A block must outlive the arrivals that the other sends it.
   if (call.sharers > 1) wait_for_cluster();

@@ -39,11 +39,11 @@ class PositionCheck {
 };
 
 template <typename Element, typename Shape>
-class Multiplier {
+class Consumer {
  public:
   using Memory = HopperMemory<Shape>;
 
-  ATTENTILE_DEVICE Multiplier(const HopperProduct& call, Memory& shared, int warp)
+  ATTENTILE_DEVICE Consumer(const HopperProduct& call, Memory& shared, int warp)
       : call_(call),
         shared_(shared),
         warp_(warp),

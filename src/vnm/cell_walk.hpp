@@ -1,4 +1,4 @@
-// The passes that prune, pack and unpack. They move bits, so both devices share them and agree.
+// Pruning, packing and unpacking. They only move bits, so both devices share them and agree.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace attentile::vnm {
 
-// A pass visits each cell of a grid once for each item. The comments give what the grid indexes.
+// A walk visits each cell of a grid once for each item. The comments give what the grid indexes.
 enum class CellWalkKind {
   sum_columns,     // block of rows, span of columns: dense -> other
   choose_columns,  // block of rows, group: other -> columns
@@ -48,21 +48,21 @@ struct CellWalk {
   }
 };
 
-// One tile of a pass. Bits is the unsigned integer as wide as an element.
+// One tile of a walk. Bits is the unsigned integer as wide as an element.
 template <typename Bits, bool kOnGpu>
-class PassTile {
+class WalkTile {
  public:
-  ATTENTILE_HOST_DEVICE PassTile(const CellWalk& pass, int64_t tile)
-      : first_row(tile / pass.tiles_across() % pass.tiles_down() * kWalkTileRows),
-        first_cell(tile % pass.tiles_across() * kWalkTileCells),
-        item_(tile / pass.tiles_across() / pass.tiles_down()),
-        is_float16_(pass.dense.layout.type == ElementType::float16),
-        dropped_(pass.marks_gaps ? static_cast<Bits>(~kNan) : 0),
-        pattern_(pass.sparse, pass.items, item_),
-        values_(pass.sparse.values.item<Bits>(pass.items, item_)),
-        dense_(pass.dense.item<Bits>(pass.items, item_)),
-        copy_(pass.other.item<Bits>(pass.items, item_)),
-        sums_(pass.other.item<Sum>(pass.items, item_)) {}
+  ATTENTILE_HOST_DEVICE WalkTile(const CellWalk& walk, int64_t tile)
+      : first_row(tile / walk.tiles_across() % walk.tiles_down() * kWalkTileRows),
+        first_cell(tile % walk.tiles_across() * kWalkTileCells),
+        item_(tile / walk.tiles_across() / walk.tiles_down()),
+        is_float16_(walk.dense.layout.type == ElementType::float16),
+        dropped_(walk.marks_gaps ? static_cast<Bits>(~kNan) : 0),
+        pattern_(walk.sparse, walk.items, item_),
+        values_(walk.sparse.values.item<Bits>(walk.items, item_)),
+        dense_(walk.dense.item<Bits>(walk.items, item_)),
+        copy_(walk.other.item<Bits>(walk.items, item_)),
+        sums_(walk.other.item<Sum>(walk.items, item_)) {}
 
   // `block` is row / v.
   template <CellWalkKind kKind>
@@ -102,7 +102,7 @@ class PassTile {
     return static_cast<uint32_t>(first | second << 2) << (4 * index);
   }
 
-  ATTENTILE_HOST_DEVICE const KeptElements& pattern() const { return pattern_; }
+  ATTENTILE_HOST_DEVICE const SparsityPattern& pattern() const { return pattern_; }
 
   int64_t first_row;
   int64_t first_cell;
@@ -192,7 +192,7 @@ class PassTile {
   int64_t item_;
   bool is_float16_;
   Bits dropped_;
-  KeptElements pattern_;
+  SparsityPattern pattern_;
   MatrixItem<Bits> values_;
   MatrixItem<Bits> dense_;
   MatrixItem<Bits> copy_;
@@ -201,7 +201,7 @@ class PassTile {
 
 // Calls run<kind>().
 template <typename Run>
-void with_pass_kind(CellWalkKind kind, const Run& run) {
+void with_walk_kind(CellWalkKind kind, const Run& run) {
   using enum CellWalkKind;
   if (kind == sum_columns) run.template operator()<sum_columns>();
   if (kind == choose_columns) run.template operator()<choose_columns>();

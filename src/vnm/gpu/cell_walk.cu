@@ -1,4 +1,4 @@
-// Pruning, packing and unpacking, and the pass that puts a pattern in the tensor cores' order.
+// Pruning, packing and unpacking, and the kernel that puts a pattern in the tensor cores' order.
 #include "base/cuda/runtime/launch.cuh"
 #include "vnm/gpu/launches.hpp"
 
@@ -12,26 +12,26 @@ constexpr int64_t kMostBlocks = 1 << 20;
 constexpr int kSlabRows = 16;
 constexpr int kCells = kWalkTileRows * kWalkTileCells;
 
-// The blocks that share a tile. A cell of the passes that prune is long work, and gets a thread.
+// The blocks that share a tile. A cell of the walks that prune is long work, and gets a thread.
 template <CellWalkKind kKind>
 constexpr int kTileParts = kKind <= CellWalkKind::pack ? kCells / kThreads : 1;
 
 template <typename Bits, CellWalkKind kKind>
-__global__ void __launch_bounds__(kThreads) vnm_pass(const __grid_constant__ CellWalk pass) {
+__global__ void __launch_bounds__(kThreads) vnm_walk(const __grid_constant__ CellWalk walk) {
   constexpr int kParts = kTileParts<kKind>;
   // A word is packed by one lane for each group, so that neighbours read and write neighbours.
   constexpr int kLanes = kKind == CellWalkKind::pack ? kWordGroups : 1;
-  for (int64_t work = blockIdx.x; work < pass.tiles() * kParts; work += gridDim.x) {
-    const PassTile<Bits, true> tile(pass, work / kParts);
+  for (int64_t work = blockIdx.x; work < walk.tiles() * kParts; work += gridDim.x) {
+    const WalkTile<Bits, true> tile(walk, work / kParts);
     const int first = (work % kParts * kThreads + threadIdx.x) / kLanes;
 #pragma unroll 1
     for (int index = first; index < kCells; index += kThreads * kParts / kLanes) {
       const int64_t row =
-          tile.first_row + (pass.down_first ? index % kWalkTileRows : index / kWalkTileCells);
+          tile.first_row + (walk.down_first ? index % kWalkTileRows : index / kWalkTileCells);
       const int64_t cell =
-          tile.first_cell + (pass.down_first ? index / kWalkTileRows : index % kWalkTileCells);
-      const bool inside = row < pass.rows && cell < pass.cells;
-      const auto block = static_cast<unsigned>(row) / static_cast<unsigned>(pass.sparse.format.v);
+          tile.first_cell + (walk.down_first ? index / kWalkTileRows : index % kWalkTileCells);
+      const bool inside = row < walk.rows && cell < walk.cells;
+      const auto block = static_cast<unsigned>(row) / static_cast<unsigned>(walk.sparse.format.v);
       if constexpr (kKind == CellWalkKind::pack) {
         uint32_t bits = inside ? tile.pack_group(row, block, cell, threadIdx.x % kLanes) : 0;
 #pragma unroll
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) vnm_prepare(const __grid_constant__ 
   for (int64_t work = blockIdx.x; work < prepared.items.count() * slabs; work += gridDim.x) {
     const int64_t item = work / slabs;
     const int64_t first_row = work % slabs * kSlabRows;
-    const KeptElements pattern(product.first, prepared.items, item);
+    const SparsityPattern pattern(product.first, prepared.items, item);
     if (threadIdx.x < kSlabRows) spoiled[threadIdx.x] = 0;
     __syncthreads();
 
@@ -98,17 +98,17 @@ __global__ void __launch_bounds__(kThreads) vnm_prepare(const __grid_constant__ 
 
 }  // namespace
 
-void launch_pass(const CellWalk& pass, void* stream) {
-  with_pass_kind(pass.kind, [&]<CellWalkKind kKind>() {
+void launch_walk(const CellWalk& walk, void* stream) {
+  with_walk_kind(walk.kind, [&]<CellWalkKind kKind>() {
     if constexpr (kKind == CellWalkKind::expand) {
-      launch_expansion(pass, stream);
+      launch_expansion(walk, stream);
     } else if constexpr (kKind != CellWalkKind::copy) {
-      const int64_t blocks = smaller(pass.tiles() * kTileParts<kKind>, kMostBlocks);
+      const int64_t blocks = smaller(walk.tiles() * kTileParts<kKind>, kMostBlocks);
       if (blocks == 0) return;
-      if (pass.dense.layout.type == ElementType::float32) {
-        launch_kernel<vnm_pass<uint32_t, kKind>>(blocks, kThreads, stream, pass);
+      if (walk.dense.layout.type == ElementType::float32) {
+        launch_kernel<vnm_walk<uint32_t, kKind>>(blocks, kThreads, stream, walk);
       } else {
-        launch_kernel<vnm_pass<uint16_t, kKind>>(blocks, kThreads, stream, pass);
+        launch_kernel<vnm_walk<uint16_t, kKind>>(blocks, kThreads, stream, walk);
       }
     }
   });

@@ -7,7 +7,7 @@
 #include "base/cuda/ptx/arithmetic.cuh"
 #include "base/key_range.hpp"
 
-namespace attentile::cuda::product {
+namespace attentile::cuda {
 
 ATTENTILE_DEVICE bool is_nan(float x) { return x != x; }
 
@@ -91,4 +91,4 @@ class PlainSums {
   float sums_[kRows] = {};
 };
 
-}  // namespace attentile::cuda::product
+}  // namespace attentile::cuda

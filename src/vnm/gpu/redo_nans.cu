@@ -2,16 +2,13 @@
 // expanded matrix.
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/numbers.cuh"
-#include "products/gpu/plain_sums.cuh"
+#include "base/cuda/tile/plain_sums.cuh"
 #include "vnm/gpu/launches.hpp"
 
 namespace attentile::cuda::vnm_kernels {
 namespace {
 
 using namespace vnm;
-using product::is_absent;
-using product::is_nan;
-using product::kAbsent;
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpThreads;
@@ -19,7 +16,7 @@ constexpr int kTileRows = 16;
 constexpr int kTileColumns = 4096;
 constexpr int64_t kMostBlocks = 1 << 20;
 
-using PlainSums = product::PlainSums<kTileRows>;
+using TileSums = PlainSums<kTileRows>;
 
 // One item of a matrix, whose type is known only at run time.
 struct Elements {
@@ -47,7 +44,7 @@ class Factor {
       : matrix_(matrix), values_(matrix.values, items, item), pattern_(matrix, items, item) {}
 
   ATTENTILE_DEVICE float operator()(int row, int column) const {
-    if (!matrix_.sparse()) return product::present(values_(row, column));
+    if (!matrix_.sparse()) return present(values_(row, column));
     return stored_at(matrix_.transposed ? column : row, matrix_.transposed ? row : column);
   }
 
@@ -61,18 +58,18 @@ class Factor {
     for (int value = first; value < first + 2 && value < format.kept(); ++value) {
       const int64_t place = pattern_.column_of_value(row, block, value);
       if (place < 0) return NAN;
-      if (place == column) found = product::present(values_(row, value));
+      if (place == column) found = present(values_(row, value));
     }
     return found;
   }
 
   const Operand& matrix_;
   Elements values_;
-  KeptElements pattern_;
+  SparsityPattern pattern_;
 };
 
 struct Shared {
-  PlainSums::Scratch scratch[kWarps];
+  TileSums::Scratch scratch[kWarps];
   // The first term that each row has, and the left factor there.
   int first_terms[kTileRows];
   float first_factors[kTileRows];
@@ -80,7 +77,7 @@ struct Shared {
 
 class Tile {
  public:
-  ATTENTILE_DEVICE Tile(const Mending& step, int64_t item, int top, int left)
+  ATTENTILE_DEVICE Tile(const NanRedo& step, int64_t item, int top, int left)
       : step_(step),
         item_(item),
         out_(step.out, step.items, item),
@@ -105,7 +102,7 @@ class Tile {
     return __syncthreads_or(is_nan(marks)) != 0;
   }
 
-  ATTENTILE_DEVICE void mend(Shared& shared) const {
+  ATTENTILE_DEVICE void redo(Shared& shared) const {
     const Factor left(step_.left, step_.items, item_);
     const Factor right(step_.right, step_.items, item_);
     const int warp = threadIdx.x / kWarpThreads;
@@ -115,8 +112,8 @@ class Tile {
     for (int first = columns_.begin + warp * kWarpThreads; first < columns_.end;
          first += kThreads) {
       const int column = first + lane_index();
-      PlainSums sums(column < columns_.end ? doubtful_rows(right, column, shared) : 0,
-                     shared.scratch[warp]);
+      TileSums sums(column < columns_.end ? doubtful_rows(right, column, shared) : 0,
+                    shared.scratch[warp]);
       sums.add(
           {0, static_cast<int>(step_.terms)},
           [&](int row, int term) { return row < rows_ ? left(top_ + row, term) : kAbsent; },
@@ -159,7 +156,7 @@ class Tile {
     return rows;
   }
 
-  const Mending& step_;
+  const NanRedo& step_;
   int64_t item_;
   Elements out_;
   int top_;
@@ -167,15 +164,15 @@ class Tile {
   Range<int> columns_;
 };
 
-ATTENTILE_HOST_DEVICE int64_t tiles_down(const Mending& step) {
+ATTENTILE_HOST_DEVICE int64_t tiles_down(const NanRedo& step) {
   return ceil_div<int64_t>(step.rows, kTileRows);
 }
 
-ATTENTILE_HOST_DEVICE int64_t tiles_of_item(const Mending& step) {
+ATTENTILE_HOST_DEVICE int64_t tiles_of_item(const NanRedo& step) {
   return tiles_down(step) * ceil_div<int64_t>(step.columns, kTileColumns);
 }
 
-__global__ void __launch_bounds__(kThreads, 2) vnm_mend(const __grid_constant__ Mending step) {
+__global__ void __launch_bounds__(kThreads, 2) vnm_redo_nans(const __grid_constant__ NanRedo step) {
   __shared__ Shared shared;
   const int64_t tiles = tiles_of_item(step);
   for (int64_t work = blockIdx.x; work < step.items.count() * tiles; work += gridDim.x) {
@@ -186,15 +183,15 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_mend(const __grid_constant__ 
     const bool doubtful = type == ElementType::float32   ? tile.is_doubtful<float>()
                           : type == ElementType::float16 ? tile.is_doubtful<Float16>()
                                                          : tile.is_doubtful<BFloat16>();
-    if (doubtful) tile.mend(shared);
+    if (doubtful) tile.redo(shared);
   }
 }
 
 }  // namespace
 
-void launch_mending(const Mending& step, void* stream) {
+void launch_nan_redo(const NanRedo& step, void* stream) {
   const int64_t blocks = smaller(step.items.count() * tiles_of_item(step), kMostBlocks);
-  if (blocks > 0) launch_kernel<vnm_mend>(blocks, kThreads, stream, step);
+  if (blocks > 0) launch_kernel<vnm_redo_nans>(blocks, kThreads, stream, step);
 }
 
 }  // namespace attentile::cuda::vnm_kernels
