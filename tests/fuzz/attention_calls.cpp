@@ -75,6 +75,7 @@ void build_attention(Call& call) {
   set_scalars(call, args);
   const auto& gradients = prepare_training(call, args, rows);
   ATTENTILE_ADD_PASS(call, attentile_attention, args);
+  call.add_results(attentile_attention_result, args);
   ATTENTILE_ADD_PASS(call, attentile_attention_backward, args, gradients);
 }
 
@@ -104,6 +105,7 @@ void build_varlen(Call& call) {
   set_scalars(call, args);
   const auto& gradients = prepare_training(call, args, {heads.queries, queries});
   ATTENTILE_ADD_PASS(call, attentile_attention_varlen, args, sequences);
+  call.add_results(attentile_attention_varlen_result, args);
   ATTENTILE_ADD_PASS(call, attentile_attention_varlen_backward, args, sequences, gradients);
 }
 
@@ -131,6 +133,7 @@ void build_cache(Call& call) {
   if (call.choose.flag()) set_dense_inputs(call, args, rows, capacity);
   set_scalars(call, args);
   ATTENTILE_ADD_PASS(call, attentile_attention_with_cache, args);
+  call.add_results(attentile_attention_with_cache_result, args);
 }
 
 void build_merge(Call& call) {
@@ -149,6 +152,7 @@ void build_merge(Call& call) {
     call.maybe_like(gradients.lses[part], args.lses[part]);
   }
   ATTENTILE_ADD_PASS(call, attentile_merge_attention, args);
+  call.add_results(attentile_merge_attention_result, args);
   ATTENTILE_ADD_PASS(call, attentile_merge_attention_backward, args, gradients);
 }
 
@@ -191,6 +195,7 @@ void build_linear_attention(Call& call) {
   call.maybe_like(gradients.initial_kv, args.initial_kv);
   call.maybe_like(gradients.initial_k_sum, args.initial_k_sum);
   ATTENTILE_ADD_PASS(call, attentile_linear_attention, args);
+  call.add_results(attentile_linear_attention_result, args);
   ATTENTILE_ADD_PASS(call, attentile_linear_attention_backward, args, gradients);
 }
 

@@ -176,6 +176,14 @@ void Call::damage_tensor(attentile_tensor& tensor) {
   }
 }
 
+std::vector<Described> Call::describe_results() const {
+  std::vector<Described> all;
+  for (const auto& describe : describers_) {
+    for (attentile_tensor* tensor : tensors_) all.push_back(describe(*tensor));
+  }
+  return all;
+}
+
 void Call::damage_word(std::vector<std::byte>& bytes) {
   using Limits = std::numeric_limits<double>;
   // Most options are at the end.

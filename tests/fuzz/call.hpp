@@ -24,6 +24,13 @@ struct EntryPoints {
   std::function<attentile_status(const attentile_context*, const char**)> explain;
 };
 
+// What a _result function says of one member of its struct, beside what the builder put there.
+struct Described {
+  attentile_status status;
+  attentile_tensor found;
+  attentile_tensor built;
+};
+
 class Call {
  public:
   // A runnable call is small and valid, and has real memory on the CPU. A planned one has any sizes
@@ -38,6 +45,8 @@ class Call {
 
   // In the order in which they have to run.
   const std::vector<EntryPoints>& passes() const { return passes_; }
+  // Asks each _result function about every tensor of the call, and leaves the structs as they were.
+  std::vector<Described> describe_results() const;
   // Every byte of a runnable call's tensors.
   const std::vector<std::vector<std::byte>>& memory() const { return memory_; }
   // Sets one field of one struct to a value that is most likely wrong.
@@ -83,6 +92,18 @@ class Call {
          [&, explain](auto... rest) { return explain(unless_null(&structs)..., rest...); }});
   }
 
+  template <typename Struct>
+  void add_results(attentile_status (*describe)(Struct*, attentile_tensor*), Struct& args) {
+    describers_.emplace_back([&, describe](attentile_tensor& member) {
+      const Struct before = args;
+      const attentile_tensor built = member;
+      const attentile_status status = describe(&args == null_struct_ ? nullptr : &args, &member);
+      const Described described = {status, member, built};
+      args = before;
+      return described;
+    });
+  }
+
  private:
   template <typename Struct>
   const Struct* unless_null(const Struct* pointer) const {
@@ -100,6 +121,7 @@ class Call {
   std::vector<std::vector<std::byte>> memory_;
   std::vector<attentile_tensor*> tensors_;
   std::vector<EntryPoints> passes_;
+  std::vector<std::function<Described(attentile_tensor&)>> describers_;
   const void* null_struct_ = nullptr;
   int64_t** destination_field_ = nullptr;
   int64_t destination_ = 0;

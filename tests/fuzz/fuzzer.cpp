@@ -82,5 +82,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   for (int64_t faults = choose.one_of({0, 0, 1, 1, 2, 4}); faults > 0; --faults) call.damage();
   for (const EntryPoints& pass : call.passes()) plan(pass, context, call.choose);
+  // Most tensors are no results, and each refusal builds a message.
+  if (!choose.seldom()) return 0;
+  for (const Described& each : call.describe_results()) checked(each.status, call.passes().front());
   return 0;
 }

@@ -23,6 +23,7 @@ void build_scores(Call& call) {
   call.maybe_like(gradients.q, args.q);
   call.maybe_like(gradients.k, args.k);
   ATTENTILE_ADD_PASS(call, attentile_attention_scores, args);
+  call.add_results(attentile_attention_scores_result, args);
   ATTENTILE_ADD_PASS(call, attentile_attention_scores_backward, args, gradients);
 }
 
@@ -43,6 +44,7 @@ void build_triangular_matmul(Call& call) {
   call.maybe_like(gradients.p, args.p);
   call.maybe_like(gradients.v, args.v);
   ATTENTILE_ADD_PASS(call, attentile_triangular_matmul, args);
+  call.add_results(attentile_triangular_matmul_result, args);
   ATTENTILE_ADD_PASS(call, attentile_triangular_matmul_backward, args, gradients);
 }
 
@@ -72,6 +74,7 @@ void build_batched_matmul(Call& call) {
   call.maybe_like(gradients.x, args.x);
   call.maybe_like(gradients.y, args.y);
   ATTENTILE_ADD_PASS(call, attentile_batched_matmul, args);
+  call.add_results(attentile_batched_matmul_result, args);
   ATTENTILE_ADD_PASS(call, attentile_batched_matmul_backward, args, gradients);
 }
 

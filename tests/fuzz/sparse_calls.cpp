@@ -68,6 +68,7 @@ attentile_vnm_conversion_args& add_pruning(Call& call, const Sizes& batch, int64
            ATTENTILE_INT32);
   call.set(target.columns, join(batch, {blocks(rows, target.v), kept(4)}), ATTENTILE_INT32);
   ATTENTILE_ADD_PASS(call, attentile_vnm_prune, args);
+  call.add_results(attentile_vnm_prune_result, args);
   return args;
 }
 
@@ -109,6 +110,7 @@ void build_csr_convert(Call& call) {
   const auto& gradients = csr_gradients(call, args);
   if (way == from_dense) ATTENTILE_ADD_PASS(call, attentile_csr_convert_count, args);
   ATTENTILE_ADD_PASS(call, attentile_csr_convert, args);
+  call.add_results(attentile_csr_convert_result, args);
   ATTENTILE_ADD_PASS(call, attentile_csr_convert_backward, args, gradients);
 }
 
@@ -135,6 +137,7 @@ void build_csr_bmm(Call& call) {
   auto& gradients = csr_gradients(call, args);
   call.maybe_like(gradients.b, values_of(args.b));
   ATTENTILE_ADD_PASS(call, attentile_csr_bmm, args);
+  call.add_results(attentile_csr_bmm_result, args);
   ATTENTILE_ADD_PASS(call, attentile_csr_bmm_backward, args, gradients);
 }
 
@@ -158,6 +161,7 @@ void build_sparse_scores(Call& call) {
   args.feature_map = static_cast<int32_t>(call.choose.below(3));
   ATTENTILE_ADD_PASS(call, attentile_sparse_scores_count, args);
   ATTENTILE_ADD_PASS(call, attentile_sparse_scores, args);
+  call.add_results(attentile_sparse_scores_result, args);
 }
 
 void build_vnm(Call& call) {
@@ -172,6 +176,7 @@ void build_vnm(Call& call) {
   copy_matrix(call, expands ? conversion.source : conversion.target, pruning.target);
   call.set_like((expands ? conversion.target : conversion.source).values, pruning.source.values);
   ATTENTILE_ADD_PASS(call, attentile_vnm_convert, conversion);
+  call.add_results(attentile_vnm_convert_result, conversion);
 
   auto& args = call.make<attentile_vnm_product_args>();
   attentile_vnm_matrix& sparse = *call.choose.one_of({&args.a, &args.b, &args.out});
@@ -192,6 +197,7 @@ void build_vnm(Call& call) {
     set_dense(args.b, other, width);
   }
   ATTENTILE_ADD_PASS(call, attentile_vnm_product, args);
+  call.add_results(attentile_vnm_product_result, args);
 }
 
 }  // namespace attentile::fuzz

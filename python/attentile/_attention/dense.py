@@ -60,15 +60,10 @@ def attention(
         as asked for. All three carry gradients.
     """
     if (
-        window
-        is query_offset
-        is key_ranges
-        is mask
-        is bias
-        is alibi_slopes
-        is softcap
-        is sinks
-        is None
+        key_ranges is mask is bias is alibi_slopes is sinks is None
+        and window is None
+        and query_offset is None
+        and softcap is None
         and deterministic is None
         and type(dropout_p) is float
         and not (dropout_p or return_lse or return_weights)

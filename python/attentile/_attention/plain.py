@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attentile._attention.operations import DENSE
-from attentile._native.operation import FAILURES, ordinary_device
+from attentile._native.operation import FAILURES, is_tracing, ordinary_device
 from attentile._native.operator import short_overload
 
 _forward = short_overload("attention.plain")
@@ -32,7 +32,7 @@ def attend(
         if device is not None and not _is_autocast_enabled(device):
             if not (_is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
                 return _forward(q, k, v, scale, diagonal)  # type: ignore[no-any-return]
-            if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+            if not is_tracing():
                 return _apply(q, k, v, (scale, diagonal))  # type: ignore[no-any-return]
     except FAILURES:
         pass

@@ -18,6 +18,7 @@ from attentile._storage import check_storage
 # What a kernel raises, or Python when an argument is no tensor.
 FAILURES = (RuntimeError, ValueError, TypeError, AttributeError)
 
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 _is_compiling = torch.compiler.is_compiling
 _is_autocast_enabled = torch.is_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
@@ -94,7 +95,7 @@ class Operation(Operator):
                     tensors = self.autocast(tensors, torch.get_autocast_dtype(device))
                 if self.derivative is None or not (_is_grad_enabled() and needs_gradient(tensors)):
                     return self.eager(*tensors, *options)
-                if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+                if not is_tracing():
                     return _apply(*tensors, (self, options))
         except FAILURES:
             pass

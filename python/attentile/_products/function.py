@@ -128,6 +128,7 @@ def _axes(name: str, value: Any) -> tuple[int, ...]:
 def _run(
     product: Operation, into: Operation, factors: Tensors, options: Options, out: Tensor | None
 ) -> Tensor:
+
     if out is None:
         fresh: Tensor = product(factors, options)
         return fresh
@@ -146,11 +147,11 @@ def _run(
     # An operator that writes to an argument cannot have a derivative. As in PyTorch, autocast
     # leaves a call with `out` alone.
     with torch.autocast("cuda" if out.is_cuda else "cpu", enabled=False):
-        fresh = product(factors, options)
+        result: Tensor = product(factors, options)
     if current_report() is not None:
-        return fresh
+        return result
     try:
-        copy_into(out, fresh, product, options)
+        copy_into(out, result, product, options)
     except RuntimeError as error:
         if "leaf" not in str(error):
             raise

@@ -7,13 +7,17 @@ import re
 import subprocess
 import sys
 import weakref
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree as pytree
 
 import attentile
 from support.accuracy import assert_accurate
+from support.operations import OPERATIONS, WITHOUT_BACKWARD, arguments_of
 from support.watchers import Recorder
 
 pytestmark = pytest.mark.per_device
@@ -165,3 +169,30 @@ def test_it_works_without_them():
         "assert torch.equal(attentile.attention(q, q, q), q)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_the_library_and_the_fake_kernels_agree_on_layouts(draw, operation):
+    def outline(results):
+        tensors = [x for x in pytree.tree_leaves(results) if x is not None]
+        return [(x.shape, x.stride(), x.dtype) for x in tensors]
+
+    # The first and the last axis change places in memory.
+    tensors = {
+        name: x.transpose(0, -1).contiguous().transpose(0, -1).requires_grad_()
+        for name, x in arguments_of(operation, draw).items()
+    }
+    with Recorder() as recorder:
+        out = OPERATIONS[operation][0](**tensors)
+        if operation not in WITHOUT_BACKWARD:
+            out.sum().backward()
+    assert recorder.calls or operation == "csr-to"
+    for name, arguments in recorder.calls:
+        if re.search("_count|_sparse|sparse_scores", name):  # their sizes depend on the data
+            continue
+        operator = attrgetter(name)(torch.ops)
+        with torch.no_grad():
+            real = operator(*arguments)
+            with FakeTensorMode() as mode:
+                fake = operator(*pytree.tree_map_only(torch.Tensor, mode.from_tensor, arguments))
+        assert outline(fake) == outline(real), name
