@@ -11,8 +11,7 @@ ATTENTILE_API bool attentile_torch_emulates_gpu = false;
 namespace attentile::torch {
 namespace {
 
-// Below this size of the results, a call on the CPU is validated only once, as it runs, and the
-// library allocates the workspace itself.
+// Below this size of the results, the CPU's workspace comes from malloc, which is quicker.
 constexpr int64_t kSmallResultBytes = 1 << 10;
 
 // Stands in for memory that is not there yet, or not to be read. Only its alignment matters.
@@ -153,11 +152,10 @@ attentile_context Call::make_context() const {
   return context;
 }
 
-bool Call::asks_for_workspace() {
-  if (inputs().front().view->device_type == ATTENTILE_CUDA) return true;
-  return std::ranges::any_of(results(), [](const Operand& each) {
-    return each.wanted && bytes_spanned(*each.view) >= kSmallResultBytes;
-  });
+int64_t Call::result_bytes() {
+  int64_t bytes = 0;
+  for (const Operand& each : results()) bytes += each.wanted ? bytes_spanned(*each.view) : 0;
+  return bytes;
 }
 
 TensorHandle Call::tensor_of(const attentile_tensor& view) {
@@ -166,19 +164,28 @@ TensorHandle Call::tensor_of(const attentile_tensor& view) {
   return found.tensor.get();
 }
 
-Tensor Call::allocate_all(attentile_context& context) {
+void Call::allocate_results(attentile_context& context) {
   for (Operand& each : results()) {
     if (each.wanted && !each.tensor) each.tensor = allocate(name_, device_, *each.view);
   }
-  if (context.workspace_bytes == 0) return nullptr;
-  // It is freed when the call returns, which is safe: PyTorch reuses GPU memory in stream order.
-  attentile_tensor bytes{};
-  bytes.rank = 1;
-  bytes.shape[0] = static_cast<int64_t>(context.workspace_bytes);
-  bytes.strides[0] = 1;
-  Tensor workspace = allocate(name_, device_, bytes);
-  context.workspace = bytes.data;
-  return workspace;
+  if (inputs().front().view->device_type == ATTENTILE_CUDA || result_bytes() >= kSmallResultBytes) {
+    context.allocate = allocate_workspace;
+    context.allocator = this;
+  }
+}
+
+void* Call::allocate_workspace(size_t bytes, void* call) {
+  Call& self = *static_cast<Call*>(call);
+  attentile_tensor view{};
+  view.rank = 1;
+  view.shape[0] = static_cast<int64_t>(bytes);
+  view.strides[0] = 1;
+  try {
+    self.workspace_ = allocate(self.name_, self.device_, view);
+  } catch (...) {  // which must not pass through the library
+    self.workspace_failure_ = std::current_exception();
+  }
+  return view.data;
 }
 
 void Call::finish() {

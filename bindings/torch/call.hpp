@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <exception>
 #include <optional>
 #include <span>
 #include <string>
@@ -102,9 +103,13 @@ class Call {
       check(explain(structs..., &context, &text));
       return add_text(text);
     }
-    if (asks_for_workspace()) check(workspace(structs..., &context, &context.workspace_bytes));
-    const Tensor memory = allocate_all(context);
-    check(pass(structs..., &context));
+    // What is too large must be refused by name, before PyTorch fails to allocate it.
+    if (result_bytes() >= kLargeResultBytes)
+      check(workspace(structs..., &context, &context.workspace_bytes));
+    allocate_results(context);
+    const attentile_status status = pass(structs..., &context);
+    if (workspace_failure_) std::rethrow_exception(workspace_failure_);
+    check(status);
   }
 
   void finish();
@@ -120,6 +125,7 @@ class Call {
 
  private:
   static constexpr size_t kMostOperands = 36;  // merging's backward pass has 34
+  static constexpr int64_t kLargeResultBytes = 64 << 20;
 
   std::span<Operand> inputs() { return {operands_.items, inputs_}; }
   std::span<Operand> results() { return {operands_.items + inputs_, operands_.count - inputs_}; }
@@ -127,8 +133,9 @@ class Call {
   std::optional<StackValue> next_optional(const char* type, const char* name);
   Operand& add_input(const char* name, attentile_tensor& view, StackValue handle);
   void describe_inputs();
-  bool asks_for_workspace();
-  Tensor allocate_all(attentile_context& context);
+  int64_t result_bytes();
+  void allocate_results(attentile_context& context);
+  static void* allocate_workspace(size_t bytes, void* call);
 
   // Only those in use are constructed, as a tiny call would notice the rest.
   struct Operands {
@@ -154,6 +161,9 @@ class Call {
   int64_t wanted_gradients_ = 0;
   std::optional<int64_t> count_;
   Device device_;
+  // Freed when the call returns, which is safe: PyTorch reuses GPU memory only in stream order.
+  Tensor workspace_;
+  std::exception_ptr workspace_failure_;
   std::string text_;  // the explanation, or the schema's arguments
 };
 

@@ -119,7 +119,7 @@ int64_t bytes_spanned(const attentile_tensor& view) {
     if (view.shape[axis] <= 0) return 0;
     elements += static_cast<double>(view.shape[axis] - 1) * static_cast<double>(view.strides[axis]);
   }
-  return static_cast<int64_t>(std::min(std::abs(elements), 0x1p56)) * kElementBytes[view.dtype];
+  return static_cast<int64_t>(std::min(std::abs(elements), 0x1p54)) * kElementBytes[view.dtype];
 }
 
 Tensor allocate(const char* operation, Device device, attentile_tensor& view) {

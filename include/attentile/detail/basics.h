@@ -77,6 +77,9 @@ typedef void (*attentile_task)(int64_t begin, int64_t end, void* task_data);
 typedef void (*attentile_parallel_for)(int64_t count, attentile_task task, void* task_data,
                                        void* pool);
 
+/* Returns scratch memory as `workspace` describes it, or NULL if there is none to be had. */
+typedef void* (*attentile_allocate)(size_t bytes, void* allocator);
+
 /* A NULL context stands for a zeroed one. */
 typedef struct attentile_context {
   size_t size;
@@ -88,6 +91,10 @@ typedef struct attentile_context {
   attentile_parallel_for parallel_for; /* NULL: the library's own threads */
   void* pool;                          /* passed to parallel_for */
   int64_t threads;                     /* at most this many CPU workers; 0: one for each core */
+  /* If `workspace` is NULL, a call that needs one asks this for it, once. That spares the caller
+   * the _workspace function, which plans the call a second time. The memory stays the caller's. */
+  attentile_allocate allocate;
+  void* allocator; /* passed to allocate */
 } attentile_context;
 
 /* Each pass of an operation has three functions, which all take its structs and then a context.

@@ -209,8 +209,8 @@ def _host_time(device_type: str) -> Suite:
     return Suite("host-time", f"a tiny call on {device_type}", device_type, cases, "calls")
 
 
-# The second is so small that the host bounds it.
-_LLAMA = [LlamaCase(bfloat16, 4, 2048), LlamaCase(bfloat16, 1, 512)]
+# The last is so small that the host bounds it.
+_LLAMA = [LlamaCase(bfloat16, *tokens) for tokens in ((4, 2048), (1, 8192), (1, 512))]
 
 SUITES = [
     Suite("dense", "bfloat16, [B,L,H,D] in memory", "cuda", _DENSE),

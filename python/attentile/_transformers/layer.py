@@ -14,7 +14,7 @@ from attentile._transformers.lazy_mask import LazyMask
 from attentile._transformers.loading import place_of
 from attentile._transformers.packing import Packing
 from attentile._transformers.selection import block_size_of, selected_keys
-from attentile._transformers.visibility import Visibility, read_mask
+from attentile._transformers.visibility import CAUSAL, UNBOUNDED, Visibility, read_mask
 
 # A layer may have its own use for these, but they do not change attention.
 _HARMLESS = frozenset(
@@ -113,11 +113,13 @@ def layer_attention(
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
 
+    causal = window == CAUSAL  # which, said so, takes the shortest way to the kernel
     results = attention(
         query,
         key,
         value,
-        window=window,
+        causal=causal,
+        window=None if causal or window == UNBOUNDED else window,
         key_ranges=ranges,
         mask=mask,
         bias=_readable(bias, query),

@@ -105,9 +105,9 @@ def put_documents_in_masks() -> None:
         prepared: Any = prepare(config, *args, **kwargs)
         if config._attn_implementation != NAME or len(args) < 4:
             return prepared
-        finished, real, documents, queries, keys, *offsets = prepared
-        positions = args[3]
-        if finished or documents is not None or queries != keys or is_tracing(positions):
+        finished, real, _, queries, keys, *offsets = prepared
+        positions, has_looked = args[3], args[1] is None and args[2] is None
+        if finished or has_looked or queries != keys or is_tracing(positions):
             return prepared
         starts = document_starts(positions, real)
         # Given documents, transformers measures windows and chunks as if there were no padding.

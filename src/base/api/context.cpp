@@ -23,6 +23,11 @@ attentile_context read_context(const attentile_context* given) {
   return context;
 }
 
+void* require_memory(void* workspace, int64_t bytes) {
+  if (workspace != nullptr) return workspace;
+  fail(Fault::out_of_memory, "could not allocate a workspace of ", bytes, " bytes");
+}
+
 }  // namespace
 
 int64_t workspace_to_ask_for(int64_t planned_bytes) {
@@ -37,7 +42,11 @@ void Context::Free::operator()(void* memory) const { std::free(memory); }
 std::byte* Context::claim_workspace(int64_t planned_bytes, const CallMemory& memory) {
   const int64_t needed = workspace_to_ask_for(planned_bytes);
   void* workspace = given_.workspace;
-  const size_t available = workspace == nullptr ? 0 : given_.workspace_bytes;
+  size_t available = workspace == nullptr ? 0 : given_.workspace_bytes;
+  if (workspace == nullptr && given_.allocate != nullptr && needed > 0) {
+    available = static_cast<size_t>(needed);
+    workspace = require_memory(given_.allocate(available, given_.allocator), needed);
+  }
   const bool allocates = workspace == nullptr && !device_.is_gpu;
   if (!allocates && std::cmp_less(available, needed)) {
     fail(Fault::workspace_too_small, "the workspace has ", available, " bytes; expected at least ",
@@ -49,10 +58,7 @@ std::byte* Context::claim_workspace(int64_t planned_bytes, const CallMemory& mem
   auto space = static_cast<size_t>(needed);
   if (allocates) {
     own_workspace_.reset(std::malloc(space));
-    workspace = own_workspace_.get();
-    if (workspace == nullptr) {
-      fail(Fault::out_of_memory, "could not allocate a workspace of ", needed, " bytes");
-    }
+    workspace = require_memory(own_workspace_.get(), needed);
   }
   return static_cast<std::byte*>(
       std::align(kWorkspaceAlignment, static_cast<size_t>(planned_bytes), workspace, space));

@@ -37,10 +37,11 @@ TEST(Abi, TensorLayout) {
 
 TEST(Abi, ContextLayout) {
   using T = attentile_context;
-  EXPECT_EQ((Offsets{offsetof(T, size), offsetof(T, workspace), offsetof(T, workspace_bytes),
-                     offsetof(T, stream), offsetof(T, parallel_for), offsetof(T, pool),
-                     offsetof(T, threads), sizeof(T)}),
-            (Offsets{0, 8, 16, 24, 32, 40, 48, 56}));
+  EXPECT_EQ(
+      (Offsets{offsetof(T, size), offsetof(T, workspace), offsetof(T, workspace_bytes),
+               offsetof(T, stream), offsetof(T, parallel_for), offsetof(T, pool),
+               offsetof(T, threads), offsetof(T, allocate), offsetof(T, allocator), sizeof(T)}),
+      (Offsets{0, 8, 16, 24, 32, 40, 48, 56, 64, 72}));
 }
 
 TEST(Abi, AttentionArgsLayout) {

@@ -50,6 +50,23 @@ class ContextTest : public testing::Test {
   attentile_context context{};
 };
 
+TEST_F(ContextTest, ACallAsksItsAllocatorOnceForTheStatedWorkspace) {
+  std::vector<std::vector<std::byte>> given;
+  context.allocator = &given;
+  context.allocate = [](size_t bytes, void* all) -> void* {
+    return static_cast<decltype(given)*>(all)->emplace_back(bytes, std::byte{0xff}).data();
+  };
+  ASSERT_EQ(forward(), ATTENTILE_OK);
+  ASSERT_EQ(attentile_attention_backward(&call.args, &call.gradients, &context), ATTENTILE_OK);
+  call.expect_correct();
+  ASSERT_EQ(given.size(), 2U);
+  EXPECT_EQ(given[0].size(), forward_bytes());
+  EXPECT_EQ(given[1].size(), backward_bytes());
+
+  context.allocate = [](size_t, void*) -> void* { return nullptr; };
+  EXPECT_TRUE(failed_with(forward(), ATTENTILE_OUT_OF_MEMORY, "could not allocate a workspace"));
+}
+
 TEST_F(ContextTest, TheStatedWorkspaceIsEnoughAtAnyAlignment) {
   give_workspace(forward_bytes());
   ASSERT_EQ(forward(), ATTENTILE_OK);

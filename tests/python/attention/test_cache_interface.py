@@ -222,7 +222,7 @@ def test_one_graph_serves_every_step(family, draw, capacity):
             (caches.k, caches.v), caches.holding(caches.lengths), strict=True
         ):
             cache.copy_(contents)
-        check_cache(family, q, caches, 1, function=replay)
+        check_cache(family, q, caches, 1, function=replay, allocates=False)
 
 
 @pytest.mark.large

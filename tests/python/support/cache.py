@@ -53,7 +53,7 @@ class Caches:
         return function(q, self.k, self.v, self.lengths, **{"page_table": self.table} | keywords)
 
 
-def check_cache(family, q, caches, appended=0, *, large_logits=False, **options):
+def check_cache(family, q, caches, appended=0, *, large_logits=False, allocates=True, **options):
     """Checks the results, and that the caches have the new tokens and no other change."""
     before = caches.lengths.clone()
     totals = before + appended
@@ -72,6 +72,7 @@ def check_cache(family, q, caches, appended=0, *, large_logits=False, **options)
         function=lambda *_, **__: caches.attend(q, **new, **options),
         wanted=[],
         large_logits=large_logits,
+        allocates=allocates,
         **dense,
     )
     assert results is not None, "no family declines a call over a cache"

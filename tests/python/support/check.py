@@ -26,6 +26,7 @@ def check(
     through=("out", "lse", "weights"),
     gradient_layout=None,
     large_logits=False,
+    allocates=True,
     **options,
 ):
     """Expects the right values, or a clear refusal by the family's kernels.
@@ -35,6 +36,7 @@ def check(
         wanted: the inputs that need a gradient.
         through: the results that the loss depends on.
         gradient_layout: lays out the gradients of the results.
+        allocates: False if `function` only replays a graph, whose results cannot be poisoned.
 
     Returns:
         The results by name, with "dq" and so on; None if the call was refused.
@@ -74,7 +76,7 @@ def check(
 
     def run():
         try:
-            with poisoned_allocations():
+            with poisoned_allocations(expected=allocates):
                 return evaluate(fused)
         except NotImplementedError as error:
             if family.declined(error):
