@@ -45,7 +45,8 @@ namespace {
 using Memory = std::vector<std::vector<std::byte>>;
 
 constexpr int kSeeds = 4;
-constexpr attentile_context kThreeThreads = {sizeof(attentile_context), {}, {}, {}, {}, {}, 3};
+constexpr attentile_context kThreeThreads = {
+    sizeof(attentile_context), {}, {}, {}, {}, {}, 3, {}, {}};
 
 std::vector<uint8_t> bytes_of(int seed) {
   std::vector<uint8_t> bytes(seed == 0 ? 0 : 256);
