@@ -1,21 +1,29 @@
 # Each goal installs what it needs on Debian 12, then does its work.
 #
 #   make demo     build, install into .venv, and compare with PyTorch on the best device
-#   make test     every test; or one part: test-cpp, test-python, test-install, test-neon,
-#                 test-address (with the undefined-behaviour sanitizer), test-thread, test-fuzz
-#   make test-long  over an hour more; or one part: test-fuzz-long, test-properties,
-#                 test-newest-torch, test-emulated, test-transformers
+#   make test     the tests; or one part: test-cpp, test-python, test-install, test-fuzz,
+#                 test-address (with the undefined-behaviour sanitizer)
 #   make lint     clang-format, ruff, mypy and clang-tidy; `make format` applies the first two
-#   make ci       lint and test side by side, with every GPU kernel compiled
+#   make ci       lint and test side by side, abridged, with the GPU kernels compiled
+#   make test-long  over an hour more; or one part: test-unabridged (what ci leaves out), test-neon,
+#                 test-thread, test-fuzz-long, test-properties, test-newest-torch, test-emulated,
+#                 test-transformers
 #   make dev      a build for working on the library, used in place
 #   make clean    remove the builds, and keep .venv
+
+HAS_GPU := $(wildcard /dev/nvidiactl)
 
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
 # ON fetches nvcc from PyPI if there is none. AUTO then builds for the CPU only, as OFF always does.
-CUDA ?= $(if $(wildcard /dev/nvidiactl),ON,AUTO)
+CUDA ?= $(if $(HAS_GPU),ON,AUTO)
 TORCH ?= torch==2.11.*
+# If set, the costliest Python tests are left out. Without a GPU to run them, kernels are also
+# compiled for one architecture, and not for float16.
+ABRIDGED ?=
+# A file that gets the time of every command, by goal.
+TIMES ?=
 # For test-long.
 SEEDS ?= 2000
 FUZZ_SECONDS ?= 900
@@ -27,13 +35,14 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 PIP_INSTALL := flock $(BIN) $(PIP) install --progress-bar off
 CHECKED := -DATTENTILE_WERROR=ON -DATTENTILE_TESTS=ON
+KERNELS := -DATTENTILE_CUDA_DEVELOPMENT=$(if $(ABRIDGED),$(if $(HAS_GPU),OFF,ON),OFF)
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 CONFIGURE_EMULATOR = cmake -S tests/emulator -G Ninja --log-level=WARNING \
 	$(if $(CUDACXX),-DCUDAToolkit_ROOT=$(dir $(CUDACXX))..)
 CTEST := ctest --no-tests=error --verbose --test-dir
 FUZZ := $(BUILD)/address/tests/fuzz/attentile_fuzzer -max_len=320 -len_control=0 -timeout=60 \
 	-verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=$(BUILD)/
-SOURCES = $(shell find include src tests examples -type f -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+SOURCES = $(shell find bindings include src tests examples -type f -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache python3-venv
 TEST_PACKAGES := libgtest-dev git pkgconf python3-dev
@@ -54,9 +63,10 @@ export CUDACXX := $(BUILD)/nvcc/nvidia/cu13/bin/nvcc
 FETCHED_NVCC := $(CUDACXX)
 endif
 
-.PHONY: demo ci test lint lint-python lint-cpp format dev clean checked-wheel address-build
-.PHONY: test-cpp test-python test-install test-neon test-address test-thread test-fuzz
-.PHONY: test-long test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
+.PHONY: demo ci ci-packages test lint lint-python lint-cpp format dev clean checked-wheel address-build
+.PHONY: test-cpp test-python test-install test-address test-fuzz
+.PHONY: test-long test-unabridged test-neon test-thread
+.PHONY: test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
 .PHONY: build-tools cpp-test-tools test-tools python-lint-tools cpp-lint-tools
 
 # $(call install_requirements,EXTRA): what the package's build and that extra need, without the package.
@@ -67,7 +77,7 @@ install_requirements = $(BIN)/python scripts/requirements.py $(1) > $(BUILD)/$(1
 # $(call install_wheel,CMAKE OPTIONS)
 define install_wheel
 rm -rf $(BUILD)/dist
-CMAKE_ARGS='-DATTENTILE_CUDA=$(CUDA) $(1)' SKBUILD_BUILD_DIR=$(BUILD)/wheel \
+CMAKE_ARGS='-DATTENTILE_CUDA=$(CUDA) $(KERNELS) $(1)' SKBUILD_BUILD_DIR=$(BUILD)/wheel \
 	$(PIP) wheel --verbose --no-deps --no-build-isolation --wheel-dir $(BUILD)/dist .
 $(PIP_INSTALL) --quiet --no-deps --force-reinstall $(BUILD)/dist/*.whl
 endef
@@ -77,8 +87,8 @@ run_pytest = env -u ATTENTILE_LIBRARY -u PYTHONPATH OMP_WAIT_POLICY=PASSIVE \
 	$(1) -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 # $(call run_tidy,BUILD FOLDER,PATTERN OF THE FILES)
-run_tidy = run-clang-tidy-22 -quiet -hide-progress -j $(JOBS) -p $(BUILD)/$(1) '$(2)' 2>&1 | \
-	sed -E '/^[0-9]+ warnings? generated/d'
+run_tidy = run-clang-tidy-22 -quiet -hide-progress -j $(JOBS) -p $(BUILD)/$(1) $(TIDY_OPTIONS) \
+	'$(2)' 2>&1 | sed -E '/^[0-9]+ warnings? generated/d'
 
 # $(call build_sanitized,FOLDER,SANITIZERS,TARGETS). Optimising would cost more time than it saves.
 define build_sanitized
@@ -88,7 +98,7 @@ CC=clang-22 CXX=clang++-22 $(CONFIGURE) -B $(BUILD)/$(1) -DATTENTILE_CUDA=OFF -D
 cmake --build $(BUILD)/$(1) --target $(3)
 endef
 
-SHELL := bash
+SHELL = $(strip $(and $(TIMES),$@,scripts/timed.sh $(TIMES) $(notdir $@)) bash)
 .SHELLFLAGS := -o pipefail -c
 
 demo: build-tools $(FETCHED_NVCC)
@@ -97,12 +107,14 @@ demo: build-tools $(FETCHED_NVCC)
 	$(BIN)/python -m attentile demo
 
 # Each goal uses every core while it compiles. Running two at once fills their serial stretches.
-ci:
-	scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(SANITIZER_PACKAGES) \
-		$(LINT_PACKAGES) $(NEON_PACKAGES)
-	$(MAKE) --jobs=2 --output-sync=target CUDA=ON test-python lint test
+ci: ci-packages
+	$(MAKE) --jobs=2 --output-sync=target CUDA=ON ABRIDGED=1 test-python lint test
 
-test: test-cpp test-python test-install test-neon test-address test-thread test-fuzz
+ci-packages:
+	scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(SANITIZER_PACKAGES) \
+		$(LINT_PACKAGES)
+
+test: test-address test-fuzz test-cpp test-python test-install
 
 # The one build with CUDA: the C++ tests come from the wheel's own objects.
 checked-wheel: test-tools $(FETCHED_NVCC)
@@ -112,7 +124,7 @@ test-cpp: checked-wheel
 	$(CTEST) $(BUILD)/wheel
 
 test-python: checked-wheel
-	$(call run_pytest,$(BIN)/python) tests/python
+	$(call run_pytest,$(BIN)/python) $(if $(ABRIDGED),-m 'not long and not large') tests/python
 
 test-install: checked-wheel
 	scripts/check-python-install.sh $(BIN)/python $(BUILD)/dist/*.whl
@@ -148,7 +160,12 @@ test-thread: cpp-test-tools
 	$(call build_sanitized,thread,thread,attentile_tests)
 	$(CTEST) $(BUILD)/thread --tests-regex googletest
 
-test-long: test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
+test-long: test-unabridged test-neon test-thread test-fuzz-long test-properties test-newest-torch \
+	test-emulated test-transformers
+
+test-unabridged:
+	$(MAKE) CUDA=ON ABRIDGED= test-cpp test-python lint-cpp \
+		TIDY_OPTIONS='$(addprefix -extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=40000)'
 
 test-properties: export ATTENTILE_TEST_SEEDS := $(SEEDS)
 test-properties: checked-wheel
@@ -174,7 +191,7 @@ test-transformers: checked-wheel
 # The GPU kernels on the host. It needs the CUDA toolkit's headers, so pass CUDA=ON without nvcc.
 test-emulated: checked-wheel
 	$(CONFIGURE_EMULATOR) -B $(BUILD)/emulator
-	cmake --build $(BUILD)/emulator --target attentile
+	cmake --build $(BUILD)/emulator --target attentile attentile_torch
 	$(call run_pytest,ATTENTILE_LIBRARY=$(BUILD)/emulator/libattentile.so $(BIN)/python) \
 		--dist worksteal -m gpu tests/python
 

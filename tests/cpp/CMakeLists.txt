@@ -27,7 +27,7 @@ target_link_libraries(attentile_tests
 target_link_options(attentile_tests PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--wrap=malloc,--wrap=_Znwm)  # for robustness_test.cpp
 # GoogleTest's macros are slow to optimise, and the time goes into the library anyway.
-target_compile_options(attentile_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(attentile_tests PRIVATE -O0)
 # Reading these is most of the work of compiling a test.
 target_precompile_headers(attentile_tests PRIVATE <gtest/gtest.h>
   <algorithm> <array> <chrono> <cmath> <functional> <numeric> <random> <ranges> <span> <thread>)

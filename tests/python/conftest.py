@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -16,7 +17,21 @@ def pytest_configure():
         torch.set_num_threads(max(torch.get_num_threads() // int(workers), 2))
 
 
+def _share_among_narrower_instruction_sets(items):
+    """The widest runs every case of a test. The others take turns, and the rest is `long`."""
+    narrower = [family for family in FORCED if family.available and not family.gpu][:-1]
+    cases = collections.Counter()
+    for item in items:
+        family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+        if family in narrower:
+            if narrower[cases[item.function, family.name] % len(narrower)] != family:
+                item.add_marker(pytest.mark.long)
+            cases[item.function, family.name] += 1
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
+    _share_among_narrower_instruction_sets(items)
     for item in items if EMULATED else []:
         marks = {mark.name for mark in item.iter_markers()}
         # On a real GPU, float64 goes to PyTorch's operators.

@@ -21,6 +21,7 @@ def _run(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.long
 def test_generate_gives_the_tokens_of_eager_attention():
     real_model.require_model()
     printed = _run("generate.py", "--tokens", "16")
@@ -30,6 +31,7 @@ def test_generate_gives_the_tokens_of_eager_attention():
         assert f"{cache} cache: all 64 tokens equal eager attention's" in printed
 
 
+@pytest.mark.long
 def test_finetune_on_packed_documents_follows_eager_attention_on_each_alone():
     real_model.require_model()
     printed = _run("finetune.py", "--steps", "2")
