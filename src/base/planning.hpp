@@ -11,7 +11,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <variant>
 
 #include "base/cpu/runtime/threads.hpp"
 #include "base/cuda/runtime/device.hpp"
@@ -32,16 +31,6 @@ struct DeferredPlan {
     return plan_for(problem, device);
   }  // NOLINT(google-explicit-constructor)
 };
-
-template <typename Problem>
-auto plan_call(const Problem& problem, const Target& target) {
-  using OnCpu = DeferredPlan<Problem, CpuInfo>;
-  using OnGpu = DeferredPlan<Problem, GpuTarget>;
-  using Plan = std::variant<typename OnCpu::Plan, typename OnGpu::Plan>;
-  const auto* const cpu = std::get_if<CpuInfo>(&target);
-  return cpu != nullptr ? Plan(std::in_place_index<0>, OnCpu{problem, *cpu})
-                        : Plan(std::in_place_index<1>, OnGpu{problem, std::get<GpuTarget>(target)});
-}
 
 // Hands out buffers in a workspace. Planning has none yet, and gets null pointers and the size.
 struct WorkspaceBuffers {

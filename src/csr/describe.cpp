@@ -7,39 +7,38 @@
 namespace attentile::csr {
 namespace {
 
+std::string line(const auto&... parts) { return concatenate("step: ", parts..., "\n"); }
+
 struct DescribeStep {
   const char* accumulators;
 
-  std::string operator()(const Copy& step) const {
-    return concatenate("copy: ", step.name, " goes through the workspace, because ", step.reason);
-  }
+  std::string operator()(const Copy& step) const { return describe_copy(step.name, step.reason); }
   std::string operator()(const Compress& step) const {
-    return step.counts ? "step: count each row's nonzeros" : "step: store the nonzeros";
+    return line(step.counts ? "count each row's nonzeros" : "store the nonzeros");
   }
-  std::string operator()(const Expand& /*step*/) const { return "step: write dense rows"; }
+  std::string operator()(const Expand& /*step*/) const { return line("write dense rows"); }
   std::string operator()(const Sort& step) const {
-    return concatenate("step: sort ", step.x.capacity, " entries",
-                       step.transpose ? " into the transpose" : "");
+    return line("sort ", step.x.capacity, " entries", step.transpose ? " into the transpose" : "");
   }
-  std::string operator()(const Sample& /*step*/) const { return "step: look each entry up"; }
+  std::string operator()(const Sample& /*step*/) const { return line("look each entry up"); }
   std::string operator()(const SparseProduct& step) const {
-    return concatenate("step: CSR x CSR, ", step.counts ? "counting" : "values",
-                       "\naccumulators: for each row, ", accumulators);
+    return line("CSR x CSR, ", step.counts ? "counting" : "values",
+                "\naccumulators: for each row, ", accumulators);
   }
   std::string operator()(const OperandGradient& step) const {
-    return concatenate("step: the gradient of ", step.left ? "a" : "b");
+    return line("the gradient of ", step.left ? "a" : "b");
   }
   std::string operator()(const DenseProduct& step) const {
-    return concatenate("step: CSR x dense, gathering rows of ", step.y.width);
+    return line("CSR x dense, gathering rows of ", step.y.width);
   }
   std::string operator()(const SampledProduct& step) const {
-    return concatenate("step: a dot product of ", step.x.width, " for each entry");
+    return line("a dot product of ", step.x.width, " for each entry");
   }
 };
 
 std::string describe_steps(const std::vector<Step>& steps, const char* accumulators) {
   std::string text;
-  for (const Step& step : steps) text += std::visit(DescribeStep{accumulators}, step) + "\n";
+  for (const Step& step : steps) text += std::visit(DescribeStep{accumulators}, step);
   return text;
 }
 

@@ -27,7 +27,7 @@ class Validated : public ValidatedCall<Problem> {
 
   Argument take_values(const char* name, const attentile_tensor& view, Access access);
   // With `coordinates` that are present, the matrix is COO.
-  Matrix read(const Names& names, const attentile_csr_or_dense& given, Access access,
+  Matrix read(const Names& names, const attentile_csr_or_dense& either, Access access,
               const Argument& coordinates = {});
   Matrix read_dense(const char* name, const attentile_tensor& view, Access access);
   void read_coordinates(const Argument& given, Matrix& matrix);

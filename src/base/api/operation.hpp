@@ -15,19 +15,17 @@
 
 namespace attentile::api {
 
-struct RunOnBackEnd {
-  void operator()(const auto& call, const auto& plan, std::byte* workspace,
-                  const Context& context) const {
-    if constexpr (requires { run(call, plan, workspace, context.threads()); }) {
-      run(call, plan, workspace, context.threads());
-    } else if constexpr (kWithCuda) {
-      const cuda::Queue queue = context.queue();
-      const cuda::DeviceScope scope(queue.device);
-      run(call, plan, workspace, queue);
-      cuda::check_if_asked(queue);
-    }
+void run_on_back_end(const auto& call, const auto& plan, Context& context) {
+  std::byte* const workspace = context.claim_workspace(plan.workspace_bytes, call.memory());
+  if constexpr (requires { run(call, plan, workspace, context.threads()); }) {
+    run(call, plan, workspace, context.threads());
+  } else if constexpr (kWithCuda) {
+    const cuda::Queue queue = context.queue();
+    const cuda::DeviceScope scope(queue.device);
+    run(call, plan, workspace, queue);
+    cuda::check_if_asked(queue);
   }
-};
+}
 
 // The three entry points of one pass of one operation. Call is a ValidatedCall that is built from
 // the pass's C structs, and base/planning.hpp lists the functions that go with it.
@@ -37,11 +35,7 @@ class Operation {
   explicit constexpr Operation(const char* name) : name_(name) {}
 
   attentile_status run(const attentile_context* given, auto... structs) const {
-    const auto launch = [](const Call& call, const auto& plan, Context& context) {
-      RunOnBackEnd{}(call, plan, context.claim_workspace(plan.workspace_bytes, call.memory()),
-                     context);
-    };
-    return with_plan(launch, given, structs...);
+    return with_plan([](auto&&... all) { run_on_back_end(all...); }, given, structs...);
   }
 
   attentile_status workspace(size_t* bytes, const attentile_context* given, auto... structs) const {
@@ -69,8 +63,8 @@ class Operation {
     return guarded(name_, [&] {
       const Call call(structs...);
       Context context(given, call.device());
-      std::visit([&](const auto& plan) { use(call, plan, context); },
-                 plan_call(call.problem(), context.target()));
+      std::visit([&](const auto& device) { use(call, plan_for(call.problem(), device), context); },
+                 context.target());
     });
   }
 

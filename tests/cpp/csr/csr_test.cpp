@@ -195,10 +195,10 @@ TEST(CsrPlan, TheWorkspaceIsBoundedByTheOperandsAndTheResult) {
                                                  kSide,
                                                  kSide * kSide};
   }
-  const Target h100 = GpuTarget{{90, 132, 227 << 10, 50 << 20}, {}};
-  const Target two_cores = CpuInfo{InstructionSet::baseline, 2};
-  EXPECT_LT(std::get<csr::GpuPlan>(plan_call(problem, h100)).workspace_bytes, 1024 * kSide);
-  EXPECT_LT(std::get<csr::CpuPlan>(plan_call(problem, two_cores)).workspace_bytes, 128 * kSide);
+  const auto h100 = GpuTarget{{90, 132, 227 << 10, 50 << 20}, {}};
+  const auto two_cores = CpuInfo{InstructionSet::baseline, 2};
+  EXPECT_LT(plan_for(problem, h100).workspace_bytes, 1024 * kSide);
+  EXPECT_LT(plan_for(problem, two_cores).workspace_bytes, 128 * kSide);
 }
 
 }  // namespace

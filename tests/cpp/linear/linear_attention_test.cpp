@@ -99,7 +99,7 @@ Sweep last_sweep(const GpuInfo& gpu, int64_t heads, int64_t tokens, int64_t feat
                              .row = features,
                              .column = 1};
   CollectSweeps steps;
-  std::get<GpuLinearPlan>(plan_call(problem, GpuTarget{gpu, {}})).visit({}, nullptr, steps);
+  plan_for(problem, GpuTarget{gpu, {}}).visit({}, nullptr, steps);
   return steps.sweeps.back();
 }
 

@@ -177,7 +177,7 @@ products::GpuPlan plan_scores(const GpuInfo& gpu, int64_t queries, int64_t keys,
                                                           args.k};
   const products::Problem problem = backward ? products::Validated(&args, &gradients).problem()
                                              : products::Validated(&args).problem();
-  return std::get<products::GpuPlan>(plan_call(problem, GpuTarget{gpu, family}));
+  return plan_for(problem, GpuTarget{gpu, family});
 }
 
 // Every tile is written by one block of each part, and they take the steps that its rows see.

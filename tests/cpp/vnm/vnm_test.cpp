@@ -105,7 +105,7 @@ std::string planned(int64_t v, int64_t m, const GpuInfo& gpu) {
                                            VnmView(tensor(DType::float16, 12288, 4096)).c_matrix(),
                                            VnmView(tensor(DType::float16, 1024, 4096)).c_matrix()};
   const vnm::Validated call(&args);
-  return describe(std::get<vnm::GpuPlan>(plan_call(call.problem(), GpuTarget{gpu, ""})));
+  return describe(plan_for(call.problem(), GpuTarget{gpu, ""}));
 }
 
 // Each block of v rows has its own list, unless m is 4 and every column is kept.
