@@ -24,8 +24,6 @@ void on_torch_threads(int64_t count, attentile_task task, void* task_data, void*
   task(0, 1, task_data);
 }
 
-StackValue boxed(StackValue value) { return std::bit_cast<StackValue>(new StackValue(value)); }
-
 }  // namespace
 
 StackValue Call::next(const char* type, const char* name) {
@@ -92,10 +90,6 @@ int64_t Call::integers(const char* name, std::span<int64_t> values, bool optiona
   }
   libtorch.torch_delete_list(list);
   return static_cast<int64_t>(size);
-}
-
-bool Call::saves() const {
-  return overload_ == Overload::traced || static_cast<uint8_t>(stack_[taken_]) != 0;
 }
 
 Call::Operand& Call::result(const char* name, attentile_tensor& view, bool wanted) {
@@ -195,19 +189,10 @@ void Call::finish() {
     stack_[0] = std::bit_cast<StackValue>(text);
     return;
   }
-  const bool optional = overload_ == Overload::eager;
-  for (Operand& each : results()) {
-    if (each.tensor || optional) continue;
-    attentile_tensor empty{};
-    empty.dtype = inputs().front().view->dtype;
-    empty.rank = 1;
-    empty.strides[0] = 1;
-    each.tensor = allocate(name_, device_, empty);
-  }
   StackValue* place = stack_;
   for (Operand& each : results()) {
     const auto handle = std::bit_cast<StackValue>(each.tensor.release());
-    *place++ = optional && handle != 0 ? boxed(handle) : handle;
+    *place++ = handle == 0 ? 0 : std::bit_cast<StackValue>(new StackValue(handle));
   }
   if (count_) *place = std::bit_cast<StackValue>(*count_);
 }

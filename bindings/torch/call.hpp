@@ -16,10 +16,10 @@
 
 namespace attentile::torch {
 
+// Both have one more argument, `saves`. Python builds the default overload on the first.
 enum class Overload {
-  traced,   // the default one. Compilers cannot take None, so a result that is not wanted is empty
-  eager,    // has one more argument, `saves`, and returns None for such a result
-  explain,  // has eager's arguments, and returns the library's description of the call
+  eager,    // returns None for a result that is not wanted
+  explain,  // returns the library's description of the call
 };
 
 // The three functions that ATTENTILE_DECLARE_PASS declares.
@@ -69,7 +69,7 @@ class Call {
   // Reads the last option of a backward pass, whose bit i asks for the gradient of tensor i.
   void read_wanted_gradients() { wanted_gradients_ = integer("wanted"); }
   // Whether a backward pass may follow. Ask after the last option.
-  bool saves() const;
+  bool saves() const { return stack_ != nullptr && static_cast<uint8_t>(stack_[taken_]) != 0; }
 
   Operand& result(const char* name, attentile_tensor& view, bool wanted = true);
   Operand& gradient(attentile_tensor& view, const attentile_tensor& of);
@@ -173,7 +173,8 @@ inline attentile_status no_results(attentile_tensor* /*view*/) { return ATTENTIL
 struct Operator {
   const char* name;
   void (*steps)(Call&);
-  std::array<Kernel, 3> kernels;  // by Overload; a short overload has only the eager one
+  Kernel eager;
+  Kernel explain;  // null for a short overload
 };
 
 // Adds an operator to those that the binding registers.
@@ -184,15 +185,12 @@ bool add_operator(const Operator& added);
     Call call(#name, Overload::overload, stack); \
     steps(call);                                 \
   }
-#define ATTENTILE_OPERATOR(name, steps)                                                           \
-  const bool name##_is_added =                                                                    \
-      add_operator({#name,                                                                        \
-                    steps,                                                                        \
-                    {ATTENTILE_KERNEL(name, steps, traced), ATTENTILE_KERNEL(name, steps, eager), \
-                     ATTENTILE_KERNEL(name, steps, explain)}})
-// An overload with fewer arguments. It returns its results as the eager one does.
-#define ATTENTILE_SHORT_OVERLOAD(name, overload, steps)   \
-  const bool name##_##overload##_is_added = add_operator( \
-      {#name "." #overload, steps, {nullptr, ATTENTILE_KERNEL(name, steps, eager), nullptr}})
+#define ATTENTILE_OPERATOR(name, steps)                                                          \
+  const bool name##_is_added = add_operator({#name, steps, ATTENTILE_KERNEL(name, steps, eager), \
+                                             ATTENTILE_KERNEL(name, steps, explain)})
+// An overload with fewer arguments, which runs as the eager one does.
+#define ATTENTILE_SHORT_OVERLOAD(name, overload, steps) \
+  const bool name##_##overload##_is_added =             \
+      add_operator({#name "." #overload, steps, ATTENTILE_KERNEL(name, steps, eager), nullptr})
 
 }  // namespace attentile::torch

@@ -12,18 +12,10 @@ std::vector<Operator>& operators() {
   return all;
 }
 
-bool add_kernels(Overload overload, const char* suffix, const char* dispatch_key) {
-  LibraryHandle library = nullptr;  // never deleted, so its kernels stay
-  int32_t error =
-      libtorch.aoti_torch_library_init_impl("attentile", dispatch_key, "attentile", 0, &library);
-  for (const Operator& each : operators()) {
-    const Kernel kernel = each.kernels[static_cast<size_t>(overload)];
-    if (error != 0 || kernel == nullptr) continue;
-    std::string name = each.name;
-    if (name.find('.') == std::string::npos) name += suffix;
-    error = libtorch.torch_library_impl(library, name.c_str(), kernel, kAbiVersion);
-  }
-  return error == 0;
+bool add_kernel(const std::string& name, const char* dispatch_key, Kernel kernel) {
+  LibraryHandle library = nullptr;  // never deleted, so its kernel stays
+  return libtorch.aoti_torch_library_init_impl("attentile", dispatch_key, "", 0, &library) == 0 &&
+         libtorch.torch_library_impl(library, name.c_str(), kernel, kAbiVersion) == 0;
 }
 
 }  // namespace
@@ -35,14 +27,18 @@ bool add_operator(const Operator& added) {
 
 extern "C" {
 
-// Registers the kernels with PyTorch. Returns what PyTorch lacks for that, or null.
+// Registers the kernels with PyTorch. Returns the name of what it lacks or refuses, or null.
 ATTENTILE_API const char* attentile_torch_load() {
   if (const char* missing = find_libtorch()) return missing;
-  const bool added = add_kernels(Overload::traced, "", "CompositeExplicitAutograd") &&
-                     add_kernels(Overload::explain, ".explain", "CompositeExplicitAutograd") &&
-                     add_kernels(Overload::eager, ".eager", "CPU") &&
-                     add_kernels(Overload::eager, ".eager", "CUDA");
-  return added ? nullptr : "room for attentile's operators";
+  for (const auto& [name, steps, eager, explain] : operators()) {
+    const std::string eager_name = std::string(name) + (explain == nullptr ? "" : ".eager");
+    const bool added =
+        add_kernel(eager_name, "CPU", eager) && add_kernel(eager_name, "CUDA", eager) &&
+        (explain == nullptr ||
+         add_kernel(std::string(name) + ".explain", "CompositeExplicitAutograd", explain));
+    if (!added) return name;
+  }
+  return nullptr;
 }
 
 // The schema of each operator's default overload, one on each line.
@@ -50,7 +46,7 @@ ATTENTILE_API const char* attentile_torch_schemas() {
   static const std::string schemas = [] {
     std::string text;
     for (const Operator& each : operators()) {
-      Call call(each.name, Overload::traced, nullptr);
+      Call call(each.name, Overload::eager, nullptr);
       each.steps(call);
       text += call.schema() + "\n";
     }

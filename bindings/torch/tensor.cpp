@@ -43,10 +43,6 @@ void ask_for_huge_pages(void* data, size_t bytes) {
 void fail_with(int status, const std::string& message) {
   failure_message = message;
   failure_status = status;
-  // This one becomes a ValueError even in a compiled graph, where Python cannot step in.
-  if (status == ATTENTILE_INVALID_ARGUMENT || status == ATTENTILE_UNSUPPORTED) {
-    throw std::invalid_argument(message);
-  }
   throw std::runtime_error(message);
 }
 

@@ -41,13 +41,12 @@ def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     return q, k, v, *[autocast_unless_float32(each, dtype) for each in tensors[3:]]
 
 
-def backward_options(options: Options, partial_rows: bool = False) -> Options:
-    """With `partial_rows`, out and row_stats are those of rows with more keys."""
-    found = [*options, partial_rows]
-    if found[DETERMINISTIC] is None:
-        # As in PyTorch's own operators, the global switch counts when the backward pass runs.
-        found[DETERMINISTIC] = torch.are_deterministic_algorithms_enabled()
-    return found
+def _settle_determinism(_: Tensors, options: Options) -> Options:
+    """As in PyTorch's own operators, the global switch counts when the backward pass runs."""
+    settled = list(options)
+    if settled[DETERMINISTIC] is None:
+        settled[DETERMINISTIC] = torch.are_deterministic_algorithms_enabled()
+    return settled
 
 
 def _derivative(backward: Backward) -> Derivative:
@@ -56,13 +55,14 @@ def _derivative(backward: Backward) -> Derivative:
         if grad_out is None:
             grad_out = torch.zeros_like(saved[-2])
         tensors = (*saved, grad_out, grad_lse, grad_weights)
-        return backward.gradients(tensors, backward_options(options), needed)
+        return backward.gradients(tensors, (*options, False), needed)
 
     return Derivative(lambda tensors, _, results: (*tensors, results[0], results[3]), gradients)
 
 
+# After the forward pass's options it takes `partial_rows`, as the C struct describes it.
+DENSE_BACKWARD = Backward("attention", settle=_settle_determinism)
 # Both give out, lse and weights.
-DENSE_BACKWARD = Backward("attention")
 DENSE = Operation(
     "attention",
     _dense_layouts,
@@ -76,6 +76,6 @@ PACKED = Operation(
     _packed_layouts,
     formula=packed_fallback.run,
     cast=_cast,
-    derivative=_derivative(Backward("attention_varlen")),
+    derivative=_derivative(Backward("attention_varlen", settle=_settle_determinism)),
     hidden=1,
 )

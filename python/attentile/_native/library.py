@@ -38,7 +38,7 @@ for _function in (
 
 if _missing := binding.attentile_torch_load():
     raise ImportError(
-        f"attentile needs PyTorch 2.10 or later, and {torch.__version__} lacks {_missing.decode()}"
+        f"attentile needs PyTorch 2.10 or later; {torch.__version__} fails at {_missing.decode()}"
     )
 
 # The arguments and results of each operator, by its name.

@@ -11,14 +11,22 @@ from attentile._arguments import autocast_type, check_call, needs_gradient, refu
 from attentile._errors import UnsupportedError
 from attentile._explain import current_report, explain_fallback, explaining
 from attentile._layout import Spec, dense_like
-from attentile._native.library import with_its_type
-from attentile._native.operator import LIBRARY, Layouts, Operator, Options, Tensors, as_tuple
+from attentile._native.operator import (
+    LIBRARY,
+    Layouts,
+    Operator,
+    Options,
+    Settle,
+    Tensors,
+    as_tuple,
+)
 from attentile._storage import check_storage
 
 # What a kernel raises, or Python when an argument is no tensor.
 FAILURES = (RuntimeError, ValueError, TypeError, AttributeError)
 
-is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+# The newest releases of PyTorch are removing the tracer.
+is_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 _is_compiling = torch.compiler.is_compiling
 _is_autocast_enabled = torch.is_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
@@ -69,11 +77,12 @@ class Operation(Operator):
         formula: Callable[[Any, Any], Any] | None = None,
         cast: Callable[[Any, torch.dtype], Tensors] | None = None,
         derivative: Derivative | None = None,
+        settle: Settle | None = None,
         hidden: int = 0,
         label: str | None = None,
         tensor_labels: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(name, layouts)
+        super().__init__(name, layouts, settle)
         self.label = label or name
         self.tensor_labels = tensor_labels or self.tensor_names
         self.formula: Any = formula
@@ -93,10 +102,11 @@ class Operation(Operator):
             if (device := ordinary_device(tensors[0])) is not None:
                 if self.cast is not None and _is_autocast_enabled(device):
                     tensors = self.autocast(tensors, torch.get_autocast_dtype(device))
+                settled = options if self.settle is None else self.settle(tensors, options)
                 if self.derivative is None or not (_is_grad_enabled() and needs_gradient(tensors)):
-                    return self.eager(*tensors, *options)
+                    return self.eager(*tensors, *settled, False)
                 if not is_tracing():
-                    return _apply(*tensors, (self, options))
+                    return _apply(*tensors, (self, settled))
         except FAILURES:
             pass
         return self._run_checked(tensors, options)
@@ -121,7 +131,7 @@ class Operation(Operator):
         if elsewhere:
             return self.formula(tensors, options)
         refuse_tangents(self.label, tensors)
-        return with_its_type(self.traced, *tensors, *options)
+        return self.traced(*tensors, *options)
 
     def _explain_call(
         self, tensors: Tensors, options: Options, report: list[str], elsewhere: bool
@@ -190,12 +200,16 @@ _apply: Any = super(torch.autograd.Function, _Differentiable).apply
 class Backward(Operation):
     """The backward pass of `operation`. Its tensors begin as those of the forward pass do."""
 
-    def __init__(self, operation: str, label: str | None = None) -> None:
+    def __init__(
+        self, operation: str, label: str | None = None, settle: Settle | None = None
+    ) -> None:
         def refuse(*_: Any) -> Sequence[Any]:
             raise UnsupportedError(f"{label or operation}: second derivatives are not supported")
 
         name = f"{operation}_backward"
-        super().__init__(name, self._layouts, derivative=Derivative(lambda *_: (), refuse))
+        super().__init__(
+            name, self._layouts, derivative=Derivative(lambda *_: (), refuse), settle=settle
+        )
         self.tensor_labels = [
             each.replace("grad_", "the gradient of ") for each in self.tensor_names
         ]

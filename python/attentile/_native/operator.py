@@ -15,6 +15,7 @@ from attentile._native.library import SCHEMAS, with_its_type
 Tensors = Sequence[Any]  # an operator's tensor arguments, each a Tensor or None
 Options = Sequence[Any]  # the arguments after those
 Layouts = Callable[[Any, Any], Sequence[Spec | None]]
+Settle = Callable[[Tensors, Options], Options]
 
 LIBRARY = torch.library.Library("attentile", "DEF")
 # The dispatch keys of whatever watches a call: modes and subclasses, transforms, and tracers.
@@ -54,39 +55,49 @@ def short_overload(name: str) -> Any:
 
 
 class Operator:
-    """attentile::<name>, with the three overloads that bindings/torch/call.hpp describes.
+    """attentile::<name>, with three overloads.
+
+    `eager` and `explain` are the binding's. Compilers, modes and transforms see the default one,
+    `traced`. It runs the eager one, keeps the type of its errors, and returns an empty tensor for a
+    result that is not wanted, as a compiler cannot take None.
 
     Args:
         layouts: gives the layout of each result from the tensors and the options, or None for one
             that is not wanted. The library knows them too, but cannot take a compiler's symbolic
             sizes. An operator whose results' sizes depend on the data has none.
+        settle: fills in the options that follow PyTorch's settings when the kernel runs.
     """
 
-    def __init__(self, name: str, layouts: Layouts | None = None) -> None:
+    def __init__(
+        self, name: str, layouts: Layouts | None = None, settle: Settle | None = None
+    ) -> None:
         arguments, results = SCHEMAS[name].split(" -> ")
         self.name = name
         self.tensor_names: Sequence[str] = re.findall(r"Tensor\S* (\w+)", arguments)
         self.result_names: Sequence[str] = re.findall(r"Tensor (\w+)", results)
         self.optional = [kind == "Tensor?" for kind in re.findall(r"Tensor\S*", arguments)]
         self.layouts: Any = layouts
+        self.settle = settle
         self._argument_count = arguments.count(",") + 1
 
-        with_saves = arguments.removesuffix(")") + ", bool saves=False)"
+        with_saves = arguments.removesuffix(")") + ", bool saves)"
         LIBRARY.define(f"{name}{arguments} -> {results}", tags=_TAGS)
         LIBRARY.define(f"{name}.explain{re.sub(r'[(].![)]', '', with_saves)} -> str")
         self.eager = _define_eager(f"{name}.eager", with_saves, results, self._as_traced)
         overloads = getattr(torch.ops.attentile, name)
         self.traced, self._explain = overloads.default, overloads.explain
+        for backend in ("CPU", "CUDA"):
+            LIBRARY.impl(name, self._run_traced, backend)
         if layouts is not None:
             torch.library.register_fake(self.traced, self._fake, lib=LIBRARY)
 
-    def run(self, tensors: Tensors, options: Options) -> Any:
+    def run(self, tensors: Tensors, options: Options, saves: bool = False) -> Any:
         """Runs the kernel, without a derivative."""
-        return with_its_type(self.eager, *tensors, *options)
+        return with_its_type(self.eager, *tensors, *self._settled(tensors, options), saves)
 
     def explain(self, tensors: Tensors, options: Options, saves: bool = False) -> str:
         """The library's description of the call. It raises what the call would."""
-        text: str = with_its_type(self._explain, *tensors, *options, saves)
+        text: str = with_its_type(self._explain, *tensors, *self._settled(tensors, options), saves)
         return text
 
     def validate(self, tensors: Tensors, options: Options) -> None:
@@ -103,7 +114,14 @@ class Operator:
         return arguments[: len(self.tensor_names)], arguments[len(self.tensor_names) :]
 
     def as_returned(self, results: Sequence[Any]) -> Any:
-        return tuple(results) if len(results) > 1 else results[0] if results else None
+        return tuple(results) if len(results) > 1 else results[0] if self.result_names else None
+
+    def _settled(self, tensors: Tensors, options: Options) -> Options:
+        return options if self.settle is None else self.settle(tensors, options)
+
+    def _run_traced(self, *arguments: Any) -> Any:
+        results = as_tuple(self.run(*self.split(arguments), saves=True))
+        return self.as_returned([arguments[0].new_empty(0) if x is None else x for x in results])
 
     def _as_traced(self, *arguments: Any) -> Any:
         return self.traced(*arguments[: self._argument_count])

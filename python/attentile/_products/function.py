@@ -19,7 +19,6 @@ from attentile._products.operations import (
     TRIANGULAR,
     TRIANGULAR_INTO,
     copy_into,
-    with_blas,
 )
 
 _MAX_BATCHING_DIMS = MAX_RANK - 2
@@ -95,7 +94,7 @@ def batched_matmul(
     Returns:
         A contiguous `[batch..., x's free axis, y's free axis]`.
     """
-    out: Tensor = BATCHED((x, y), with_blas(x, _read_dims(contracting_dims, batching_dims)))
+    out: Tensor = BATCHED((x, y), (*_read_dims(contracting_dims, batching_dims), False))
     return out
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from attentile._arguments import autocast
 from attentile._layout import Spec, batch_and_heads, dense, dense_like
 from attentile._native.operation import Backward, Derivative, Operation
-from attentile._native.operator import LIBRARY, Layouts, Options, Tensors, as_tuple
+from attentile._native.operator import Layouts, Options, Settle, Tensors
 from attentile._products import axes, blas, fallback
 
 
@@ -33,16 +33,14 @@ def _batched_layout(tensors: Tensors, options: Options) -> list[Spec]:
 
 
 def _product(
-    name: str,
-    layout: Layouts,
-    formula: Callable[..., Tensor],
-    backward: Backward,
-    backward_options: Callable[[Tensor, Options], Options] = lambda _, options: options,
+    name: str, layout: Layouts, formula: Callable[..., Tensor], settle: Settle | None = None
 ) -> Operation:
+    backward = Backward(name, settle=settle)
+
     def gradients(saved: Tensors, options: Options, needed: Any, given: Any) -> Sequence[Any]:
         if given[0] is None:
             return [None] * len(needed)
-        return backward.gradients((*saved, *given), backward_options(saved[0], options), needed)
+        return backward.gradients((*saved, *given), options, needed)
 
     return Operation(
         name,
@@ -50,6 +48,7 @@ def _product(
         formula=lambda tensors, options: formula(*tensors, *options),
         cast=lambda tensors, dtype: [autocast(each, dtype) for each in tensors],
         derivative=Derivative(lambda tensors, *_: tensors, gradients),
+        settle=settle,
     )
 
 
@@ -71,34 +70,13 @@ def copy_into(out: Tensor, result: Tensor, product: Operation, options: Options)
     out.copy_(result)
 
 
-def with_blas(x: Any, dims: Options) -> Options:
-    """A batched product's options. A compiler cannot read the settings that BLAS depends on."""
-    return *dims[:3], torch.compiler.is_compiling() or (isinstance(x, Tensor) and blas.suits(x))
+def _settle_blas(tensors: Tensors, options: Options) -> Options:
+    return *options[:3], blas.suits(tensors[0]), *options[4:]
 
 
-def _ask_blas_when_it_runs(operation: Operation) -> None:
-    """Puts a kernel in Python before the default overload's, as settings change after tracing."""
-
-    def run(*arguments: Any) -> Any:
-        tensors, options = operation.split(arguments)
-        results = operation.run(tensors, (*options[:3], blas.suits(tensors[0]), *options[4:]))
-        return operation.as_returned(
-            [tensors[0].new_empty(0) if x is None else x for x in as_tuple(results)]
-        )
-
-    for backend in ("CPU", "CUDA"):
-        LIBRARY.impl(operation.name, run, backend)
-
-
-SCORES = _product("attention_scores", _scores_layout, fallback.scores, Backward("attention_scores"))
+SCORES = _product("attention_scores", _scores_layout, fallback.scores)
 SCORES_INTO = _into(SCORES)
-TRIANGULAR = _product(
-    "triangular_matmul", _triangular_layout, fallback.triangular, Backward("triangular_matmul")
-)
+TRIANGULAR = _product("triangular_matmul", _triangular_layout, fallback.triangular)
 TRIANGULAR_INTO = _into(TRIANGULAR)
-_BATCHED_BACKWARD = Backward("batched_matmul")
-BATCHED = _product(
-    "batched_matmul", _batched_layout, fallback.batched, _BATCHED_BACKWARD, with_blas
-)
-_ask_blas_when_it_runs(BATCHED)
-_ask_blas_when_it_runs(_BATCHED_BACKWARD)
+# Its options are the three lists of axes, and a place for whether BLAS may run.
+BATCHED = _product("batched_matmul", _batched_layout, fallback.batched, _settle_blas)

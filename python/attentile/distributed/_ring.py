@@ -11,7 +11,7 @@ from torch import Tensor
 from attentile._arguments import outside_graphs
 from attentile._attention.arguments import Inputs, Options
 from attentile._attention.merge import merge_attention
-from attentile._attention.operations import DENSE, DENSE_BACKWARD, backward_options
+from attentile._attention.operations import DENSE, DENSE_BACKWARD
 from attentile._errors import ArgumentError, UnsupportedError
 from attentile._explain import current_report
 from attentile._layout import dense_like, wide_type
@@ -216,7 +216,7 @@ def _backward(
 def _add_block_gradients(sums: dict[str, Tensor], block: _Block, rows: Sequence[Tensor]) -> None:
     names = Inputs._fields
     wanted = [name in sums and getattr(block.inputs, name) is not None for name in names]
-    options = backward_options(block.options._replace(return_lse=False), partial_rows=True)
+    options = (*block.options._replace(return_lse=False), True)  # its rows are partial
     gradients = DENSE_BACKWARD.gradients((*block.inputs, *rows, None, None), options, wanted)
     runs = {"q": block.queries, "k": block.keys, "v": block.keys}
     for name, gradient in zip(names, gradients, strict=True):

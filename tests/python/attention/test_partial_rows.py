@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attentile._attention.arguments import Inputs, Options
-from attentile._attention.operations import DENSE_BACKWARD, backward_options
+from attentile._attention.operations import DENSE_BACKWARD
 from support.accuracy import assert_accurate
 from support.check import results_and_gradients
 from support.oracle import formula
@@ -27,7 +27,7 @@ def test_shares_add_up_to_the_gradients(family, draw, hidden):
     for first in (0, 40):
         keys = slice(first, first + 40)
         inputs = Inputs(q, k[..., keys, :], v[..., keys, :], mask=mask[keys])
-        options = backward_options(Options(None, 0.0, True, 40 - first), partial_rows=True)
+        options = (*Options(None, 0.0, True, 40 - first), True)
         given = (whole["out"].to(q.dtype), row_stats, grad_out, None, None)
         needed = [name in "qkv" for name in Inputs._fields]
         shares.append(DENSE_BACKWARD.gradients((*inputs, *given), options, needed)[:3])

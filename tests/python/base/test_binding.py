@@ -66,6 +66,7 @@ def test_gradients_pass_through_vmap(draw, options, mapped_needs_it):
 
 @each_overload
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
 def test_the_tracer_records_the_operator(draw, options):
     q, k, v = draw.qkv(5, 20)
     traced = torch.jit.trace(
@@ -99,12 +100,12 @@ def test_the_shortest_way_keeps_its_errors(draw):
 
 
 @pytest.mark.slow
-def test_errors_reach_the_caller_of_a_compiled_graph(draw):
+def test_errors_keep_their_types_in_a_compiled_graph(draw):
     q, k, v = draw.qkv(1, 20)
     compiled = torch.compile(attentile.attention, backend="aot_eager", fullgraph=True)
     with pytest.raises(ValueError, match="k has 20 tokens and v has 5"):
         compiled(q, k, v[:, :, :5])
-    with pytest.raises(RuntimeError, match="v has type int32"):
+    with pytest.raises(TypeError, match="v has type int32"):
         compiled(q, k, v.int())
 
 
