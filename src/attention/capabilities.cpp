@@ -56,7 +56,8 @@ constexpr Cards kSinceAmpere = {80, kAny, "8.0 (Ampere) or later", kPortableLeas
 constexpr Cards kHopperOnly = {90, 90, "9.0 (Hopper)", hopper_tiles::kHopperSharedBytes};
 
 struct Limits {
-  Cards cards = kSinceAmpere;
+  Kernel kernel;
+  Cards cards = kSinceAmpere;  // if it runs on a GPU
   Types query_types;
   Types key_types = query_types;  // and those of the values
   int64_t features = kAny;        // of q, k and v
@@ -67,25 +68,29 @@ struct Limits {
   double most_softcap = std::numeric_limits<double>::infinity();
 };
 
-// In the order of Kernel.
-constexpr std::array<Limits, 6> kLimits = {{
-    /* cpu */ {.query_types = kAnyFloat},
-    /* portable */ {.query_types = kGpuFloats, .features = 512},
+constexpr auto kLimits = std::to_array<Limits>({
+    {.kernel = cpu, .query_types = kAnyFloat},
+    {.kernel = portable, .query_types = kGpuFloats, .features = 512},
     // These kernels' tanh has an error in proportion to the cap.
-    /* hopper */
-    {.cards = kHopperOnly,
+    {.kernel = hopper,
+     .cards = kHopperOnly,
      .query_types = kHalves,
      .features = 256,
      .features_with_bias = 128,
      .least_softcap = 1e-20,
      .most_softcap = 256},
-    /* hopper_packed */
-    {.cards = kHopperOnly, .query_types = kHalves, .features = 256, .backward_features = 128},
+    {.kernel = hopper_packed,
+     .cards = kHopperOnly,
+     .query_types = kHalves,
+     .features = 256,
+     .backward_features = 128},
     // The tiled kernels would copy the whole of a float32 cache.
-    /* prefill */ {.query_types = kHalves},
+    {.kernel = prefill, .query_types = kHalves},
     // It counts one sequence's rows and tasks in 32 bits.
-    /* decode */ {.query_types = kGpuFloats, .features = 512, .sequence_rows = 1 << 29},
-}};
+    {.kernel = decode, .query_types = kGpuFloats, .features = 512, .sequence_rows = 1 << 29},
+});
+static_assert(std::ranges::is_sorted(kLimits, {}, &Limits::kernel),
+              "limits_of() indexes by kernel");
 
 // Of every GPU kernel. They count tokens and tiles in 32 bits, with room to step past the last.
 constexpr int64_t kMaxGpuCount = int64_t{1} << 30;

@@ -13,6 +13,7 @@ namespace {
 
 using namespace operand;
 
+constexpr Shape kNoBatch;
 constexpr const char* kBatchOfTokens = "4 axes, as in [batch, heads, tokens, features]";
 
 void check_type(const Operand& operand, const Argument& argument, const Argument& q) {
@@ -175,11 +176,9 @@ void read_cache_sizes(const ValidatedAttention& given, AttentionProblem& problem
 }
 
 // Of packed sequences, only an operand without rows has an axis for them.
-const Shape& batch_of(const Operand& operand, const Shape& batch, const AttentionProblem& problem) {
-  static constexpr Shape kNone;
-  const bool has_packed_rows =
-      problem.query_layout == QueryLayout::packed && operand.axes[1] != none;
-  return operand.fit == without_batch || has_packed_rows ? kNone : batch;
+bool has_batch_axes(const Operand& operand, const AttentionProblem& problem) {
+  return operand.fit != without_batch &&
+         (problem.query_layout == QueryLayout::dense || operand.axes[1] == none);
 }
 
 // `shape` is the operand's batch axes. A call whose q, k and v all lack the head axis has none.
@@ -235,8 +234,8 @@ void ValidatedAttention::check_tensors() {
     if (operand->gradient_of != nullptr) {
       require_gradient_of(argument, call[*operand->gradient_of]);
     } else if (operand->fit != sets_sizes) {
-      check_shape(*operand, argument, batch_of(*operand, batch_, problem_), has_head_axis,
-                  problem_);
+      check_shape(*operand, argument, has_batch_axes(*operand, problem_) ? batch_ : kNoBatch,
+                  has_head_axis, problem_);
     }
   }
   if (problem_.partial_rows && call[kGradWeights].present()) {
@@ -256,7 +255,8 @@ void ValidatedAttention::lay_out_tensors() {
     const auto inner_axes = static_cast<int>(3 - std::ranges::count(operand->axes, none));
     Layout& layout = problem_.layouts.*operand->layout;
     // In place: copying one that was just filled field by field would stall the processor.
-    new (&layout) Layout(layout_of(argument, batch_of(*operand, batch_, problem_), inner_axes));
+    new (&layout) Layout(
+        layout_of(argument, has_batch_axes(*operand, problem_) ? batch_ : kNoBatch, inner_axes));
     if (is_packed(*operand, problem_)) std::swap(layout.head, layout.row);
     layouts[count++] = &layout;
     data_.*operand->data = view->data;

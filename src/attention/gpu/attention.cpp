@@ -75,7 +75,7 @@ void launch_exact_route(const LaunchArguments& whole) {
                          whole.pages,
                          geometry.mask.bounding_ranges,
                          geometry.bias.bounding_ranges,
-                         whole.problem.packed_sequences > 0 ? whole.packed_map->outcome : nullptr,
+                         whole.problem.packed_sequences > 0 ? whole.tile_map->outcome : nullptr,
                          whole.alarm(),
                          whole.scratch<QueryRecord>(plan.records_offset),
                          whole.scratch<Range<int>>(plan.group_keys_offset),

@@ -63,7 +63,7 @@ struct LaunchArguments {
   void* stream;
   BatchShape outer;  // the batch, with the launch's own axis cut to 1
   int64_t index;     // of this slice in `outer`
-  const varlen::PackedTileMap* packed_map;
+  const varlen::PackedTileMap* tile_map;
   PageTable pages = {};  // of k and v; only the Hopper forward kernel takes one
 
   int items() const { return static_cast<int>(plan.items); }
@@ -129,7 +129,7 @@ struct LaunchArguments {
 
   // The sequence in each tile of the tile map; null unless tiles follow one.
   const varlen::Sequence* query_owners() const {
-    return problem.packed_sequences > 0 ? packed_map->queries.owners : nullptr;
+    return problem.packed_sequences > 0 ? tile_map->queries.owners : nullptr;
   }
 
   Geometry geometry() const;

@@ -34,8 +34,8 @@ struct KeyMajorInputs : KernelInputs {
         groups_per_key_head(static_cast<int>(args.plan.head_groups / args.problem.key_heads)),
         groups_per_value_head(static_cast<int>(args.plan.head_groups / args.problem.value_heads)) {
     if (args.problem.packed_sequences == 0) return;
-    owners = args.packed_map->keys.owners;
-    own_band = args.packed_map->band;
+    owners = args.tile_map->keys.owners;
+    own_band = args.tile_map->band;
   }
 
   ATTENTILE_DEVICE int block_of(int item, int head, int query) const {

@@ -38,7 +38,8 @@ varlen::RowMove row_move(const Operand& tensor, const AttentionProblem& problem,
           .head_bytes = packed.head * element,
           .unit_stride_bytes = packed.column * unit,
           .unit_bytes = static_cast<int>(unit),
-          .units = static_cast<int>(shape.columns * element / unit),
+          .units =
+              static_cast<int>(in_vectors ? shape.columns * element / kVectorBytes : shape.columns),
           .heads = static_cast<int>(shape.heads),
           .logarithm = logarithm,
           .of_keys = tensor.axes[1] == operand::keys};
