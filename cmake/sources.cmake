@@ -1,6 +1,6 @@
 # Sorts the files under src/ by how they are compiled. A file's folder and name decide:
 #
-#   api.cpp, results.cpp, and base/api/         the C ABI
+#   api.cpp, and base/api/                      the C ABI
 #   cpu/*kernels.cpp                            once for each instruction set
 #   hopper/*.cu, and *_wgmma.cu                 for sm_90a alone
 #   any other .cu                               for every card
@@ -18,7 +18,7 @@ macro(attentile_take_sources name pattern)
   list(TRANSFORM ${name} PREPEND ${source_root}/)
 endmacro()
 
-attentile_take_sources(api_sources "/(api|results)[./]")
+attentile_take_sources(api_sources "/api[./]")
 attentile_take_sources(cpu_kernel_sources "/cpu/.*kernels[.]cpp$")
 attentile_take_sources(hopper_sources "(/hopper/.*|_wgmma)[.]cu$")
 attentile_take_sources(portable_sources "[.]cu$")

@@ -4,9 +4,8 @@
 #include <bit>
 
 // Set by tests that run the emulator's build of the library: CPU tensors then count as the GPU's.
-extern "C" {
-ATTENTILE_API bool attentile_torch_emulates_gpu = false;
-}
+ATTENTILE_API bool attentile_torch_emulates_gpu;
+bool attentile_torch_emulates_gpu = false;
 
 namespace attentile::torch {
 namespace {

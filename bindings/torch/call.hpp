@@ -5,12 +5,10 @@
 // Without one, the same steps write the operator's schema.
 #pragma once
 
-#include <array>
 #include <exception>
 #include <optional>
 #include <span>
 #include <string>
-#include <type_traits>
 
 #include "tensor.hpp"
 

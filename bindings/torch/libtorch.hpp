@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "attentile/attentile.h"
+
 namespace attentile::torch {
 
 // One argument or result of an operator. Whoever takes it from the stack owns what it points to.
@@ -72,7 +74,7 @@ struct Libtorch {
 };
 
 // Exported, so that tests can replace its first member and see every allocation.
-extern "C" __attribute__((visibility("default"))) Libtorch attentile_libtorch;
+ATTENTILE_API Libtorch attentile_libtorch;
 inline Libtorch& libtorch = attentile_libtorch;
 
 // Finds the functions in the libtorch that the process has loaded. Returns the name of one that it

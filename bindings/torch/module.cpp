@@ -1,5 +1,4 @@
 // What Python calls directly: loading the binding, and finding the type of an error.
-#include <utility>
 #include <vector>
 
 #include "call.hpp"
@@ -24,8 +23,6 @@ bool add_operator(const Operator& added) {
   operators().push_back(added);
   return true;
 }
-
-extern "C" {
 
 // Registers the kernels with PyTorch. Returns the name of what it lacks or refuses, or null.
 ATTENTILE_API const char* attentile_torch_load() {
@@ -60,5 +57,4 @@ ATTENTILE_API int attentile_torch_status_of(const char* message) {
   return status_of_failure(message);
 }
 
-}  // extern "C"
 }  // namespace attentile::torch

@@ -1,7 +1,10 @@
 // The C ABI of softmax attention: dense, over packed sequences and over a cache.
+#include <algorithm>
+
 #include "attention/plan.hpp"
 #include "attention/validate.hpp"
 #include "base/api/operation.hpp"
+#include "base/api/results.hpp"
 
 namespace attentile::api {
 
@@ -20,5 +23,62 @@ ATTENTILE_DEFINE_PASS(attentile_attention_varlen_backward, Attention("attention_
                       args, sequences, gradients)
 ATTENTILE_DEFINE_PASS(attentile_attention_with_cache, Attention("attention_with_cache"),
                       (const attentile_attention_with_cache_args* args), args)
+
+ATTENTILE_API attentile_status attentile_attention_result(attentile_attention_args* args,
+                                                          attentile_tensor* result) {
+  return describe_result("attention", args, result, [&](const auto& known) {
+    const Argument q = input("q", known.q), k = input("k", known.k), v = input("v", known.v);
+    const Shape rows = batch_and_heads(q, {q, k, v}).followed_by({q.size_from_end(1)});
+    if (result == &args->out) return in_order_of(q, rows.followed_by({v.size_from_end(0)}));
+    if (result == &args->lse) return row_major(q, rows, wide_type(q));
+    if (result == &args->row_stats) return row_major(q, rows.followed_by({2}), wide_type(q));
+    if (result != &args->weights) refuse_result();
+    return row_major(q, rows.followed_by({k.size_from_end(1)}), q.type());
+  });
+}
+
+ATTENTILE_API attentile_status attentile_attention_varlen_result(attentile_attention_args* args,
+                                                                 attentile_tensor* result) {
+  return describe_result("attention_varlen", args, result, [&](const auto& known) {
+    const Argument q = input("q", known.q), v = input("v", known.v);
+    const int64_t tokens = q.size_from_end(2), heads = q.size_from_end(1);
+    if (result == &args->out) return in_order_of(q, {tokens, heads, v.size_from_end(0)});
+    if (result == &args->lse) return row_major(q, {heads, tokens}, wide_type(q));
+    if (result != &args->row_stats) refuse_result();
+    return row_major(q, {heads, tokens, 2}, wide_type(q));
+  });
+}
+
+ATTENTILE_API attentile_status attentile_attention_with_cache_result(
+    attentile_attention_with_cache_args* args, attentile_tensor* result) {
+  return describe_result("attention_with_cache", args, result, [&](const auto& known) {
+    const Argument q = input("q", known.q), v = input("v_cache", known.v_cache);
+    const int64_t sequences = known.page_table.dtype == ATTENTILE_ABSENT
+                                  ? input("k_cache", known.k_cache).size_from_end(3)
+                                  : input("page_table", known.page_table).size_from_end(1);
+    const Shape rows = broadcast({{q.size_from_end(3)}, {sequences}})
+                           .followed_by({q.size_from_end(2), q.size_from_end(1)});
+    if (result == &args->out) return in_order_of(q, rows.followed_by({v.size_from_end(0)}));
+    if (result != &args->lse) refuse_result();
+    return row_major(q, rows, wide_type(q));
+  });
+}
+
+ATTENTILE_API attentile_status
+attentile_merge_attention_result(attentile_merge_attention_args* args, attentile_tensor* result) {
+  return describe_result("merge_attention", args, result, [&](const auto& known) {
+    const Argument first = input("outs[0]", known.outs[0]);
+    if (result == &args->lse) {
+      return row_major(first, first.shape().without_last(1), wide_type(first));
+    }
+    if (result != &args->out) refuse_result();
+    attentile_tensor out = in_order_of(first, first.shape());
+    const bool mixed = std::ranges::any_of(known.outs, [&](const attentile_tensor& part) {
+      return part.dtype != ATTENTILE_ABSENT && part.dtype != out.dtype;
+    });
+    if (mixed) out.dtype = static_cast<int32_t>(wide_type(first));
+    return out;
+  });
+}
 
 }  // namespace attentile::api

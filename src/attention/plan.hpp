@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <variant>
 
 #include "attention/packed/plan.hpp"
@@ -34,16 +33,6 @@ struct GpuCallPlan : DenseStandIn {
   int64_t workspace_bytes = 0;
 };
 
-class ValidatedAttention;
-
-CpuCallPlan plan_for(const AttentionProblem& problem, const CpuInfo& cpu);
-GpuCallPlan plan_for(const AttentionProblem& problem, const GpuTarget& target);
-std::string describe(const AttentionProblem& problem);
-std::string describe(const CpuCallPlan& plan);
-std::string describe(const GpuCallPlan& plan);
-void run(const ValidatedAttention& call, const CpuCallPlan& plan, std::byte* workspace,
-         const cpu::Threads& threads);
-void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* workspace,
-         const cuda::Queue& queue);
+ATTENTILE_DECLARE_PLANS(ValidatedAttention, AttentionProblem, CpuCallPlan, GpuCallPlan);
 
 }  // namespace attentile

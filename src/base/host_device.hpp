@@ -1,8 +1,6 @@
 // What code shared by the host and the device needs, with no CUDA header.
 #pragma once
 
-#include <cstdint>
-
 // Always inlined: the CPU kernels are built once for each instruction set, and the linker must
 // never hand one build's copy of a shared function to another.
 #if defined(__CUDACC__)

@@ -1,7 +1,6 @@
 // A batch of strided matrices, whose batch axes and heads count as one run of items.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "base/layout.hpp"

@@ -1,11 +1,4 @@
-// What the plans of all operations share. Each operation's plan.hpp declares these functions, which
-// api::Operation finds by the types of their arguments:
-//
-//   plan_for(problem, cpu), plan_for(problem, gpu)  Pure functions. A plan has workspace_bytes.
-//   describe(problem), describe(plan)               Lines of "name: value", each with its newline.
-//   run(call, cpu_plan, workspace, threads)         In cpu/run.cpp.
-//   run(call, gpu_plan, workspace, queue)           In gpu/run.cpp. It enqueues the kernels on a
-//                                                   device that is already current.
+// What the plans of all operations share.
 #pragma once
 
 #include <cstddef>
@@ -19,18 +12,6 @@
 #include "base/workspace.hpp"
 
 namespace attentile {
-
-// Plans when it is converted, so that a variant gets a plan of some kilobytes without a copy.
-template <typename Problem, typename Device>
-struct DeferredPlan {
-  const Problem& problem;
-  const Device& device;
-
-  using Plan = decltype(plan_for(problem, device));
-  operator Plan() const {
-    return plan_for(problem, device);
-  }  // NOLINT(google-explicit-constructor)
-};
 
 // Hands out buffers in a workspace. Planning has none yet, and gets null pointers and the size.
 struct WorkspaceBuffers {
@@ -60,3 +41,19 @@ std::string describe_copy(const char* name, const char* reason);
 std::string describe_gpu_family(const char* hopper_objection);
 
 }  // namespace attentile
+
+// What each operation's plan.hpp declares, and api::Operation finds by the types of the arguments.
+// Planning is a pure function, and a plan has workspace_bytes. A description is lines of
+// "name: value". The back ends define run(); on a GPU it enqueues the kernels on the current
+// device.
+#define ATTENTILE_DECLARE_PLANS(Validated, Problem, CpuPlan, GpuPlan)        \
+  class Validated;                                                           \
+  CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu);              \
+  GpuPlan plan_for(const Problem& problem, const GpuTarget& target);         \
+  std::string describe(const Problem& problem);                              \
+  std::string describe(const CpuPlan& plan);                                 \
+  std::string describe(const GpuPlan& plan);                                 \
+  void run(const Validated& call, const CpuPlan& plan, std::byte* workspace, \
+           const cpu::Threads& threads);                                     \
+  void run(const Validated& call, const GpuPlan& plan, std::byte* workspace, \
+           const cuda::Queue& queue)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 #include "base/layout.hpp"
 #include "base/strided_copy.hpp"

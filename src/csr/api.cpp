@@ -1,6 +1,9 @@
 // The C ABI of batched CSR matrices.
+#include <algorithm>
+
 #include "base/api/operation.hpp"
 #include "csr/plan.hpp"
+#include "csr/results.hpp"
 #include "csr/validate.hpp"
 
 namespace attentile::api {
@@ -23,5 +26,71 @@ ATTENTILE_DEFINE_PASS(attentile_csr_bmm_backward, Csr("csr_bmm_backward"),
                       (const attentile_csr_bmm_args* args,
                        const attentile_csr_gradients* gradients),
                       csr::Stage::backward, args, gradients)
+
+namespace {
+
+struct Operand {
+  bool is_dense;
+  Argument values;
+  Shape shape;
+
+  Operand(const char* name, const attentile_csr_or_dense& given)
+      : is_dense(given.csr.values.dtype == ATTENTILE_ABSENT),
+        values(input(name, is_dense ? given.dense : given.csr.values)),
+        shape(is_dense ? values.shape()
+                       : Shape(given.csr.shape,
+                               std::clamp<int64_t>(given.csr.rank, 0, ATTENTILE_MAX_RANK))) {}
+};
+
+}  // namespace
+
+attentile_tensor describe_csr(attentile_csr& out, const attentile_tensor* result,
+                              const Argument& model, const Shape& shape, int64_t capacity) {
+  if (result != &out.row_offsets && result != &out.columns && result != &out.values) {
+    refuse_result();
+  }
+  out.rank = shape.rank();
+  std::ranges::copy(shape, out.shape);
+  if (result == &out.columns) return row_major(model, {capacity}, ElementType::int32);
+  if (result == &out.values) return row_major(model, {capacity}, model.type());
+  uint64_t rows = 1;  // it may wrap, as the pass refuses a result that is too large
+  for (const int64_t size : shape.without_last(1)) rows *= static_cast<uint64_t>(size);
+  return row_major(model, {static_cast<int64_t>(rows + 1)}, ElementType::int64);
+}
+
+namespace {
+
+template <typename Args>
+attentile_tensor describe_out(Args* args, const Args& known, const attentile_tensor* result,
+                              const Operand& a, const Shape& shape, bool keeps_capacity) {
+  if (known.size < offsetof(Args, out) + sizeof(known.out)) refuse_result();
+  if (result == &args->out.dense) return row_major(a.values, shape, a.values.type());
+  const int64_t counted = known.entries == nullptr ? 0 : *known.entries;
+  return describe_csr(args->out.csr, result, a.values, shape,
+                      keeps_capacity ? a.values.size_from_end(0) : counted);
+}
+
+}  // namespace
+
+ATTENTILE_API attentile_status attentile_csr_convert_result(attentile_csr_convert_args* args,
+                                                            attentile_tensor* result) {
+  return describe_result("csr_convert", args, result, [&](const auto& known) {
+    const Operand a("a", known.a);
+    const Shape transposed =
+        a.shape.without_last(2).followed_by({a.shape.from_end(0), a.shape.from_end(1)});
+    return describe_out(args, known, result, a, known.transpose != 0 ? transposed : a.shape,
+                        !a.is_dense);
+  });
+}
+
+ATTENTILE_API attentile_status attentile_csr_bmm_result(attentile_csr_bmm_args* args,
+                                                        attentile_tensor* result) {
+  return describe_result("csr_bmm", args, result, [&](const auto& known) {
+    const Operand a("a", known.a), b("b", known.b);
+    const Shape shape = broadcast({a.shape.without_last(2), b.shape.without_last(2)})
+                            .followed_by({a.shape.from_end(1), b.shape.from_end(0)});
+    return describe_out(args, known, result, a, shape, false);
+  });
+}
 
 }  // namespace attentile::api

@@ -29,16 +29,6 @@ struct GpuPlan {
   std::vector<Step> steps(std::byte* workspace) const;
 };
 
-class Validated;
-
-CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu);
-GpuPlan plan_for(const Problem& problem, const GpuTarget& target);
-std::string describe(const Problem& problem);
-std::string describe(const CpuPlan& plan);
-std::string describe(const GpuPlan& plan);
-void run(const Validated& call, const CpuPlan& plan, std::byte* workspace,
-         const cpu::Threads& threads);
-void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
-         const cuda::Queue& queue);
+ATTENTILE_DECLARE_PLANS(Validated, Problem, CpuPlan, GpuPlan);
 
 }  // namespace attentile::csr

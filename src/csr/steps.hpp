@@ -5,7 +5,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "base/strided_copy.hpp"
 #include "csr/views.hpp"

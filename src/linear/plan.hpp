@@ -29,16 +29,6 @@ struct GpuLinearPlan : LinearSteps {
   bool hopper() const { return hopper_objection == nullptr; }
 };
 
-class ValidatedLinear;
-
-CpuLinearPlan plan_for(const LinearProblem& problem, const CpuInfo& cpu);
-GpuLinearPlan plan_for(const LinearProblem& problem, const GpuTarget& target);
-std::string describe(const LinearProblem& problem);
-std::string describe(const CpuLinearPlan& plan);
-std::string describe(const GpuLinearPlan& plan);
-void run(const ValidatedLinear& call, const CpuLinearPlan& plan, std::byte* workspace,
-         const cpu::Threads& threads);
-void run(const ValidatedLinear& call, const GpuLinearPlan& plan, std::byte* workspace,
-         const cuda::Queue& queue);
+ATTENTILE_DECLARE_PLANS(ValidatedLinear, LinearProblem, CpuLinearPlan, GpuLinearPlan);
 
 }  // namespace attentile

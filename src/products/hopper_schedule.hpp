@@ -2,8 +2,6 @@
 // lone warps work through it and the card waits for them.
 #pragma once
 
-#include <cstdint>
-
 #include "products/schedule.hpp"
 
 namespace attentile::products {

@@ -1,5 +1,4 @@
 // Turns any mix of dense, V:N:M and transposed operands into the steps that kernels take.
-#include <algorithm>
 #include <cstdlib>
 #include <numeric>
 #include <utility>

@@ -27,6 +27,11 @@ CUresult current_context(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+CUresult context_id(CUcontext /*context*/, unsigned long long* id) {
+  *id = 1;
+  return CUDA_SUCCESS;
+}
+
 void set_context(void* /*context*/) {}
 
 }  // namespace
@@ -79,6 +84,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
   *function = name == "cuTensorMapEncodeTiled"
                   ? reinterpret_cast<void*>(emulator::encode_tensor_map)
               : name == "cuCtxGetCurrent" ? reinterpret_cast<void*>(emulator::current_context)
+              : name == "cuCtxGetId"      ? reinterpret_cast<void*>(emulator::context_id)
               : name == "cuCtxSetCurrent" ? reinterpret_cast<void*>(emulator::set_context)
                                           : nullptr;
   return cudaSuccess;

@@ -1,12 +1,7 @@
 /* Softmax attention in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_ATTENTION_H_
-#define ATTENTILE_DETAIL_ATTENTION_H_
+#pragma once
 
 #include "attentile/detail/basics.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* `...` stands for the batch axes. Inputs are aligned at their last axis, and a batch axis that is
  * missing or of size 1 broadcasts. "Wide" is float64 if q is, and otherwise float32.
@@ -80,9 +75,3 @@ typedef struct attentile_attention_gradients {
  * `weights` are ignored. */
 ATTENTILE_DECLARE_PASS(attentile_attention_backward, const attentile_attention_args* args,
                        const attentile_attention_gradients* gradients);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_ATTENTION_H_ */

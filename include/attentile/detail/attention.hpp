@@ -1,14 +1,9 @@
 // Softmax attention. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_ATTENTION_HPP_
-#define ATTENTILE_DETAIL_ATTENTION_HPP_
-
-#include <cstdint>
-#include <optional>
+#pragma once
 
 #include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 struct AttentionInputs {
   TensorView q;
@@ -148,7 +143,4 @@ class AttentionBackward : public ATTENTILE_PASS(attentile_attention_backward) {
       : Pass(forward.c_args(), detail::to_c(given, wanted)) {}
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_ATTENTION_HPP_
+}  // namespace attentile::inline v1

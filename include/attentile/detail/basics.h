@@ -1,18 +1,19 @@
 /* What every operation of the C ABI shares. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_BASICS_H_
-#define ATTENTILE_DETAIL_BASICS_H_
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(__GNUC__)
-#define ATTENTILE_API __attribute__((visibility("default")))
+#ifdef __cplusplus
+#define ATTENTILE_LINKAGE extern "C"
 #else
-#define ATTENTILE_API
+#define ATTENTILE_LINKAGE
 #endif
 
-#ifdef __cplusplus
-extern "C" {
+#if defined(__GNUC__)
+#define ATTENTILE_API ATTENTILE_LINKAGE __attribute__((visibility("default")))
+#else
+#define ATTENTILE_API ATTENTILE_LINKAGE
 #endif
 
 /* ---- Status ---------------------------------------------------------------------------------- */
@@ -121,9 +122,3 @@ typedef struct attentile_context {
 /* Describes the gradient of a tensor in the same way. It keeps the tensor's memory order. */
 ATTENTILE_API attentile_status attentile_gradient_result(const attentile_tensor* tensor,
                                                          attentile_tensor* gradient);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_BASICS_H_ */

@@ -1,6 +1,5 @@
 // Errors, tensor views and the context. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_BASICS_HPP_
-#define ATTENTILE_DETAIL_BASICS_HPP_
+#pragma once
 
 #include <algorithm>
 #include <array>
@@ -17,8 +16,7 @@
 
 #include "attentile/attentile.h"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 // ---- Errors ------------------------------------------------------------------------------------
 
@@ -238,7 +236,4 @@ void store(const std::optional<T>& given, T& value, int32_t& has_value) {
 
 }  // namespace detail
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_BASICS_HPP_
+}  // namespace attentile::inline v1

@@ -1,12 +1,7 @@
 /* Attention over a cache in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_CACHE_H_
-#define ATTENTILE_DETAIL_CACHE_H_
+#pragma once
 
 #include "attentile/detail/basics.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* Appends k and v to each sequence's cache, if they are given, and then attends to the cache. The
  * options mean what they do in attentile_attention_args, with S each sequence's own length after
@@ -58,9 +53,3 @@ typedef struct attentile_attention_with_cache_args {
 ATTENTILE_DECLARE_PASS(attentile_attention_with_cache,
                        const attentile_attention_with_cache_args* args);
 ATTENTILE_DECLARE_RESULT(attentile_attention_with_cache, attentile_attention_with_cache_args);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_CACHE_H_ */

@@ -1,15 +1,9 @@
 // Attention over a cache in C++. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_CACHE_HPP_
-#define ATTENTILE_DETAIL_CACHE_HPP_
-
-#include <cstdint>
-#include <optional>
+#pragma once
 
 #include "attentile/detail/attention.hpp"
-#include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 struct Cache {
   MutableTensorView k;
@@ -71,7 +65,4 @@ class AttentionWithCache : public ATTENTILE_PASS(attentile_attention_with_cache)
   }
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_CACHE_HPP_
+}  // namespace attentile::inline v1

@@ -1,12 +1,7 @@
 /* Batched CSR matrices in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_CSR_H_
-#define ATTENTILE_DETAIL_CSR_H_
+#pragma once
 
 #include "attentile/detail/basics.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* A batch of sparse matrices [..., rows, columns], each with its own number of entries. The items'
  * rows are numbered one after another, and row r holds the entries from row_offsets[r] to
@@ -89,9 +84,3 @@ ATTENTILE_DECLARE_PASS(attentile_csr_convert_backward, const attentile_csr_conve
                        const attentile_csr_gradients* gradients);
 ATTENTILE_DECLARE_PASS(attentile_csr_bmm_backward, const attentile_csr_bmm_args* args,
                        const attentile_csr_gradients* gradients);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_CSR_H_ */

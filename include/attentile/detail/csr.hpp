@@ -1,17 +1,13 @@
 // Batched CSR matrices in C++. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_CSR_HPP_
-#define ATTENTILE_DETAIL_CSR_HPP_
+#pragma once
 
 #include <algorithm>
 #include <concepts>
-#include <cstdint>
-#include <optional>
 #include <type_traits>
 
 #include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 // A view of a batch of sparse matrices, as attentile_csr describes them. Use it as CsrView or
 // MutableCsrView.
@@ -161,7 +157,4 @@ class CsrBmmBackward : public ATTENTILE_PASS(attentile_csr_bmm_backward) {
              detail::to_c<attentile_csr_gradients>(grad_out, wanted.a, wanted.b)) {}
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_CSR_HPP_
+}  // namespace attentile::inline v1

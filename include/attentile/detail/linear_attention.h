@@ -1,12 +1,7 @@
 /* Linear attention in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_LINEAR_ATTENTION_H_
-#define ATTENTILE_DETAIL_LINEAR_ATTENTION_H_
+#pragma once
 
 #include "attentile/detail/basics.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 typedef enum attentile_feature_map {
   ATTENTILE_NO_FEATURE_MAP = 0,
@@ -76,9 +71,3 @@ typedef struct attentile_linear_attention_gradients {
 ATTENTILE_DECLARE_PASS(attentile_linear_attention_backward,
                        const attentile_linear_attention_args* args,
                        const attentile_linear_attention_gradients* gradients);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_LINEAR_ATTENTION_H_ */

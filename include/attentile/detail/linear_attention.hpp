@@ -1,15 +1,9 @@
 // Linear attention. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_LINEAR_ATTENTION_HPP_
-#define ATTENTILE_DETAIL_LINEAR_ATTENTION_HPP_
-
-#include <cstdint>
-#include <optional>
+#pragma once
 
 #include "attentile/detail/attention.hpp"
-#include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 enum class FeatureMapKind : int32_t {
   none = ATTENTILE_NO_FEATURE_MAP,
@@ -101,7 +95,4 @@ class LinearAttentionBackward : public ATTENTILE_PASS(attentile_linear_attention
                                 .initial_k_sum = detail::to_c(wanted.initial_state.k_sum)}) {}
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_LINEAR_ATTENTION_HPP_
+}  // namespace attentile::inline v1

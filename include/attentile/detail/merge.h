@@ -1,12 +1,7 @@
 /* Merging partial attention in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_MERGE_H_
-#define ATTENTILE_DETAIL_MERGE_H_
+#pragma once
 
 #include "attentile/detail/basics.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* For more parts than this, merge groups of them into float32, and then merge those results. */
 #define ATTENTILE_MAX_MERGED_PARTS 8
@@ -47,9 +42,3 @@ typedef struct attentile_merge_attention_gradients {
 ATTENTILE_DECLARE_PASS(attentile_merge_attention_backward,
                        const attentile_merge_attention_args* args,
                        const attentile_merge_attention_gradients* gradients);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_MERGE_H_ */

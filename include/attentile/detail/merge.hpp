@@ -1,16 +1,11 @@
 // Merging partial attention in C++. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_MERGE_HPP_
-#define ATTENTILE_DETAIL_MERGE_HPP_
+#pragma once
 
-#include <cstddef>
-#include <optional>
-#include <string>
 #include <vector>
 
 #include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 // The result of attention over some of the keys.
 struct MergePart {
@@ -92,7 +87,4 @@ class MergeAttentionBackward : public ATTENTILE_PASS(attentile_merge_attention_b
   }
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_MERGE_HPP_
+}  // namespace attentile::inline v1

@@ -1,6 +1,5 @@
 // The base of every call class. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_PASS_HPP_
-#define ATTENTILE_DETAIL_PASS_HPP_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -9,8 +8,7 @@
 
 #include "attentile/detail/basics.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 namespace detail {
 
 // The structs that a pass's C function takes before its context.
@@ -75,10 +73,7 @@ class Pass<kRun, kWorkspace, kExplain, std::tuple<Structs...>> {
 };
 
 }  // namespace detail
-}  // namespace v1
-}  // namespace attentile
+}  // namespace attentile::inline v1
 
 // The base class for the functions that ATTENTILE_DECLARE_PASS(name, ...) declares.
 #define ATTENTILE_PASS(name) detail::Pass<name, name##_workspace, name##_explain>
-
-#endif  // ATTENTILE_DETAIL_PASS_HPP_

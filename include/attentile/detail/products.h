@@ -1,13 +1,7 @@
 /* Score products in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_PRODUCTS_H_
-#define ATTENTILE_DETAIL_PRODUCTS_H_
+#pragma once
 
-#include "attentile/detail/basics.h"
 #include "attentile/detail/linear_attention.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* All tensors of a call have one floating-point type, and every pass is deterministic. Element
  * (i, j) of an L x S matrix is "above the diagonal" if j > i + S - L.
@@ -111,9 +105,3 @@ ATTENTILE_DECLARE_RESULT(attentile_batched_matmul, attentile_batched_matmul_args
 
 ATTENTILE_DECLARE_PASS(attentile_batched_matmul_backward, const attentile_batched_matmul_args* args,
                        const attentile_batched_matmul_gradients* gradients);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_PRODUCTS_H_ */

@@ -1,19 +1,13 @@
 // Score products in C++. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_PRODUCTS_HPP_
-#define ATTENTILE_DETAIL_PRODUCTS_HPP_
+#pragma once
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-#include <optional>
-#include <string>
 #include <utility>
 
 #include "attentile/detail/linear_attention.hpp"
-#include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 // Each class here has run, workspace_bytes and explain, as Attention does. A backward pass takes
 // the gradient of `out`, and overwrites the gradients that are wanted.
@@ -142,7 +136,4 @@ class BatchedMatmulBackward : public ATTENTILE_PASS(attentile_batched_matmul_bac
              detail::to_c<attentile_batched_matmul_gradients>(grad_out, wanted.x, wanted.y)) {}
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_PRODUCTS_HPP_
+}  // namespace attentile::inline v1

@@ -1,14 +1,8 @@
 /* Sparse scores in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_SPARSE_SCORES_H_
-#define ATTENTILE_DETAIL_SPARSE_SCORES_H_
+#pragma once
 
-#include "attentile/detail/basics.h"
 #include "attentile/detail/csr.h"
 #include "attentile/detail/linear_attention.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* Keeps some of the scores scale * f(q) f(k)^T, with f the feature map, and never holds the rest.
  * Scores are compared before they are rounded to the result's type, and NaN counts as largest.
@@ -40,9 +34,3 @@ ATTENTILE_DECLARE_PASS(attentile_sparse_scores_count, const attentile_sparse_sco
  * Other offsets are an error on the CPU; on a GPU a row of the wrong length holds NaN. */
 ATTENTILE_DECLARE_PASS(attentile_sparse_scores, const attentile_sparse_scores_args* args);
 ATTENTILE_DECLARE_RESULT(attentile_sparse_scores, attentile_sparse_scores_args);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_SPARSE_SCORES_H_ */

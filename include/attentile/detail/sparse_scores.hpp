@@ -1,15 +1,10 @@
 // Sparse scores in C++. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_SPARSE_SCORES_HPP_
-#define ATTENTILE_DETAIL_SPARSE_SCORES_HPP_
-
-#include <cstdint>
+#pragma once
 
 #include "attentile/detail/csr.hpp"
 #include "attentile/detail/linear_attention.hpp"
-#include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 struct SparseScoresOptions {
   double scale = 1;
@@ -59,7 +54,4 @@ class SparseScores : public ATTENTILE_PASS(attentile_sparse_scores) {
       : Pass(detail::sparse_scores_args(q, k, out, options)) {}
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_SPARSE_SCORES_HPP_
+}  // namespace attentile::inline v1

@@ -1,13 +1,7 @@
 /* Attention over packed sequences in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_VARLEN_H_
-#define ATTENTILE_DETAIL_VARLEN_H_
+#pragma once
 
 #include "attentile/detail/attention.h"
-#include "attentile/detail/basics.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* Sequence b has the queries cu_seqlens_q[b] <= i < cu_seqlens_q[b + 1], and likewise the keys.
  * Tokens outside every sequence give zeros, and their values never matter.
@@ -37,9 +31,3 @@ ATTENTILE_DECLARE_RESULT(attentile_attention_varlen, attentile_attention_args);
 ATTENTILE_DECLARE_PASS(attentile_attention_varlen_backward, const attentile_attention_args* args,
                        const attentile_sequences* sequences,
                        const attentile_attention_gradients* gradients);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_VARLEN_H_ */

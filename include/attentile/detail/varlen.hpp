@@ -1,15 +1,9 @@
 // Attention over packed sequences. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_VARLEN_HPP_
-#define ATTENTILE_DETAIL_VARLEN_HPP_
-
-#include <cstdint>
-#include <optional>
+#pragma once
 
 #include "attentile/detail/attention.hpp"
-#include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 struct Sequences {
   TensorView cu_seqlens_q;
@@ -39,7 +33,4 @@ class VarlenAttentionBackward : public ATTENTILE_PASS(attentile_attention_varlen
       : Pass(forward.c_args(), forward.c_struct<1>(), detail::to_c(given, wanted)) {}
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_VARLEN_HPP_
+}  // namespace attentile::inline v1

@@ -1,12 +1,7 @@
 /* V:N:M matrices in C. Include <attentile/attentile.h>, not this file. */
-#ifndef ATTENTILE_DETAIL_VNM_H_
-#define ATTENTILE_DETAIL_VNM_H_
+#pragma once
 
 #include "attentile/detail/basics.h"
-
-#ifdef __cplusplus
-extern "C" {
-#endif
 
 /* A batch of matrices of R rows and K = `width` columns, cut into blocks of v x m. A block keeps 4
  * of its columns, and each of its rows keeps 2 of those. The last blocks may be smaller, and keep
@@ -62,9 +57,3 @@ typedef struct attentile_vnm_product_args {
 
 ATTENTILE_DECLARE_PASS(attentile_vnm_product, const attentile_vnm_product_args* args);
 ATTENTILE_DECLARE_RESULT(attentile_vnm_product, attentile_vnm_product_args);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif /* ATTENTILE_DETAIL_VNM_H_ */

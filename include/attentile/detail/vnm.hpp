@@ -1,15 +1,11 @@
 // V:N:M matrices in C++. Include <attentile/attentile.hpp>, not this file.
-#ifndef ATTENTILE_DETAIL_VNM_HPP_
-#define ATTENTILE_DETAIL_VNM_HPP_
+#pragma once
 
 #include <algorithm>
-#include <cstdint>
 
 #include "attentile/detail/csr.hpp"
-#include "attentile/detail/pass.hpp"
 
-namespace attentile {
-inline namespace v1 {
+namespace attentile::inline v1 {
 
 // How matrices of `width` columns are cut, and the sizes of the tensors that hold them.
 struct VnmFormat {
@@ -87,7 +83,4 @@ class VnmProduct : public ATTENTILE_PASS(attentile_vnm_product) {
       : Pass({sizeof(attentile_vnm_product_args), a.c_matrix(), b.c_matrix(), out.c_matrix()}) {}
 };
 
-}  // namespace v1
-}  // namespace attentile
-
-#endif  // ATTENTILE_DETAIL_VNM_HPP_
+}  // namespace attentile::inline v1

@@ -6,7 +6,6 @@
 
 #include "attention/decode/task.cuh"
 #include "base/cuda/ptx/async_copy.cuh"
-#include "base/cuda/ptx/cache.cuh"
 #include "base/cuda/tile/numbers.cuh"
 
 namespace attentile::cuda::decode {

@@ -3,7 +3,6 @@
 
 #include "base/cuda/ptx/arithmetic.cuh"
 #include "base/cuda/tile/register_tile.cuh"
-#include "base/key_range.hpp"
 
 namespace attentile::cuda {
 

@@ -1,6 +1,5 @@
 // The exact route on Hopper, whose kernels start early so that a clean call hardly waits for them.
 #include "attention/gpu/exact/kernels.cuh"
-#include "base/cuda/runtime/launch.cuh"
 
 namespace attentile::cuda::exact {
 

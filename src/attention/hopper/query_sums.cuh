@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "attention/gpu/launch_arguments.hpp"
-#include "attention/query_block.hpp"
 #include "base/cuda/tile/parked_tile.cuh"
 
 namespace attentile::cuda::hopper {

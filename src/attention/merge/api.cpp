@@ -1,5 +1,4 @@
 // The C ABI of merging partial attention.
-#include "attention/merge/plan.hpp"
 #include "attention/merge/validate.hpp"
 #include "base/api/operation.hpp"
 

@@ -21,16 +21,6 @@ struct GpuMergePlan {
   int64_t workspace_bytes = 0;
 };
 
-class ValidatedMerge;
-
-CpuMergePlan plan_for(const MergeProblem& problem, const CpuInfo& cpu);
-GpuMergePlan plan_for(const MergeProblem& problem, const GpuTarget& target);
-std::string describe(const MergeProblem& problem);
-std::string describe(const CpuMergePlan& plan);
-std::string describe(const GpuMergePlan& plan);
-void run(const ValidatedMerge& call, const CpuMergePlan& plan, std::byte* workspace,
-         const cpu::Threads& threads);
-void run(const ValidatedMerge& call, const GpuMergePlan& plan, std::byte* workspace,
-         const cuda::Queue& queue);
+ATTENTILE_DECLARE_PLANS(ValidatedMerge, MergeProblem, CpuMergePlan, GpuMergePlan);
 
 }  // namespace attentile

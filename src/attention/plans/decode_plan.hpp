@@ -5,7 +5,6 @@
 #include <string>
 
 #include "attention/problem.hpp"
-#include "base/key_range.hpp"
 #include "base/target.hpp"
 
 namespace attentile {

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <string>
 #include <variant>
 
 #include "attentile/attentile.h"
@@ -76,15 +74,15 @@ class Operation {
 // Defines what ATTENTILE_DECLARE_PASS declares. `parameters` is in parentheses, and the arguments
 // after it build the operation's Call.
 #define ATTENTILE_DEFINE_PASS(name, operation, parameters, ...)                         \
-  extern "C" ATTENTILE_API attentile_status name(ATTENTILE_LIST parameters,             \
-                                                 const attentile_context* context) {    \
+  ATTENTILE_API attentile_status name(ATTENTILE_LIST parameters,                        \
+                                      const attentile_context* context) {               \
     return (operation).run(context, __VA_ARGS__);                                       \
   }                                                                                     \
-  extern "C" ATTENTILE_API attentile_status name##_workspace(                           \
+  ATTENTILE_API attentile_status name##_workspace(                                      \
       ATTENTILE_LIST parameters, const attentile_context* context, size_t* bytes) {     \
     return (operation).workspace(bytes, context, __VA_ARGS__);                          \
   }                                                                                     \
-  extern "C" ATTENTILE_API attentile_status name##_explain(                             \
+  ATTENTILE_API attentile_status name##_explain(                                        \
       ATTENTILE_LIST parameters, const attentile_context* context, const char** text) { \
     return (operation).explain(text, context, __VA_ARGS__);                             \
   }

@@ -1,8 +1,6 @@
 // The warpgroup that computes a sweep's weights, scores and denominators.
 #pragma once
 
-#include <cstdint>
-
 #include "linear/gpu/sweep_block.cuh"
 
 namespace attentile::cuda::linear_kernels {

@@ -1,8 +1,6 @@
 // Writes a warp's 16 rows of a tile by the copy engine, so that the warp can go on to the next.
 #pragma once
 
-#include <cstdint>
-
 #include "base/cuda/ptx/bulk_copy.cuh"
 #include "base/cuda/ptx/cache.cuh"
 #include "products/hopper/block.cuh"

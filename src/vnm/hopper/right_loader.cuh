@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "base/cuda/ptx/async_copy.cuh"
-#include "base/cuda/ptx/cache.cuh"
 #include "vnm/hopper/pipeline.cuh"
 
 namespace attentile::cuda::vnm_kernels {

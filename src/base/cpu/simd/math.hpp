@@ -1,8 +1,6 @@
 // exp and tanh of vectors, accurate to a few roundings.
 #pragma once
 
-#include <cstdint>
-
 #include "base/cpu/simd/vector.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "base/cuda/ptx/barrier.cuh"
 #include "base/cuda/ptx/halves.cuh"
 
 namespace attentile::cuda {

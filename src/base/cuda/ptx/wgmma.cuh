@@ -5,7 +5,6 @@
 #include <type_traits>
 
 #include "base/cuda/ptx/arithmetic.cuh"
-#include "base/cuda/ptx/barrier.cuh"
 
 namespace attentile::cuda {
 

@@ -87,6 +87,13 @@ DeviceScope::~DeviceScope() {
   if (previous_context_ != nullptr) set_context_(previous_context_);
 }
 
+uint64_t current_context_id() {
+  static auto* const get_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
+  unsigned long long id = 0;
+  if (get_id(nullptr, &id) != CUDA_SUCCESS) fail(Fault::device_error, "no CUDA context is current");
+  return id;
+}
+
 bool checks_asked_for(const Queue& queue) {
   const char* const asked = std::getenv("ATTENTILE_CHECK");
   if (asked == nullptr || std::string_view(asked) != "1") return false;

@@ -32,6 +32,9 @@ class DeviceScope {
   void (*set_context_)(void*) = nullptr;
 };
 
+// No two contexts of a process ever have the same.
+uint64_t current_context_id();
+
 // Whether ATTENTILE_CHECK is 1, and the queue can be waited for, which it cannot during a capture.
 bool checks_asked_for(const Queue& queue);
 

@@ -1,12 +1,14 @@
 // Picks a kernel's instantiation and launches it.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
 
 #include "base/cuda/ptx/arithmetic.cuh"
 #include "base/cuda/runtime/check.hpp"
+#include "base/cuda/runtime/device.hpp"
 #include "base/element_type.hpp"
 
 namespace attentile::cuda {
@@ -65,12 +67,14 @@ struct LaunchConfig {
 
 template <auto kKernel, typename Parameters>
 void launch_kernel(const LaunchConfig& launch, void* stream, const Parameters& parameters) {
-  if (launch.shared_limit > 0) {
-    // Asked for at every launch, because the setting belongs to whichever context is current.
+  // The setting belongs to a context, so a process that takes turns between GPUs repeats it.
+  static std::atomic<uint64_t> reserved_in = ~uint64_t{0};
+  if (launch.shared_limit > 0 && reserved_in != current_context_id()) {
     check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
                                cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(launch.shared_limit)),
           "reserving shared memory");
+    reserved_in = current_context_id();
   }
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
