@@ -1,4 +1,5 @@
-# Builds libattentile.so with its GPU kernels compiled for the host. See docs/emulator.md.
+# Builds libattentile.so with its GPU kernels compiled for the host.
+# See docs/internals/emulator.md.
 cmake_minimum_required(VERSION 3.25)
 project(attentile_emulator LANGUAGES CXX)
 

@@ -1,5 +1,5 @@
 // The backward pass. No two workers ever add to the same sum at once, and every sum is taken in an
-// order that the plan fixes, so the bits are the same on every run. See docs/cpu.md.
+// order that the plan fixes, so the bits are the same on every run. See docs/internals/cpu.md.
 #include <cstdint>
 
 #include "attention/cpu/backward_block.hpp"

@@ -1,4 +1,4 @@
-// The forward pass: an online softmax over tiles of keys. See docs/cpu.md.
+// The forward pass: an online softmax over tiles of keys. See docs/internals/cpu.md.
 #include <cstdint>
 
 #include "attention/cpu/block.hpp"

@@ -1,5 +1,5 @@
 // The two kernels of decoding: one attends to a share of the keys in each block, and one joins the
-// tasks that blocks shared, unless those were a cluster. See docs/serving.md.
+// tasks that blocks shared, unless those were a cluster. See docs/internals/decode.md.
 #pragma once
 
 #include "attention/decode/exact.cuh"

@@ -1,4 +1,5 @@
-// How packed sequences become a dense problem, by way of their tile map. See docs/varlen.md.
+// How packed sequences become a dense problem, by way of their tile map.
+// See docs/internals/softmax-attention.md.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// How a softmax attention call is cut into work for CPU threads. See docs/cpu.md.
+// How a softmax attention call is cut into work for CPU threads. See docs/internals/cpu.md.
 #pragma once
 
 #include <cstdint>

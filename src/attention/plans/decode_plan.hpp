@@ -1,4 +1,4 @@
-// How the GPU's decode kernel cuts up a forward call. See docs/serving.md.
+// How the GPU's decode kernel cuts up a forward call. See docs/internals/decode.md.
 #pragma once
 
 #include <cstdint>

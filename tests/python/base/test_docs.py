@@ -1,4 +1,4 @@
-"""The Python examples of the README and the docs. Those of a page run as one program."""
+"""The examples, links and paths in the docs. The Python examples of a page run as one program."""
 
 import os
 import re
@@ -12,10 +12,13 @@ import torch
 
 from support import real_model
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+FOLDERS = r"(?:\.ci|bindings|cmake|docs|examples|include|python|scripts|src|tests)"
+
+
+def _each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def _program(page):
@@ -38,9 +41,8 @@ def _run_on_two_ranks(script):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(
-    "page", [each for each in PAGES if _program(each).strip()], ids=lambda page: page.name
-)
+@pytest.mark.slow
+@_each([each for each in PAGES if _program(each).strip()])
 def test_examples_run(page, tmp_path):
     program = _program(page)
     if real_model.NAME in program:
@@ -53,8 +55,50 @@ def test_examples_run(page, tmp_path):
         exec(compile(program, page, "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [each for each in targets if not (page.parent / each).exists()] == []
+def _without_examples(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def _anchors(page):
+    """The names that GitHub gives to the headings."""
+    headings = re.findall(r"^#+ (.*)", _without_examples(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def _leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in _anchors(target))
+
+
+@_each(PAGES)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"`[^`]*`", "", _without_examples(page))
+    links = re.findall(r"\]\((?!https?:)([^)]+)", prose)
+    assert [each for each in links if not _leads_somewhere(each, page)] == []
+
+
+def test_paths_in_code_spans_and_examples_exist():
+    paths = {
+        path.rstrip(".")
+        for page in PAGES
+        for code in re.findall(r"```.*?```|`[^`]*`", page.read_text(), flags=re.DOTALL)
+        for path in re.findall(rf"(?<![\w/.$-]){FOLDERS}/[\w./*-]*", code)
+    }
+    assert "src/base/" in paths
+    assert [each for each in sorted(paths) if not any(ROOT.glob(each))] == []
+
+
+def test_pages_that_the_sources_name_exist():
+    sources = [
+        each for folder in ("src", "tests/emulator") for each in (ROOT / folder).rglob("*.*")
+    ]
+    named = {page for each in sources for page in re.findall(r"docs/[\w/-]+\.md", each.read_text())}
+    assert named
+    assert [each for each in sorted(named) if not (ROOT / each).exists()] == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / each for each in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert set(ROOT.glob("docs/**/*.md")) - listed == {index}
