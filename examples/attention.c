@@ -9,7 +9,7 @@
 enum { TOKENS = 128, QUERY_HEADS = 8, KEY_HEADS = 2, FEATURES = 64 };
 
 /* Token-major, as a projection leaves them. */
-static float q[TOKENS][QUERY_HEADS][FEATURES], out[TOKENS][QUERY_HEADS][FEATURES];
+static float q[TOKENS][QUERY_HEADS][FEATURES];
 static float k[TOKENS][KEY_HEADS][FEATURES], v[TOKENS][KEY_HEADS][FEATURES];
 
 /* The library wants the axes as [heads, tokens, features]; strides say where they really are. */
@@ -45,12 +45,18 @@ static void fill_inputs(void) {
 
 int main(void) {
   fill_inputs();
-  const attentile_attention_args args = {.size = sizeof args,
-                                         .q = token_major(q, QUERY_HEADS),
-                                         .k = token_major(k, KEY_HEADS),
-                                         .v = token_major(v, KEY_HEADS),
-                                         .out = token_major(out, QUERY_HEADS),
-                                         .causal = 1};
+  attentile_attention_args args = {.size = sizeof args,
+                                   .q = token_major(q, QUERY_HEADS),
+                                   .k = token_major(k, KEY_HEADS),
+                                   .v = token_major(v, KEY_HEADS),
+                                   .causal = 1};
+
+  /* The library describes the result, in q's memory order, and the caller allocates it. */
+  check(attentile_attention_result(&args, &args.out));
+  const int64_t* shape = args.out.shape;
+  float* out = malloc((size_t)(shape[0] * shape[1] * shape[2]) * sizeof *out);
+  if (out == NULL) return EXIT_FAILURE;
+  args.out.data = out;
 
   const char* plan = NULL;
   check(attentile_attention_explain(&args, NULL, &plan));
@@ -63,7 +69,8 @@ int main(void) {
   check(attentile_attention(&args, &context));
   free(context.workspace);
 
-  const float mean = out[TOKENS - 1][0][0];
+  const float mean = out[(TOKENS - 1) * args.out.strides[1]];
+  free(out);
   const float expected = (TOKENS - 1) / 2.0F;
   printf("the last query's output is %g, and the mean of its values is %g\n", mean, expected);
   return fabsf(mean - expected) < 1e-3F ? EXIT_SUCCESS : EXIT_FAILURE;

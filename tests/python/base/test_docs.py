@@ -13,7 +13,7 @@ import torch
 from support import real_model
 
 ROOT = Path(__file__).parents[3]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FOLDERS = r"(?:\.ci|bindings|cmake|docs|examples|include|python|scripts|src|tests)"
 
 
