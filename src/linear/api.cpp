@@ -1,6 +1,7 @@
 // The C ABI of linear attention.
 #include "base/api/operation.hpp"
 #include "base/api/results.hpp"
+#include "linear/plan.hpp"
 #include "linear/validate.hpp"
 
 namespace attentile::api {

@@ -1,4 +1,5 @@
 // The C ABI of merging partial attention.
+#include "attention/merge/plan.hpp"
 #include "attention/merge/validate.hpp"
 #include "base/api/operation.hpp"
 
