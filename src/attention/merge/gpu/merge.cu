@@ -1,8 +1,7 @@
 // Both passes of merging. Eight lanes share a row: lane i keeps the scalars of part i, and every
 // eighth run of eight features. See docs/serving.md.
 #include "attention/merge/gpu/feature_row.cuh"
-#include "attention/merge/plan.hpp"
-#include "attention/merge/validate.hpp"
+#include "attention/merge/gpu/launches.hpp"
 #include "base/cuda/runtime/launch.cuh"
 
 namespace attentile::cuda {
@@ -159,16 +158,15 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 }  // namespace
-}  // namespace attentile::cuda
 
-void attentile::run(const ValidatedMerge& call, const GpuMergePlan& plan, std::byte* /*workspace*/,
-                    const cuda::Queue& queue) {
-  using namespace cuda;
-  if (plan.blocks == 0) return;
-  const MergeParameters parameters{call.problem(), call.data()};
-  if (call.problem().pass == Pass::forward) {
-    launch_kernel<merge_rows<Pass::forward>>(plan.blocks, kThreads, queue.stream, parameters);
+void launch_merge(const MergeProblem& problem, const MergeData& data, int64_t blocks,
+                  void* stream) {
+  const MergeParameters parameters{problem, data};
+  if (problem.pass == Pass::forward) {
+    launch_kernel<merge_rows<Pass::forward>>(blocks, kThreads, stream, parameters);
   } else {
-    launch_kernel<merge_rows<Pass::backward>>(plan.blocks, kThreads, queue.stream, parameters);
+    launch_kernel<merge_rows<Pass::backward>>(blocks, kThreads, stream, parameters);
   }
 }
+
+}  // namespace attentile::cuda
