@@ -30,8 +30,8 @@ ATTENTILE_API attentile_status attentile_attention_result(attentile_attention_ar
     const Argument q = input("q", known.q), k = input("k", known.k), v = input("v", known.v);
     const Shape rows = batch_and_heads(q, {q, k, v}).followed_by({q.size_from_end(1)});
     if (result == &args->out) return in_order_of(q, rows.followed_by({v.size_from_end(0)}));
-    if (result == &args->lse) return row_major(q, rows, wide_type(q));
-    if (result == &args->row_stats) return row_major(q, rows.followed_by({2}), wide_type(q));
+    if (result == &args->lse) return row_major(q, rows, wide_type(q.type()));
+    if (result == &args->row_stats) return row_major(q, rows.followed_by({2}), wide_type(q.type()));
     if (result != &args->weights) refuse_result();
     return row_major(q, rows.followed_by({k.size_from_end(1)}), q.type());
   });
@@ -43,9 +43,9 @@ ATTENTILE_API attentile_status attentile_attention_varlen_result(attentile_atten
     const Argument q = input("q", known.q), v = input("v", known.v);
     const int64_t tokens = q.size_from_end(2), heads = q.size_from_end(1);
     if (result == &args->out) return in_order_of(q, {tokens, heads, v.size_from_end(0)});
-    if (result == &args->lse) return row_major(q, {heads, tokens}, wide_type(q));
+    if (result == &args->lse) return row_major(q, {heads, tokens}, wide_type(q.type()));
     if (result != &args->row_stats) refuse_result();
-    return row_major(q, {heads, tokens, 2}, wide_type(q));
+    return row_major(q, {heads, tokens, 2}, wide_type(q.type()));
   });
 }
 
@@ -60,7 +60,7 @@ ATTENTILE_API attentile_status attentile_attention_with_cache_result(
                            .followed_by({q.size_from_end(2), q.size_from_end(1)});
     if (result == &args->out) return in_order_of(q, rows.followed_by({v.size_from_end(0)}));
     if (result != &args->lse) refuse_result();
-    return row_major(q, rows, wide_type(q));
+    return row_major(q, rows, wide_type(q.type()));
   });
 }
 
@@ -69,14 +69,14 @@ attentile_merge_attention_result(attentile_merge_attention_args* args, attentile
   return describe_result("merge_attention", args, result, [&](const auto& known) {
     const Argument first = input("outs[0]", known.outs[0]);
     if (result == &args->lse) {
-      return row_major(first, first.shape().without_last(1), wide_type(first));
+      return row_major(first, first.shape().without_last(1), wide_type(first.type()));
     }
     if (result != &args->out) refuse_result();
     attentile_tensor out = in_order_of(first, first.shape());
     const bool mixed = std::ranges::any_of(known.outs, [&](const attentile_tensor& part) {
       return part.dtype != ATTENTILE_ABSENT && part.dtype != out.dtype;
     });
-    if (mixed) out.dtype = static_cast<int32_t>(wide_type(first));
+    if (mixed) out.dtype = static_cast<int32_t>(wide_type(first.type()));
     return out;
   });
 }

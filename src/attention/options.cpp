@@ -1,9 +1,10 @@
-#include "attention/options.hpp"
+// Checks attention's options, and puts them in the problem.
+#include "base/validation/options.hpp"
 
 #include <algorithm>
 #include <cmath>
 
-#include "base/validation/options.hpp"
+#include "attention/validate.hpp"
 
 namespace attentile {
 namespace {

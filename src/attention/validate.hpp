@@ -9,10 +9,12 @@
 
 #include "attentile/attentile.h"
 #include "attention/operands.hpp"
-#include "attention/options.hpp"
 #include "base/validation/validated_call.hpp"
 
 namespace attentile {
+
+void read_options(const attentile_attention_args& args, AttentionProblem& problem);
+void read_options(const attentile_attention_with_cache_args& args, AttentionProblem& problem);
 
 // A call that is valid but for the values in its tensors. Its constructors throw Failure on
 // anything else, and allocate nothing otherwise. A gradient that has no element is absent from the

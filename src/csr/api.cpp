@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "base/api/operation.hpp"
+#include "base/api/results.hpp"
 #include "csr/plan.hpp"
-#include "csr/results.hpp"
 #include "csr/validate.hpp"
 
 namespace attentile::api {
@@ -41,24 +41,6 @@ struct Operand {
                        : Shape(given.csr.shape,
                                std::clamp<int64_t>(given.csr.rank, 0, ATTENTILE_MAX_RANK))) {}
 };
-
-}  // namespace
-
-attentile_tensor describe_csr(attentile_csr& out, const attentile_tensor* result,
-                              const Argument& model, const Shape& shape, int64_t capacity) {
-  if (result != &out.row_offsets && result != &out.columns && result != &out.values) {
-    refuse_result();
-  }
-  out.rank = shape.rank();
-  std::ranges::copy(shape, out.shape);
-  if (result == &out.columns) return row_major(model, {capacity}, ElementType::int32);
-  if (result == &out.values) return row_major(model, {capacity}, model.type());
-  uint64_t rows = 1;  // it may wrap, as the pass refuses a result that is too large
-  for (const int64_t size : shape.without_last(1)) rows *= static_cast<uint64_t>(size);
-  return row_major(model, {static_cast<int64_t>(rows + 1)}, ElementType::int64);
-}
-
-namespace {
 
 template <typename Args>
 attentile_tensor describe_out(Args* args, const Args& known, const attentile_tensor* result,

@@ -22,10 +22,10 @@ attentile_linear_attention_result(attentile_linear_attention_args* args, attenti
     const Shape rows = batch_and_heads(q, {q, k, v}).followed_by({q.size_from_end(1)});
     const Shape k_sum = batch_and_heads(k, {q, k, v}).followed_by({k.size_from_end(0)});
     if (result == &args->out) return in_order_of(q, rows.followed_by({v.size_from_end(0)}));
-    if (result == &args->denominators) return row_major(q, rows, wide_type(q));
-    if (result == &args->final_k_sum) return row_major(q, k_sum, wide_type(q));
+    if (result == &args->denominators) return row_major(q, rows, wide_type(q.type()));
+    if (result == &args->final_k_sum) return row_major(q, k_sum, wide_type(q.type()));
     if (result != &args->final_kv) refuse_result();
-    return row_major(q, k_sum.followed_by({v.size_from_end(0)}), wide_type(q));
+    return row_major(q, k_sum.followed_by({v.size_from_end(0)}), wide_type(q.type()));
   });
 }
 

@@ -1,6 +1,7 @@
 // Checks the values of linear attention's lengths and decays.
 #include <cstring>
 
+#include "base/cpu/simd/run.hpp"
 #include "base/failure.hpp"
 #include "linear/validate.hpp"
 
@@ -23,15 +24,6 @@ void for_each_element(const Argument& tensor, const std::byte* first, int axes,
   }
 }
 
-// In every floating-point type, the positive numbers are the bit patterns from 1 to infinity's.
-template <typename Bits>
-void refuse_positive(const Argument& log_decay, const std::byte* first, Bits infinity) {
-  for_each_element<Bits>(log_decay, first, log_decay.rank(), [&](Bits bits) {
-    if (bits == 0 || bits > infinity) return;
-    fail(Fault::invalid_argument, "log_decay holds a positive number; expected at most 0");
-  });
-}
-
 void check_key_lengths(const Argument& key_lengths, const std::byte* first, int64_t keys) {
   const auto check = [&](int64_t length) {
     if (length >= 0 && length <= keys) return;
@@ -44,17 +36,14 @@ void check_key_lengths(const Argument& key_lengths, const std::byte* first, int6
   }
 }
 
+// In every floating-point type, the positive numbers are the bit patterns from 1 to infinity's.
 void check_log_decay(const Argument& log_decay, const std::byte* first) {
-  switch (log_decay.type()) {
-    case ElementType::float16:
-      return refuse_positive<uint16_t>(log_decay, first, 0x7c00);
-    case ElementType::bfloat16:
-      return refuse_positive<uint16_t>(log_decay, first, 0x7f80);
-    case ElementType::float32:
-      return refuse_positive<uint32_t>(log_decay, first, 0x7f800000);
-    default:
-      return refuse_positive<uint64_t>(log_decay, first, uint64_t{0x7ff} << 52);
-  }
+  cpu::baseline::with_bits(log_decay.type(), [&]<typename Bits>(Bits infinity) {
+    for_each_element<Bits>(log_decay, first, log_decay.rank(), [&](Bits bits) {
+      if (bits == 0 || bits > infinity) return;
+      fail(Fault::invalid_argument, "log_decay holds a positive number; expected at most 0");
+    });
+  });
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 // The C ABI of sparse scores.
 #include "base/api/operation.hpp"
-#include "csr/results.hpp"
+#include "base/api/results.hpp"
 #include "scores/plan.hpp"
 #include "scores/validate.hpp"
 

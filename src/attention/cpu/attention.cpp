@@ -7,6 +7,7 @@
 #include "attention/plan.hpp"
 #include "attention/validate.hpp"
 #include "attention/values.hpp"
+#include "base/cpu/simd/tensor_rows.hpp"
 
 namespace attentile {
 namespace {
@@ -26,14 +27,11 @@ void write_zeros(const Operand& gradient, const AttentionProblem& problem,
     batch.sizes[axis] = extent(batch.sizes[axis], layout.batch[axis]);
   }
   const int64_t heads = extent(shape.heads, layout.head);
-  const int64_t bytes = size_of(layout.type);
   for (int64_t matrix = 0; matrix < batch.count() * heads; ++matrix) {
-    const int64_t first = layout.batch_offset(batch, matrix / heads) + matrix % heads * layout.head;
+    const baseline::TensorRows rows(layout, data.*gradient.data, batch, matrix / heads);
     for (int64_t row = 0; row < extent(shape.rows, layout.row); ++row) {
       for (int64_t column = 0; column < extent(shape.columns, layout.column); ++column) {
-        const int64_t offset = first + row * layout.row + column * layout.column;
-        std::memset(static_cast<std::byte*>(data.*gradient.data) + offset * bytes, 0,
-                    static_cast<size_t>(bytes));
+        std::memset(rows.row(matrix % heads, row, column).data, 0, size_of(layout.type));
       }
     }
   }

@@ -25,13 +25,11 @@ class RowMatrix {
   RowMatrix(Real* data, int64_t features, int64_t pitch)
       : data_(data), features_(features), pitch_(pitch) {}
 
-  void read(const Block& block, const Operand& tensor, Real factor) {
+  void read(const Block& block, const TensorRows& tensor, Real factor) {
     for (int64_t row = 0; row < block.rows(); ++row) {
       Real* const target = data_ + row * pitch_;
       read_run(block.row_of(tensor, row), features_, target);
-      for (int64_t index = 0; factor != 1 && index < features_; index += kLanes<Real>) {
-        store(target + index, load(target + index) * factor);
-      }
+      if (factor != 1) scale_row(target, features_, factor);
     }
     finite_ = all_finite(data_, block.rows(), features_, pitch_);
   }

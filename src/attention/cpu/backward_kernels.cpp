@@ -79,9 +79,7 @@ class GradientGroup {
       Real factor = scale.of_queries * scale.of_sums;
       if (!__builtin_isnormal(factor)) {  // then it takes two steps
         factor = scale.of_sums;
-        for (int64_t index = 0; index < rows * sums.pitch; index += kLanes<Real>) {
-          store(sums.data + index, load(sums.data + index) * scale.of_queries);
-        }
+        scale_row(sums.data, rows * sums.pitch, scale.of_queries);
       }
       for (int64_t row = 0; row < rows; ++row) {
         attempt_.write(sums.at(row, 0).data, gradient.features, factor,
@@ -137,8 +135,8 @@ class GradientGroup {
       const int64_t step = gradient.query_heads_per_head;
       for (int64_t member = 0; member < batch_.inner_count(); ++member) {
         if (!batch_.slot(gradient.layout, member).first) continue;
-        const Operand result(gradient.layout, gradient.result, problem_.batch,
-                             batch_.item(outer_, member));
+        const TensorRows result(gradient.layout, gradient.result, problem_.batch,
+                                batch_.item(outer_, member));
         for (int64_t head = 0; head < group_.query_heads; head += step) {
           visit(gradient, sums_of(gradient, member, head).at(rows.begin, 0), rows.size(),
                 result.row((first_head_ + head) / step, rows.begin));
@@ -213,17 +211,14 @@ bool run_attempt(const AttentionCall& call, Attempt which) {
   return attempt.needs_repair();
 }
 
-template <typename Real>
-void run(const AttentionCall& call) {
-  if (run_attempt<Real>(call, Attempt::first) && any_row_has_weights<Real>(call)) {
-    run_attempt<Real>(call, Attempt::repair);
-  }
-}
-
 }  // namespace
 
 void attention_backward(const AttentionCall& call) {
-  call.problem.layouts.q.type == ElementType::float64 ? run<double>(call) : run<float>(call);
+  with_wide_type(call.problem.layouts.q.type, [&]<typename Real>() {
+    if (run_attempt<Real>(call, Attempt::first) && any_row_has_weights<Real>(call)) {
+      run_attempt<Real>(call, Attempt::repair);
+    }
+  });
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

@@ -101,7 +101,7 @@ class BiasGradient {
   }
 
   void write(const Block& block, Span keys, const double* sums) const {
-    const Operand grad_bias = ATTENTILE_OPERAND(call_, grad_bias, block.item());
+    const TensorRows grad_bias = ATTENTILE_OPERAND(call_, grad_bias, block.item());
     const int64_t count = key_runs_.own ? keys.size() : 1;
     Real rounded[kCpuBiasKeys] = {};
     const double inverse_gain = 1 / double{attempt_.gain()};
@@ -146,7 +146,7 @@ void write_slope_gradient(const AttentionCall& call, BackwardAttempt<Real>& atte
         }
       }
     }
-    const Operand result = ATTENTILE_OPERAND(call, grad_alibi_slopes, batch.item(patch, 0));
+    const TensorRows result = ATTENTILE_OPERAND(call, grad_alibi_slopes, batch.item(patch, 0));
     attempt.write_sum(sum, result.row(heads.begin, queries.begin));
   }
 }

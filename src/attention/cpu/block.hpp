@@ -93,7 +93,7 @@ class Block {
     return first_head_ / (call_.problem.query_heads / heads);
   }
 
-  Run row_of(const Operand& tensor, int64_t row, int64_t first_column = 0) const {
+  Run row_of(const TensorRows& tensor, int64_t row, int64_t first_column = 0) const {
     return tensor.row(head(row), query(row), first_column);
   }
 
@@ -105,7 +105,7 @@ class Block {
 
   // Calls visit(column, vector) with the tensor's elements for one vector of rows.
   template <typename Real, bool kBoolean = false, typename Visit>
-  void for_each_column_of(const Operand& tensor, int64_t first_row, Span columns,
+  void for_each_column_of(const TensorRows& tensor, int64_t first_row, Span columns,
                           const Visit& visit) const {
     Run runs[kLanes<Real>];
     for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
@@ -137,7 +137,7 @@ class Block {
 
   // Writes tensor * factor as [panel][feature][row of the panel].
   template <typename Real>
-  void pack_panels(const Operand& tensor, int64_t features, Real factor, Real* target) const {
+  void pack_panels(const TensorRows& tensor, int64_t features, Real factor, Real* target) const {
     for (int64_t row = 0; row < round_up(rows_, kPanelRows<Real>); row += kLanes<Real>) {
       Real* const strip = target + strip_offset<Real>(row, features);
       for_each_column_of<Real>(tensor, row, {0, features}, [=](int64_t feature, Vector<Real> x) {
@@ -160,21 +160,19 @@ class Block {
   template <typename Real>
   TileReader<Real> key_reader(int64_t worker) const {
     const AttentionProblem& problem = call_.problem;
-    return {call_,
-            {problem.layouts.k, call_.data.k, item_, shared_head(problem.key_heads),
-             problem.key_features},
-            scratch_at<Real>(call_, worker, call_.plan.scratch.keys),
-            call_.plan.key_pitch};
+    return TileReader<Real>(call_, problem.layouts.k, call_.data.k, item_,
+                            shared_head(problem.key_heads), problem.key_features,
+                            scratch_at<Real>(call_, worker, call_.plan.scratch.keys),
+                            call_.plan.key_pitch);
   }
 
   template <typename Real>
   TileReader<Real> value_reader(int64_t worker) const {
     const AttentionProblem& problem = call_.problem;
-    return {call_,
-            {problem.layouts.v, call_.data.v, item_, shared_head(problem.value_heads),
-             problem.value_features},
-            scratch_at<Real>(call_, worker, call_.plan.scratch.values),
-            call_.plan.value_pitch};
+    return TileReader<Real>(call_, problem.layouts.v, call_.data.v, item_,
+                            shared_head(problem.value_heads), problem.value_features,
+                            scratch_at<Real>(call_, worker, call_.plan.scratch.values),
+                            call_.plan.value_pitch);
   }
 
  private:
@@ -205,7 +203,7 @@ inline int64_t key_count_of(const AttentionCall& call, int64_t item) {
 // What is added to a query's index to give its position.
 inline int64_t query_offset_of(const AttentionCall& call, int64_t item, int64_t query = 0) {
   if (call.cache.places_queries) return call.cache.keys(item) - call.problem.queries;
-  const Operand offsets = ATTENTILE_OPERAND(call, query_offsets, item);
+  const TensorRows offsets = ATTENTILE_OPERAND(call, query_offsets, item);
   return call.problem.query_offset + (offsets.present() ? *offsets.row(0, query).as<int32_t>() : 0);
 }
 

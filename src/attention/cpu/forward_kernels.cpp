@@ -100,7 +100,7 @@ class ForwardBlock {
   }
 
   void write_weights(const FinalSoftmax<Real>& softmax) {
-    const Operand weights = ATTENTILE_OPERAND(call_, weights, block_.item());
+    const TensorRows weights = ATTENTILE_OPERAND(call_, weights, block_.item());
     for (int64_t tile = 0; tile * kCpuTileKeys < call_.problem.keys; ++tile) {
       const Span keys = keys_of_tiles({tile, tile + 1}).intersect({0, call_.problem.keys});
       const Span live = keys.intersect(visibility_.keys());
@@ -231,11 +231,7 @@ class ForwardBlock {
   void shrink_rows(Vector<Real> shrinks, int64_t first_row, AddTo<Real> rows) const {
     for (int64_t lane = 0; lane < smaller(kLanes<Real>, block_.rows() - first_row); ++lane) {
       const Real shrink = shrinks[lane];
-      if (shrink == 1) continue;
-      for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
-        Real* const target = rows.data + (first_row + lane) * rows.pitch + feature;
-        store(target, load(target) * shrink);
-      }
+      if (shrink != 1) scale_row(rows.at(first_row + lane, 0).data, features_, shrink);
     }
   }
 
@@ -315,15 +311,12 @@ void run_split_blocks(const AttentionCall& call) {
   });
 }
 
-template <typename Real>
-void run(const AttentionCall& call) {
-  call.plan.key_splits > 1 ? run_split_blocks<Real>(call) : run_whole_blocks<Real>(call);
-}
-
 }  // namespace
 
 void attention_forward(const AttentionCall& call) {
-  call.problem.layouts.q.type == ElementType::float64 ? run<double>(call) : run<float>(call);
+  with_wide_type(call.problem.layouts.q.type, [&]<typename Real>() {
+    call.plan.key_splits > 1 ? run_split_blocks<Real>(call) : run_whole_blocks<Real>(call);
+  });
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

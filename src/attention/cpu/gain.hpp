@@ -28,11 +28,6 @@ Real gain_of(Pass pass, Attempt attempt) {
   return static_cast<Real>(__builtin_ldexp(1, gain_exponent<Real>(pass, attempt)));
 }
 
-template <typename V>
-ATTENTILE_INLINE auto is_finite(V value) {
-  return absolute(value) <= splat(kLargest<ScalarOf<V>>);
-}
-
 // As write_run, but only where the target is not finite.
 template <typename Real>
 void repair_run(const Real* values, int64_t count, Real factor, Run target) {
@@ -54,7 +49,7 @@ class BackwardAttempt {
 
   Real gain() const { return gain_; }
   int exponent() const { return gain_exponent<Real>(Pass::backward, attempt_); }
-  bool needs_repair() const { return needs_repair_; }
+  bool needs_repair() const { return needs_repair_.raised(); }
 
   // Writes values that the gain has been taken out of. They are read in whole vectors.
   void write(const Real* values, int64_t count, Real factor, Run target) const {
@@ -69,12 +64,12 @@ class BackwardAttempt {
     write(lanes, 1, 1, target);
   }
 
-  void report_overflow() { __atomic_store_n(&needs_repair_, true, __ATOMIC_RELAXED); }
+  void report_overflow() { needs_repair_.raise(); }
 
  private:
   Attempt attempt_;
   Real gain_;
-  bool needs_repair_ = false;
+  SharedFlag needs_repair_;
 };
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

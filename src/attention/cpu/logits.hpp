@@ -114,7 +114,7 @@ class Logits {
   }
 
   void pack_queries() {
-    const Operand q = ATTENTILE_OPERAND(call_, q, block_.item());
+    const TensorRows q = ATTENTILE_OPERAND(call_, q, block_.item());
     const int64_t features = call_.problem.key_features;
     if (!call_.plan.decode) return block_.pack_panels(q, features, scale_.of_queries, queries_);
     const int64_t pitch = call_.plan.key_pitch;
@@ -123,9 +123,7 @@ class Logits {
          ++row) {
       Real* const target = queries_ + row * pitch;
       read_run(block_.row_of(q, row), features, target);
-      for (int64_t feature = 0; feature < features; feature += kLanes<Real>) {
-        store(target + feature, load(target + feature) * scale_.of_queries);
-      }
+      scale_row(target, features, scale_.of_queries);
     }
   }
 
@@ -135,7 +133,7 @@ class Logits {
   Real* queries_;
   SplitScale<Real> scale_;
   Softcap<Real> softcap_;
-  Operand bias_;
+  TensorRows bias_;
   Alibi<Real> alibi_;
 };
 

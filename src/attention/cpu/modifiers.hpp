@@ -65,7 +65,7 @@ class Softcap {
 };
 
 template <typename Real>
-void add_bias(const Block& block, const Operand& bias, Strip<Real> strip) {
+void add_bias(const Block& block, const TensorRows& bias, Strip<Real> strip) {
   using Bias = modifier::Bias<Vector<Real>, VectorMath<Real>>;
   block.for_each_column_of<Real>(
       bias, strip.first_row, strip.keys, [=](int64_t key, Vector<Real> term) {
@@ -77,7 +77,7 @@ template <typename Real>
 class Alibi {
  public:
   explicit Alibi(const Block& block) {
-    const Operand slopes = ATTENTILE_OPERAND(block.call(), alibi_slopes, block.item());
+    const TensorRows slopes = ATTENTILE_OPERAND(block.call(), alibi_slopes, block.item());
     present_ = slopes.present();
     if (!present_) return;
     for (int64_t row = 0; row < round_up(block.rows(), kLanes<Real>); ++row) {

@@ -5,38 +5,15 @@
 #include <cstdint>
 
 #include "attention/cpu/kernels.hpp"
-#include "base/cpu/simd/run.hpp"
+#include "base/cpu/simd/tensor_rows.hpp"
 #include "base/key_range.hpp"
-#include "base/layout.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
 using Span = Range<int64_t>;
 
-// One batch item of a tensor, which may be absent.
-class Operand {
- public:
-  Operand(const Layout& layout, void* data, const BatchShape& batch, int64_t item)
-      : layout_(layout), data_(static_cast<std::byte*>(data)), bytes_(size_of(layout.type)) {
-    if (present()) data_ += layout.batch_offset(batch, item) * bytes_;
-  }
-
-  bool present() const { return layout_.present(); }
-  const Layout& layout() const { return layout_; }
-
-  Run row(int64_t head, int64_t row, int64_t first_column = 0) const {
-    const int64_t offset = head * layout_.head + row * layout_.row + first_column * layout_.column;
-    return {data_ + offset * bytes_, layout_.type, layout_.column};
-  }
-
- private:
-  const Layout& layout_;
-  std::byte* data_;
-  int64_t bytes_;
-};
-
 #define ATTENTILE_OPERAND(call, name, item) \
-  Operand((call).problem.layouts.name, (call).data.name, (call).problem.batch, item)
+  TensorRows((call).problem.layouts.name, (call).data.name, (call).problem.batch, item)
 
 template <typename T>
 T* workspace_at(const AttentionCall& call, int64_t offset) {
@@ -104,21 +81,14 @@ struct RowList {
 template <typename Real>
 class TileReader {
  public:
-  struct Source {
-    const Layout& layout;
-    void* data;
-    int64_t item;
-    int64_t head;
-    int64_t features;
-  };
-
-  TileReader(const AttentionCall& call, const Source& source, Real* buffer, int64_t pitch)
+  TileReader(const AttentionCall& call, const Layout& layout, void* data, int64_t item,
+             int64_t head, int64_t features, Real* buffer, int64_t pitch)
       : cache_(call.cache),
-        layout_(source.layout),
-        item_(source.item),
-        first_(Operand(layout_, source.data, call.problem.batch, cache_.paged() ? 0 : item_)
-                   .row(source.head, 0)),
-        features_(source.features),
+        layout_(layout),
+        item_(item),
+        first_(
+            TensorRows(layout, data, call.problem.batch, cache_.paged() ? 0 : item).row(head, 0)),
+        features_(features),
         buffer_(buffer),
         pitch_(pitch) {}
 

@@ -9,7 +9,6 @@
 
 #include "attention/cpu/block.hpp"
 #include "attention/cpu/score_gradients.hpp"
-#include "base/cpu/runtime/float_mode.hpp"
 #include "base/cpu/simd/product.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -69,10 +68,7 @@ class ResidualCorrection {
   void find_tolerated_errors(const Block& block, Real* errors) const {
     sum_magnitudes(block.rows(), features_, errors,
                    [&](int64_t row) { return gradient_of(block, row).data; });
-    const auto share = static_cast<Real>(tolerated_share(call_.problem.layouts.q.type));
-    for (int64_t row = 0; row < block.rows(); row += kLanes<Real>) {
-      store(errors + row, load(errors + row) * share);
-    }
+    scale_row(errors, block.rows(), tolerated_share(call_.problem.layouts.q.type));
   }
 
   void correct(const Block& block) const {
@@ -99,23 +95,12 @@ class ResidualCorrection {
     Real* const scores = scratch_at<Real>(call_, worker_, scratch.scores);
     fill_zeros(panels, round_up(block.rows(), kPanelRows<Real>) * features_);
     const SavedWeights<Real> saved(block, {0, call_.problem.keys}, worker_);
-    const FloatMode mode(Denormals::flushed);
-    const Span tiles = tiles_of(saved.visibility.keys());
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      const Span keys = keys_of_tiles({tile, tile + 1}).intersect(saved.visibility.keys());
-      if (!saved.visibility.sees_any(keys)) continue;
-      const Tile key_tile = saved.key_reader.copy(keys);
-      const bool finite =
-          all_finite(key_tile.row<Real>(keys.begin), keys.size(), features_, key_tile.pitch);
-      for (int64_t row = 0; row < block.rows(); row += kPanelRows<Real>) {
-        const Strip<Real> panel{scores, kPanelRows<Real>, row,
-                                saved.visibility.keys_of_panel(row, keys)};
-        if (panel.keys.empty()) continue;
-        weigh(saved, key_tile, panel, block.strips_from<Real>(row));
-        finite ? add_weighted_keys<Gaps::none>(key_tile, panel, features_, panels)
-               : add_weighted_keys<Gaps::right>(key_tile, panel, features_, panels);
-      }
-    }
+    saved.for_each_panel(block.rows(), scores, [&](Tile keys, Strip<Real> panel) {
+      weigh(saved, keys, panel, block.strips_from<Real>(panel.first_row));
+      all_finite(keys.row<Real>(panel.keys.begin), panel.keys.size(), features_, keys.pitch)
+          ? add_weighted_keys<Gaps::none>(keys, panel, features_, panels)
+          : add_weighted_keys<Gaps::right>(keys, panel, features_, panels);
+    });
     Real* const means = scratch_at<Real>(call_, worker_, scratch.query_rows);
     block.unpack_panels(panels, features_, [&](int64_t row, int64_t feature, Vector<Real> x) {
       store(means + row * call_.plan.key_pitch + feature, x);

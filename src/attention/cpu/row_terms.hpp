@@ -8,7 +8,6 @@
 #include "attention/cpu/gain.hpp"
 #include "attention/cpu/score_gradients.hpp"
 #include "attention/cpu/totals.hpp"
-#include "base/cpu/runtime/float_mode.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
@@ -16,7 +15,7 @@ namespace attentile::cpu::ATTENTILE_ISA {
 template <typename Real>
 void add_weight_terms(const Block& block, int64_t worker, Real gain, Real* sums) {
   const AttentionCall& call = block.call();
-  const Operand grad_weights = ATTENTILE_OPERAND(call, grad_weights, block.item());
+  const TensorRows grad_weights = ATTENTILE_OPERAND(call, grad_weights, block.item());
   const SavedWeights<Real> saved(block, {0, call.problem.keys}, worker);
   Real* const scores = scratch_at<Real>(call, worker, call.plan.scratch.scores);
   const auto add_strip = [&](Strip<Real> strip) {
@@ -29,30 +28,20 @@ void add_weight_terms(const Block& block, int64_t worker, Real gain, Real* sums)
         });
     store(sums + strip.first_row, load(sums + strip.first_row) + sum);
   };
-
-  const FloatMode mode(Denormals::flushed);
-  const Span tiles = tiles_of(saved.visibility.keys());
-  for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-    const Span keys = keys_of_tiles({tile, tile + 1}).intersect(saved.visibility.keys());
-    const Tile key_tile = saved.key_reader.copy(keys);
-    for (int64_t row = 0; row < block.rows(); row += kPanelRows<Real>) {
-      const Strip<Real> panel{scores, kPanelRows<Real>, row,
-                              saved.visibility.keys_of_panel(row, keys)};
-      if (panel.keys.empty()) continue;
-      saved.logits.compute(key_tile, panel);
-      for (int64_t vector = 0; vector < block.strips_from<Real>(row); ++vector) {
-        add_strip(panel.beside(vector));
-      }
+  saved.for_each_panel(block.rows(), scores, [&](Tile keys, Strip<Real> panel) {
+    saved.logits.compute(keys, panel);
+    for (int64_t vector = 0; vector < block.strips_from<Real>(panel.first_row); ++vector) {
+      add_strip(panel.beside(vector));
     }
-  }
+  });
 }
 
 // sums[row] += grad_out . out, which is the weighted sum of grad_out . value. It adds in the order
 // of dot_with_panel, so that where one key has all the weight the two cancel exactly.
 template <typename Real>
 void add_output_terms(const Block& block, Real gain, Real* sums) {
-  const Operand out = ATTENTILE_OPERAND(block.call(), out, block.item());
-  const Operand grad_out = ATTENTILE_OPERAND(block.call(), grad_out, block.item());
+  const TensorRows out = ATTENTILE_OPERAND(block.call(), out, block.item());
+  const TensorRows grad_out = ATTENTILE_OPERAND(block.call(), grad_out, block.item());
   const int64_t features = block.call().problem.value_features;
   Vector<Real> gradients[kPiece];
   for (int64_t row = 0; row < block.rows(); row += kLanes<Real>) {
@@ -83,9 +72,9 @@ template <typename Real>
 void find_row_terms(const AttentionCall& call, Real gain) {
   for_each_item(call.threads, call.plan.threads, call.plan.blocks, [&](int64_t worker, int64_t at) {
     const Block block = Block::numbered(call, at);
-    const Operand grad_lse = ATTENTILE_OPERAND(call, grad_lse, block.item());
-    const Operand row_stats = ATTENTILE_OPERAND(call, row_stats, block.item());
-    const Operand sinks = ATTENTILE_OPERAND(call, sinks, block.item());
+    const TensorRows grad_lse = ATTENTILE_OPERAND(call, grad_lse, block.item());
+    const TensorRows row_stats = ATTENTILE_OPERAND(call, row_stats, block.item());
+    const TensorRows sinks = ATTENTILE_OPERAND(call, sinks, block.item());
     Real terms[kCpuMaxBlockRows] = {};
     add_output_terms(block, gain, terms);
     if (call.problem.layouts.grad_weights.present()) add_weight_terms(block, worker, gain, terms);
@@ -114,7 +103,7 @@ template <typename Real>
 bool any_row_has_weights(const AttentionCall& call) {
   const AttentionProblem& problem = call.problem;
   for (int64_t item = 0; item < problem.batch.count(); ++item) {
-    const Operand stats = ATTENTILE_OPERAND(call, row_stats, item);
+    const TensorRows stats = ATTENTILE_OPERAND(call, row_stats, item);
     for (int64_t row = 0; row < problem.query_heads * problem.queries; ++row) {
       const Run log_sum = stats.row(row / problem.queries, row % problem.queries, 1);
       if (!__builtin_isnan(*log_sum.as<Real>())) return true;
@@ -128,7 +117,7 @@ double sink_gradient(const AttentionCall& call, int64_t head) {
   const auto sink = read_first<Real>(ATTENTILE_OPERAND(call, sinks, 0).row(head, 0));
   double sum = 0;
   for (int64_t item = 0; item < call.problem.batch.count(); ++item) {
-    const Operand stats = ATTENTILE_OPERAND(call, row_stats, item);
+    const TensorRows stats = ATTENTILE_OPERAND(call, row_stats, item);
     for (int64_t query = 0; query < call.problem.queries; ++query) {
       const double weight = sink_weight(sink, stats.row(head, query));
       if (weight != 0)
@@ -140,7 +129,7 @@ double sink_gradient(const AttentionCall& call, int64_t head) {
 
 template <typename Real>
 void find_sink_gradients(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
-  const Operand grad_sinks = ATTENTILE_OPERAND(call, grad_sinks, 0);
+  const TensorRows grad_sinks = ATTENTILE_OPERAND(call, grad_sinks, 0);
   const int64_t heads = call.problem.query_heads;
   const int64_t sinks = grad_sinks.layout().head == 0 ? 1 : heads;
   for_each_item(call.threads, call.plan.threads, sinks, [&](int64_t /*worker*/, int64_t sink) {

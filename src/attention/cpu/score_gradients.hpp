@@ -9,6 +9,7 @@
 
 #include "attention/cpu/block.hpp"
 #include "attention/cpu/logits.hpp"
+#include "base/cpu/runtime/float_mode.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
@@ -47,10 +48,26 @@ class SavedWeights {
         logits(block, visibility, worker),
         dropout(block),
         key_reader(block.key_reader<Real>(worker)) {
-    const Operand stats = ATTENTILE_OPERAND(block.call(), row_stats, block.item());
+    const TensorRows stats = ATTENTILE_OPERAND(block.call(), row_stats, block.item());
     for (int64_t row = 0; row < block.rows(); ++row) {
       softmax.set(row, *block.row_of(stats, row, 0).as<Real>(),
                   *block.row_of(stats, row, 1).as<Real>());
+    }
+  }
+
+  // Calls visit(tile of k, panel) for each panel that sees a key, with `scores` as its memory.
+  template <typename Visit>
+  void for_each_panel(int64_t rows, Real* scores, const Visit& visit) const {
+    const FloatMode mode(Denormals::flushed);
+    const Span tiles = tiles_of(visibility.keys());
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      const Span keys = keys_of_tiles({tile, tile + 1}).intersect(visibility.keys());
+      if (!visibility.sees_any(keys)) continue;
+      const Tile key_tile = key_reader.copy(keys);
+      for (int64_t row = 0; row < rows; row += kPanelRows<Real>) {
+        const Strip<Real> panel{scores, kPanelRows<Real>, row, visibility.keys_of_panel(row, keys)};
+        if (!panel.keys.empty()) visit(key_tile, panel);
+      }
     }
   }
 
@@ -184,7 +201,7 @@ class ScoreGradients {
   const AttentionCall& call_;
   SavedWeights<Real> saved_;
   TileReader<Real> value_reader_;
-  Operand grad_weights_;
+  TensorRows grad_weights_;
   int64_t pitch_;
   Real* weights_;
   Real* gradients_;

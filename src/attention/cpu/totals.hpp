@@ -68,10 +68,10 @@ class Totals {
   // Adds the sinks, and writes out, lse and row_stats. Fills `softmax` unless it is null.
   void write(FinalSoftmax<Real>* softmax) const {
     const AttentionCall& call = block_.call();
-    const Operand sinks = ATTENTILE_OPERAND(call, sinks, block_.item());
-    const Operand out = ATTENTILE_OPERAND(call, out, block_.item());
-    const Operand lse = ATTENTILE_OPERAND(call, lse, block_.item());
-    const Operand stats = ATTENTILE_OPERAND(call, row_stats, block_.item());
+    const TensorRows sinks = ATTENTILE_OPERAND(call, sinks, block_.item());
+    const TensorRows out = ATTENTILE_OPERAND(call, out, block_.item());
+    const TensorRows lse = ATTENTILE_OPERAND(call, lse, block_.item());
+    const TensorRows stats = ATTENTILE_OPERAND(call, row_stats, block_.item());
     for (int64_t row = 0; row < block_.rows(); ++row) {
       Real reference = maximum(row);
       Real denominator = sum(row);

@@ -32,16 +32,10 @@ Span trim(Run run, Span keys, Bits hiding) {
 inline Span trim_mask(Run mask, Span keys) { return trim<uint8_t>(mask, keys, 0); }
 
 inline Span trim_bias(Run bias, Span keys) {
-  switch (bias.type) {
-    case ElementType::float16:
-      return trim<uint16_t>(bias, keys, 0xfc00);
-    case ElementType::bfloat16:
-      return trim<uint16_t>(bias, keys, 0xff80);
-    case ElementType::float32:
-      return trim(bias, keys, reinterpret<uint32_t>(-kInfinity<float>));
-    default:
-      return trim(bias, keys, reinterpret<uint64_t>(-kInfinity<double>));
-  }
+  return with_bits(bias.type, [&]<typename Bits>(Bits infinity) {
+    constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
+    return trim<Bits>(bias, keys, kSign | infinity);
+  });
 }
 
 inline bool hides_any(Run mask, Span keys) {
@@ -63,8 +57,8 @@ class Visibility {
   Visibility(const Block& block, Span window)
       : block_(block), mask_(ATTENTILE_OPERAND(block.call(), mask, block.item())) {
     const AttentionCall& call = block.call();
-    const Operand ranges = ATTENTILE_OPERAND(call, key_ranges, block.item());
-    const Operand bias = ATTENTILE_OPERAND(call, bias, block.item());
+    const TensorRows ranges = ATTENTILE_OPERAND(call, key_ranges, block.item());
+    const TensorRows bias = ATTENTILE_OPERAND(call, bias, block.item());
     const int64_t offset = query_offset_of(call, block.item());
     const int64_t key_count = key_count_of(call, block.item());
     for (int64_t row = 0; row < block.rows(); ++row) {
@@ -178,7 +172,7 @@ class Visibility {
   }
 
   const Block& block_;
-  Operand mask_;
+  TensorRows mask_;
   Span keys_;
   int64_t begins_[kCpuMaxBlockRows] = {};
   int64_t ends_[kCpuMaxBlockRows] = {};

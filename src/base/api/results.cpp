@@ -60,10 +60,6 @@ Shape batch_and_heads(const Argument& owner, std::initializer_list<Argument> ten
   return has_heads ? batch.followed_by({owner.size_from_end(2)}) : batch;
 }
 
-ElementType wide_type(const Argument& model) {
-  return model.type() == ElementType::float64 ? ElementType::float64 : ElementType::float32;
-}
-
 attentile_tensor row_major(const Argument& model, const Shape& shape, ElementType type) {
   return without_gaps(model, shape, type, natural_order());
 }
@@ -84,6 +80,20 @@ attentile_tensor in_order_of(const Argument& model, const Shape& shape) {
     }
   }
   return without_gaps(model, shape, model.type(), order);
+}
+
+attentile_tensor describe_csr(attentile_csr& out, const attentile_tensor* result,
+                              const Argument& model, const Shape& shape, int64_t capacity) {
+  if (result != &out.row_offsets && result != &out.columns && result != &out.values) {
+    refuse_result();
+  }
+  out.rank = shape.rank();
+  std::ranges::copy(shape, out.shape);
+  if (result == &out.columns) return row_major(model, {capacity}, ElementType::int32);
+  if (result == &out.values) return row_major(model, {capacity}, model.type());
+  uint64_t rows = 1;  // it may wrap, as the pass refuses a result that is too large
+  for (const int64_t size : shape.without_last(1)) rows *= static_cast<uint64_t>(size);
+  return row_major(model, {static_cast<int64_t>(rows + 1)}, ElementType::int64);
 }
 
 void refuse_result() {

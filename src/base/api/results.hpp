@@ -20,13 +20,15 @@ Shape broadcast(std::initializer_list<Shape> shapes);
 // The batch axes that all the tensors broadcast to, then the heads of `owner` if any has heads.
 Shape batch_and_heads(const Argument& owner, std::initializer_list<Argument> tensors);
 
-// The type of statistics such as the LSE.
-ElementType wide_type(const Argument& model);
-
 // Both are on the device of `model`. The second has its type, and its memory order in the last
 // axes.
 attentile_tensor row_major(const Argument& model, const Shape& shape, ElementType type);
 attentile_tensor in_order_of(const Argument& model, const Shape& shape);
+
+// Gives `out` its shape, and describes the one of its tensors that `result` points to. The values
+// have the type and device of `model`.
+attentile_tensor describe_csr(attentile_csr& out, const attentile_tensor* result,
+                              const Argument& model, const Shape& shape, int64_t capacity);
 
 // For a `result` that is none of the operation's.
 [[noreturn]] void refuse_result();

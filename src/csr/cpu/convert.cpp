@@ -10,13 +10,6 @@ namespace {
 
 using namespace baseline;
 
-// Calls visit.operator()<Bits>() with the unsigned integer that is as large as `type`.
-auto with_bits(ElementType type, const auto& visit) {
-  if (size_of(type) == 2) return visit.template operator()<uint16_t>();
-  if (size_of(type) == 4) return visit.template operator()<uint32_t>();
-  return visit.template operator()<uint64_t>();
-}
-
 template <typename Bits>
 bool is_nonzero(Bits bits) {
   return static_cast<Bits>(bits << 1) != 0;
@@ -58,7 +51,7 @@ bool columns_increase(const csr::Sparse& matrix, csr::Range row) {
 template <typename Real>
 void expand_row(const csr::Sparse& x, csr::Range row, const csr::Array& out, Real* sums) {
   if (columns_increase(x, row)) {
-    return with_bits(out.type, [&]<typename Bits>() {
+    return with_bits(out.type, [&]<typename Bits>(Bits) {
       for (int64_t column = 0; column < x.width; ++column) out.at<Bits>(column) = 0;
       for (int64_t entry = row.begin; entry < row.end; ++entry) {
         out.at<Bits>(x.columns.integer(entry)) = x.values.at<Bits>(entry);
@@ -97,13 +90,9 @@ void sample(const csr::Sample& step, const CsrWorkers& workers) {
     });
   }
   for_each_row_run(workers, out.items, out.height, [&](int64_t, int64_t item, csr::Range rows) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const csr::Range entries = out.row(item * out.height + row);
-      for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
-        sample_entry<Bits>(step, entry,
-                           {csr::Place::State::stored, item, row, out.columns.integer(entry)});
-      }
-    }
+    for_each_entry_in(out, item, rows, [&](int64_t entry, const csr::Place& place) {
+      sample_entry<Bits>(step, entry, place);
+    });
   });
   for (int64_t entry = out.entries(); entry < out.capacity; ++entry) out.values.at<Bits>(entry) = 0;
 }
@@ -139,7 +128,7 @@ bool compress(const csr::Compress& step, const CsrWorkers& workers) {
   const csr::Sparse& out = step.out;
   SharedFlag misfit;
   for_each_row_run(workers, out.items, out.height, [&](int64_t, int64_t item, csr::Range rows) {
-    with_bits(step.x.type, [&]<typename Bits>() {
+    with_bits(step.x.type, [&]<typename Bits>(Bits) {
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const csr::Array elements = step.x.row(step.items.at(item).x, row);
         const int64_t index = item * out.height + row;
@@ -168,7 +157,7 @@ void run_step(const csr::Expand& step, const CsrWorkers& workers) {
 }
 
 void run_step(const csr::Sample& step, const CsrWorkers& workers) {
-  with_bits(step.out.values.type, [&]<typename Bits>() { sample<Bits>(step, workers); });
+  with_bits(step.out.values.type, [&]<typename Bits>(Bits) { sample<Bits>(step, workers); });
 }
 
 void run_step(const csr::Copy& step, const CsrWorkers& workers) {
@@ -181,7 +170,7 @@ void run_step(const csr::Copy& step, const CsrWorkers& workers) {
   for_each_item(workers.threads, workers.count, tasks, [&](int64_t, int64_t task) {
     const csr::Range run{task % runs * kSide, std::min(task % runs * kSide + kSide, inner)};
     const int64_t first = task / runs * kSide;
-    with_bits(step.copy.type, [&]<typename Bits>() {
+    with_bits(step.copy.type, [&]<typename Bits>(Bits) {
       for (int64_t index = first; index < std::min(first + kSide, outer); ++index) {
         copy_vectors<Bits>(step, index, run);
       }

@@ -62,40 +62,20 @@ void multiply_rows(const csr::DenseProduct& step, int64_t item, csr::Range rows)
 }
 
 template <typename Real, typename Stored>
-ATTENTILE_INLINE double dot_product(const Stored* x, const Stored* y, int64_t count) {
-  constexpr int64_t kWidth = kLanes<Real>;
-  double total = 0;
-  for (int64_t index = 0; index < count;) {
-    const int64_t end = smaller(index + kTermsOfPart * kWidth, count);
-    Vector<Real> sum{};
-    for (; index < end; index += kWidth) {
-      sum = multiply_add(load_some<Real>(x + index, 1, end - index),
-                         load_some<Real>(y + index, 1, end - index), sum);
-    }
-    total += sum_of_lanes(sum);
-  }
-  return total;
-}
-
-template <typename Real, typename Stored>
 void sample_rows(const csr::SampledProduct& step, int64_t item, csr::Range rows) {
   const csr::Sparse& out = step.out;
   const csr::ItemStarts own = step.items.at(item);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const csr::Range entries = out.row(item * out.height + row);
-    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
-      const int64_t column = out.columns.integer(entry);
-      double sum = 0;
-      for (int64_t term = 0; term < step.summed.count; ++term) {
-        const csr::ItemStarts starts = step.summed.at(term, own);
-        sum += dot_product<Real>(
-            static_cast<const Stored*>(step.x.data) + starts.x + row * step.x.row_stride,
-            static_cast<const Stored*>(step.y.data) + starts.y + column * step.y.row_stride,
-            step.x.width);
-      }
-      set_value(out.values, entry, static_cast<Real>(sum));
+  for_each_entry_in(out, item, rows, [&](int64_t entry, const csr::Place& place) {
+    double sum = 0;
+    for (int64_t term = 0; term < step.summed.count; ++term) {
+      const csr::ItemStarts starts = step.summed.at(term, own);
+      sum += dot_product<Real, kTermsOfPart>(
+          static_cast<const Stored*>(step.x.data) + starts.x + place.row * step.x.row_stride,
+          static_cast<const Stored*>(step.y.data) + starts.y + place.column * step.y.row_stride,
+          step.x.width);
     }
-  }
+    set_value(out.values, entry, static_cast<Real>(sum));
+  });
 }
 
 // Calls visit.operator()<Real, Stored>().

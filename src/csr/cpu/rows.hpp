@@ -4,18 +4,11 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "base/cpu/simd/convert.hpp"
+#include "base/cpu/simd/run.hpp"
 #include "csr/cpu/kernels.hpp"
 #include "csr/views.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
-
-// Calls visit.operator()<Real>() with the type that sums are kept in.
-template <typename Visit>
-ATTENTILE_INLINE auto with_wide_type(ElementType type, const Visit& visit) {
-  if (type == ElementType::float64) return visit.template operator()<double>();
-  return visit.template operator()<float>();
-}
 
 template <typename Real>
 ATTENTILE_INLINE Real value_at(const csr::Array& values, int64_t index) {
@@ -58,14 +51,16 @@ void for_each_row_run(const CsrWorkers& workers, int64_t items, int64_t height, 
   });
 }
 
-// A flag that any worker may raise.
-class SharedFlag {
- public:
-  void raise() { __atomic_store_n(&raised_, true, __ATOMIC_RELAXED); }
-  bool raised() const { return raised_; }
-
- private:
-  bool raised_ = false;
-};
+// Calls visit(entry, place) for the entries in some rows of one item.
+template <typename Visit>
+ATTENTILE_INLINE void for_each_entry_in(const csr::Sparse& matrix, int64_t item, csr::Range rows,
+                                        const Visit& visit) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const csr::Range entries = matrix.row(item * matrix.height + row);
+    for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
+      visit(entry, csr::Place{csr::Place::State::stored, item, row, matrix.columns.integer(entry)});
+    }
+  }
+}
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

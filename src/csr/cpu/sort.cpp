@@ -74,12 +74,7 @@ class Sorter {
       return;
     }
     for_each_item(workers_.threads, workers_.count, x.items, [&](int64_t, int64_t item) {
-      for (int64_t row = 0; row < x.height; ++row) {
-        const csr::Range entries = x.row(item * x.height + row);
-        for (int64_t entry = entries.begin; entry < entries.end; ++entry) {
-          visit_place(entry, {csr::Place::State::stored, item, row, x.columns.integer(entry)});
-        }
-      }
+      for_each_entry_in(x, item, {0, x.height}, visit_place);
     });
   }
 

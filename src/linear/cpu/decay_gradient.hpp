@@ -44,8 +44,7 @@ class DecayWorker {
     const Tile<Real> scores = products(q, k, key_features_);
     const Tile<Real> agreements = products(grad_out, v, value_features_ + 1);
     Decays<kTokens> decays;
-    decays.template read<Real>(HeadRows(sweep_.log_decay, head_id_), first_, kTokens,
-                               visible_keys_);
+    decays.template read<Real>(rows_of(sweep_.log_decay, head_id_), first_, kTokens, visible_keys_);
 
     double gradients[kTokens];
     double passing = decays.resets ? 0 : decays.total * overlap(earlier, later);
@@ -109,18 +108,8 @@ class DecayWorker {
 
   // From the keys before the chunk to the queries after it. A state's sum follows its matrix.
   double overlap(const Real* earlier, const Real* later) const {
-    constexpr int64_t kRun = 32 * kLanes<Real>;
     const int64_t count = key_features_ * (value_features_ + (sweep_.tracks_sum ? 1 : 0));
-    double total = 0;
-    for (int64_t start = 0; start < count; start += kRun) {
-      Vector<Real> sum{};
-      for (int64_t i = start; i < smaller(start + kRun, count); i += kLanes<Real>) {
-        sum = multiply_add(load_some<Real>(earlier + i, 1, count - i),
-                           load_some<Real>(later + i, 1, count - i), sum);
-      }
-      total += sum_of_lanes(sum);
-    }
-    return total;
+    return dot_product<Real, 32>(earlier, later, count);
   }
 
   void write(const double* gradients) const {

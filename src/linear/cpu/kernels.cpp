@@ -1,12 +1,9 @@
 // Hands the tasks of each step of linear attention to the workers.
 #include "linear/cpu/kernels.hpp"
 
-#include "base/cpu/runtime/float_mode.hpp"
-#include "base/cpu/runtime/overflow_watch.hpp"
 #include "linear/cpu/decay_gradient.hpp"
 #include "linear/cpu/passes.hpp"
 #include "linear/cpu/sweep.hpp"
-#include "linear/cpu/tiny_results.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
@@ -18,11 +15,9 @@ class RunSteps final : public StepRunner {
  public:
   RunSteps(const LinearCall& call, Denormals denormals) : call_(call), denormals_(denormals) {}
 
-  bool overflowed() const { return overflowed_; }
+  bool overflowed() const { return overflow_.raised(); }
 
  private:
-  void note_overflow() { __atomic_store_n(&overflowed_, true, __ATOMIC_RELAXED); }
-
   // Calls body(item, scratch).
   void for_each(int64_t items, const auto& body) {
     const int64_t workers = call_.plan.tiling.workers;
@@ -31,7 +26,7 @@ class RunSteps final : public StepRunner {
       const OverflowWatch overflow;
       void* const scratch = call_.workspace + worker * call_.plan.scratch_bytes;
       body(item, Scratch<Real>{static_cast<Real*>(scratch)});
-      if (overflow.noticed()) note_overflow();
+      if (overflow.noticed()) overflow_.raise();
     });
   }
 
@@ -71,7 +66,7 @@ class RunSteps final : public StepRunner {
   void run(const RowFactors& factors) override {
     for_each_row(factors.batch, factors.heads, factors.rows,
                  [&](const HeadId& head_id, int64_t row, auto scratch) {
-                   if (find_row_factors(factors, head_id, row, scratch)) note_overflow();
+                   if (find_row_factors(factors, head_id, row, scratch)) overflow_.raise();
                  });
   }
 
@@ -86,38 +81,17 @@ class RunSteps final : public StepRunner {
 
   const LinearCall& call_;
   Denormals denormals_;
-  bool overflowed_ = false;
+  SharedFlag overflow_;
 };
-
-template <typename Real>
-bool run_as(const LinearCall& call) {
-  const CpuLinearPlan& plan = call.plan;
-  const auto run_with = [&](Denormals denormals) {
-    RunSteps<Real> runner(call, denormals);
-    plan.visit(call.data, call.workspace, runner);
-    return runner.overflowed();
-  };
-  // A strong decay makes denormals of ordinary inputs.
-  if (plan.problem.layouts.log_decay.present()) {
-    const bool overflowed = run_with(Denormals::flushed);
-    if (!has_tiny_results<Real>(plan.problem, call.data)) return overflowed;
-  }
-  return run_with(Denormals::kept);
-}
 
 }  // namespace
 
-bool run_linear_steps(const LinearCall& call) {
-  const bool wide = call.plan.problem.layouts.q.type == ElementType::float64;
-  return wide ? run_as<double>(call) : run_as<float>(call);
-}
-
-float read_linear_element(std::byte* element, ElementType type) {
-  return read_first<float>({element, type, 1});
-}
-
-void write_linear_element(float value, std::byte* element, ElementType type) {
-  write_first(value, {element, type, 1});
+bool run_linear_steps(const LinearCall& call, Denormals denormals) {
+  return with_wide_type(call.plan.problem.layouts.q.type, [&]<typename Real>() {
+    RunSteps<Real> runner(call, denormals);
+    call.plan.visit(call.data, call.workspace, runner);
+    return runner.overflowed();
+  });
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

@@ -1,7 +1,8 @@
-// The entry points that are built once for each instruction set, and the one that calls them again.
+// The entry point that is built once for each instruction set.
 #pragma once
 
 #include "base/cpu/runtime/each_build.hpp"
+#include "base/cpu/runtime/float_mode.hpp"
 #include "linear/plan.hpp"
 
 namespace attentile::cpu {
@@ -14,15 +15,6 @@ struct LinearCall {
 };
 
 // Returns whether anything overflowed.
-ATTENTILE_IN_EACH_BUILD(bool run_linear_steps(const LinearCall& call))
-
-// Runs the call on float64 copies of its tensors, which it allocates, and replaces the results that
-// are not finite.
-void rerun_in_float64(const LinearCall& call);
-
-// Of a type that is no wider than float32.
-ATTENTILE_IN_EACH_BUILD(float read_linear_element(std::byte* element, ElementType type))
-ATTENTILE_IN_EACH_BUILD(void write_linear_element(float value, std::byte* element,
-                                                  ElementType type))
+ATTENTILE_IN_EACH_BUILD(bool run_linear_steps(const LinearCall& call, Denormals denormals))
 
 }  // namespace attentile::cpu

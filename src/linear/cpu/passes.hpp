@@ -68,7 +68,7 @@ void sum_row(const PartSum& sum, const HeadId& head_id, int64_t row, Scratch<Rea
       });
     });
   }
-  write_run(total.data, sum.columns, Real{1}, HeadRows(sum.target, head_id).row(row));
+  write_run(total.data, sum.columns, Real{1}, rows_of(sum.target, head_id).at(row));
 }
 
 // Returns whether the denominator had overflowed. The factor is then NaN rather than 0, which marks
@@ -79,13 +79,13 @@ bool find_row_factors(const RowFactors& rows, const HeadId& head_id, int64_t row
   const Tile<Real> pair = scratch.take(2, rows.columns);
   Vector<Real> product{};
   if (rows.columns > 0) {
-    read_run(HeadRows(rows.out, head_id).row(row), rows.columns, pair.row(0));
-    read_run(HeadRows(rows.grad_out, head_id).row(row), rows.columns, pair.row(1));
+    read_run(rows_of(rows.out, head_id).at(row), rows.columns, pair.row(0));
+    read_run(rows_of(rows.grad_out, head_id).at(row), rows.columns, pair.row(1));
   }
   for (int64_t column = 0; column < rows.columns; column += kLanes<Real>) {
     product = multiply_add(load(pair.row(0) + column), load(pair.row(1) + column), product);
   }
-  const Real denominator = *HeadRows(rows.denominators, head_id).element<Real>(row);
+  const Real denominator = *rows_of(rows.denominators, head_id).at(row).as<Real>();
   rows.extras.find<Real>(head_id)[row] = -sum_of_lanes(product);
   const bool overflowed = sizeof(Real) == 4 && __builtin_isinf(denominator) != 0;
   rows.factors.find<Real>(head_id)[row] =

@@ -5,7 +5,7 @@
 
 #include "base/cpu/simd/feature_maps.hpp"
 #include "base/cpu/simd/product.hpp"
-#include "base/cpu/simd/run.hpp"
+#include "base/cpu/simd/tensor_rows.hpp"
 #include "linear/sweep.hpp"
 #include "linear/tiles.hpp"
 
@@ -52,50 +52,20 @@ ATTENTILE_INLINE void transform(Real* row, int64_t count, const Change& change) 
   }
 }
 
-template <typename Real>
-void scale_row(Real* row, int64_t count, double factor) {
-  transform(row, count, [by = static_cast<Real>(factor)](auto x, int64_t) { return x * by; });
-}
-
 // One head's matrix in a tensor, from some column on.
-class HeadRows {
- public:
-  HeadRows(const HeadView& view, const HeadId& head_id, int64_t first_column = 0, int64_t part = 0)
-      : layout_(view.layout),
-        first_(view.data == nullptr
-                   ? nullptr
-                   : view.data + size_of(layout_.type) *
-                                     (view.offset(head_id, part) + first_column * layout_.column)) {
-  }
-
-  Run row(int64_t index) const { return {down().from(index).data, layout_.type, layout_.column}; }
-  Run down() const { return {first_, layout_.type, layout_.row}; }
-
-  template <typename Real>
-  Real* element(int64_t index) const {
-    return row(index).as<Real>();
-  }
-
-  // The hardware does not follow rows that lie far apart, nor across pages.
-  void prefetch(int64_t index, int64_t columns) const {
-    if (layout_.column != 1) return;
-    const std::byte* const start = row(index).data;
-    for (int64_t at = 0; at < columns * size_of(layout_.type); at += kCacheLineBytes) {
-      __builtin_prefetch(start + at, 0, 2);
-    }
-  }
-
- private:
-  const Layout& layout_;
-  std::byte* first_;
-};
+inline TensorRows rows_of(const HeadView& view, const HeadId& head_id, int64_t first_column = 0) {
+  return {view.layout, view.data, view.offset(head_id, 0) + first_column * view.layout.column};
+}
 
 // An operand of a product: mapped, and zero from its end on.
 class MappedRows {
  public:
   MappedRows(const MappedView& given, const HeadId& head_id, int64_t end, int64_t first_column,
              int64_t columns)
-      : rows_(given.view, head_id, first_column), map_(given.map), end_(end), columns_(columns) {}
+      : rows_(rows_of(given.view, head_id, first_column)),
+        map_(given.map),
+        end_(end),
+        columns_(columns) {}
 
   int64_t columns() const { return columns_; }
 
@@ -108,10 +78,8 @@ class MappedRows {
         fill_zeros(row, tile.pitch);
         continue;
       }
-      read_run(rows_.row(first + index), columns_, row);
-      if (const int64_t next = first + index + ahead; next >= 0 && next < end_) {
-        rows_.prefetch(next, columns_);
-      }
+      read_run(rows_.at(first + index), columns_, row);
+      prefetch_row(first + index + ahead);
       apply_map(map_, row, columns_);
     }
   }
@@ -120,12 +88,21 @@ class MappedRows {
   template <typename Real>
   void apply_slope(int64_t token, Real* gradient, Real* spare) const {
     if (map_ == FeatureMap::none || token >= end_) return;
-    read_run(rows_.row(token), columns_, spare);
+    read_run(rows_.at(token), columns_, spare);
     ATTENTILE_ISA::apply_slope(map_, spare, gradient, columns_);
   }
 
  private:
-  HeadRows rows_;
+  // The hardware does not follow rows that lie far apart, nor across pages.
+  void prefetch_row(int64_t index) const {
+    if (index < 0 || index >= end_ || rows_.layout().column != 1) return;
+    const Run row = rows_.at(index);
+    for (int64_t at = 0; at < columns_ * size_of(row.type); at += kCacheLineBytes) {
+      prefetch<1>(row.data + at);
+    }
+  }
+
+  TensorRows rows_;
   FeatureMap map_;
   int64_t end_;
   int64_t columns_;
@@ -134,15 +111,10 @@ class MappedRows {
 // Of kStepTokens rows. It writes whole squares, so up to a vector's length of rows too many.
 template <typename Real>
 void transpose_step(Tile<Real> source, int64_t columns, Tile<Real> target) {
-  for (int64_t row = 0; row < kStepTokens; row += kLanes<Real>) {
-    for (int64_t column = 0; column < columns; column += kLanes<Real>) {
-      Vector<Real> square[kLanes<Real>];
-      ATTENTILE_UNROLL
-      for (int i = 0; i < kLanes<Real>; ++i) square[i] = load(source.row(row + i) + column);
-      transpose<Real>(square);
-      ATTENTILE_UNROLL
-      for (int i = 0; i < kLanes<Real>; ++i) store(target.row(column + i) + row, square[i]);
-    }
+  for (int64_t column = 0; column < columns; column += kLanes<Real>) {
+    for_each_lane(
+        source.data + column, source.pitch, kStepTokens,
+        [=](int lane, int64_t row, auto x) { store(target.row(column + lane) + row, x); });
   }
 }
 
@@ -159,10 +131,10 @@ struct Decays {
   bool resets = false;
 
   template <typename Real>
-  void read(const HeadRows& log_decay, int64_t first, int64_t count, int64_t visible_keys) {
+  void read(const TensorRows& log_decay, int64_t first, int64_t count, int64_t visible_keys) {
     Real logs[kCount] = {};
     const int64_t visible = clamped<int64_t>(visible_keys - first, 0, count);
-    if (visible > 0) read_run(log_decay.down().from(first), visible, logs);
+    if (visible > 0) read_run(log_decay.first_column().from(first), visible, logs);
     total = 1;
     for (int64_t t = 0; t < count; ++t) through[t] = total *= own[t] = __builtin_exp(logs[t]);
     double rest = 1;

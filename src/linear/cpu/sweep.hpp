@@ -29,9 +29,9 @@ class SweepWorker {
         y_rows_(sweep.y, task_.head_id, task_.y_end, 0, sweep.x_columns),
         u_rows_(sweep.u, task_.head_id, task_.y_end, first_u_, columns_),
         gate_(sweep.gate, task_.head_id, task_.x_end, first_u_, columns_),
-        results_(sweep.result, task_.head_id, first_u_),
-        denominators_(sweep.denominators, task_.head_id),
-        log_decay_(sweep.log_decay, task_.head_id),
+        results_(rows_of(sweep.result, task_.head_id, first_u_)),
+        denominators_(rows_of(sweep.denominators, task_.head_id)),
+        log_decay_(rows_of(sweep.log_decay, task_.head_id)),
         queries_(sweep, task_.head_id),
         x_(scratch.take(kStepTokens, depth_)),
         y_(scratch.take(kStepTokens, depth_)),
@@ -192,12 +192,12 @@ class SweepWorker {
       const Real denominator = factor * row[columns_] + static_cast<Real>(sweep_.eps);
       factor = quotient_or_zero(factor, denominator);
       if (sweep_.denominators.present() && task_.u_slice == 0) {
-        *denominators_.element<Real>(token) = denominator;
+        *denominators_.at(token).as<Real>() = denominator;
       }
     }
     if (columns_ == 0) return;
     gate_.apply_slope(token, row, result_.row(kStepTokens));
-    write_run(row, columns_, factor, results_.row(token));
+    write_run(row, columns_, factor, results_.at(token));
   }
 
   void absorb() {
@@ -226,9 +226,7 @@ class SweepWorker {
     const Real keep = decays_.total > 0.5 ? 1 : static_cast<Real>(decays_.total);
     const Vector<Real> rest = splat(static_cast<Real>(decays_.total - keep));
     // An infinity takes no part in the small term, whose sign could make NaN of it.
-    const auto bounded = [](Vector<Real> value) {
-      return absolute(value) <= splat(kLargest<Real>) ? value : Vector<Real>{};
-    };
+    const auto bounded = [](Vector<Real> x) { return is_finite(x) ? x : Vector<Real>{}; };
     for (int64_t x = 0; x < depth_; ++x) {
       Real* const row = state_.row(x);
       if (compensates_) {
@@ -298,9 +296,9 @@ class SweepWorker {
   MappedRows y_rows_;
   MappedRows u_rows_;
   MappedRows gate_;
-  HeadRows results_;
-  HeadRows denominators_;
-  HeadRows log_decay_;
+  TensorRows results_;
+  TensorRows denominators_;
+  TensorRows log_decay_;
   QueryTerms<Real> queries_;
   Tile<Real> x_;
   Tile<Real> y_;

@@ -2,7 +2,7 @@
 // cache, and passes strips of the left factor over it.
 #include "products/cpu/kernels.hpp"
 
-#include "base/cpu/runtime/overflow_watch.hpp"
+#include "base/cpu/runtime/float_mode.hpp"
 #include "base/cpu/simd/product.hpp"
 #include "base/small_scale.hpp"
 #include "products/cpu/packing.hpp"
@@ -344,9 +344,7 @@ class Task {
         read_run(preimage.along(row, columns_.begin), live, spare);
         apply_slope(map, spare, sums, live);
       }
-      for (int64_t i = 0; product_.second_scale != 1 && i < live; i += kLanes<Real>) {
-        store(sums + i, load(sums + i) * static_cast<Real>(product_.second_scale));
-      }
+      if (product_.second_scale != 1) scale_row(sums, live, product_.second_scale);
       const Run target = result_.along(row, columns_.begin);
       write_run(sums + direct, live - direct, static_cast<Real>(product_.scale),
                 target.from(direct));

@@ -1,10 +1,10 @@
 // Sparse scores on the CPU: each tile of the product is searched while it is in the L1 cache.
 #include "scores/cpu/kernels.hpp"
 
-#include "base/cpu/runtime/overflow_watch.hpp"
+#include "base/cpu/runtime/float_mode.hpp"
 #include "base/cpu/simd/feature_maps.hpp"
-#include "base/cpu/simd/matrix_rows.hpp"
 #include "base/cpu/simd/product.hpp"
+#include "base/cpu/simd/tensor_rows.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
@@ -37,7 +37,7 @@ ATTENTILE_INLINE uint32_t lanes_above(V scores, V cutoff) {
 template <typename Real>
 void pack_keys(const SparseScoresCall& call, int64_t item, int64_t tile) {
   const Problem& problem = call.problem;
-  const MatrixRows k(problem.k, call.plan.key_items, item);
+  const TensorRows k(problem.k, call.plan.key_items, item);
   Real* const target =
       &call.plan.keys.in(call.workspace).item<Real>(call.plan.key_items, item)(tile, 0);
   for (int64_t first = 0; first < kTileKeys<Real>; first += kLanes<Real>) {
@@ -68,7 +68,7 @@ class QueryTile {
             static_cast<Candidate*>(static_cast<void*>(queries_ + kCpuTileQueries * pitch_))),
         keys_(call.plan.keys.in(call.workspace)
                   .item<Real>(problem_.key_items, problem_.key_item(item))) {
-    const MatrixRows q(problem_.q, problem_.items, item);
+    const TensorRows q(problem_.q, problem_.items, item);
     for (int64_t row = 0; row < count_; ++row) {
       Real* const line = queries_ + row * pitch_;
       read_run(q.at(first + row, 0), problem_.features, line);
@@ -231,7 +231,7 @@ bool run_as(const SparseScoresCall& call) {
 
   // The last tiles come first, since under `causal` they are the longest.
   const int64_t tiles = ceil_div(problem.queries, kCpuTileQueries);
-  bool suited = true;
+  SharedFlag misfit;
   for_each_item(
       call.threads, plan.workers, problem.items.count() * tiles, [&](int64_t worker, int64_t task) {
         const auto run_tile = [&](bool redoes_overflows) {
@@ -242,9 +242,9 @@ bool run_as(const SparseScoresCall& call) {
         const OverflowWatch overflow;
         bool tile_suited = run_tile(false);
         if (sizeof(Real) == 4 && overflow.noticed()) tile_suited = run_tile(true);
-        if (!tile_suited) __atomic_store_n(&suited, false, __ATOMIC_RELAXED);
+        if (!tile_suited) misfit.raise();
       });
-  return suited;
+  return !misfit.raised();
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The three products of a V:N:M matrix on the CPU. Each multiplies only what is kept.
 #include "vnm/cpu/kernels.hpp"
 
-#include "base/cpu/simd/matrix_rows.hpp"
+#include "base/cpu/simd/tensor_rows.hpp"
 #include "vnm/cpu/panel.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -124,9 +124,9 @@ class Worker {
         read_line(other_, rows.first + row, list_weights_);
         find_offsets(rows.first + row, step, list_offsets_);
         const bool leaves_gaps_out = panel_meets_gaps || meets_gaps(list_weights_, pitch_);
-        with_terms(leaves_gaps_out, [&]<int kVectors>(auto terms) {
-          add_dot_products<kVectors>(panel_, list_offsets_, list_weights_,
-                                     sums_ + row * kStepValues, terms);
+        with_terms(leaves_gaps_out, [&]<int kVectors, Gaps kSides>() {
+          add_dot_products<kVectors, kSides>(panel_, list_offsets_, list_weights_,
+                                             sums_ + row * kStepValues);
         });
       }
     }
@@ -155,7 +155,7 @@ class Worker {
     pitch_ = pitch_for<Real>(columns_.count);
   }
 
-  void read_line(const MatrixRows& matrix, int64_t row, Real* target) const {
+  void read_line(const TensorRows& matrix, int64_t row, Real* target) const {
     const int64_t filled = round_up(columns_.count, kLanes<Real>);
     read_run(matrix.at(row, columns_.first), columns_.count, target);
     fill_zeros(target + filled, pitch_ - filled);
@@ -219,19 +219,20 @@ class Worker {
     return kGaps && product_.dense_has_gaps && !all_finite(weights, 1, count, 0);
   }
 
-  // Calls run<vectors>(terms).
+  // Calls run<vectors, gaps>(). Gaps are harmless as zeros unless the other factor is not finite.
   ATTENTILE_INLINE void with_terms(bool leaves_gaps_out, const auto& run) const {
     with_vectors<Real>(pitch_, [&]<int kVectors>() {
-      if (!kGaps || !leaves_gaps_out) return run.template operator()<kVectors>(EveryTerm{});
-      run.template operator()<kVectors>(
-          GappedTerms<Real>(product_.other_has_gaps, product_.dense_has_gaps));
+      if (!kGaps || !leaves_gaps_out) return run.template operator()<kVectors, Gaps::none>();
+      if (!product_.other_has_gaps) return run.template operator()<kVectors, Gaps::right>();
+      if (!product_.dense_has_gaps) return run.template operator()<kVectors, Gaps::left>();
+      run.template operator()<kVectors, Gaps::both>();
     });
   }
 
   void add_list(int64_t list, int64_t count, int64_t row) {
-    with_terms(meets_gaps(list_weights_ + list, count), [&]<int kVectors>(auto terms) {
-      add_weighted_rows<kVectors>(panel_, list_offsets_ + list, list_weights_ + list, count,
-                                  sums_ + row * pitch_, terms);
+    with_terms(meets_gaps(list_weights_ + list, count), [&]<int kVectors, Gaps kSides>() {
+      add_weighted_rows<kVectors, kSides>(panel_, list_offsets_ + list, list_weights_ + list, count,
+                                          sums_ + row * pitch_);
     });
   }
 
@@ -257,9 +258,9 @@ class Worker {
 
   const vnm::Product& product_;
   vnm::SparsityPattern pattern_;
-  MatrixRows values_;
-  MatrixRows dense_;
-  MatrixRows other_;
+  TensorRows values_;
+  TensorRows dense_;
+  TensorRows other_;
   Real* panel_;
   Real* list_weights_;
   uint32_t* list_offsets_;

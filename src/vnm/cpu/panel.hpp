@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "base/cpu/simd/product.hpp"
 #include "base/cpu/simd/shuffle.hpp"
-#include "base/cpu/simd/vector.hpp"
 #include "vnm/product.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA::vnm_kernels {
@@ -39,19 +39,11 @@ ATTENTILE_INLINE void decode(uint32_t word, int64_t first_row, int64_t pitch, ui
   __builtin_memcpy(offsets, &scaled, sizeof scaled);
 }
 
-struct EveryTerm {
-  template <typename V>
-  static ATTENTILE_INLINE V add(V left, V right, V sum) {
-    return multiply_add(left, right, sum);
-  }
-};
-
 // target += the sum of weights[i] times the row at offsets[i]. Short rows are summed in several
 // parts, so that the multiply-adds do not wait for each other.
-template <int kVectors, typename Real, typename Terms>
+template <int kVectors, Gaps kGaps, typename Real>
 ATTENTILE_INLINE void add_weighted_rows(const Real* panel, const uint32_t* offsets,
-                                        const Real* weights, int64_t count, Real* target,
-                                        Terms terms) {
+                                        const Real* weights, int64_t count, Real* target) {
   constexpr int kParts = smaller(kMostVectors / kVectors, 4);
   Vector<Real> sums[kParts][kVectors] = {};
   const auto add = [&](int part, int64_t index) __attribute__((always_inline)) {
@@ -59,7 +51,8 @@ ATTENTILE_INLINE void add_weighted_rows(const Real* panel, const uint32_t* offse
     const Real* const row = panel + offsets[index];
     ATTENTILE_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
-      sums[part][vector] = terms.add(weight, load(row + vector * kLanes<Real>), sums[part][vector]);
+      sums[part][vector] =
+          add_term<kGaps>(weight, load(row + vector * kLanes<Real>), sums[part][vector]);
     }
   };
   int64_t index = 0;
@@ -78,9 +71,9 @@ ATTENTILE_INLINE void add_weighted_rows(const Real* panel, const uint32_t* offse
 }
 
 // target[i] += `line` . the row at offsets[i], for each value of a step.
-template <int kVectors, typename Real, typename Terms>
+template <int kVectors, Gaps kGaps, typename Real>
 ATTENTILE_INLINE void add_dot_products(const Real* panel, const uint32_t* offsets, const Real* line,
-                                       Real* target, Terms terms) {
+                                       Real* target) {
   Vector<Real> left[kVectors];
   ATTENTILE_UNROLL
   for (int vector = 0; vector < kVectors; ++vector)
@@ -92,33 +85,12 @@ ATTENTILE_INLINE void add_dot_products(const Real* panel, const uint32_t* offset
       Vector<Real> sum{};
       ATTENTILE_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-        sum = terms.add(left[vector], load(row + vector * kLanes<Real>), sum);
+        sum = add_term<kGaps>(left[vector], load(row + vector * kLanes<Real>), sum);
       }
       sums[lane] = sum;
     }
     store(target + first, load(target + first) + sum_each<Real>(sums));
   }
 }
-
-// The terms of a slower product, which leaves out the gaps of an expanded matrix. Their zeros are
-// harmless unless the other factor is not finite.
-template <typename Real>
-class GappedTerms {
- public:
-  GappedTerms(bool left_has_gaps, bool right_has_gaps)
-      : left_(VectorBits<Real>{} == (left_has_gaps ? 0 : 1)),
-        right_(VectorBits<Real>{} == (right_has_gaps ? 0 : 1)) {}
-
-  ATTENTILE_INLINE Vector<Real> add(Vector<Real> left, Vector<Real> right, Vector<Real> sum) const {
-    const VectorBits<Real> gap = bits_of(-Vector<Real>{});
-    const Mask absent = (left_ & (bits_of(left) == gap)) | (right_ & (bits_of(right) == gap));
-    return absent ? sum : multiply_add(left, right, sum);
-  }
-
- private:
-  using Mask = decltype(VectorBits<Real>{} == 0);
-  Mask left_;
-  Mask right_;
-};
 
 }  // namespace attentile::cpu::ATTENTILE_ISA::vnm_kernels

@@ -1,3 +1,5 @@
+#include "base/cpu/simd/run.hpp"
+
 #include <algorithm>
 
 #include "vnm/cpu/kernels.hpp"
@@ -35,12 +37,11 @@ class RunSteps final : public Runner {
 
   void run(const CellWalk& walk) override {
     constexpr int64_t kCellsOfOneThread = 4096;
-    const int64_t bytes = size_of(walk.dense.layout.type);
     const int64_t cells = walk.items.count() * walk.rows * walk.cells;
     const int64_t workers = std::clamp<int64_t>(cells / kCellsOfOneThread, 1, cpu_.threads);
     with_walk_kind(walk.kind, [&]<CellWalkKind kKind>() {
-      auto* visit = bytes == 2 ? visit_tile<uint16_t, kKind> : visit_tile<uint32_t, kKind>;
-      if (bytes == 8) visit = visit_tile<uint64_t, kKind>;
+      auto* const visit = cpu::baseline::with_bits(
+          walk.dense.layout.type, []<typename Bits>(Bits) { return &visit_tile<Bits, kKind>; });
       for_each_item(threads_, workers, walk.tiles(),
                     [&](int64_t /*worker*/, int64_t tile) { visit(walk, tile); });
     });

@@ -1,7 +1,7 @@
 // Both passes of merging, a row at a time. See docs/serving.md.
 #include "attention/merge/cpu/kernels.hpp"
 
-#include "base/cpu/simd/run.hpp"
+#include "base/cpu/simd/tensor_rows.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
@@ -65,9 +65,7 @@ class RowMerger {
 
  private:
   Run run(const Layout& layout, void* data, int64_t first_feature) const {
-    const int64_t offset = problem_.offset(layout, row_) + first_feature * layout.column;
-    return {static_cast<std::byte*>(data) + offset * size_of(layout.type), layout.type,
-            layout.column};
+    return TensorRows(layout, data, problem_.offset(layout, row_)).at(0, first_feature);
   }
 
   Real& scalar(const Layout& layout, void* data) const {
@@ -130,19 +128,15 @@ class RowMerger {
   Real lse_ = 0;
 };
 
-template <typename Real>
-void merge_rows_as(const MergeProblem& problem, const MergeData& data, Range<int64_t> rows) {
-  for (int64_t index = rows.begin; index < rows.end; ++index) {
-    const RowMerger<Real> merger(problem, data, index);
-    problem.pass == Pass::forward ? merger.forward() : merger.backward();
-  }
-}
-
 }  // namespace
 
 void merge_rows(const MergeProblem& problem, const MergeData& data, Range<int64_t> rows) {
-  const bool wide = problem.layouts.whole.out.type == ElementType::float64;
-  (wide ? merge_rows_as<double> : merge_rows_as<float>)(problem, data, rows);
+  with_wide_type(problem.layouts.whole.out.type, [&]<typename Real>() {
+    for (int64_t index = rows.begin; index < rows.end; ++index) {
+      const RowMerger<Real> merger(problem, data, index);
+      problem.pass == Pass::forward ? merger.forward() : merger.backward();
+    }
+  });
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

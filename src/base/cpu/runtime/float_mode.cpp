@@ -1,5 +1,7 @@
 #include "base/cpu/runtime/float_mode.hpp"
 
+#include <cfenv>
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -35,5 +37,13 @@ FloatMode::FloatMode(Denormals denormals) : saved_(read_mode()) {
 }
 
 FloatMode::~FloatMode() { write_mode(saved_); }
+
+// Clearing is much slower than testing.
+OverflowWatch::OverflowWatch() {
+  if (noticed()) std::feclearexcept(FE_OVERFLOW);
+}
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs the constructor's work
+bool OverflowWatch::noticed() const { return std::fetestexcept(FE_OVERFLOW) != 0; }
 
 }  // namespace attentile::cpu

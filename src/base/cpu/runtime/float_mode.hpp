@@ -1,4 +1,4 @@
-// The floating-point modes that the kernels run in.
+// The processor's floating-point modes and flags.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +20,16 @@ class FloatMode {
 
  private:
   uint64_t saved_;
+};
+
+// Notices overflows at no cost to the arithmetic, by the flag that the processor keeps for them.
+// An input that is NaN or infinite does not count as an overflow.
+class OverflowWatch {
+ public:
+  OverflowWatch();
+
+  // Whether this thread has had one since the watch began.
+  bool noticed() const;
 };
 
 }  // namespace attentile::cpu

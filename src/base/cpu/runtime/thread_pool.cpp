@@ -1,5 +1,4 @@
-#include "base/cpu/runtime/thread_pool.hpp"
-
+// The library's own threads, for callers that bring none.
 #include <pthread.h>
 
 #include <atomic>
@@ -9,6 +8,8 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include "base/cpu/runtime/threads.hpp"
 
 namespace attentile::cpu {
 namespace {

@@ -4,7 +4,6 @@
 #include <atomic>
 
 #include "base/cpu/runtime/float_mode.hpp"
-#include "base/cpu/runtime/thread_pool.hpp"
 
 namespace attentile::cpu {
 namespace {

@@ -13,6 +13,10 @@ struct Threads {
   void* pool = nullptr;
 };
 
+// Calls task(i, i + 1, task_data) for each i in [0, count) and waits for all. The caller takes
+// part, so the call finishes even if the pool is busy or no thread can be started.
+void run_on_own_pool(int64_t count, Task task, void* task_data);
+
 using ItemFunction = void (*)(const void* context, int64_t worker, int64_t item) noexcept;
 
 // Calls `function` once for each item, lowest first, on at most min(workers, items) workers, which

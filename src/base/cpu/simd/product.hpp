@@ -47,13 +47,15 @@ struct RightFactor {
 
 // Which factor's negative zeros mark terms to leave out, whatever the other factor holds there.
 // Leaving them out is slow, but gives the bits that a finite other factor would have.
-enum class Gaps { none, left, right };
+enum class Gaps { none, left, right, both };
 
 template <Gaps kGaps, typename V>
 ATTENTILE_INLINE V add_term(V left, V right, V sum) {
   const V added = multiply_add(left, right, sum);
   if constexpr (kGaps == Gaps::none) {
     return added;
+  } else if constexpr (kGaps == Gaps::both) {
+    return bits_of(left) == bits_of(-V{}) ? sum : add_term<Gaps::right>(left, right, sum);
   } else {
     return bits_of(kGaps == Gaps::left ? left : right) == bits_of(-V{}) ? sum : added;
   }
@@ -137,7 +139,7 @@ struct AddTo {
       term -= load(target + errors);
       const Vector<Real> error = ((before + term) - before) - term;
       // An infinite sum has no error to make up for, and would turn into NaN.
-      store(target + errors, absolute(error) <= splat(kLargest<Real>) ? error : Vector<Real>{});
+      store(target + errors, is_finite(error) ? error : Vector<Real>{});
     }
     store(target, before + term);
   }

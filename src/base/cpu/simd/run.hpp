@@ -40,6 +40,21 @@ ATTENTILE_INLINE void with_stored_type(ElementType type, const Visit& visit) {
   }
 }
 
+// Calls visit.operator()<Real>() with the type that sums are kept in.
+template <typename Visit>
+ATTENTILE_INLINE auto with_wide_type(ElementType type, const Visit& visit) {
+  if (type == ElementType::float64) return visit.template operator()<double>();
+  return visit.template operator()<float>();
+}
+
+// Calls visit(infinity) with the bits of the type's infinity, as an unsigned integer of its size.
+template <typename Visit>
+ATTENTILE_INLINE auto with_bits(ElementType type, const Visit& visit) {
+  if (size_of(type) == 2)
+    return visit(static_cast<uint16_t>(type == ElementType::float16 ? 0x7c00 : 0x7f80));
+  return size_of(type) == 4 ? visit(uint32_t{0x7f800000}) : visit(uint64_t{0x7ff} << 52);
+}
+
 template <typename Real, typename Stored>
 Vector<Real> gather(const Stored* source, int64_t stride, int64_t count) {
   Stored lanes[kLanes<Real>] = {};
@@ -56,6 +71,23 @@ ATTENTILE_INLINE Vector<Real> load_some(const Stored* source, int64_t stride, in
     return load_widened<Real>(source);
   }
   return gather<Real>(source, stride, count);
+}
+
+// Each part of kPart vectors is summed in Real, so that rounding errors hardly grow with length.
+template <typename Real, int64_t kPart, typename Stored>
+ATTENTILE_INLINE double dot_product(const Stored* x, const Stored* y, int64_t count) {
+  constexpr int64_t kWidth = kLanes<Real>;
+  double total = 0;
+  for (int64_t index = 0; index < count;) {
+    const int64_t end = smaller(index + kPart * kWidth, count);
+    Vector<Real> sum{};
+    for (; index < end; index += kWidth) {
+      sum = multiply_add(load_some<Real>(x + index, 1, end - index),
+                         load_some<Real>(y + index, 1, end - index), sum);
+    }
+    total += sum_of_lanes(sum);
+  }
+  return total;
 }
 
 // Pads `target` with zeros to a whole vector. Prefetches what lies `ahead` of the source.

@@ -168,6 +168,18 @@ ATTENTILE_INLINE V absolute(V value) {
   return reinterpret<V>(bits_of(value) ^ sign_bits(value));
 }
 
+template <typename V>
+ATTENTILE_INLINE auto is_finite(V value) {
+  return absolute(value) <= splat(kLargest<ScalarOf<V>>);
+}
+
+// Of a row that is padded to whole vectors.
+template <typename Real>
+ATTENTILE_INLINE void scale_row(Real* row, int64_t count, double factor) {
+  const auto by = static_cast<Real>(factor);
+  for (int64_t at = 0; at < count; at += kLanes<Real>) store(row + at, load(row + at) * by);
+}
+
 template <typename Real>
 void fill_zeros(Real* target, int64_t count) {
   if (count > 0) __builtin_memset(target, 0, static_cast<uint64_t>(count) * sizeof(Real));
@@ -192,5 +204,15 @@ bool all_finite(const Real* matrix, int64_t rows, int64_t columns, int64_t pitch
   }
   return sum_of_lanes(reinterpret<Vector<Real>>(spoiled)) == 0;
 }
+
+// A flag that any worker may raise.
+class SharedFlag {
+ public:
+  void raise() { __atomic_store_n(&raised_, true, __ATOMIC_RELAXED); }
+  bool raised() const { return raised_; }
+
+ private:
+  bool raised_ = false;
+};
 
 }  // namespace attentile::cpu::ATTENTILE_ISA
