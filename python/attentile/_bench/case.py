@@ -100,6 +100,26 @@ class Case(ABC):
         return Timed(lambda: grad(out, leaves, grad_out, retain_graph=True), setting)
 
 
+@dataclass(frozen=True)
+class HeadsCase(Case):
+    """An operation on `[batch, heads, length, features]`."""
+
+    batch: int
+    heads: int
+    length: int
+    features: int
+    name: ClassVar[str]
+
+    @property
+    def label(self) -> str:
+        sizes = f"B{self.batch} H{self.heads} L{self.length} D{self.features}"
+        return f"{self.name} {self.type_name} {sizes}"
+
+    @property
+    def groups(self) -> Sequence[str]:
+        return (f"{self.name} in {self.type_name}",)
+
+
 def words(*parts: object) -> str:
     """A label made of those parts that are true."""
     return " ".join(str(part) for part in parts if part)

@@ -75,15 +75,12 @@ class CsrCase(Case):
     density: float
     power_law: bool = False
     on_gpu: bool = True
+    groups = ("CSR x CSR",)
 
     @property
     def label(self) -> str:
         sizes = f"B{self.batch} N{self.side} {100 * self.density:g}%"
         return words("CSR x CSR", sizes, self.power_law and "power law")
-
-    @property
-    def groups(self) -> Sequence[str]:
-        return ("CSR x CSR",)
 
     @property
     def operations(self) -> float:

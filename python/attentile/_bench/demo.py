@@ -6,7 +6,7 @@ import torch
 
 from attentile import attention, explain
 from attentile._bench import machine, report
-from attentile._bench.attention.case import AttentionCase
+from attentile._bench.attention import AttentionCase
 from attentile._bench.case import OURS
 from attentile._bench.measure import measure
 from attentile._native.library import has_gpu

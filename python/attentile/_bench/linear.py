@@ -9,31 +9,23 @@ from torch import Tensor
 
 from attentile import linear_attention
 from attentile._bench.calls import imported, replayed, with_tokens_first
-from attentile._bench.case import BACKWARD, FORWARD, OURS, Case, Contender, Reference, words
+from attentile._bench.case import BACKWARD, FORWARD, OURS, Contender, HeadsCase, Reference, words
 from attentile._bench.samples import first_and_last, on_samples
 
 _REFERENCE_CHUNK = 512
 
 
 @dataclass(frozen=True)
-class LinearCase(Case):
+class LinearCase(HeadsCase):
     """The causal product. Each type has the memory layout that its peer wants."""
 
-    batch: int
-    heads: int
-    length: int
-    features: int
+    name = "linear"
     normalize: bool = False
     passes: Sequence[str] = (FORWARD, BACKWARD)
 
     @property
     def label(self) -> str:
-        sizes = f"B{self.batch} H{self.heads} L{self.length} D{self.features}"
-        return words("linear", self.type_name, sizes, self.normalize and "normalised")
-
-    @property
-    def groups(self) -> Sequence[str]:
-        return (f"linear in {self.type_name}",)
+        return words(super().label, self.normalize and "normalised")
 
     @property
     def operations(self) -> float:
@@ -83,14 +75,11 @@ class ReluCase(LinearCase):
     """relu(q) @ relu(k).mT @ v, forward."""
 
     passes: Sequence[str] = (FORWARD,)
+    groups = ("ReLU attention",)
 
     @property
     def label(self) -> str:
         return f"ReLU attention {self.type_name} B{self.batch} N{self.length} D{self.features}"
-
-    @property
-    def groups(self) -> Sequence[str]:
-        return ("ReLU attention",)
 
     def contenders(self, pass_name: str) -> Iterator[Contender]:
         yield Contender(OURS, replayed(functools.partial(linear_attention, feature_map="relu")))

@@ -10,27 +10,12 @@ import torch
 from torch import Tensor
 
 from attentile import attention_scores, batched_matmul, triangular_matmul
-from attentile._bench.case import OURS, Case, Contender, Reference
+from attentile._bench.case import OURS, Case, Contender, HeadsCase, Reference
 from attentile._bench.samples import first_and_last, on_samples
 
 
-@dataclass(frozen=True)
-class _HeadsCase(Case):
-    batch: int
-    heads: int
-    length: int
-    features: int
-    name: ClassVar[str]
+class _ScoresProduct(HeadsCase):
     share: ClassVar[float] = 0.5  # of the score matrix that counts
-
-    @property
-    def label(self) -> str:
-        sizes = f"B{self.batch} H{self.heads} L{self.length} D{self.features}"
-        return f"{self.name} {self.type_name} {sizes}"
-
-    @property
-    def groups(self) -> Sequence[str]:
-        return (f"{self.name} in {self.type_name}",)
 
     @property
     def operations(self) -> float:
@@ -42,7 +27,7 @@ class _HeadsCase(Case):
         return packed.transpose(1, 3).unbind(2)
 
 
-class TriangularScores(_HeadsCase):
+class TriangularScores(_ScoresProduct):
     """The peer `matmul` is handed copies that were permuted beforehand."""
 
     name = "triangular scores"
@@ -69,7 +54,7 @@ class TriangularScores(_HeadsCase):
         return lambda results: [(first_and_last(results[0]).tril(), expected)]
 
 
-class TriangularProduct(_HeadsCase):
+class TriangularProduct(_ScoresProduct):
     """p is zero above the diagonal, as the peers need. `matmul` is handed a permuted copy of v."""
 
     name = "triangular matmul"
@@ -92,7 +77,7 @@ def _relu_scores(q: Tensor, k: Tensor) -> Tensor:
     return q.relu() @ k.relu().mT
 
 
-class ReluScores(_HeadsCase):
+class ReluScores(_ScoresProduct):
     name = "ReLU scores"
     share = 1.0
 
@@ -114,14 +99,11 @@ class BatchedProduct(Case):
     y: tuple[int, ...]
     contracting: tuple[int, int]
     batching: tuple[tuple[int, ...], tuple[int, ...]]
+    groups = ("batched matmul",)
 
     @property
     def label(self) -> str:
         return f"batched {self.type_name} {list(self.x)} x {list(self.y)} over {self.contracting}"
-
-    @property
-    def groups(self) -> Sequence[str]:
-        return ("batched matmul",)
 
     @property
     def operations(self) -> float:

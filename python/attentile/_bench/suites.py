@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, bfloat16, float16, float32
 
-from attentile._bench.attention.case import AttentionCase, Mask
-from attentile._bench.attention.contenders import DENSE_GPU_PEERS
+from attentile._bench.attention import DENSE_GPU_PEERS, AttentionCase, Mask
 from attentile._bench.case import FORWARD, Case
 from attentile._bench.csr import CsrCase
 from attentile._bench.decode import DecodeCase

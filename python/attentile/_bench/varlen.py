@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attentile import attention_varlen
-from attentile._bench.attention.case import AttentionCase
+from attentile._bench.attention import AttentionCase
 from attentile._bench.calls import imported
 from attentile._bench.case import BACKWARD, FORWARD, OURS, Case, Contender, Reference, words
 

@@ -12,9 +12,8 @@ import torch
 
 import attentile
 from attentile.__main__ import main
-from attentile._bench import command, timing
-from attentile._bench.attention import contenders, reference
-from attentile._bench.attention.case import AttentionCase, Mask
+from attentile._bench import attention, command, timing
+from attentile._bench.attention import AttentionCase, Mask
 from attentile._bench.measure import measure
 from attentile._bench.suites import SUITES, Suite
 from attentile._bench.varlen import VarlenCase
@@ -28,7 +27,7 @@ def bench(family, monkeypatch, tmp_path):
     shape = (2, 4, 2, 200, 200, 64)
     small = AttentionCase(family.dtype, *shape, token_major=True, peers=[_peer(family)])
     # Several blocks of rows, as in the real suites.
-    monkeypatch.setattr(reference, "_BLOCK_ELEMENTS", 30_000)
+    monkeypatch.setattr(attention, "_BLOCK_ELEMENTS", 30_000)
 
     def run(*arguments, changes=({"causal": True}, {})):
         cases = [dataclasses.replace(small, **each) for each in changes]
@@ -90,7 +89,7 @@ def test_a_case_may_force_a_kernel(bench):
 
 
 def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys):
-    monkeypatch.setattr(contenders, "attention", functools.partial(attentile.attention, scale=0.13))
+    monkeypatch.setattr(attention, "attention", functools.partial(attentile.attention, scale=0.13))
     status, tables = bench("--peers", "--rows", "causal")
     assert status == 1
     for table in tables:
