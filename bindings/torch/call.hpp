@@ -23,9 +23,10 @@ enum class Overload {
 // The three functions that ATTENTILE_DECLARE_PASS declares.
 #define ATTENTILE_PASS(name) name, name##_workspace, name##_explain
 // The first arguments of Call::run, for each pass of the operation `name`.
-#define ATTENTILE_FORWARD(name, args)                                                         \
-  [&](attentile_tensor* view) { return name##_result(&(args), view); }, ATTENTILE_PASS(name), \
-      &(args)
+#define ATTENTILE_RESULTS(name, args) [&](auto* view) { return name##_result(&(args), view); }
+#define ATTENTILE_FORWARD(name, args) ATTENTILE_RESULTS(name, args), ATTENTILE_PASS(name), &(args)
+#define ATTENTILE_COUNT(name, args) \
+  ATTENTILE_RESULTS(name, args), ATTENTILE_PASS(name##_count), &(args)
 #define ATTENTILE_BACKWARD(name, args) no_results, ATTENTILE_PASS(name##_backward), &(args)
 
 template <typename Struct>

@@ -64,8 +64,7 @@ void batched(Call& call) {
         args.has_batching_dims = call.integers("y_batching", args.batching_dims[1], true) >= 0;
         blas = call.flag("blas");
       });
-  if (!call.prepare([&](auto* view) { return attentile_batched_matmul_result(&args, view); }))
-    return;
+  if (!call.prepare(ATTENTILE_RESULTS(attentile_batched_matmul, args))) return;
   if (kKind == Kind::forward) {
     if (!blas || !multiply_by_blas(call, args)) {
       call.execute(ATTENTILE_PASS(attentile_batched_matmul), &args);

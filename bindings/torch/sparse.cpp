@@ -57,10 +57,10 @@ void csr(Call& call) {
 
   if (kStep == CsrStep::dense) call.result("out", args.out.dense);
   if (kStep == CsrStep::sparse) call.result("values", out.values);
+  if (kStep == CsrStep::sparse) call.result("columns", out.columns);
   if (kStep == CsrStep::sparse || kStep == CsrStep::count) {
     call.result("row_offsets", out.row_offsets, !has_offsets);
   }
-  if (kStep == CsrStep::sparse) call.result("columns", out.columns);
   if (kStep == CsrStep::backward) {
     out.rank = call.integers("out_shape", out.shape);
     call.read_wanted_gradients();
@@ -68,20 +68,14 @@ void csr(Call& call) {
     if (kProduct) call.gradient(gradients.b, *b);
   }
 
+#define ATTENTILE_RUN_STEP(name)                                                               \
+  if (kStep == CsrStep::backward) return call.run(ATTENTILE_BACKWARD(name, args), &gradients); \
+  if (kStep != CsrStep::count) return call.run(ATTENTILE_FORWARD(name, args));                 \
+  call.run(ATTENTILE_COUNT(name, args))
   if constexpr (kProduct) {
-    const auto describe = [&](auto* view) { return attentile_csr_bmm_result(&args, view); };
-    if (kStep == CsrStep::count)
-      return call.run(describe, ATTENTILE_PASS(attentile_csr_bmm_count), &args);
-    if (kStep != CsrStep::backward)
-      return call.run(describe, ATTENTILE_PASS(attentile_csr_bmm), &args);
-    call.run(ATTENTILE_BACKWARD(attentile_csr_bmm, args), &gradients);
+    ATTENTILE_RUN_STEP(attentile_csr_bmm);
   } else {
-    const auto describe = [&](auto* view) { return attentile_csr_convert_result(&args, view); };
-    if (kStep == CsrStep::count)
-      return call.run(describe, ATTENTILE_PASS(attentile_csr_convert_count), &args);
-    if (kStep != CsrStep::backward)
-      return call.run(describe, ATTENTILE_PASS(attentile_csr_convert), &args);
-    call.run(ATTENTILE_BACKWARD(attentile_csr_convert, args), &gradients);
+    ATTENTILE_RUN_STEP(attentile_csr_convert);
   }
 }
 
@@ -99,14 +93,13 @@ void sparse_scores(Call& call) {
   args.feature_map = static_cast<int32_t>(call.integer("feature_map"));
   int64_t entries = kCounts ? 0 : call.integer("entries");
   args.entries = kCounts ? &call.count_result() : &entries;
-  const auto describe = [&](auto* view) { return attentile_sparse_scores_result(&args, view); };
   if (kCounts) {
     call.result("row_offsets", args.out.row_offsets);
-    return call.run(describe, ATTENTILE_PASS(attentile_sparse_scores_count), &args);
+    return call.run(ATTENTILE_COUNT(attentile_sparse_scores, args));
   }
-  call.result("columns", args.out.columns);
   call.result("values", args.out.values);
-  call.run(describe, ATTENTILE_PASS(attentile_sparse_scores), &args);
+  call.result("columns", args.out.columns);
+  call.run(ATTENTILE_FORWARD(attentile_sparse_scores, args));
 }
 
 constexpr Names kVnmA = {"a", "a_positions", "a_columns", "a_form"};

@@ -15,6 +15,8 @@ from attentile._storage import check_storage
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_RANK = 8
+MATRICES = ("...", "rows", "columns")
+HEADS_OF_TOKENS = ("...", "heads", "tokens", "features")
 _INT64_LIMIT = 1 << 63
 _TYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "bool", "int32", "int64")
 _TYPES = tuple(getattr(torch, name) for name in _TYPE_NAMES)
@@ -42,6 +44,16 @@ def check_tensors(
         else:
             continue
         raise ArgumentTypeError(f"{operation}: {names[index]} {problem}")
+
+
+def check_axes(operation: str, axes: Sequence[str], **tensors: Any) -> None:
+    """Each must be a dense tensor with these axes, of which a first "..." stands for any number."""
+    check_tensors(operation, list(tensors), list(tensors.values()), required=len(tensors))
+    for name, tensor in tensors.items():
+        if tensor.dim() < len(axes) - 1 if axes[0] == "..." else tensor.dim() != len(axes):
+            raise ArgumentError(
+                f"{operation}: {name} has shape {list(tensor.shape)}; expected [{', '.join(axes)}]"
+            )
 
 
 def check_devices(operation: str, names: Sequence[str], tensors: Sequence[Any]) -> None:
@@ -111,6 +123,12 @@ def integer(operation: str, name: str, value: Any) -> int:
     if not -_INT64_LIMIT <= value < _INT64_LIMIT:
         raise ArgumentError(f"{operation}: {name} is {value}; it must fit in 64 bits")
     return value  # type: ignore[no-any-return]
+
+
+def pair(operation: str, name: str, value: Any, meaning: str = "(left, right)") -> Sequence[Any]:
+    if isinstance(value, (tuple, list)) and len(value) == 2:
+        return value
+    raise ArgumentTypeError(f"{operation}: {name} is {value!r}; expected a pair {meaning}")
 
 
 def autocast_type(tensor: Tensor) -> torch.dtype | None:

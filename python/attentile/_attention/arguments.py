@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attentile._arguments import integer, real
+from attentile._arguments import integer, pair, real
 from attentile._errors import ArgumentTypeError
 from attentile._explain import current_report
 
@@ -66,6 +66,7 @@ DROPOUT_P, DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS = (
 
 def read_options(
     operation: str,
+    /,
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
@@ -75,32 +76,27 @@ def read_options(
     deterministic: bool | None = None,
     return_lse: bool = False,
     return_weights: bool = False,
+    **unknown: object,
 ) -> tuple[Tensor | None, tuple[Any, ...]]:
     """The query offset if it is a tensor, and the fields of Options, which is slow to build."""
+    for name in unknown:
+        raise ArgumentTypeError(f"{operation}: there is no option {name}")
     offsets = None
     if query_offset is not None and isinstance(query_offset, Tensor):
         offsets, query_offset = query_offset, None
-    left, right = (None, None) if window is None else _window(operation, window)
+    left, right = (None, None) if window is None else pair(operation, "window", window)
     return offsets, (
         None if scale is None else real(operation, "scale", scale),
         dropout_p if type(dropout_p) is float else real(operation, "dropout_p", dropout_p),
         bool(causal),
         None if query_offset is None else integer(operation, "query_offset", query_offset),
-        left,
-        right,
+        None if left is None else integer(operation, "a side of window", left),
+        None if right is None else integer(operation, "a side of window", right),
         0.0 if softcap is None else real(operation, "softcap", softcap),
         None if deterministic is None else bool(deterministic),
         bool(return_lse),
         bool(return_weights),
     )
-
-
-def _window(operation: str, window: object) -> list[int | None]:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise ArgumentTypeError(f"{operation}: window is {window!r}; expected a pair (left, right)")
-    return [
-        None if side is None else integer(operation, "a side of window", side) for side in window
-    ]
 
 
 def draw_seed(q: object) -> Tensor | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._arguments import autocast, autocast_unless_float32, check_tensors
+from attentile._arguments import autocast, autocast_unless_float32, check_tensors, outside_graphs
 from attentile._attention import cached_fallback
 from attentile._attention.arguments import (
     DROPOUT_P,
@@ -14,7 +14,7 @@ from attentile._attention.arguments import (
     CachedInputs,
     read_options,
 )
-from attentile._errors import ArgumentError, ArgumentTypeError
+from attentile._errors import ArgumentError
 from attentile._explain import current_report
 from attentile._layout import Spec, dense, dense_like, wide_type
 from attentile._native.no_derivative import without_derivative
@@ -24,10 +24,6 @@ from attentile._native.operator import Options, Tensors
 _NAME = "attention_with_cache"
 _TENSOR_OPTIONS = ("key_ranges", "mask", "bias", "alibi_slopes", "sinks")
 _NO_TENSOR_OPTIONS = (None,) * len(_TENSOR_OPTIONS)
-_OTHER_OPTIONS = (
-    *("scale", "window", "query_offset", "softcap"),
-    *("dropout_p", "deterministic", "return_lse", "return_weights"),
-)
 
 
 def attention_with_cache(
@@ -66,9 +62,6 @@ def attention_with_cache(
     if options:
         others = [options.pop(name, None) for name in _TENSOR_OPTIONS]
         check_tensors(_NAME, _TENSOR_OPTIONS, others, required=0)  # a CausalBias would pass for one
-        for name in options:
-            if name not in _OTHER_OPTIONS:
-                raise ArgumentTypeError(f"{_NAME}: there is no option {name}")
     offsets, checked = read_options(_NAME, causal=causal, **options)
     if checked[DROPOUT_P] != 0:
         raise ArgumentError(
@@ -110,8 +103,24 @@ def _formula(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
     out = layout.empty(tensors[0])
     lse = out.new_empty(out.shape[:-1], dtype=wide_type(out.dtype))
     if not out.is_meta:
+        _check_lengths_and_pages(CachedInputs(*tensors), options)
         cached_fallback.run(CachedInputs(*tensors), options, out, lse)
     return out, lse
+
+
+@outside_graphs
+def _check_lengths_and_pages(inputs: CachedInputs, options: Options) -> None:
+    """The library reports a bad one as it runs the call on the CPU, without any head."""
+    q, k_cache, v_cache, k, v = (
+        None if x is None else torch.empty(x[:, :0].shape, device="cpu")
+        for x in (*inputs[:3], inputs.k, inputs.v)
+    )
+    lengths, table, offsets = (
+        None if x is None else x.cpu()
+        for x in (inputs.cache_lengths, inputs.page_table, inputs.query_offsets)
+    )
+    tensors = (q, k_cache, v_cache, lengths, k, v, table, offsets, *_NO_TENSOR_OPTIONS)
+    (_READING if k is None else _APPENDING).run(tensors, options)
 
 
 def _cast(tensors: Tensors, _: torch.dtype) -> Tensors:

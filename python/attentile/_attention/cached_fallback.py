@@ -8,17 +8,15 @@ from torch import Tensor
 
 from attentile._attention import fallback
 from attentile._attention.arguments import CachedInputs, Inputs, Options
-from attentile._errors import ArgumentError
 
 
 def run(inputs: CachedInputs, given: Sequence[Any], out: Tensor, lse: Tensor) -> None:
-    """Writes out and lse."""
+    """Writes out and lse. The lengths and pages have been checked."""
     options = Options(*given)
     count = len(out)
     appended = 0 if inputs.k is None else inputs.k.shape[2]
     lengths = inputs.cache_lengths.reshape(-1).expand(count).tolist()
     slots = [_slots(inputs, options, item, length, appended) for item, length in enumerate(lengths)]
-    _check_appends(slots, lengths)
     for cache, new in ((inputs.k_cache, inputs.k), (inputs.v_cache, inputs.v)):
         for item, (outer, row) in enumerate(slots if new is not None else []):
             first = lengths[item]
@@ -44,19 +42,6 @@ def run(inputs: CachedInputs, given: Sequence[Any], out: Tensor, lse: Tensor) ->
         out[item], lse[item], _ = fallback.run(own, options)
 
 
-def _check_appends(slots: Sequence[tuple[Tensor, Tensor]], lengths: Sequence[int]) -> None:
-    writers: dict[tuple[int, int], int] = {}
-    for item, ((pages, rows), first) in enumerate(zip(slots, lengths, strict=True)):
-        for slot in zip(pages[first:].tolist(), rows[first:].tolist(), strict=True):
-            if slot in writers:
-                raise ArgumentError(
-                    f"attention_with_cache: page_table makes sequences {writers[slot]} and {item} "
-                    f"both append to slot {slot[1]} of page {slot[0]}; "
-                    "expected a slot for each token"
-                )
-            writers[slot] = item
-
-
 def _own(tensor: Tensor | None, item: int, inner_axes: int) -> Any:
     """One sequence's part of a tensor that may broadcast."""
     if tensor is None:
@@ -70,12 +55,6 @@ def _slots(
 ) -> tuple[Tensor, Tensor]:
     """Each key's indices on the cache's first and third axes. The first is -1 if it is not read."""
     table, size = _own(inputs.page_table, item, 1), inputs.k_cache.shape[2]
-    capacity = size if table is None else size * len(table)
-    if not 0 <= length <= capacity - appended:
-        raise ArgumentError(
-            f"attention_with_cache: cache_lengths[{item}] is {length}; expected 0 to "
-            f"{capacity - appended}, to append {appended} tokens within the capacity of {capacity}"
-        )
     key = torch.arange(length + appended, device=inputs.q.device)
     if table is None:
         return torch.full_like(key, item % len(inputs.k_cache)), key
@@ -89,9 +68,4 @@ def _slots(
     end = len(key) if right is None else min(max(first + queries + right, 0), len(key))
     used = (key >= length) | (key >= begin) & (key < end)
     pages = table[key // max(size, 1)].long()
-    for page in pages[used & ((pages < 0) | (pages >= len(inputs.k_cache)))][:1].tolist():
-        raise ArgumentError(
-            f"attention_with_cache: page_table[{item}] holds {page}; expected one of the cache's "
-            f"{len(inputs.k_cache)} pages, counted from 0"
-        )
     return pages.masked_fill(~used, -1), key % max(size, 1)

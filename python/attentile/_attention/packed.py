@@ -8,14 +8,10 @@ from torch import Tensor
 from attentile._arguments import check_tensors, integer
 from attentile._attention.arguments import DROPOUT_P, RETURN_LSE, draw_seed, read_options
 from attentile._attention.operations import PACKED
-from attentile._errors import ArgumentError, ArgumentTypeError
+from attentile._errors import ArgumentError
 
 _NAME = "attention_varlen"
 _REFUSED = ("mask", "bias", "key_ranges", "return_weights")
-_TAKEN = (
-    *("scale", "causal", "window", "query_offset", "alibi_slopes", "softcap", "sinks"),
-    *("dropout_p", "deterministic", "return_lse"),
-)
 
 
 def attention_varlen(
@@ -52,9 +48,6 @@ def attention_varlen(
             raise ArgumentError(
                 f"{_NAME}: {name} is given; packed sequences take none of {', '.join(_REFUSED)}"
             )
-    for name in options:
-        if name not in _TAKEN:
-            raise ArgumentTypeError(f"{_NAME}: there is no option {name}")
     sinks, slopes = options.pop("sinks", None), options.pop("alibi_slopes", None)
     if cu_seqlens_k is None:  # to the operator, that means the same as cu_seqlens_q
         check_tensors(_NAME, ["cu_seqlens_k"], [None], required=1)

@@ -54,7 +54,7 @@ class Derivative(NamedTuple):
     # From the tensors, the options and the results: the tensors that the backward pass needs.
     save: Callable[[Any, Any, Any], Tensors]
     # From those, the options, which arguments need a gradient, and the gradient of each result that
-    # a caller sees: the gradient of each argument.
+    # a caller sees, not all None: the gradients of the arguments, up to the last that has one.
     gradients: Callable[[Any, Any, Sequence[bool], Any], Sequence[Any]]
 
 
@@ -91,7 +91,7 @@ class Operation(Operator):
         self.visible = len(self.result_names) - hidden
         if derivative is not None:
             torch.library.register_autograd(
-                self.traced, _gradients, setup_context=self._save_traced, lib=LIBRARY
+                self.traced, gradients_of, setup_context=self._save_traced, lib=LIBRARY
             )
 
     def __call__(self, tensors: Tensors, options: Options) -> Any:
@@ -162,7 +162,7 @@ class Operation(Operator):
 
     def _save_traced(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         tensors, options = self.split(inputs)
-        ctx.call = self, options
+        ctx.call = self.derivative.gradients, self.visible, options
         ctx.save_for_backward(*self.derivative.save(tensors, options, output))
         ctx.set_materialize_grads(False)
         specs = self.layouts(tensors, options)
@@ -171,11 +171,13 @@ class Operation(Operator):
         )
 
 
-def _gradients(ctx: Any, *given: Any) -> tuple[Any, ...]:
-    operation, options = ctx.call
-    needed = ctx.needs_input_grad
-    given = given[: operation.visible]
-    return tuple(operation.derivative.gradients(ctx.saved_tensors, options, needed, given))
+def gradients_of(ctx: Any, *given: Any) -> tuple[Any, ...]:
+    """The backward pass of a call. `ctx.call` says how, for how many results, and with what."""
+    gradients, visible, options = ctx.call
+    needed, given, found = ctx.needs_input_grad, given[:visible], ()
+    if given[0] is not None or any(each is not None for each in given):
+        found = gradients(ctx.saved_tensors, options, needed, given)
+    return *found, *(None,) * (len(needed) - len(found))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -183,14 +185,14 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        operation, options = ctx.call = arguments[-1]
-        tensors = arguments[:-1]
+        tensors, (operation, options) = arguments[:-1], arguments[-1]
+        ctx.call = operation.derivative.gradients, operation.visible, options
         results = operation.eager(*tensors, *options, True)
         ctx.save_for_backward(*operation.derivative.save(tensors, options, results))
         ctx.set_materialize_grads(False)
         return results[: operation.visible] if type(results) is tuple else results
 
-    backward = staticmethod(_gradients)
+    backward = staticmethod(gradients_of)
 
 
 # Function.apply's own Python code only serves torch.func, under which this one raises.

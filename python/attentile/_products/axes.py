@@ -1,17 +1,9 @@
 """The role of each axis in a batched product. The library reports what is wrong with a bad call."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attentile._layout import broadcast_shape
-
-
-class Dims(NamedTuple):
-    """As the caller gave them. The two batching tuples are equally long, or both None."""
-
-    contracting: tuple[int, ...]
-    x_batching: tuple[int, ...] | None
-    y_batching: tuple[int, ...] | None
 
 
 class Roles(NamedTuple):
@@ -32,9 +24,10 @@ def find_roles(rank: int, contracted: int, batching: Sequence[int] | None) -> Ro
     return Roles(tuple(named[:-1]), free[0], named[-1]) if len(free) == 1 else None
 
 
-def both_roles(x_rank: int, y_rank: int, dims: Dims) -> tuple[Roles, Roles] | None:
-    of_x = find_roles(x_rank, dims.contracting[0], dims.x_batching)
-    of_y = find_roles(y_rank, dims.contracting[1], dims.y_batching)
+def both_roles(x_rank: int, y_rank: int, options: Sequence[Any]) -> tuple[Roles, Roles] | None:
+    """The options begin with the pair of contracted axes, x's batching axes and y's."""
+    of_x = find_roles(x_rank, options[0][0], options[1])
+    of_y = find_roles(y_rank, options[0][1], options[2])
     return None if of_x is None or of_y is None else (of_x, of_y)
 
 

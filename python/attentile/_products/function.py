@@ -1,12 +1,13 @@
 """attentile.attention_scores, attentile.triangular_matmul and attentile.batched_matmul."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from attentile._arguments import MAX_RANK, integer, needs_gradient, real
+from attentile._arguments import MAX_RANK, integer, needs_gradient, pair, real
 from attentile._errors import ArgumentError, ArgumentTypeError
 from attentile._explain import current_report
 from attentile._feature_map import read_feature_map
@@ -23,6 +24,7 @@ from attentile._products.operations import (
 
 _MAX_BATCHING_DIMS = MAX_RANK - 2
 _LAST_TWO = (-1, -2)
+_pair = functools.partial(pair, BATCHED.name, meaning="(x's, y's)")
 
 
 def attention_scores(
@@ -112,12 +114,6 @@ def _read_dims(contracting: Any, batching_dims: Any) -> Options:
     return contracting, of_x, of_y
 
 
-def _pair(name: str, value: Any) -> Sequence[Any]:
-    if isinstance(value, (tuple, list)) and len(value) == 2:
-        return value
-    raise ArgumentTypeError(f"{BATCHED.name}: {name} is {value!r}; expected a pair: x's, then y's")
-
-
 def _axes(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, (tuple, list, range)):
         raise ArgumentTypeError(f"{BATCHED.name}: {name} holds {value!r}; expected a tuple of axes")
@@ -127,7 +123,6 @@ def _axes(name: str, value: Any) -> tuple[int, ...]:
 def _run(
     product: Operation, into: Operation, factors: Tensors, options: Options, out: Tensor | None
 ) -> Tensor:
-
     if out is None:
         fresh: Tensor = product(factors, options)
         return fresh

@@ -26,7 +26,7 @@ def _triangular_layout(tensors: Tensors, options: Options) -> list[Spec]:
 
 def _batched_layout(tensors: Tensors, options: Options) -> list[Spec]:
     x, y = tensors
-    roles = axes.both_roles(x.dim(), y.dim(), axes.Dims(*options[:3]))
+    roles = axes.both_roles(x.dim(), y.dim(), options)
     return [
         dense(x.shape if roles is None else axes.result_shape(x.shape, y.shape, *roles), x.dtype)
     ]
@@ -38,8 +38,6 @@ def _product(
     backward = Backward(name, settle=settle)
 
     def gradients(saved: Tensors, options: Options, needed: Any, given: Any) -> Sequence[Any]:
-        if given[0] is None:
-            return [None] * len(needed)
         return backward.gradients((*saved, *given), options, needed)
 
     return Operation(

@@ -53,8 +53,23 @@ class _Normalized(torch.nn.Module):
             options["feature_map"] = "elu+1"
         return linear_attention(q, k, v, normalize=True, eps=self.eps, **options)
 
-    def _attend_masked(self, *tensors: Tensor, key_mask: Any, causal: bool) -> Tensor:
-        queries, keys, values = tensors
+
+class _OverSequences(_Normalized):
+    _causal: bool
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attn_mask: Any = None,
+        query_lengths: Any = None,
+        key_lengths: Any = None,
+    ) -> Tensor:
+        causal, key_mask = self._causal, key_lengths
+        expected = "lower triangular" if causal else "all ones"
+        if attn_mask is not None and not getattr(attn_mask, expected.replace(" ", "_")):
+            raise ArgumentError(f"{type(self).__name__}: attn_mask must be {expected}")
         queries, keys = self._mapped(queries, keys)
         lengths = None
         if type(key_mask).__name__ == "FullMask":  # any keys may be hidden, not just the last
@@ -76,38 +91,16 @@ class _Normalized(torch.nn.Module):
         return out.transpose(1, 2).contiguous()
 
 
-class CausalLinearAttention(_Normalized):
+class CausalLinearAttention(_OverSequences):
     """Each query attends to the keys up to its own position."""
 
-    def forward(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        attn_mask: Any = None,
-        query_lengths: Any = None,
-        key_lengths: Any = None,
-    ) -> Tensor:
-        if attn_mask is not None and not attn_mask.lower_triangular:
-            raise ArgumentError("CausalLinearAttention: attn_mask must be lower triangular")
-        return self._attend_masked(queries, keys, values, key_mask=key_lengths, causal=True)
+    _causal = True
 
 
-class LinearAttention(_Normalized):
+class LinearAttention(_OverSequences):
     """Each query attends to all the keys."""
 
-    def forward(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        attn_mask: Any = None,
-        query_lengths: Any = None,
-        key_lengths: Any = None,
-    ) -> Tensor:
-        if attn_mask is not None and not attn_mask.all_ones:
-            raise ArgumentError("LinearAttention: attn_mask must be all ones")
-        return self._attend_masked(queries, keys, values, key_mask=key_lengths, causal=False)
+    _causal = False
 
 
 class RecurrentLinearAttention(_Normalized):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._arguments import check_tensors, integer, real
+from attentile._arguments import check_axes, check_tensors, integer, pair, real
 from attentile._attention.cached import attention_with_cache
 from attentile._attention.dense import attention
 from attentile._attention.packed import attention_varlen
@@ -183,13 +183,7 @@ def flash_attn_with_kvcache(
 
 
 def _heads_first(function: str, **tensors: Any) -> list[Tensor]:
-    check_tensors(function, list(tensors), list(tensors.values()), required=len(tensors))
-    for name, tensor in tensors.items():
-        if tensor.dim() != 4:
-            raise ArgumentError(
-                f"{function}: {name} has shape {list(tensor.shape)}; "
-                "expected [batch, tokens, heads, features]"
-            )
+    check_axes(function, ("batch", "tokens", "heads", "features"), **tensors)
     return [tensor.transpose(1, 2) for tensor in tensors.values()]
 
 
@@ -223,10 +217,7 @@ def _score_options(
     softcap: float,
     slopes: Tensor | None,
 ) -> dict[str, Any]:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise ArgumentTypeError(
-            f"{function}: window_size is {window_size!r}; expected a pair (left, right)"
-        )
+    window_size = pair(function, "window_size", window_size)
     sides = [integer(function, "a side of window_size", side) for side in window_size]
     return {
         "scale": scale,

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attentile._arguments import check_tensors, outside_graphs
+from attentile._arguments import HEADS_OF_TOKENS, check_axes, check_tensors, outside_graphs
 from attentile._explain import explain
 from attentile._linear import function
 from attentile._linear.function import LinearState
-from attentile.distributed._ranks import Ranks, agree, require_heads_and_tokens
+from attentile.distributed._ranks import Ranks, agree
 
 _NAME = "distributed.linear_attention"
 
@@ -53,7 +53,7 @@ def linear_attention(
 
     def own_state() -> tuple[Tensor | None, list[Tensor]]:
         check_tensors(_NAME, ("q", "k", "v", "key_lengths"), (q, k, v, key_lengths), required=3)
-        require_heads_and_tokens(_NAME, q=q, k=k, v=v)
+        check_axes(_NAME, HEADS_OF_TOKENS, q=q, k=k, v=v)
         whole = {"key_lengths": key_lengths, "initial_state": initial_state}
         with torch.no_grad():
             explain(function.linear_attention, q, k, v, **options, **whole)  # only to validate

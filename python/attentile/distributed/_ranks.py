@@ -93,12 +93,3 @@ def _exchange(ranks: Ranks, text: str, q: object) -> list[str]:
         # The current device may be GPU 0 on every rank. Only a bad q leaves no better choice.
         message = message.to(q.device if isinstance(q, Tensor) and not q.is_cpu else "cuda")
     return [bytes(row).decode(errors="replace").rstrip() for row in ranks.gather(message).tolist()]
-
-
-def require_heads_and_tokens(operation: str, **tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        if tensor.dim() < 3:
-            raise ArgumentError(
-                f"{operation}: {name} has shape {list(tensor.shape)}; "
-                "expected [..., heads, tokens, features]"
-            )

@@ -1,18 +1,20 @@
 """attentile.sparse.bmm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attentile._arguments import autocast, autocast_type, check_tensors
-from attentile._errors import ArgumentError, ArgumentTypeError
+from attentile._arguments import MATRICES, autocast, autocast_type, check_axes, check_devices
+from attentile._errors import ArgumentTypeError
 from attentile._products.function import batched_matmul
 from attentile._storage import check_storage
 from attentile.sparse._csr import BatchedCSR, as_operand, from_result
 from attentile.sparse._csr_calls import to_dense, to_sparse
 from attentile.sparse._csr_matrix import Matrix
-from attentile.sparse._vnm import VNM, vnm_product
+from attentile.sparse._vnm import VNM, as_vnm_operand
+from attentile.sparse._vnm_calls import multiply
 from attentile.sparse._vnm_csr import kept_product
 
 _NAME = "sparse.bmm"
@@ -29,34 +31,51 @@ def bmm(a: Any, b: Any) -> Any:
         `[..., M, N]`. CSR x CSR gives a BatchedCSR with sorted, unique columns, and on a GPU waits
         once, for its size. The other pairs give a dense tensor. Gradients reach the stored values.
     """
+    for name, given in (("a", a), ("b", b)):
+        if isinstance(given, Tensor):
+            check_axes(_NAME, MATRICES, **{name: given})
+        elif not isinstance(given, (BatchedCSR, VNM)):
+            raise ArgumentTypeError(
+                f"{_NAME}: {name} is of type {type(given).__name__}; "
+                "expected a BatchedCSR, a VNM or a dense tensor"
+            )
+    has_csr = isinstance(a, BatchedCSR) or isinstance(b, BatchedCSR)
     if isinstance(a, VNM) or isinstance(b, VNM):
-        dense_or_vnm = all(isinstance(each, (VNM, Tensor)) for each in (a, b))
-        return vnm_product(a, b) if dense_or_vnm else _vnm_with_csr(a, b)
-    left, right = _operand("a", a), _operand("b", b)
-    if left.values.device != right.values.device:
-        raise ArgumentError(
-            f"{_NAME}: a is on {left.values.device} and b is on {right.values.device}; "
-            "all tensors must be on one device"
-        )
-    if left.is_dense and right.is_dense:
+        return _vnm_with_csr(a, b) if has_csr else _vnm_product(a, b)
+    check_devices(_NAME, ("a", "b"), (a, b))
+    if not has_csr:
         rank = max(a.dim(), b.dim())
         return batched_matmul(a[(None,) * (rank - a.dim())], b[(None,) * (rank - b.dim())])
-    dtype = autocast_type(left.values)
-    if dtype is not None:
-        check_storage(_NAME, ("a", "b"), (left.values, right.values))
-        left = Matrix(autocast(left.values, dtype), *left[1:])
-        right = Matrix(autocast(right.values, dtype), *right[1:])
+    left, right = _autocast(
+        *[Matrix(x) if isinstance(x, Tensor) else as_operand(x) for x in (a, b)]
+    )
     if left.is_dense or right.is_dense:
         return to_dense(left, right)
     return from_result(to_sparse(left, right))
 
 
+def _autocast(*operands: Any) -> Sequence[Any]:
+    """Of either kind of Matrix."""
+    if (dtype := autocast_type(operands[0].values)) is None:
+        return operands
+    check_storage(_NAME, ("a", "b"), [each.values for each in operands])
+    return [type(each)(autocast(each.values, dtype), *each[1:]) for each in operands]
+
+
+def _vnm_product(a: VNM | Tensor, b: VNM | Tensor) -> Tensor:
+    left, right = _autocast(as_vnm_operand(a), as_vnm_operand(b))
+    if isinstance(a, Tensor) and a.dim() > 2 and right.values.dim() == 2 and a.is_contiguous():
+        # As a linear layer does: one long product, whose gradient needs no sum over the batch.
+        out = multiply(as_vnm_operand(left.values.flatten(0, -2)), right)
+        return out.view(*a.shape[:-1], out.shape[-1])
+    return multiply(left, right)
+
+
 def _vnm_with_csr(a: Any, b: Any) -> Tensor:
     vnm_first = isinstance(a, VNM)
     vnm, csr = (a, b) if vnm_first else (b, a)
-    _operand("b" if vnm_first else "a", csr)  # only to refuse what is no matrix
 
-    def multiply(dense: Tensor, values: Tensor) -> Tensor:
+    def product(dense: Tensor, values: Tensor) -> Tensor:
         sparse = csr.with_values(values)
         out: Tensor = bmm(dense, sparse) if vnm_first else bmm(sparse, dense)
         return out
@@ -65,22 +84,6 @@ def _vnm_with_csr(a: Any, b: Any) -> Tensor:
     kept = vnm.with_values(torch.ones_like(vnm.values)).to_dense()
     dtype = autocast_type(values)
     if dtype is None:
-        return kept_product(multiply, expanded, kept, values)
+        return kept_product(product, expanded, kept, values)
     with torch.autocast(values.device.type, enabled=False):
-        return kept_product(multiply, autocast(expanded, dtype), kept, autocast(values, dtype))
-
-
-def _operand(name: str, given: Any) -> Matrix:
-    if isinstance(given, BatchedCSR):
-        return as_operand(given)
-    if not isinstance(given, Tensor):
-        raise ArgumentTypeError(
-            f"{_NAME}: {name} is of type {type(given).__name__}; "
-            "expected a BatchedCSR, a VNM or a dense tensor"
-        )
-    check_tensors(_NAME, (name,), (given,), required=1)
-    if given.dim() < 2:
-        raise ArgumentError(
-            f"{_NAME}: {name} has shape {list(given.shape)}; expected [..., rows, columns]"
-        )
-    return Matrix(given)
+        return kept_product(product, autocast(expanded, dtype), kept, autocast(values, dtype))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._arguments import check_tensors, integer
+from attentile._arguments import check_devices, check_tensors, integer
 from attentile._errors import ArgumentError
 from attentile._saving import register_for_loading
 from attentile._storage import check_storage
@@ -53,11 +53,7 @@ class BatchedCSR:
                 f"{_NAME}: values has shape {list(values.shape)} and columns has "
                 f"{list(columns.shape)}; expected one axis of the same size"
             )
-        if not row_offsets.device == columns.device == values.device:
-            raise ArgumentError(
-                f"{_NAME}: row_offsets, columns and values are on {row_offsets.device}, "
-                f"{columns.device} and {values.device}; all tensors must be on one device"
-            )
+        check_devices(_NAME, _PARTS, parts)
         self.row_offsets = row_offsets
         self.columns = columns
         self.values = values

@@ -7,38 +7,24 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attentile._arguments import (
-    autocast,
-    autocast_type,
-    check_call,
-    integer,
-    outside_graphs,
-    real,
-    refuse_tangents,
-)
+from attentile._arguments import autocast, autocast_type, check_call, integer, real
 from attentile._errors import ArgumentError, UnsupportedError
-from attentile._explain import current_report, explain_fallback
 from attentile._feature_map import mapped, read_feature_map, times_slope
 from attentile._layout import batch_and_heads, wide_type
 from attentile._masked import masked_product
-from attentile._native import operation
 from attentile._native.operator import Operator
 from attentile._storage import check_storage
 from attentile.sparse import _vnm_fallback
 from attentile.sparse._bmm import bmm
-from attentile.sparse._csr import BatchedCSR
-from attentile.sparse._memory import require_memory
+from attentile.sparse._csr import BatchedCSR, from_result
+from attentile.sparse._sparse_result import SparseOperation
 
 _NAME = "scores"
 # Below this scale, gradients are also summed from scaled factors, in case their sums overflow.
 _SMALL_SCALE = 2.0**-12
 
-_COUNT = Operator("sparse_scores_count")
-_FILL = Operator("sparse_scores")
-
 
 class _Options(NamedTuple):
-    shape: tuple[int, ...]  # of the result; the operators take the rest
     scale: float
     threshold: float
     top_k: int
@@ -78,55 +64,13 @@ def scores(
     if (dtype := autocast_type(q)) is not None:
         q, k = autocast(q, dtype), autocast(k, dtype)
     options = _Options(
-        (*batch_and_heads(q, k), *q.shape[-2:-1], *k.shape[-2:-1]),
         real(_NAME, "scale", scale),
         0.0 if threshold is None else real(_NAME, "threshold", threshold),
         int(top_k or 0),
         bool(causal),
         read_feature_map(_NAME, feature_map),
     )
-    offsets, columns, values = _run(q, k, options)
-    return BatchedCSR(offsets, columns, values, options.shape, coalesced=True)
-
-
-@outside_graphs  # as the result's size depends on the data
-def _run(q: Tensor, k: Tensor, options: _Options) -> Sequence[Tensor]:
-    elsewhere = operation.kernel_device(q) is None
-    if elsewhere:
-        _COUNT.validate((q, k), options[1:])
-    report = current_report()
-    if report is not None:
-        report.append(
-            explain_fallback(_NAME, q) if elsewhere else _COUNT.explain((q, k), options[1:])
-        )
-        offsets = q.new_zeros(math.prod(options.shape[:-1]) + 1, dtype=torch.int64)
-        if not elsewhere:
-            report.append(_FILL.explain((q, k, offsets), (*options[1:], 0)))
-        return offsets, q.new_zeros(0, dtype=torch.int32), q.new_zeros(0)
-    if elsewhere:
-        return _from_dense_scores(q, k, options)
-    refuse_tangents(_NAME, (q, k))
-    results: Sequence[Tensor] = _Scores.apply(q, k, options)  # type: ignore[no-untyped-call]
-    return results
-
-
-class _Scores(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, options: _Options) -> tuple[Tensor, ...]:
-        offsets, entries = _COUNT.run((q, k), options[1:])
-        require_memory(_NAME, entries, q)
-        columns, values = _FILL.run((q, k, offsets), (*options[1:], entries))
-        ctx.save_for_backward(q, k, offsets, columns)
-        ctx.set_materialize_grads(False)
-        ctx.options = options
-        return offsets, columns, values
-
-    @staticmethod
-    def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
-        if given[2] is None:
-            return None, None, None
-        arguments = (*ctx.saved_tensors, given[2], ctx.options, ctx.needs_input_grad)
-        return *_Gradients.apply(*arguments), None  # type: ignore[no-untyped-call]
+    return from_result(_SCORES.run((q, k), options, _shape(q, k)))
 
 
 class _Gradients(torch.autograd.Function):
@@ -134,11 +78,10 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(_: Any, *arguments: Any) -> tuple[Any, ...]:
-        q, k, offsets, columns, grad, options, wanted = arguments
+        q, k, offsets, columns, options, wanted, grad = arguments
         check_storage(f"{_NAME} backward", ("q", "k", "the gradient of values"), (q, k, grad))
         wide = wide_type(q.dtype)
-        shape = _grouped_shape(k, options)
-        query_shape = (*options.shape[:-1], q.shape[-1])
+        shape, query_shape = _grouped_shape(q, k), (*_shape(q, k)[:-1], q.shape[-1])
         halves = math.sqrt(abs(options.scale))  # float32 may not hold the scale itself
         signed = math.copysign(halves, options.scale)
 
@@ -174,23 +117,28 @@ class _Gradients(torch.autograd.Function):
         raise UnsupportedError(f"{_NAME}: second derivatives are not supported")
 
 
-def _grouped_shape(k: Tensor, options: _Options) -> tuple[int, ...]:
+def _shape(q: Tensor, k: Tensor) -> tuple[int, ...]:
+    return (*batch_and_heads(q, k), *q.shape[-2:-1], *k.shape[-2:-1])
+
+
+def _grouped_shape(q: Tensor, k: Tensor) -> tuple[int, ...]:
     """The result's, with the rows of the query heads that share a key head in one matrix."""
-    if len(options.shape) == 2:
-        return options.shape
-    *batch, heads, queries, keys = options.shape
+    if len(shape := _shape(q, k)) == 2:
+        return shape
+    *batch, heads, queries, keys = shape
     key_heads = k.shape[-3] if k.dim() > 2 else 1
     return (*batch, key_heads, heads // max(key_heads, 1) * queries, keys)
 
 
-def _from_dense_scores(q: Tensor, k: Tensor, options: _Options) -> Sequence[Tensor]:
+def _from_dense_scores(tensors: Sequence[Tensor], options: _Options) -> Sequence[Tensor]:
     """PyTorch's own operators, for float64 on a GPU and for other kinds of device."""
-    queries, keys = options.shape[-2:]
+    (q, k), shape = tensors, _shape(*tensors)
+    queries, keys = shape[-2:]
     left, right = (mapped(x.to(wide_type(x.dtype)), options.feature_map) for x in (q, k))
-    left = left.expand(*options.shape[:-1], -1)
-    left = left.reshape(*_grouped_shape(k, options)[:-1], q.shape[-1])
+    left = left.expand(*shape[:-1], -1)
+    left = left.reshape(*_grouped_shape(q, k)[:-1], q.shape[-1])
     grouped = left.detach() @ right.detach().mT
-    full = (grouped * options.scale).reshape(options.shape)
+    full = (grouped * options.scale).reshape(shape)
     kept = torch.ones_like(full, dtype=torch.bool).tril(keys - queries if options.causal else keys)
     if options.top_k:
         best = _vnm_fallback.largest(full.where(kept, -math.inf), options.top_k)
@@ -200,5 +148,18 @@ def _from_dense_scores(q: Tensor, k: Tensor, options: _Options) -> Sequence[Tens
     offsets = torch.nn.functional.pad(kept.sum(-1).flatten().cumsum(0), (1, 0))
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
         grouped = masked_product(left, right.mT, out_mask=kept.reshape(grouped.shape))
-        full = (grouped * options.scale).reshape(options.shape)
-    return offsets, kept.nonzero()[:, -1].int(), full[kept].to(q.dtype)
+        full = (grouped * options.scale).reshape(shape)
+    return full[kept].to(q.dtype), offsets, kept.nonzero()[:, -1].int()
+
+
+def _gradients(saved: Sequence[Tensor], options: _Options, needed: Any, given: Any) -> Any:
+    return _Gradients.apply(*saved, options, needed, *given)  # type: ignore[no-untyped-call]
+
+
+_SCORES = SparseOperation(
+    _NAME,
+    Operator("sparse_scores_count"),
+    Operator("sparse_scores"),
+    _from_dense_scores,
+    _gradients,
+)

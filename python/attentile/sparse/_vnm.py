@@ -1,11 +1,11 @@
-"""attentile.sparse.VNM, and the products in which one takes part."""
+"""attentile.sparse.VNM."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attentile._arguments import autocast, autocast_type, check_tensors, integer
+from attentile._arguments import MATRICES, check_axes, integer
 from attentile._errors import ArgumentError
 from attentile._saving import register_for_loading
 from attentile._storage import check_storage
@@ -40,10 +40,9 @@ class VNM:
         transposed: bool = False,
     ) -> None:
         tensors = {"values": values, "positions": positions, "columns": columns}
-        check_tensors("VNM", list(tensors), list(tensors.values()), required=3)
+        check_axes("VNM", MATRICES, **tensors)
         form = _form("VNM", integer("VNM", "width", width), v, n, m)
         for name, tensor in tensors.items():
-            _require_matrices("VNM", name, tensor)
             if tensor.shape[:-2] != values.shape[:-2]:
                 raise ArgumentError(
                     f"VNM: {name} has batch shape {list(tensor.shape[:-2])} and values has "
@@ -66,14 +65,13 @@ class VNM:
         elements among them. Ties go to the lowest column. Gradients reach the elements that stay.
         """
         name = "VNM.from_dense"
-        check_tensors(name, ["x"], [x], required=1)
-        _require_matrices(name, "x", x)
+        check_axes(name, MATRICES, x=x)
         values, positions, columns, _ = calls.prune(x, _form(name, x.shape[-1], v, n, m))
         return VNM(values, positions, columns, x.shape[-1], v, n, m)
 
     def to_dense(self) -> Tensor:
         """The pruned matrix, with zeros where nothing is kept."""
-        return calls.convert(_matrix(self), Matrix(None))
+        return calls.convert(as_vnm_operand(self))
 
     def with_values(self, values: Tensor) -> "VNM":
         """The same pattern with other values, such as a parameter that is being trained."""
@@ -81,7 +79,7 @@ class VNM:
 
     def to(self, *args: Any, **kwargs: Any) -> "VNM":
         """Moves it to another device, or casts its values, as `Tensor.to` does."""
-        check_storage("VNM.to", Matrix._fields[:3], _matrix(self)[:3])
+        check_storage("VNM.to", Matrix._fields[:3], as_vnm_operand(self)[:3])
         values = self.values.to(*args, **kwargs)
         positions, columns = self.positions.to(values.device), self.columns.to(values.device)
         return self._like(values, positions, columns, self.transposed)
@@ -93,7 +91,7 @@ class VNM:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.values.shape[:-2], *_matrix(self).size])
+        return torch.Size([*self.values.shape[:-2], *as_vnm_operand(self).size])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -117,36 +115,10 @@ class VNM:
 register_for_loading(VNM, "attentile.sparse", "attentile.sparse._vnm")
 
 
-def vnm_product(a: Any, b: Any) -> Tensor:
-    """`a @ b` as a dense tensor, where one is a VNM and the other is a VNM or a tensor."""
-    for name, each in (("a", a), ("b", b)):
-        if isinstance(each, Tensor):
-            check_tensors("bmm", [name], [each], required=1)
-            _require_matrices("bmm", name, each)
-    left, right = _matrix(a), _matrix(b)
-    dtype = autocast_type(left.values)
-    if dtype is not None:
-        check_storage("bmm", ("a", "b"), (left.values, right.values))
-        left, right = (Matrix(autocast(each[0], dtype), *each[1:]) for each in (left, right))
-    if isinstance(a, Tensor) and a.dim() > 2 and right.values.dim() == 2 and a.is_contiguous():
-        # As a linear layer does: one long product, whose gradient needs no sum over the batch.
-        rows = Matrix(left.values.flatten(0, -2))
-        out = calls.multiply(rows, right, Matrix(None))
-        return out.view(*a.shape[:-1], out.shape[-1])
-    return calls.multiply(left, right, Matrix(None))
-
-
-def _matrix(x: VNM | Tensor) -> Matrix:
+def as_vnm_operand(x: VNM | Tensor) -> Matrix:
     if isinstance(x, Tensor):
         return Matrix(x)
     return Matrix(x.values, x.positions, x.columns, Form(x.width, x.v, x.m, int(x.transposed)))
-
-
-def _require_matrices(operation: str, name: str, x: Tensor) -> None:
-    if x.dim() < 2:
-        raise ArgumentError(
-            f"{operation}: {name} has shape {list(x.shape)}; expected at least 2 axes"
-        )
 
 
 def _form(operation: str, width: int, v: Any, n: Any, m: Any) -> Form:

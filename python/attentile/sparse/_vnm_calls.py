@@ -13,18 +13,20 @@ from attentile._storage import check_storage
 from attentile.sparse import _vnm_fallback as fallback
 from attentile.sparse._vnm_matrix import Form, Matrix, matrices_of
 
+_DENSE = Matrix(None)  # a result that has no pattern
+
 
 def prune(x: Tensor, form: Form) -> Matrix:
     values, positions, columns = _PRUNE([x], [[*form]])
     return Matrix(values, positions, columns, form)
 
 
-def convert(source: Matrix, target: Matrix) -> Tensor:
+def convert(source: Matrix, target: Matrix = _DENSE) -> Tensor:
     values: Tensor = _CONVERT([*source[:3], *target[1:3]], [[*source.form], [*target.form]])
     return values
 
 
-def multiply(a: Matrix, b: Matrix, out: Matrix) -> Tensor:
+def multiply(a: Matrix, b: Matrix, out: Matrix = _DENSE) -> Tensor:
     values: Tensor = _PRODUCT([*a[:3], *b[:3], *out[1:3]], [[*a.form], [*b.form], [*out.form]])
     return values
 
@@ -50,30 +52,21 @@ def _result_layout(tensors: Tensors, forms: Options) -> list[Spec]:
     return [dense([*batch, *size], tensors[0].dtype)]
 
 
-def _prune_gradients(saved: Tensors, forms: Options, needed: Any, given: Any) -> list[Any]:
-    found: list[Any] = [None] * len(needed)
-    if given[0] is not None:
-        found[0] = convert(Matrix(given[0], saved[0], saved[1], Form(*forms[0])), Matrix(None))
-    return found
+def _prune_gradients(saved: Tensors, forms: Options, _: Any, given: Any) -> list[Any]:
+    return [convert(Matrix(given[0], saved[0], saved[1], Form(*forms[0])))]
 
 
-def _convert_gradients(saved: Tensors, forms: Options, needed: Any, given: Any) -> list[Any]:
-    found: list[Any] = [None] * len(needed)
-    if given[0] is not None:
-        source, target = matrices_of([None, *saved], forms)
-        found[0] = convert(target._replace(values=given[0]), source)
-    return found
+def _convert_gradients(saved: Tensors, forms: Options, _: Any, given: Any) -> list[Any]:
+    source, target = matrices_of([None, *saved], forms)
+    return [convert(target._replace(values=given[0]), source)]
 
 
 def _product_gradients(saved: Tensors, forms: Options, needed: Any, given: Any) -> list[Any]:
     a, b, out = matrices_of(saved, forms)
-    out = out._replace(values=given[0])
-    found: list[Any] = [None] * len(needed)
-    if needed[0] and given[0] is not None:
-        found[0] = _summed_product(out, b.flipped, a, given[0].shape[:-2])
-    if needed[3] and given[0] is not None:
-        found[3] = _summed_product(a.flipped, out, b, given[0].shape[:-2])
-    return found
+    out, batch = out._replace(values=given[0]), given[0].shape[:-2]
+    grad_a = _summed_product(out, b.flipped, a, batch) if needed[0] else None
+    grad_b = _summed_product(a.flipped, out, b, batch) if needed[3] else None
+    return [grad_a, None, None, grad_b]
 
 
 def _summed_product(left: Matrix, right: Matrix, like: Matrix, batch: Sequence[int]) -> Tensor:

@@ -193,7 +193,7 @@ def test_pytorchs_own_operators_agree(family, draw, monkeypatch, page_size):
         Caches(k, v, [65, 0], page_size).attend(q)
     if page_size:
         caches = Caches(k, v, [50, 0], page_size)
-        with pytest.raises(ValueError, match=r"page_table\[0\] holds -"):
+        with pytest.raises(ValueError, match=r"page_table\[0, 0\] is -"):
             caches.attend(q, page_table=~caches.table)
 
 

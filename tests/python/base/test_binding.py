@@ -141,8 +141,7 @@ def test_no_module_imports_itself_through_others():
     sources = dict(_modules())
     imports = {name: set() for name in sources}
     for name, source in sources.items():
-        at_run_time = re.sub(r"\nif TYPE_CHECKING:\n( .*\n)+", "", source)
-        for node in ast.walk(ast.parse(at_run_time)):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and node.module in sources:
                 named = [f"{node.module}.{each.name}" for each in node.names]
                 imports[name] |= {each if each in sources else node.module for each in named}

@@ -100,7 +100,7 @@ def test_offsets_that_are_not_the_counted_ones(family, draw, width, shift):
     offsets = torch.tensor([0, width + shift, 2 * width, 3 * width], device=draw.device)
     tensors, shapes = arguments_of([as_operand(a), as_operand(b)])
     inputs, call = [*tensors, offsets], (*shapes, 3 * width)
-    fill = _csr_calls._OPERATORS[2].sparse.run
+    fill = _csr_calls._OPERATIONS[2].sparse.fill.run
     with poisoned_allocations():
         if family.gpu:
             values = fill(inputs, call)[0].view(3, width)

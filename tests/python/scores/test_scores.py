@@ -266,9 +266,9 @@ def test_offsets_from_another_call(family, draw, offsets, top_k):
     with poisoned_allocations():
         if not family.gpu:
             with pytest.raises(ValueError, match="row_offsets"):
-                _scores._FILL.run(*arguments)
+                _scores._SCORES.fill.run(*arguments)
             return
-        _, values = _scores._FILL.run(*arguments)
+        values, _ = _scores._SCORES.fill.run(*arguments)
     for row, (begin, end) in enumerate(itertools.pairwise(offsets)):
         if end - begin == 3:
             assert_accurate("values", values[begin:end], q.double() @ q[row].double())
