@@ -70,16 +70,17 @@ Device Device::of(const Tensor& tensor) {
 void describe_layout(const char* operation, const char* name, const Tensor& tensor,
                      attentile_tensor& view) {
   int32_t type = 0;
-  int64_t rank = 0, *shape = nullptr, *strides = nullptr;
-  check_libtorch(libtorch.aoti_torch_get_dtype(tensor.get(), &type) |
-                 libtorch.aoti_torch_get_dim(tensor.get(), &rank) |
-                 libtorch.aoti_torch_get_sizes(tensor.get(), &shape) |
-                 libtorch.aoti_torch_get_strides(tensor.get(), &strides));
+  check_libtorch(libtorch.aoti_torch_get_dtype(tensor.get(), &type));
   const auto& types = torch_types();
   const auto* const known = std::find(types.begin() + 1, types.end(), type);
   if (known == types.end()) {
     fail(ATTENTILE_INVALID_TYPE, operation, ": ", name, " has a type that attentile does not know");
   }
+  // Only now: None has no type, and PyTorch prints a stack trace if it is asked for its strides.
+  int64_t rank = 0, *shape = nullptr, *strides = nullptr;
+  check_libtorch(libtorch.aoti_torch_get_dim(tensor.get(), &rank) |
+                 libtorch.aoti_torch_get_sizes(tensor.get(), &shape) |
+                 libtorch.aoti_torch_get_strides(tensor.get(), &strides));
   if (rank > ATTENTILE_MAX_RANK) {
     fail(ATTENTILE_INVALID_ARGUMENT, operation, ": ", name, " has ", rank, " axes; the limit is ",
          ATTENTILE_MAX_RANK);

@@ -89,7 +89,9 @@ class Operation(Operator):
         self.cast = cast
         self.derivative: Any = derivative
         self.visible = len(self.result_names) - hidden
-        if derivative is not None:
+        if derivative is None:
+            self.refuse_backward(self.label)
+        else:
             torch.library.register_autograd(
                 self.traced, gradients_of, setup_context=self._save_traced, lib=LIBRARY
             )

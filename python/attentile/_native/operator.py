@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import check_devices
+from attentile._errors import UnsupportedError
 from attentile._layout import Spec
 from attentile._native.library import SCHEMAS, with_its_type
 
@@ -90,6 +91,19 @@ class Operator:
             LIBRARY.impl(name, self._run_traced, backend)
         if layouts is not None:
             torch.library.register_fake(self.traced, self._fake, lib=LIBRARY)
+        self._written = ["!" in kind for kind in re.findall(r"Tensor\S*", arguments)]
+        if any(self._written):  # PyTorch would crash, as it expects them among the results
+            for overload in (name, f"{name}.eager"):
+                LIBRARY.impl(overload, self._with_negated_views, "Negative")
+
+    def refuse_backward(self, label: str) -> None:
+        """For inputs that hide their need of a gradient, which PyTorch would warn of and drop."""
+
+        def refuse(*_: Any) -> None:
+            raise UnsupportedError(f"{label}: a transformed or exported call has no backward pass")
+
+        if not any(self._written):  # or PyTorch takes no derivative
+            torch.library.register_autograd(self.traced, refuse, lib=LIBRARY)
 
     def run(self, tensors: Tensors, options: Options, saves: bool = False) -> Any:
         """Runs the kernel, without a derivative."""
@@ -125,6 +139,14 @@ class Operator:
 
     def _as_traced(self, *arguments: Any) -> Any:
         return self.traced(*arguments[: self._argument_count])
+
+    def _with_negated_views(self, *arguments: Any) -> Any:
+        resolved = [x.resolve_neg() if isinstance(x, Tensor) else x for x in arguments]
+        results = self._as_traced(*resolved)
+        for given, copy, written in zip(arguments, resolved, self._written, strict=False):
+            if written and given.is_neg():
+                given.copy_(copy)
+        return results
 
     def _fake(self, *arguments: Any) -> Any:
         tensors, options = self.split(arguments)

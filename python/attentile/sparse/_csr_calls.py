@@ -27,6 +27,7 @@ class _Operations:
             label=label,
         )
         count, fill = Operator(f"{name}_count"), Operator(f"{name}_sparse")
+        fill.refuse_backward(label)
         self.sparse = SparseOperation(label, count, fill, _sparse_formula, self._gradients)
 
     def _gradients(self, saved: Tensors, options: Options, needed: Any, given: Any) -> list[Any]:

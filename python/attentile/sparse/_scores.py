@@ -163,3 +163,4 @@ _SCORES = SparseOperation(
     _from_dense_scores,
     _gradients,
 )
+_SCORES.fill.refuse_backward(_NAME)

@@ -83,6 +83,42 @@ def test_a_negated_view_is_resolved(draw, options):
     assert torch.equal(out, attentile.attention(q, -k, v, **options))
 
 
+def test_a_negated_view_can_be_written(draw):
+    q, k, v = draw.qkv(1, 20)
+    expected = attentile.attention_scores(q, k)
+    out = torch.zeros_like(expected)
+    attentile.attention_scores(q, k, out=out._neg_view())
+    assert torch.equal(out, -expected)
+
+    lengths = torch.full((len(q),), 19, dtype=torch.int32, device=draw.device)
+    k_cache, v_cache, new = k.clone(), -v, {"k": k[:, :, :1], "v": v[:, :, :1]}
+    expected = attentile.attention_with_cache(q, k.clone(), v.clone(), lengths, **new)
+    out = attentile.attention_with_cache(q, k_cache, v_cache._neg_view(), lengths, **new)
+    assert torch.equal(out, expected)
+    assert torch.equal(v_cache[:, :, 19], -v[:, :, 0])
+
+
+@pytest.mark.parametrize("name", ["cache", "sparse"])
+def test_a_hidden_need_for_a_gradient_is_refused(draw, name):
+    """A transform's tensors do not say that what they wrap needs one."""
+    q, k, v = draw.qkv(1, 20)
+    lengths = torch.full((len(q),), 20, dtype=torch.int32, device=draw.device)
+    function = {
+        "cache": lambda x: attentile.attention_with_cache(x, k, v, lengths),
+        "sparse": lambda x: attentile.sparse.BatchedCSR.from_dense(x).values,
+    }[name]
+    out = torch.func.functionalize(function)(q.requires_grad_())
+    with pytest.raises(NotImplementedError, match="has no backward pass"):
+        out.sum().backward()
+
+
+def test_none_for_a_tensor_prints_nothing(draw, capfd):
+    q, _, v = draw.qkv(1, 20)
+    with pytest.raises(TypeError, match="k is of type NoneType"):
+        attentile.attention(q, None, v)
+    assert capfd.readouterr().err == ""
+
+
 def test_the_shortest_way_keeps_its_errors(draw):
     q, k, v = draw.qkv(1, 20, heads=(4, 4))
     for inputs, kind, words in [
