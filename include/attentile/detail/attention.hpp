@@ -3,7 +3,8 @@
 
 #include "attentile/detail/pass.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 struct AttentionInputs {
   TensorView q;
@@ -143,4 +144,5 @@ class AttentionBackward : public ATTENTILE_PASS(attentile_attention_backward) {
       : Pass(forward.c_args(), detail::to_c(given, wanted)) {}
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

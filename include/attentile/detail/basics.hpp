@@ -16,7 +16,8 @@
 
 #include "attentile/attentile.h"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 // ---- Errors ------------------------------------------------------------------------------------
 
@@ -236,4 +237,5 @@ void store(const std::optional<T>& given, T& value, int32_t& has_value) {
 
 }  // namespace detail
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

@@ -3,7 +3,8 @@
 
 #include "attentile/detail/attention.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 struct Cache {
   MutableTensorView k;
@@ -65,4 +66,5 @@ class AttentionWithCache : public ATTENTILE_PASS(attentile_attention_with_cache)
   }
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

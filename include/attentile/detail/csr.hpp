@@ -7,7 +7,8 @@
 
 #include "attentile/detail/pass.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 // A view of a batch of sparse matrices, as attentile_csr describes them. Use it as CsrView or
 // MutableCsrView.
@@ -157,4 +158,5 @@ class CsrBmmBackward : public ATTENTILE_PASS(attentile_csr_bmm_backward) {
              detail::to_c<attentile_csr_gradients>(grad_out, wanted.a, wanted.b)) {}
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

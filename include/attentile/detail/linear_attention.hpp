@@ -3,7 +3,8 @@
 
 #include "attentile/detail/attention.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 enum class FeatureMapKind : int32_t {
   none = ATTENTILE_NO_FEATURE_MAP,
@@ -95,4 +96,5 @@ class LinearAttentionBackward : public ATTENTILE_PASS(attentile_linear_attention
                                 .initial_k_sum = detail::to_c(wanted.initial_state.k_sum)}) {}
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

@@ -5,7 +5,8 @@
 
 #include "attentile/detail/pass.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 // The result of attention over some of the keys.
 struct MergePart {
@@ -87,4 +88,5 @@ class MergeAttentionBackward : public ATTENTILE_PASS(attentile_merge_attention_b
   }
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

@@ -8,7 +8,8 @@
 
 #include "attentile/detail/basics.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 namespace detail {
 
 // The structs that a pass's C function takes before its context.
@@ -73,7 +74,8 @@ class Pass<kRun, kWorkspace, kExplain, std::tuple<Structs...>> {
 };
 
 }  // namespace detail
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile
 
 // The base class for the functions that ATTENTILE_DECLARE_PASS(name, ...) declares.
 #define ATTENTILE_PASS(name) detail::Pass<name, name##_workspace, name##_explain>

@@ -7,7 +7,8 @@
 
 #include "attentile/detail/linear_attention.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 // Each class here has run, workspace_bytes and explain, as Attention does. A backward pass takes
 // the gradient of `out`, and overwrites the gradients that are wanted.
@@ -136,4 +137,5 @@ class BatchedMatmulBackward : public ATTENTILE_PASS(attentile_batched_matmul_bac
              detail::to_c<attentile_batched_matmul_gradients>(grad_out, wanted.x, wanted.y)) {}
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

@@ -4,7 +4,8 @@
 #include "attentile/detail/csr.hpp"
 #include "attentile/detail/linear_attention.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 struct SparseScoresOptions {
   double scale = 1;
@@ -54,4 +55,5 @@ class SparseScores : public ATTENTILE_PASS(attentile_sparse_scores) {
       : Pass(detail::sparse_scores_args(q, k, out, options)) {}
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

@@ -3,7 +3,8 @@
 
 #include "attentile/detail/attention.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 struct Sequences {
   TensorView cu_seqlens_q;
@@ -33,4 +34,5 @@ class VarlenAttentionBackward : public ATTENTILE_PASS(attentile_attention_varlen
       : Pass(forward.c_args(), forward.c_struct<1>(), detail::to_c(given, wanted)) {}
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile

@@ -5,7 +5,8 @@
 
 #include "attentile/detail/csr.hpp"
 
-namespace attentile::inline v1 {
+namespace attentile {
+inline namespace v1 {
 
 // How matrices of `width` columns are cut, and the sizes of the tensors that hold them.
 struct VnmFormat {
@@ -83,4 +84,5 @@ class VnmProduct : public ATTENTILE_PASS(attentile_vnm_product) {
       : Pass({sizeof(attentile_vnm_product_args), a.c_matrix(), b.c_matrix(), out.c_matrix()}) {}
 };
 
-}  // namespace attentile::inline v1
+}  // namespace v1
+}  // namespace attentile
