@@ -1,6 +1,7 @@
 """The most memory that a call holds at once."""
 
 import ctypes
+import gc
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ _SMALLEST_COUNTED, _GLIBC_LARGEST = 64 << 10, 32 << 20
 
 def peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
     """Beyond what was in use before, and with the call's results. On the CPU it counts pages."""
+    gc.collect()  # or garbage that is freed during the call would hide what it takes
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)

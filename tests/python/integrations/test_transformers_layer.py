@@ -130,7 +130,7 @@ def test_a_mask_that_is_not_edited_still_reaches_the_kernel_as_a_flag(draw, use)
     mask = use(_causal_mask(draw.device))
     with mock.patch.object(layer, "attention", wraps=attentile.attention) as attention:
         layer_attention(DECODER, *draw.qkv(), mask)
-    assert attention.call_args.kwargs["window"] == (None, 0)
+    assert attention.call_args.kwargs["causal"]
     assert not any(map(torch.is_tensor, attention.call_args.kwargs.values()))
     assert mask.min() == torch.finfo(mask.dtype).min
 
