@@ -1,5 +1,4 @@
 // Enqueues a planned attention call on a GPU. Only under ATTENTILE_CHECK does it allocate or wait.
-#include <list>
 
 #include "attention/decode/parameters.hpp"
 #include "attention/gpu/cache_updates.hpp"
@@ -21,13 +20,13 @@ using namespace cuda;
 using namespace operand;
 
 void check_values_on_host(const ValidatedAttention& call, const Queue& queue) {
-  std::list<HostCopy> copies;
+  HostCopy copy(queue);
   AttentionData on_host;
   for (const Operand* each :
        {&kCuSeqlensQ, &kCuSeqlensK, &kCacheLengths, &kPageTable, &kQueryOffsets}) {
     const Argument tensor = call[*each];
     if (!tensor.present() || tensor.empty()) continue;
-    on_host.*each->data = const_cast<std::byte*>(copies.emplace_back(queue)(tensor));
+    on_host.*each->data = const_cast<std::byte*>(copy(tensor));
   }
   check_values(call.problem(), on_host);
 }

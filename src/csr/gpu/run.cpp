@@ -1,4 +1,3 @@
-#include <deque>
 #include <variant>
 
 #include "base/cuda/runtime/host_copy.hpp"
@@ -22,17 +21,12 @@ struct LaunchStep {
   void operator()(const auto& step) const { launch(step, card); }
 };
 
-void check_values_on_host(const Validated& call, const cuda::Queue& queue) {
-  std::deque<cuda::HostCopy> copies;
-  call.check_values([&](const Argument& tensor) { return copies.emplace_back(queue)(tensor); });
-}
-
 // The one wait of a call. The kernels say only that an index is bad, and the host finds out which.
 int64_t read_entries(const Validated& call, const cuda::Queue& queue) {
   const Sparse& out = call.problem().out.sparse;
   const int64_t entries = wait_for_total(&out.row_offsets.at<int64_t>(out.rows()), queue.stream);
   if (entries >= 0) return entries;
-  check_values_on_host(call, queue);
+  call.check_values(cuda::HostCopy(queue));
   fail(Fault::invalid_argument, "the indices changed during the call; expected them to stay");
 }
 
@@ -40,7 +34,7 @@ int64_t read_entries(const Validated& call, const cuda::Queue& queue) {
 
 void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
          const cuda::Queue& queue) {
-  if (checks_asked_for(queue)) check_values_on_host(call, queue);
+  if (checks_asked_for(queue)) call.check_values(cuda::HostCopy(queue));
   const LaunchStep launch_step{{queue.stream, plan.multiprocessors}};
   for (const Step& step : plan.steps(workspace)) std::visit(launch_step, step);
   if (call.entries() != nullptr) *call.entries() = read_entries(call, queue);

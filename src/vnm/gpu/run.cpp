@@ -1,6 +1,3 @@
-
-#include <deque>
-
 #include "base/cuda/runtime/host_copy.hpp"
 #include "base/cuda/staging/copy.hpp"
 #include "vnm/gpu/launches.hpp"
@@ -39,10 +36,7 @@ class LaunchSteps final : public Runner {
 
 void run(const Validated& call, const GpuPlan& plan, std::byte* workspace,
          const cuda::Queue& queue) {
-  if (checks_asked_for(queue)) {
-    std::deque<cuda::HostCopy> copies;
-    call.check_values([&](const Argument& tensor) { return copies.emplace_back(queue)(tensor); });
-  }
+  if (checks_asked_for(queue)) call.check_values(cuda::HostCopy(queue));
   LaunchSteps launches(queue.stream);
   plan.visit(call.data(), workspace, launches);
 }

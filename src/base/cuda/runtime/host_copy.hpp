@@ -1,4 +1,4 @@
-// Brings a tensor to the host, so that ATTENTILE_CHECK can look at its values.
+// Brings tensors to the host, so that ATTENTILE_CHECK can look at their values.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +13,12 @@ class HostCopy {
  public:
   explicit HostCopy(const Queue& queue) : queue_(queue) {}
 
-  // Waits for the queue. Returns the first element, in a copy that lasts until the next call.
+  // Waits for the queue. Returns the first element, in a copy that lasts as long as this object.
   const std::byte* operator()(const Argument& tensor);
 
  private:
   Queue queue_;
-  std::vector<std::byte> bytes_;
+  std::vector<std::vector<std::byte>> copies_;
 };
 
 }  // namespace attentile::cuda
