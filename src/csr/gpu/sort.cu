@@ -16,16 +16,10 @@ constexpr int kThreadKeys = kSortChunk / kThreads;
 // digits.
 constexpr uint64_t kLastKey = ~uint64_t{0};
 
-// A key holds the result's row above its column.
-struct SortPass {
+// A key holds the result's row above its column. A pass moves the first keys and values to the
+// second, and its digit offsets are [digit][chunk].
+struct SortPass : GpuSortScratch {
   Sort step;
-  Tally* tally;
-  int64_t chunks;
-  int64_t* digit_offsets;  // [digit][chunk]
-  uint64_t* keys;
-  float* values;
-  uint64_t* spare_keys;
-  float* spare_values;
   int column_bits;
   int shift;
 
@@ -37,10 +31,10 @@ struct SortPass {
     return {index * kSortChunk, smaller(index * kSortChunk + kSortChunk, step.x.capacity)};
   }
 
-  // Once the keys are sorted, the spare ones hold the result's entry for each.
-  ATTENTILE_HOST_DEVICE Array targets() const { return {spare_keys, 1, ElementType::int64}; }
+  // Once the keys are sorted, the second ones hold the result's entry for each.
+  ATTENTILE_HOST_DEVICE Array targets() const { return {keys[1], 1, ElementType::int64}; }
   ATTENTILE_DEVICE bool starts_entry(int64_t index) const {
-    return keys[index] != kLastKey && (index == 0 || keys[index - 1] != keys[index]);
+    return keys[0][index] != kLastKey && (index == 0 || keys[0][index - 1] != keys[0][index]);
   }
 };
 
@@ -49,10 +43,11 @@ __global__ void __launch_bounds__(kThreads) make_keys(const __grid_constant__ So
   for_each_thread_task(step.x.capacity, [&](int64_t entry) {
     const Place place = step.x.place_of(entry).transposed(step.transpose);
     if (place.state == Place::State::bad) pass.tally->faults = 1;
-    pass.keys[entry] = place.state == Place::State::stored
-                           ? pass.row_key(place.item * step.out.height + place.row) | place.column
-                           : kLastKey;
-    pass.values[entry] = value_at(step.x.values, entry);
+    pass.keys[0][entry] =
+        place.state == Place::State::stored
+            ? pass.row_key(place.item * step.out.height + place.row) | place.column
+            : kLastKey;
+    pass.values[0][entry] = value_at(step.x.values, entry);
   });
 }
 
@@ -66,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) count_digits(const __grid_constant__
 #pragma unroll
     for (int i = 0; i < kThreadKeys; ++i) {
       const int64_t index = range.begin + i * kThreads + threadIdx.x;
-      digits[i] = index < range.end ? pass.digit_of(pass.keys[index]) : -1;
+      digits[i] = index < range.end ? pass.digit_of(pass.keys[0][index]) : -1;
     }
 #pragma unroll
     for (const int digit : digits) {
@@ -103,8 +98,8 @@ __global__ void __launch_bounds__(kThreads) move_by_digit(const __grid_constant_
 #pragma unroll
     for (int i = 0; i < kThreadKeys; ++i) {
       const int64_t index = range.begin + (warp * kThreadKeys + i) * kWarpThreads + lane_index();
-      keys[i] = index < range.end ? pass.keys[index] : kLastKey;
-      values[i] = index < range.end ? pass.values[index] : 0;
+      keys[i] = index < range.end ? pass.keys[0][index] : kLastKey;
+      values[i] = index < range.end ? pass.values[0][index] : 0;
     }
     for (auto& own : cursors) own[threadIdx.x] = 0;
     __syncthreads();
@@ -141,8 +136,8 @@ __global__ void __launch_bounds__(kThreads) move_by_digit(const __grid_constant_
     __syncthreads();
     for (int index = threadIdx.x; index < range.size(); index += kThreads) {
       const int64_t target = index + shifts[pass.digit_of(sorted_keys[index])];
-      pass.spare_keys[target] = sorted_keys[index];
-      pass.spare_values[target] = sorted_values[index];
+      pass.keys[1][target] = sorted_keys[index];
+      pass.values[1][target] = sorted_values[index];
     }
   }
 }
@@ -160,7 +155,7 @@ __global__ void __launch_bounds__(kThreads) write_result(const __grid_constant__
     int64_t low = 0;
     for (int64_t high = count; low < high;) {
       const int64_t middle = low + (high - low) / 2;
-      if (pass.keys[middle] < pass.row_key(row)) {
+      if (pass.keys[0][middle] < pass.row_key(row)) {
         low = middle + 1;
       } else {
         high = middle;
@@ -172,10 +167,10 @@ __global__ void __launch_bounds__(kThreads) write_result(const __grid_constant__
 
   for_each_thread_task(count, [&](int64_t index) {
     if (!pass.starts_entry(index)) return;
-    const uint64_t key = pass.keys[index];
-    double sum = pass.values[index];
-    for (int64_t next = index + 1; next < count && pass.keys[next] == key; ++next) {
-      sum += pass.values[next];
+    const uint64_t key = pass.keys[0][index];
+    double sum = pass.values[0][index];
+    for (int64_t next = index + 1; next < count && pass.keys[0][next] == key; ++next) {
+      sum += pass.values[0][next];
     }
     set_entry(out, pass.targets().at<int64_t>(index), static_cast<int>(key & (pass.row_key(1) - 1)),
               static_cast<float>(sum));
@@ -190,21 +185,11 @@ int bits_for(int64_t largest) {
 
 void launch(const Sort& step, const Card& card) {
   void* const stream = card.stream;
-  const GpuSortScratch scratch(step);
   const int64_t count = step.x.capacity;
   const bool from_csr = !step.x.coordinates.present();
-  SortPass pass{step,
-                scratch.tally,
-                scratch.chunks,
-                scratch.digit_offsets,
-                scratch.keys[0],
-                scratch.values[0],
-                scratch.keys[1],
-                scratch.values[1],
-                bits_for(step.out.width - 1),
-                0};
-  clear_tally(scratch.tally, stream);
-  if (from_csr) find_faults(step.x, false, scratch.tally, stream);
+  SortPass pass{GpuSortScratch(step), step, bits_for(step.out.width - 1), 0};
+  clear_tally(pass.tally, stream);
+  if (from_csr) find_faults(step.x, false, pass.tally, stream);
   launch_for<make_keys, kThreads>(count, stream, pass);
 
   // A CSR matrix's entries are already in the order of its transpose's columns.
@@ -212,14 +197,14 @@ void launch(const Sort& step, const Card& card) {
   const int key_bits = pass.column_bits + bits_for(step.out.rows() - 1);
   for (; count > 0 && pass.shift < key_bits; pass.shift += kRadixBits) {
     launch_for<count_digits, 1>(pass.chunks, stream, pass);
-    scan_offsets({pass.digit_offsets, 1, ElementType::int64}, pass.chunks * kDigits,
-                 scratch.scan_sums, nullptr, stream);
+    scan_offsets({pass.digit_offsets, 1, ElementType::int64}, pass.chunks * kDigits, pass.scan_sums,
+                 nullptr, stream);
     launch_for<move_by_digit, 1>(pass.chunks, stream, pass);
-    std::swap(pass.keys, pass.spare_keys);
-    std::swap(pass.values, pass.spare_values);
+    std::swap(pass.keys[0], pass.keys[1]);
+    std::swap(pass.values[0], pass.values[1]);
   }
   launch_for<mark_entries, kThreads>(count, stream, pass);
-  scan_offsets(pass.targets(), count, scratch.scan_sums, scratch.tally, stream);
+  scan_offsets(pass.targets(), count, pass.scan_sums, pass.tally, stream);
   launch_for<write_result, kThreads>(larger(count, step.out.rows() + 1), stream, pass);
 }
 
