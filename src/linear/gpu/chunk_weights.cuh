@@ -37,8 +37,8 @@ struct alignas(16) ChunkWeights {
 
   // Between this thread's r-th row and one of its columns, which time must reach first.
   ATTENTILE_DEVICE float decay(int r, int column) const {
-    return fast_exp2((level[thread_row(r)] - column_value(level, column)) +
-                     (level_rest[thread_row(r)] - column_value(level_rest, column)));
+    return fast_exp2((level[thread_row(r)] - column_entry(level, column)) +
+                     (level_rest[thread_row(r)] - column_entry(level_rest, column)));
   }
 };
 

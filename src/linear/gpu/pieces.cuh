@@ -36,11 +36,6 @@ ATTENTILE_DEVICE float2 column_pair(const float* vector, int n) {
   return *reinterpret_cast<const float2*>(vector + n * 8 + thread_first_column());
 }
 
-ATTENTILE_DEVICE float column_value(const float* vector, int column) {
-  const float2 pair = column_pair(vector, column / 8);
-  return column % 2 == 0 ? pair.x : pair.y;
-}
-
 template <int kPieces>
 struct SplitPanel {
   SharedTile<kSide, kSide> pieces[kPieces];
@@ -62,7 +57,7 @@ ATTENTILE_DEVICE uint32_t quarter_address(const SharedTile<kSide, kSide>& tile, 
 template <int kPieces>
 struct SplitFragments {
   static constexpr int kWords = kSide / 4;
-  uint32_t words[kPieces][kWords];
+  Fragments<BFloat16, kSide> pieces[kPieces];
 
   ATTENTILE_DEVICE void load(const SplitPanel<kPieces>& panel) {
     for_each_step([&](uint32_t* four, int piece, int warp_row, int depth) {
@@ -88,7 +83,8 @@ struct SplitFragments {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
         const int offset = (first ^ i / 2 * 16) + i % 2 * 8 * kPanelRowBytes;
-        *reinterpret_cast<uint32_t*>(panel.pieces[piece].panels[0] + offset) = words[piece][i];
+        *reinterpret_cast<uint32_t*>(panel.pieces[piece].panels[0] + offset) =
+            pieces[piece].words[i];
       }
     }
   }
@@ -121,10 +117,10 @@ struct SplitFragments {
 
   // The pair that a Square holds at 2 i.
   ATTENTILE_DEVICE float2 get(int i) const {
-    float2 sum = unpack_pair<BFloat16>(words[0][i]);
+    float2 sum = unpack_pair<BFloat16>(pieces[0].words[i]);
 #pragma unroll
     for (int piece = 1; piece < kPieces; ++piece) {
-      const float2 more = unpack_pair<BFloat16>(words[piece][i]);
+      const float2 more = unpack_pair<BFloat16>(pieces[piece].words[i]);
       sum = {sum.x + more.x, sum.y + more.y};
     }
     return sum;
@@ -133,7 +129,8 @@ struct SplitFragments {
  private:
   ATTENTILE_DEVICE void set(int i, float first, float second) {
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) words[piece][i] = take_piece(first, second);
+    for (int piece = 0; piece < kPieces; ++piece)
+      pieces[piece].words[i] = take_piece(first, second);
   }
 
   template <typename Visit>
@@ -142,7 +139,7 @@ struct SplitFragments {
     for (int piece = 0; piece < kPieces; ++piece) {
 #pragma unroll
       for (int step = 0; step < kSide / 16; ++step) {
-        visit(words[piece] + 4 * step, piece, group_thread() / kWarpThreads * 16, step * 16);
+        visit(pieces[piece].words + 4 * step, piece, group_thread() / kWarpThreads * 16, step * 16);
       }
     }
   }

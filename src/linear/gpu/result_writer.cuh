@@ -74,7 +74,7 @@ class ResultWriter {
   ATTENTILE_DEVICE void round_and_write(Square& transposed, int first, const float* factors,
                                         SplitPanel<1>& tile) const {
     transposed.for_each([&](float& value, int, int token) {
-      value *= Block::kGeneral ? column_value(factors, token) : scale();
+      value *= Block::kGeneral ? column_entry(factors, token) : scale();
     });
     SplitFragments<1> rounded;
     rounded.split(transposed);

@@ -101,7 +101,7 @@ class ScoringGroup {
   ATTENTILE_DEVICE void weigh(Square& scores, const ChunkWeights& weights) const {
     if (block_.has_extra()) {
       scores.for_each([&](float& value, int r, int column) {
-        value = fmaf(weights.x_extra[thread_row(r)], column_value(weights.y_extra, column), value);
+        value = fmaf(weights.x_extra[thread_row(r)], column_entry(weights.y_extra, column), value);
       });
     }
     if (block_.decays()) {
@@ -109,7 +109,7 @@ class ScoringGroup {
     }
     if (block_.has_y_factors()) {
       scores.for_each(
-          [&](float& value, int, int column) { value *= column_value(weights.y_factor, column); });
+          [&](float& value, int, int column) { value *= column_entry(weights.y_factor, column); });
     }
     const int diagonal = thread_row(0) - thread_first_column();
     if (sweep_.reversed()) {

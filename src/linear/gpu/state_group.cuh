@@ -97,7 +97,8 @@ class StateGroup {
     start_product<Element>(result, Into::add, tiles.u().pieces[0].over_rows(),
                            shared_.scores_of(n).pieces[0].over_columns());
     Accumulator<kPanels * kSide> added;
-    Products::start_absorbing(added, u, tiles.y(0));
+    // The other panels of y follow the first in memory.
+    start_product<Element>(added, Into::overwrite, u.pieces[0], tiles.y(0).pieces[0].over_rows());
     result.template finish<1>();
     shared_.non_finite.check(result);
     const bool rounds = writer_.may_round_first();
@@ -146,12 +147,12 @@ class StateGroup {
   ATTENTILE_DEVICE void weigh_from_state(Square& result, const ChunkWeights& weights) const {
     if (block_.has_extra()) {
       result.for_each([&](float& value, int r, int token) {
-        value = fmaf(sum_.values[r], column_value(weights.x_extra, token), value);
+        value = fmaf(sum_.values[r], column_entry(weights.x_extra, token), value);
       });
     }
     if (block_.decays()) {
       result.for_each(
-          [&](float& value, int, int token) { value *= column_value(weights.from_state, token); });
+          [&](float& value, int, int token) { value *= column_entry(weights.from_state, token); });
     }
   }
 

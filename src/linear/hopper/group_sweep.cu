@@ -17,15 +17,16 @@ struct GroupProducts {
                                           const SplitPanel<kPieces>& b) {
     constexpr bool kOverRows = kOver == Over::rows;
     Square result;
-    pin_all(a);
+#pragma unroll
+    for (auto& piece : a.pieces) piece.pin_all();
     wgmma_fence();
     bool started = false;
     for_each_term<kPieces>([&](int right, int step, int first_left, int end_left) {
       const SharedOperand<kSide, kSide, kOverRows> operand{b.pieces[right].address()};
 #pragma unroll
       for (int left = first_left; left < end_left; ++left) {
-        Wgmma<kSide>::from_registers<BFloat16, kOverRows>(result.values, a.words[left] + 4 * step,
-                                                          operand.descriptor(step), started);
+        Wgmma<kSide>::from_registers<BFloat16, kOverRows>(
+            result.values, a.pieces[left].words + 4 * step, operand.descriptor(step), started);
         started = true;
       }
     });
@@ -56,44 +57,20 @@ struct GroupProducts {
     return result;
   }
 
-  // For the ring sweep, these two only start their products.
+  // For the ring sweep, this only starts its product.
   template <int kPanels>
   static ATTENTILE_DEVICE void start_from_state(Square& result, SplitFragments<1> (&state)[kPanels],
                                                 const ChunkTiles<1, kPanels>& tiles) {
 #pragma unroll
-    for (auto& panel : state) pin_all(panel);
+    for (auto& panel : state) panel.pieces[0].pin_all();
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4 * kPanels; ++step) {
       Wgmma<kSide>::from_registers<BFloat16, false>(
-          result.values, state[step / 4].words[0] + step % 4 * 4,
+          result.values, state[step / 4].pieces[0].words + step % 4 * 4,
           tiles.x(step / 4).pieces[0].over_columns().descriptor(step % 4), step > 0);
     }
     wgmma_commit();
-  }
-
-  // The other panels of y follow the first in memory.
-  template <int kColumns>
-  static ATTENTILE_DEVICE void start_absorbing(Accumulator<kColumns>& added, SplitFragments<1>& u,
-                                               const SplitPanel<1>& y) {
-    pin_all(u);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      Wgmma<kColumns>::template from_registers<BFloat16, true>(
-          added.values, u.words[0] + 4 * step, y.pieces[0].over_rows().descriptor(step), step > 0);
-    }
-    wgmma_commit();
-  }
-
- private:
-  template <int kPieces>
-  static ATTENTILE_DEVICE void pin_all(SplitFragments<kPieces>& a) {
-#pragma unroll
-    for (auto& piece : a.words) {
-#pragma unroll
-      for (uint32_t& word : piece) pin(word);
-    }
   }
 };
 

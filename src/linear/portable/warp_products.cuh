@@ -28,8 +28,9 @@ struct WarpProducts {
         }
 #pragma unroll
         for (int left = first_left; left < end_left; ++left) {
-          multiply_add<BFloat16>(result.values + column / 2, a.words[left] + 4 * step, words);
-          multiply_add<BFloat16>(result.values + column / 2 + 4, a.words[left] + 4 * step,
+          multiply_add<BFloat16>(result.values + column / 2, a.pieces[left].words + 4 * step,
+                                 words);
+          multiply_add<BFloat16>(result.values + column / 2 + 4, a.pieces[left].words + 4 * step,
                                  words + 2);
         }
       }
