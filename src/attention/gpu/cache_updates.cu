@@ -1,5 +1,5 @@
 #include "attention/gpu/cache_updates.hpp"
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/numbers.cuh"
 
 namespace attentile::cuda::cache {
@@ -7,7 +7,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpThreads;
-constexpr int64_t kMaxBlocks = 1 << 20;
 
 // k or v, and its cache.
 struct Append {
@@ -56,18 +55,17 @@ struct AppendParameters {
 __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ AppendParameters call) {
   const CacheIndex& index = call.index;
   const int64_t heads = call.keys.heads + call.values.heads;
-  for (int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpThreads; row < call.rows;
-       row += int64_t{gridDim.x} * kWarps) {
+  for_each_warp_task(call.rows, [&](int64_t row) {
     const int64_t head = row % heads;
     const int64_t token = row / heads % index.appended;
     const int64_t item = row / heads / index.appended;
-    if (!index.fits(item)) continue;
+    if (!index.fits(item)) return;
     const CacheIndex::Slot slot = index.slot(item, index.length(item) + token);
-    if (index.paged() && !index.exists(static_cast<int32_t>(slot.outer))) continue;
+    if (index.paged() && !index.exists(static_cast<int32_t>(slot.outer))) return;
     const bool of_keys = head < call.keys.heads;
     (of_keys ? call.keys : call.values)
         .copy_row(item, of_keys ? head : head - call.keys.heads, token, slot);
-  }
+  });
 }
 
 struct SequenceParameters {
@@ -140,9 +138,7 @@ void launch_append(const AttentionProblem& problem, const AttentionData& data, v
       problem.new_keys > problem.keys
           ? 0
           : problem.batch.count() * problem.new_keys * (problem.key_heads + problem.value_heads)};
-  if (parameters.rows == 0) return;
-  const int64_t blocks = smaller(ceil_div<int64_t>(parameters.rows, kWarps), kMaxBlocks);
-  launch_kernel<append>(blocks, kThreads, stream, parameters);
+  launch_for<append, kWarps, kThreads>(parameters.rows, stream, parameters);
 }
 
 void launch_prefill_sequences(const AttentionProblem& problem, const AttentionData& data,

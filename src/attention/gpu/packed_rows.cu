@@ -1,5 +1,5 @@
 #include "attention/gpu/packed_rows.hpp"
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/prefix_sum.cuh"
 
@@ -9,7 +9,7 @@ namespace {
 using varlen::PackedTileMap;
 using varlen::RowMoves;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kLoopThreads;
 constexpr int kWarps = kThreads / kWarpThreads;
 
 // One block, in which each thread takes a run of sequences.
@@ -37,10 +37,8 @@ __global__ void __launch_bounds__(kThreads)
 // A warp for each tile.
 __global__ void __launch_bounds__(kThreads)
     varlen_tiles(const __grid_constant__ PackedTileMap tile_map) {
-  const int tile = blockIdx.x * kWarps + threadIdx.x / kWarpThreads;
-  if (tile < tile_map.queries.tiles + tile_map.keys.tiles) {
-    tile_map.describe_tile(tile, lane_index(), kWarpThreads);
-  }
+  for_each_warp_task(tile_map.queries.tiles + tile_map.keys.tiles,
+                     [&](int tile) { tile_map.describe_tile(tile, lane_index(), kWarpThreads); });
 }
 
 struct MoveParameters {
@@ -95,9 +93,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_tile_map(const PackedTileMap& tile_map, void* stream) {
   launch_kernel<varlen_placement>(1, kThreads, stream, tile_map);
-  const int64_t tiles = int64_t{tile_map.queries.tiles} + tile_map.keys.tiles;
-  if (tiles > 0)
-    launch_kernel<varlen_tiles>(ceil_div<int64_t>(tiles, kWarps), kThreads, stream, tile_map);
+  launch_for<varlen_tiles, kWarps>(tile_map.queries.tiles + tile_map.keys.tiles, stream, tile_map);
 }
 
 void launch_gather(const PackedTileMap& tile_map, const RowMoves& inputs, void* stream) {

@@ -3,6 +3,7 @@
 
 #include "attention/portable/dispatch.hpp"
 #include "attention/portable/inputs.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda::portable {
 namespace {
@@ -79,12 +80,11 @@ ATTENTILE_DEVICE bool loses_features(const SplitJob& job, const float* source, i
   __syncthreads();
 
   const auto count_in_row = [](Columns columns) {
-    const float half = row_total(static_cast<float>(__popcll(columns)));
-    return half + __shfl_xor_sync(kWholeWarp, half, 4);
+    return warp_total(__popcll(columns), kRowThreads);
   };
-  const float lost_features = count_in_row(dwarfed & shared.dwarfed_again & ~shared.kept);
-  const float lost = count_in_row(dwarfed);
-  const float others = count_in_row(kept);
+  const int lost_features = count_in_row(dwarfed & shared.dwarfed_again & ~shared.kept);
+  const int lost = count_in_row(dwarfed);
+  const int others = count_in_row(kept);
   return (job.by_feature && lost_features > 0) || (lost >= 2 && 3 * lost >= others);
 }
 
@@ -107,8 +107,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kThreadColumns; ++i) largest = fmaxf(largest, fabsf(chunk[i]));
   }
-  largest = row_maximum(largest);
-  const float magnitude = split_magnitude(fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 4)));
+  const float magnitude = split_magnitude(warp_maximum(largest, kRowThreads));
   const float gain = split_gain(magnitude);
 
   const int64_t number = int64_t{head} * job.rows + row;

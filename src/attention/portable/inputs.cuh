@@ -1,13 +1,12 @@
 // What every portable kernel is given, and how one is launched.
 #pragma once
 
-#include <utility>
-
 #include "attention/gpu/kernel_inputs.cuh"
 #include "attention/plans/portable_plan.hpp"
 #include "attention/plans/portable_tiles.hpp"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/tile_product.cuh"
+#include "base/cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::portable {
 
@@ -57,8 +56,7 @@ inline constexpr int kResidentBlocksOf = 1;
 template <typename Block, typename SpillPolicy>
 __global__ void __launch_bounds__(Block::kThreads, kResidentBlocksOf<Block>)
     attention_portable(const __grid_constant__ typename Block::Parameters parameters) {
-  extern __shared__ __align__(1024) unsigned char portable_bytes[];
-  Block(*reinterpret_cast<typename Block::Shared*>(portable_bytes), parameters).run();
+  Block(dynamic_shared_memory<typename Block::Shared>(), parameters).run();
 }
 
 // Launches Block<Element, Shape<kList, index>>.
@@ -66,23 +64,17 @@ template <template <typename, typename> class Block, const auto& kList,
           Products kProducts = Products::mma, typename Parameters>
 void launch_listed(const LaunchArguments& args, int index, int64_t blocks,
                    const Parameters& parameters) {
-  const auto launch_if_chosen = [&]<typename Element, int kIndex>() {
-    if constexpr (kList[kIndex].split() == kIsSplit<Element> &&
-                  kList[kIndex].products() == kProducts) {
-      using Chosen = Block<Element, Shape<kList, kIndex>>;
-      constexpr size_t kBytes = sizeof(typename Chosen::Shared);
-      static_assert(kBytes <= shared_bytes_of(kList[kIndex]));
-      if (index == kIndex) {
+  with_any_element(args.problem.type(), [&]<typename Element>() {
+    with_index<kList.size()>(index, [&]<int kIndex>() {
+      if constexpr (kList[kIndex].split() == kIsSplit<Element> &&
+                    kList[kIndex].products() == kProducts) {
+        using Chosen = Block<Element, Shape<kList, kIndex>>;
+        constexpr size_t kBytes = sizeof(typename Chosen::Shared);
+        static_assert(kBytes <= shared_bytes_of(kList[kIndex]));
         launch_kernel<attention_portable<Chosen, SpillPolicy<kList[kIndex].general()>>, kBytes>(
             blocks, Chosen::kThreads, args.stream, parameters);
       }
-    }
-  };
-  with_any_element(args.problem.type(), [&]<typename Element>() {
-    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-      (launch_if_chosen.template operator()<Element, kIndex>(), ...);
-    }
-    (std::make_integer_sequence<int, kList.size()>());
+    });
   });
 }
 

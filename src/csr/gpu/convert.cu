@@ -65,19 +65,12 @@ template <int kLoads>
 class RowPiece {
  public:
   ATTENTILE_DEVICE RowPiece(const Array& elements, int64_t first, int64_t width) : first_(first) {
-    const auto load_all = [&]<typename Element>(Element) {
+    with_number_type(elements.type, [&]<typename Element>() {
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
         values_[load] = column_of(load) < width ? float(elements.at<Element>(column_of(load))) : 0;
       }
-    };
-    if (elements.type == ElementType::float32) {
-      load_all(float{});
-    } else if (elements.type == ElementType::float16) {
-      load_all(Float16{});
-    } else {
-      load_all(BFloat16{});
-    }
+    });
   }
 
   // Of those that are not zero.

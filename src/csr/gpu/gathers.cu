@@ -2,6 +2,7 @@
 // stored values. They check each index where they use it. Dense rows are whole, aligned vectors.
 #include <bit>
 
+#include "base/cuda/tile/float_vectors.cuh"
 #include "csr/gpu/launches.hpp"
 #include "csr/gpu/threads.cuh"
 
@@ -61,7 +62,7 @@ class StripRow {
         add_run(starts.y, own, count);
       }
     }
-    for (float& total : totals) total = sum_of_lanes(total, task_.strip_lanes);
+    for (float& total : totals) total = warp_total(total, kWarpThreads, task_.strip_lanes);
   }
 
   ATTENTILE_DEVICE void store() const {
@@ -69,18 +70,7 @@ class StripRow {
     const int64_t count = out.width - vector_ * kWidth;
     if (lane_index() >= task_.strip_lanes || count <= 0) return;
     Element* const target = &out.row(item_.out, row_).template at<Element>(vector_ * kWidth);
-    Vector<Element> vector;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) vector.elements[i] = Element(totals[i]);
-    if (count >= kWidth && out.column_stride == 1 &&
-        reinterpret_cast<uintptr_t>(target) % sizeof vector == 0) {
-      *reinterpret_cast<Vector<Element>*>(target) = vector;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if (i < count) target[i * out.column_stride] = vector.elements[i];
-    }
+    store_strided(target, out.column_stride, count, totals);
   }
 
   float totals[kWidth] = {};
@@ -211,7 +201,7 @@ ATTENTILE_DEVICE void sum_for_each_entry(const Step& step, Part part) {
       for (int64_t term = 0; row_end > 0 && term < step.summed.count; ++term) {
         sum += part(step.summed.at(term, item), place, lane_index() % kEntryLanes);
       }
-      sum = sum_of_lanes(sum, 1, kEntryLanes);
+      sum = warp_total(sum, kEntryLanes);
       if (entry < out.capacity && lane_index() % kEntryLanes == 0)
         set_value(out.values, entry, sum);
     }

@@ -110,19 +110,18 @@ __global__ void __launch_bounds__(kThreads) prepare(const __grid_constant__ Prod
     const RowProducts own(task, smaller(row, rows - 1));
     const bool own_is_long = row < rows && own.entries().size() > kLongRow;
     const int64_t part = row < rows && !own_is_long ? count_products(own, thread, kRowLanes) : 0;
-    const int64_t count = sum_of_lanes(part, 1, kRowLanes);
+    const int64_t count = warp_total(part, kRowLanes);
     total += part;
     if (thread == 0) is_long[threadIdx.x / kRowLanes] = own_is_long;
     if (thread == 0 && row < rows) scratch.row_products[row] = count;
     __syncthreads();
-    for (unsigned left = __ballot_sync(kWholeWarp, is_long[lane_index()]); left != 0;
-         left &= left - 1) {
-      const int64_t long_row = first + __ffs(left) - 1;
+    for_each_lane_with(is_long[lane_index()], [&](int lane) {
+      const int64_t long_row = first + lane;
       const int64_t long_part = count_products({task, long_row}, threadIdx.x, kThreads);
       const int64_t long_count = block_prefix<kWarps>(long_part).total;
       total += long_part;
       if (threadIdx.x == 0) scratch.row_products[long_row] = long_count;
-    }
+    });
     __syncthreads();
   }
   total = block_prefix<kWarps>(total).total;

@@ -1,49 +1,26 @@
-// What the CSR kernels share: loops over a grid, and sums in a fixed order.
+// What the CSR kernels share: the writing of rows, and sums in a fixed order.
 #pragma once
 
 #include <climits>
 #include <cstdint>
 
 #include "base/cuda/ptx/opaque.cuh"
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/prefix_sum.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 #include "csr/gpu/launches.hpp"
 
 namespace attentile::cuda::csr_kernels {
 
 using csr::Range;  // rather than the template of that name
 
-inline constexpr int kThreads = 256;
+inline constexpr int kThreads = kLoopThreads;
 inline constexpr int kWarps = kThreads / kWarpThreads;
 inline constexpr float kNan = NAN;
 
 // The column of a lane that has no entry. No matrix is that wide.
 inline constexpr int kNoColumn = INT_MAX;
-
-// Launches enough blocks for `tasks`, or as many as a grid should have; the kernel loops.
-template <auto kKernel, int kTasksOfBlock, int kBlockThreads = kThreads, typename Parameters>
-void launch_for(int64_t tasks, void* stream, const Parameters& parameters) {
-  if (tasks == 0) return;
-  const int64_t blocks = smaller<int64_t>(ceil_div<int64_t>(tasks, kTasksOfBlock), 1 << 16);
-  launch_kernel<kKernel>(blocks, kBlockThreads, stream, parameters);
-}
-
-template <typename Body>
-ATTENTILE_DEVICE void for_each_thread_task(int64_t tasks, Body body) {
-  for (int64_t task = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; task < tasks;
-       task += int64_t{gridDim.x} * blockDim.x) {
-    body(task);
-  }
-}
-
-template <typename Body>
-ATTENTILE_DEVICE void for_each_warp_task(int64_t tasks, Body body) {
-  const int64_t warps = blockDim.x / kWarpThreads;
-  for (int64_t task = blockIdx.x * warps + warp_index(); task < tasks; task += gridDim.x * warps) {
-    body(task);
-  }
-}
 
 ATTENTILE_DEVICE float value_at(const Array& values, int64_t index) {
   return read_number({values.data, {}, 0, values.type}, index * values.stride);
@@ -63,27 +40,21 @@ ATTENTILE_DEVICE void set_entry(const Sparse& out, int64_t entry, int column, fl
 template <typename Write>
 ATTENTILE_DEVICE void write_row(const Sparse& out, Range room, Write write) {
   const auto size = static_cast<unsigned>(smaller<int64_t>(room.size(), INT_MAX));
-  const auto write_packed = [&]<typename Element>(Element* all_values) {
+  if (out.columns.stride != 1 || out.values.stride != 1) {
+    return write([&](unsigned place, int column, float value, bool wanted) {
+      if (wanted && place < size) set_entry(out, room.begin + place, column, value);
+    });
+  }
+  with_number_type(out.values.type, [&]<typename Element>() {
     int32_t* const columns = held(static_cast<int32_t*>(out.columns.data) + room.begin);
-    Element* const values = held(all_values + room.begin);
+    Element* const values = held(static_cast<Element*>(out.values.data) + room.begin);
     write([&](unsigned place, int column, float value, bool wanted) {
       if (wanted & (place < size)) {
         columns[place] = column;
         values[place] = Element(value);
       }
     });
-  };
-  if (out.columns.stride != 1 || out.values.stride != 1) {
-    write([&](unsigned place, int column, float value, bool wanted) {
-      if (wanted && place < size) set_entry(out, room.begin + place, column, value);
-    });
-  } else if (out.values.type == ElementType::float32) {
-    write_packed(static_cast<float*>(out.values.data));
-  } else if (out.values.type == ElementType::float16) {
-    write_packed(static_cast<Float16*>(out.values.data));
-  } else {
-    write_packed(static_cast<BFloat16*>(out.values.data));
-  }
+  });
 }
 
 // How many of the lanes in `mask` come before this one, and the same with this one included.
@@ -91,13 +62,6 @@ ATTENTILE_DEVICE int lanes_before(unsigned mask) {
   return __popc(mask & ((1U << lane_index()) - 1));
 }
 ATTENTILE_DEVICE int lanes_up_to(unsigned mask) { return __popc(mask << (31 - lane_index())); }
-
-// Sums over the lanes whose numbers differ only in the bits from `first` up to `end`, exclusive.
-template <typename T>
-ATTENTILE_DEVICE T sum_of_lanes(T value, int first = 1, int end = kWarpThreads) {
-  for (int bit = first; bit < end; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
-  return value;
-}
 
 // Whether this lane's column fails to be above the previous lane's.
 ATTENTILE_DEVICE bool breaks_order(int column) {

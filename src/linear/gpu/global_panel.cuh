@@ -45,7 +45,7 @@ struct GlobalSlice {
 // A panel as it is stored, in a warpgroup's registers. A thread has one vector of every few rows.
 template <typename Element>
 struct RawPanel {
-  static constexpr int kWidth = kVectorWidth<Element>;
+  static constexpr int kWidth = Vector<Element>::kWidth;
   static constexpr int kRowThreads = kSide / kWidth;
   static constexpr int kPassRows = kGroupThreads / kRowThreads;
   static constexpr int kPasses = kSide / kPassRows;
@@ -91,11 +91,8 @@ struct RawPanel {
       });
     } else if constexpr (std::is_same_v<Element, BFloat16>) {
       // Nothing lies below -inf, so one instruction serves both maps.
-      const __nv_bfloat162 floor = __float2bfloat162_rn(map == FeatureMap::relu ? 0 : -kInfinity);
-      const auto raised = [&](uint32_t word) {
-        const __nv_bfloat162 pair = __hmax2_nan(reinterpret_cast<__nv_bfloat162&>(word), floor);
-        return reinterpret_cast<const uint32_t&>(pair);
-      };
+      const uint32_t floor = word_of<BFloat16>(map == FeatureMap::relu ? 0 : -kInfinity);
+      const auto raised = [&](uint32_t word) { return raised_to<BFloat16>(word, floor); };
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const uint4& vector = vectors[pass];

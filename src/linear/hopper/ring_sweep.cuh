@@ -124,13 +124,8 @@ __global__ void __launch_bounds__(kRingThreads, 1)
 template <typename Products>
 void launch_ring_sweep(const Sweep& sweep, void* stream) {
   with_block<most_sweep_panels(ElementType::bfloat16, true), true>(sweep, [&]<typename Block>() {
-    constexpr size_t kBytes = sizeof(RingShared<Block::kPanels>);
-    launch_kernel<ring_sweep_kernel<Products, Block>>({.blocks = sweep.tasks(),
-                                                       .threads = kRingThreads,
-                                                       .shared_bytes = kBytes,
-                                                       .shared_limit = kBytes,
-                                                       .early = true},
-                                                      stream, sweep);
+    launch_kernel<ring_sweep_kernel<Products, Block>, sizeof(RingShared<Block::kPanels>)>(
+        {.blocks = sweep.tasks(), .threads = kRingThreads, .early = true}, stream, sweep);
   });
 }
 

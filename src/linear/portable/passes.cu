@@ -1,5 +1,5 @@
 // The steps of linear attention that only move and add numbers.
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "linear/gpu/global_panel.cuh"
 #include "linear/gpu/launches.hpp"
 
@@ -12,20 +12,11 @@ constexpr int kThreads = 128;
 template <typename Visit>
 ATTENTILE_DEVICE void for_each_index(const BatchShape& batch, int64_t heads, int64_t count,
                                      Visit visit) {
-  const int64_t total = batch.count() * heads * count;
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < total;
-       index += int64_t{gridDim.x} * kThreads) {
+  for_each_thread_task(batch.count() * heads * count, [&](int64_t index) {
     const int64_t flat_head = index / count;
     const int64_t item = flat_head / heads;
     visit(HeadId{batch, item, flat_head - item * heads}, index - flat_head * count);
-  }
-}
-
-template <auto kKernel, typename Step>
-void launch_for_each(int64_t count, void* stream, const Step& step) {
-  constexpr int64_t kMostBlocks = 1 << 20;
-  launch_kernel<kKernel>(smaller(ceil_div<int64_t>(count, kThreads), kMostBlocks), kThreads, stream,
-                         step);
+  });
 }
 
 ATTENTILE_DEVICE float* state_element(const SegmentScan& scan, const StateView& state,
@@ -121,15 +112,7 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ P
         const Layout& layout = sum.target.layout;
         Element* const target =
             sum.target.find<Element>(head_id) + row * layout.row + column * layout.column;
-        const int64_t count = sum.columns - column;
-        if (count >= kSumWidth && layout.column == 1 &&
-            reinterpret_cast<uintptr_t>(target) % 16 == 0) {
-          return store_vectors(target, values);
-        }
-#pragma unroll
-        for (int i = 0; i < kSumWidth; ++i) {
-          if (i < count) target[i * layout.column] = static_cast<Element>(values[i]);
-        }
+        store_strided(target, layout.column, sum.columns - column, values);
       });
 }
 
@@ -140,7 +123,7 @@ __global__ void __launch_bounds__(kThreads)
     factors_kernel(const __grid_constant__ RowFactors rows) {
   for_each_index(
       rows.batch, rows.heads, rows.rows * kRowThreads, [&](const HeadId& head_id, int64_t at) {
-        constexpr int kWidth = kVectorWidth<Element>;
+        constexpr int kWidth = Vector<Element>::kWidth;
         const int64_t row = at / kRowThreads;
         const Element* const out =
             rows.out.find<const Element>(head_id) + row * rows.out.layout.row;
@@ -172,20 +155,21 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void launch(const SegmentScan& scan, void* stream) {
-  launch_for_each<scan_kernel>(scan.batch.count() * scan.heads * scan.elements(), stream, scan);
+  launch_for<scan_kernel, kThreads, kThreads>(scan.batch.count() * scan.heads * scan.elements(),
+                                              stream, scan);
 }
 
 void launch(const PartSum& sum, void* stream) {
   const int64_t count = sum.kept.count() * sum.heads * sum.rows * threads_of_row(sum);
   with_any_element(sum.target.layout.type, [&]<typename Element>() {
-    launch_for_each<sum_kernel<Element>>(count, stream, sum);
+    launch_for<sum_kernel<Element>, kThreads, kThreads>(count, stream, sum);
   });
 }
 
 void launch(const RowFactors& factors, void* stream) {
   const int64_t count = factors.batch.count() * factors.heads * factors.rows * kRowThreads;
   with_any_element(factors.out.layout.type, [&]<typename Element>() {
-    launch_for_each<factors_kernel<Element>>(count, stream, factors);
+    launch_for<factors_kernel<Element>, kThreads, kThreads>(count, stream, factors);
   });
 }
 

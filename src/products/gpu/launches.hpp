@@ -6,7 +6,7 @@
 #include "products/hopper_plan.hpp"
 #include "products/schedule.hpp"
 
-namespace attentile::cuda {
+namespace attentile::cuda::products_kernels {
 
 void launch_portable_product(const products::Product& product, const products::Schedule& schedule,
                              const products::ProductData& data, std::byte* workspace, void* stream);
@@ -18,4 +18,4 @@ void launch_hopper_product(const products::Product& product, const products::Hop
 void launch_overflow_redo(const products::Product& product, const products::ProductData& data,
                           void* stream);
 
-}  // namespace attentile::cuda
+}  // namespace attentile::cuda::products_kernels

@@ -1,13 +1,11 @@
 // Sums again, in float64, each element of a product that is not finite. A warp takes a row.
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/feature_maps.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "products/gpu/launches.hpp"
 
-namespace attentile::cuda {
+namespace attentile::cuda::products_kernels {
 namespace {
-
-constexpr int kRowsOfBlock = 8;
 
 struct WrittenProduct {
   products::Product product;
@@ -42,14 +40,12 @@ ATTENTILE_DEVICE double wide_sum(const WrittenProduct& written,
   return sum;
 }
 
-__global__ void __launch_bounds__(kRowsOfBlock* kWarpThreads)
+__global__ void __launch_bounds__(kLoopThreads)
     redo_product_overflows(const __grid_constant__ WrittenProduct written) {
   const products::Product& product = written.product;
   const auto& layouts = product.layouts;
   const Numbers result{.data = written.data.result, .strides = {}, .type = product.type};
-#pragma unroll 1
-  for (int64_t index = int64_t{blockIdx.x} * kRowsOfBlock + threadIdx.x / kWarpThreads;
-       index < product.items.count * product.rows; index += int64_t{gridDim.x} * kRowsOfBlock) {
+  for_each_warp_task(product.items.count * product.rows, [&](int64_t index) {
     const int64_t row = index % product.rows;
     const products::Operands<int64_t> item = product.items.offsets(index / product.rows);
     const int64_t columns = product.columns_of(row + 1);
@@ -70,18 +66,15 @@ __global__ void __launch_bounds__(kRowsOfBlock* kWarpThreads)
       }
       write_number(result, place, static_cast<float>(sum * product.second_scale * product.scale));
     }
-  }
+  });
 }
 
 }  // namespace
 
 void launch_overflow_redo(const products::Product& product, const products::ProductData& data,
                           void* stream) {
-  constexpr int64_t kMostBlocks = 1 << 16;
-  const int64_t blocks = ceil_div<int64_t>(product.items.count * product.rows, kRowsOfBlock);
-  if (blocks == 0) return;
-  launch_kernel<redo_product_overflows>(smaller(blocks, kMostBlocks), kRowsOfBlock * kWarpThreads,
-                                        stream, WrittenProduct{product, data});
+  launch_for<redo_product_overflows, kLoopThreads / kWarpThreads>(
+      product.items.count * product.rows, stream, WrittenProduct{product, data});
 }
 
-}  // namespace attentile::cuda
+}  // namespace attentile::cuda::products_kernels

@@ -79,7 +79,7 @@ class ResultWriter {
   }
 
  private:
-  static constexpr int kWidth = kVectorWidth<Element>;
+  static constexpr int kWidth = Vector<Element>::kWidth;
   static constexpr int kPasses = Grid::kWarpRows / kPassRows;
   static constexpr int kRedoneRows = Grid::kColumns > 64 ? 8 : 16;  // as the registers allow
 

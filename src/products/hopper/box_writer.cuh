@@ -66,7 +66,7 @@ class BoxWriter {
   using Element = typename Block::Element;
   static constexpr int kRows = products::kStoredRows;
   static constexpr int kColumns = Block::Grid::kColumns;
-  static constexpr int kWidth = kVectorWidth<Element>;
+  static constexpr int kWidth = Vector<Element>::kWidth;
   static constexpr int kSectorWidth = 32 / sizeof(Element);
   static constexpr int kPanelWidth = kPanelRowBytes / sizeof(Element);
   static constexpr int kPanels = kColumns / kPanelWidth;

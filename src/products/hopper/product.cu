@@ -9,8 +9,7 @@
 #include "products/hopper/loader.cuh"
 #include "products/hopper/transform_warps.cuh"
 
-namespace attentile::cuda {
-namespace products_kernels {
+namespace attentile::cuda::products_kernels {
 namespace {
 
 template <typename Block, bool kRightTransposed>
@@ -80,11 +79,9 @@ HopperParameters parameters_of(const products::Product& product,
 }
 
 }  // namespace
-}  // namespace products_kernels
 
 void launch_hopper_product(const products::Product& product, const products::HopperKernel& kernel,
                            const products::ProductData& data, void* stream) {
-  using namespace products_kernels;
   using products::kWideTileColumns;
   const HopperParameters parameters = parameters_of(product, kernel, data);
   with_any_element(product.type, [&]<typename Element>() {
@@ -97,4 +94,4 @@ void launch_hopper_product(const products::Product& product, const products::Hop
   });
 }
 
-}  // namespace attentile::cuda
+}  // namespace attentile::cuda::products_kernels

@@ -6,9 +6,8 @@
 #include <type_traits>
 
 #include "base/cuda/ptx/wgmma.cuh"
-#include "products/gpu/tf32_parts.cuh"
+#include "base/cuda/tile/feature_maps.cuh"
 #include "products/hopper/block.cuh"
-#include "products/hopper/mapped_words.cuh"
 
 namespace attentile::cuda::products_kernels {
 
@@ -131,7 +130,7 @@ ATTENTILE_DEVICE void add_step(Accumulator<kBandSize>& sums, LeftFragments<float
   using Operand = SharedOperand<kBandSize, kPanelColumns, false>;
   LeftFragments<float> low;
 #pragma unroll
-  for (int i = 0; i < 4 * high.kSlices; ++i) low.words[i] = low_part(high.words[i]);
+  for (int i = 0; i < 4 * high.kSlices; ++i) low.words[i] = tf32_low_part(high.words[i]);
   Accumulator<kBandSize> step;
   high.pin_all();
   low.pin_all();

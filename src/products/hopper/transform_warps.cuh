@@ -4,9 +4,8 @@
 
 #include <cstdint>
 
-#include "products/gpu/tf32_parts.cuh"
+#include "base/cuda/tile/feature_maps.cuh"
 #include "products/hopper/block.cuh"
-#include "products/hopper/mapped_words.cuh"
 
 namespace attentile::cuda::products_kernels {
 
@@ -79,8 +78,8 @@ class TransformWarps {
         own_vector(piece, i) = {four[0], four[1], four[2], four[3]};
       }
       if constexpr (Block::kFloat32) {
-        own_vector(piece + Band::kBytes, i) = {low_part(four[0]), low_part(four[1]),
-                                               low_part(four[2]), low_part(four[3])};
+        own_vector(piece + Band::kBytes, i) = {tf32_low_part(four[0]), tf32_low_part(four[1]),
+                                               tf32_low_part(four[2]), tf32_low_part(four[3])};
       }
     }
   }

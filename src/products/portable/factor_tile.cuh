@@ -95,7 +95,7 @@ class alignas(kPanelRowBytes) FactorTile {
   ATTENTILE_DEVICE unsigned char* bytes() { return bytes_; }
 
  private:
-  static constexpr int kWidth = kVectorWidth<Element>;
+  static constexpr int kWidth = Vector<Element>::kWidth;
   static constexpr int kRows = kTransposed ? kTerms : kOuter;
   static constexpr int kPanels = kOuter / kRows;
   static constexpr int kRowsAtOnce = kThreads / 8;

@@ -6,8 +6,7 @@
 #include "products/gpu/result_writer.cuh"
 #include "products/portable/warp_sums.cuh"
 
-namespace attentile::cuda {
-namespace products_kernels {
+namespace attentile::cuda::products_kernels {
 namespace {
 
 using products::BlockTask;
@@ -225,30 +224,23 @@ void launch_blocks(int64_t blocks, Parameters parameters, void* stream) {
   }
 }
 
-template <typename Element>
-void launch(const Parameters& parameters, void* stream) {
-  using products::kSharedBytes;
-  constexpr void (*kLaunches[2][2])(int64_t, Parameters, void*) = {
-      {launch_blocks<tile_product<Element, false, false>, kSharedBytes>,
-       launch_blocks<tile_product<Element, false, true>, kSharedBytes>},
-      {launch_blocks<tile_product<Element, true, false>, kSharedBytes>,
-       launch_blocks<tile_product<Element, true, true>, kSharedBytes>}};
-  const auto& layouts = parameters.product.layouts;
-  const int64_t blocks = parameters.schedule.blocks(parameters.product);
-  kLaunches[layouts.left.transposed][layouts.right.transposed](blocks, parameters, stream);
-  if (parameters.schedule.parts == 1) return;
-  launch_blocks<sum_product_parts<Element>>(blocks / parameters.schedule.parts, parameters, stream);
-}
-
 }  // namespace
-}  // namespace products_kernels
 
 void launch_portable_product(const products::Product& product, const products::Schedule& schedule,
                              const products::ProductData& data, std::byte* workspace,
                              void* stream) {
-  using namespace products_kernels;
   const Parameters parameters{product, schedule, data, reinterpret_cast<float4*>(workspace), 0};
-  with_any_element(product.type, [&]<typename Element>() { launch<Element>(parameters, stream); });
+  const int64_t blocks = schedule.blocks(product);
+  with_any_element(product.type, [&]<typename Element>() {
+    with_flag(product.layouts.left.transposed, [&]<bool kLeft>() {
+      with_flag(product.layouts.right.transposed, [&]<bool kRight>() {
+        launch_blocks<tile_product<Element, kLeft, kRight>, products::kSharedBytes>(
+            blocks, parameters, stream);
+      });
+    });
+    if (schedule.parts == 1) return;
+    launch_blocks<sum_product_parts<Element>>(blocks / schedule.parts, parameters, stream);
+  });
 }
 
-}  // namespace attentile::cuda
+}  // namespace attentile::cuda::products_kernels

@@ -6,7 +6,6 @@
 
 #include "base/cuda/ptx/mma.cuh"
 #include "base/cuda/tile/warp_product.cuh"
-#include "products/gpu/tf32_parts.cuh"
 #include "products/portable/factor_tile.cuh"
 
 namespace attentile::cuda::products_kernels {
@@ -39,7 +38,7 @@ struct SplitWords {
 
   ATTENTILE_DEVICE void split_high() {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) low[i] = low_part(high[i]);
+    for (int i = 0; i < 4; ++i) low[i] = tf32_low_part(high[i]);
   }
 };
 

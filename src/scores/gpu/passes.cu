@@ -1,7 +1,7 @@
 // The small kernels of sparse scores: operands for the tensor cores, and the offsets of top_k.
-#include "base/cuda/runtime/launch.cuh"
-#include "base/cuda/tile/register_tile.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/split_float.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 #include "scores/gpu/features.cuh"
 #include "scores/gpu/launches.hpp"
 
@@ -11,7 +11,6 @@ namespace {
 using scores::Problem;
 
 constexpr int kThreads = 128;
-constexpr int64_t kMostBlocks = 1 << 20;
 
 ATTENTILE_DEVICE float finite_size(float x) { return fabsf(x) == kInfinity ? 1 : fabsf(x); }
 
@@ -54,12 +53,8 @@ __global__ void __launch_bounds__(kThreads)
           if (each > 0) smallest = fminf(smallest, each);
         }
       }
-      const auto maximum = [](float own) {
-        own = row_maximum(own);
-        return fmaxf(own, __shfl_xor_sync(kWholeWarp, own, 4));
-      };
-      const float size = split_magnitude(maximum(largest));
-      const bool loses_bits = -maximum(-smallest) / kFaintestFeature < size;
+      const float size = split_magnitude(warp_maximum(largest, kRowLanes));
+      const bool loses_bits = -warp_maximum(-smallest, kRowLanes) / kFaintestFeature < size;
       gain = split_gain(size);
       if (first == 0 && end > 0) {
         mapping.target.magnitudes.item<float>(mapping.items, item)(0, row) =
@@ -80,29 +75,25 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     sparse_scores_top_k_offsets(const __grid_constant__ Problem problem) {
-  for (int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x; row <= problem.rows();
-       row += int64_t{gridDim.x} * kThreads) {
+  for_each_thread_task(problem.rows() + 1, [&](int64_t row) {
     problem.row_offsets.at<int64_t>(row) = problem.top_k_offset(row);
-  }
+  });
 }
 
 }  // namespace
 
 void launch_mapping(const Mapping& mapping, void* stream) {
   const int64_t blocks = mapping.items.count() * ceil_div<int64_t>(mapping.rows, kThreads / 8);
-  if (blocks == 0) return;
   with_any_element(mapping.source.layout.type, [&]<typename Element>() {
     with_flag(mapping.target.magnitudes.layout.present(), [&]<bool kSplits>() {
-      launch_kernel<sparse_scores_map<Element, kSplits || kIsSplit<Element>>>(
-          smaller(blocks, kMostBlocks), kThreads, stream, mapping);
+      launch_for<sparse_scores_map<Element, kSplits || kIsSplit<Element>>, 1, kThreads>(
+          blocks, stream, mapping);
     });
   });
 }
 
 void launch_top_k_offsets(const Problem& problem, void* stream) {
-  const int64_t blocks = ceil_div<int64_t>(problem.rows() + 1, kThreads);
-  launch_kernel<sparse_scores_top_k_offsets>(smaller(blocks, kMostBlocks), kThreads, stream,
-                                             problem);
+  launch_for<sparse_scores_top_k_offsets, kThreads, kThreads>(problem.rows() + 1, stream, problem);
 }
 
 }  // namespace attentile::cuda::scores_kernels

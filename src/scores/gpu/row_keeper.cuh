@@ -7,6 +7,7 @@
 #include "base/cuda/ptx/opaque.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/warp_product.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 #include "scores/gpu/launches.hpp"
 
 namespace attentile::cuda::scores_kernels {
@@ -189,7 +190,7 @@ class RowKeeper {
   // A row whose best are all NaN needs no more keys, which is said by clearing its `visible`.
   ATTENTILE_DEVICE void make_room(bool last, int* visible) {
     if (top_k_ == 0) return;
-    for_each_owner(held_ > (last ? top_k_ : capacity() - kKeys), [&](int owner) {
+    for_each_lane_with(held_ > (last ? top_k_ : capacity() - kKeys), [&](int owner) {
       const float worst = keep_best(candidates_of(shared_.places[owner]),
                                     __shfl_sync(kWholeWarp, held_, owner), top_k_);
       if (fresh_lane() != owner) return;
@@ -207,7 +208,7 @@ class RowKeeper {
       return;
     }
     store_waiting(held_);
-    for_each_owner(top_k_ > 0 && held_ > 0, [&](int owner) {
+    for_each_lane_with(top_k_ > 0 && held_ > 0, [&](int owner) {
       const RowPlace row = shared_.places[owner];
       const int held = __shfl_sync(kWholeWarp, held_, owner);
 #pragma unroll 1
@@ -233,14 +234,6 @@ class RowKeeper {
 
   ATTENTILE_DEVICE Candidate* candidates_of(const RowPlace& row) const {
     return static_cast<Candidate*>(search_.candidates) + row.first_candidate;
-  }
-
-  template <typename Visit>
-  static ATTENTILE_DEVICE void for_each_owner(bool wanted, Visit visit) {
-#pragma unroll 1
-    for (unsigned rest = __ballot_sync(kWholeWarp, wanted); rest != 0; rest &= rest - 1) {
-      visit(__ffs(static_cast<int>(rest)) - 1);
-    }
   }
 
   // For many hits: each lane takes one key of each row in turn, so that stores are neighbours.

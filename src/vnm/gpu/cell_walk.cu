@@ -1,5 +1,5 @@
 // Pruning, packing and unpacking, and the kernel that puts a pattern in the tensor cores' order.
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "vnm/gpu/launches.hpp"
 
 namespace attentile::cuda::vnm_kernels {
@@ -7,8 +7,7 @@ namespace {
 
 using namespace vnm;
 
-constexpr int kThreads = 256;
-constexpr int64_t kMostBlocks = 1 << 20;
+constexpr int kThreads = kLoopThreads;
 constexpr int kSlabRows = 16;
 constexpr int kCells = kWalkTileRows * kWalkTileCells;
 
@@ -103,20 +102,17 @@ void launch_walk(const CellWalk& walk, void* stream) {
     if constexpr (kKind == CellWalkKind::expand) {
       launch_expansion(walk, stream);
     } else if constexpr (kKind != CellWalkKind::copy) {
-      const int64_t blocks = smaller(walk.tiles() * kTileParts<kKind>, kMostBlocks);
-      if (blocks == 0) return;
-      if (walk.dense.layout.type == ElementType::float32) {
-        launch_kernel<vnm_walk<uint32_t, kKind>>(blocks, kThreads, stream, walk);
-      } else {
-        launch_kernel<vnm_walk<uint16_t, kKind>>(blocks, kThreads, stream, walk);
-      }
+      with_flag(walk.dense.layout.type == ElementType::float32, [&]<bool kWide>() {
+        using Bits = std::conditional_t<kWide, uint32_t, uint16_t>;
+        launch_for<vnm_walk<Bits, kKind>, 1>(walk.tiles() * kTileParts<kKind>, stream, walk);
+      });
     }
   });
 }
 
 void launch_preparation(const Product& product, void* stream) {
   const int64_t slabs = product.prepared.items.count() * product.prepared.padded_rows / kSlabRows;
-  launch_kernel<vnm_prepare>(smaller(slabs, kMostBlocks), kThreads, stream, product);
+  launch_for<vnm_prepare, 1>(slabs, stream, product);
 }
 
 }  // namespace attentile::cuda::vnm_kernels

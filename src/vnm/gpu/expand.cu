@@ -1,6 +1,6 @@
 // V:N:M to dense. A block scatters a tile's values over zeros in shared memory, and writes it out
 // in vectors whichever way the result lies.
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "vnm/gpu/launches.hpp"
 
 namespace attentile::cuda::vnm_kernels {
@@ -8,8 +8,7 @@ namespace {
 
 using namespace vnm;
 
-constexpr int kThreads = 256;
-constexpr int64_t kMostBlocks = 1 << 20;
+constexpr int kThreads = kLoopThreads;
 
 template <typename Bits>
 struct alignas(16) ExpandedTile {
@@ -111,19 +110,15 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_expand(const __grid_constant_
   }
 }
 
-template <typename Bits>
-void launch(const CellWalk& walk, void* stream) {
-  using Tile = ExpandedTile<Bits>;
-  const int64_t tiles = walk.items.count() * Tile::count(walk.rows) * Tile::count(walk.cells);
-  if (tiles > 0)
-    launch_kernel<vnm_expand<Bits>>(smaller(tiles, kMostBlocks), kThreads, stream, walk);
-}
-
 }  // namespace
 
 void launch_expansion(const CellWalk& walk, void* stream) {
-  const bool wide = walk.dense.layout.type == ElementType::float32;
-  (wide ? launch<uint32_t> : launch<uint16_t>)(walk, stream);
+  with_flag(walk.dense.layout.type == ElementType::float32, [&]<bool kWide>() {
+    using Bits = std::conditional_t<kWide, uint32_t, uint16_t>;
+    const int64_t tiles =
+        ExpandedTile<Bits>::count(walk.rows) * ExpandedTile<Bits>::count(walk.cells);
+    launch_for<vnm_expand<Bits>, 1>(walk.items.count() * tiles, stream, walk);
+  });
 }
 
 }  // namespace attentile::cuda::vnm_kernels

@@ -1,6 +1,6 @@
 // Sums again, from the kept elements alone, the results that came out NaN in a product with an
 // expanded matrix.
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/plain_sums.cuh"
 #include "vnm/gpu/launches.hpp"
@@ -14,7 +14,6 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kTileRows = 16;
 constexpr int kTileColumns = 4096;
-constexpr int64_t kMostBlocks = 1 << 20;
 
 using TileSums = PlainSums<kTileRows>;
 
@@ -179,10 +178,8 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_redo_nans(const __grid_consta
     const Tile tile(step, work / tiles,
                     static_cast<int>(work % tiles % tiles_down(step)) * kTileRows,
                     static_cast<int>(work % tiles / tiles_down(step)) * kTileColumns);
-    const ElementType type = step.out.layout.type;
-    const bool doubtful = type == ElementType::float32   ? tile.is_doubtful<float>()
-                          : type == ElementType::float16 ? tile.is_doubtful<Float16>()
-                                                         : tile.is_doubtful<BFloat16>();
+    const bool doubtful = with_number_type(
+        step.out.layout.type, [&]<typename Element>() { return tile.is_doubtful<Element>(); });
     if (doubtful) tile.redo(shared);
   }
 }
@@ -190,8 +187,7 @@ __global__ void __launch_bounds__(kThreads, 2) vnm_redo_nans(const __grid_consta
 }  // namespace
 
 void launch_nan_redo(const NanRedo& step, void* stream) {
-  const int64_t blocks = smaller(step.items.count() * tiles_of_item(step), kMostBlocks);
-  if (blocks > 0) launch_kernel<vnm_redo_nans>(blocks, kThreads, stream, step);
+  launch_for<vnm_redo_nans, 1, kThreads>(step.items.count() * tiles_of_item(step), stream, step);
 }
 
 }  // namespace attentile::cuda::vnm_kernels

@@ -183,17 +183,13 @@ HopperProduct describe_launch(const vnm::Product& product, const Slice& slice) {
 void launch_hopper_product(const vnm::Product& product, void* stream) {
   const auto launch = [&]<typename Element, int kTile>() {
     constexpr size_t kBytes = sizeof(HopperMemory<TileShape<kTile>>);
-    static_assert(kBytes <= 227 * 1024);
     Slice slice(product.items);
     do {
       const HopperProduct call = describe_launch<TileShape<kTile>>(product, slice);
       const int64_t blocks = smaller<int64_t>(call.order.count, product.multiprocessors);
-      launch_kernel<vnm_hopper_product<Element, kTile>>({.blocks = blocks - blocks % call.sharers,
-                                                         .threads = kThreads,
-                                                         .shared_bytes = kBytes,
-                                                         .shared_limit = kBytes,
-                                                         .cluster = call.sharers},
-                                                        stream, call);
+      launch_kernel<vnm_hopper_product<Element, kTile>, kBytes>(
+          {.blocks = blocks - blocks % call.sharers, .threads = kThreads, .cluster = call.sharers},
+          stream, call);
     } while (slice.advance());
   };
   with_kernel<vnm::kFirstPortableTile>(product.dense.layout.type, product.tile, launch);

@@ -3,6 +3,7 @@
 
 #include "attention/gpu/exact/call.hpp"
 #include "attention/gpu/exact/softmax.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 
 namespace attentile::cuda::exact {
 
@@ -15,16 +16,6 @@ ATTENTILE_DEVICE FeatureRow row_of(const Call& call, void* data, const Layout& l
       layout.batch_offset(call.problem.batch, item) + head * layout.head + row * layout.row;
   return {layout.present() ? static_cast<char*>(data) + offset * size_of(layout.type) : nullptr,
           layout.column, static_cast<int>(size), layout.type};
-}
-
-// Shares `count` tasks out among the grid's warps.
-template <typename Run>
-ATTENTILE_DEVICE void for_each_task(int64_t count, Run run) {
-#pragma unroll 1
-  for (int64_t task = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpThreads; task < count;
-       task += int64_t{gridDim.x} * kWarps) {
-    run(task);
-  }
 }
 
 // Neighbouring rows of one head, a lane to each.
@@ -41,7 +32,7 @@ template <typename Visit>
 ATTENTILE_DEVICE void for_each_run(int64_t items, int64_t heads, int64_t rows, int length,
                                    Visit visit) {
   const int64_t runs = ceil_div<int64_t>(rows, length);
-  for_each_task(items * heads * runs, [&](int64_t task) {
+  for_each_warp_task(items * heads * runs, [&](int64_t task) {
     const int64_t matrix = task / runs;
     const auto first = static_cast<int>(task % runs * length);
     visit(RowRun{matrix / heads,

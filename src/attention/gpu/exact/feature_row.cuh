@@ -32,14 +32,6 @@ struct FeatureRow {
     return step == 1 && reinterpret_cast<uintptr_t>(data) % sizeof(uint4) == 0;
   }
 
-  // Calls run<Element>().
-  template <typename Run>
-  ATTENTILE_DEVICE void with_type(Run run) const {
-    if (type == ElementType::float32) return run.template operator()<float>();
-    if (type == ElementType::float16) return run.template operator()<Float16>();
-    run.template operator()<BFloat16>();
-  }
-
  private:
   ATTENTILE_DEVICE Numbers numbers() const { return {.data = data, .type = type}; }
 };
@@ -49,7 +41,7 @@ inline __device__ __attribute__((noinline)) double dot(FeatureRow a, FeatureRow 
   double sum = 0;
   int done = 0;
   if (a.in_vectors() && b.in_vectors()) {
-    a.with_type([&]<typename Element>() {
+    with_number_type(a.type, [&]<typename Element>() {
       using Elements = Vector<Element>;
 #pragma unroll 4
       for (; done + Elements::kWidth <= a.size; done += Elements::kWidth) {
@@ -82,7 +74,7 @@ class ColumnSums {
   ATTENTILE_DEVICE void add(const FeatureRow& row, double factor) {
     constexpr int kBatch = 8;  // rows whose loads are in flight together
     const auto own = reinterpret_cast<uintptr_t>(row.data);
-    row.with_type([&]<typename Element>() {
+    with_number_type(row.type, [&]<typename Element>() {
 #pragma unroll 1
       for (int first = 0; first < kWarpThreads; first += kBatch) {
         Element terms[kBatch][kWidth];

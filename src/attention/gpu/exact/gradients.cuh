@@ -180,7 +180,7 @@ ATTENTILE_DEVICE void redo_elements(const Call& call, void* data, const Layout& 
   const auto heads = split(layout.head, problem.query_heads);
   const auto rows = split(layout.row, problem.queries);
   const auto keys = split(layout.column, columns);
-  for_each_task(items.matrices() * heads.own * rows.own, [&](int64_t task) {
+  for_each_warp_task(items.matrices() * heads.own * rows.own, [&](int64_t task) {
     const int64_t matrix = task / rows.own / heads.own;
     const auto head = static_cast<int>(task / rows.own % heads.own);
     const auto row = static_cast<int>(task % rows.own);

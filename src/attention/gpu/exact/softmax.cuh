@@ -98,12 +98,4 @@ ATTENTILE_DEVICE Softmax attend(const Query& query, ColumnSums& sums, bool whole
   return softmax;
 }
 
-// Calls visit(lane), in the whole warp, for each lane that has `wanted` set.
-template <typename Visit>
-ATTENTILE_DEVICE void for_each_lane_with(bool wanted, Visit visit) {
-#pragma unroll 1
-  for (unsigned lanes = __ballot_sync(kWholeWarp, wanted); lanes != 0; lanes &= lanes - 1)
-    visit(__ffs(lanes) - 1);
-}
-
 }  // namespace attentile::cuda::exact

@@ -1,14 +1,18 @@
 // Both passes of merging. Eight lanes share a row: lane i keeps the scalars of part i, and every
 // eighth run of eight features. See docs/serving.md.
-#include "attention/merge/gpu/feature_row.cuh"
 #include "attention/merge/gpu/launches.hpp"
 #include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/tile/float_vectors.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda {
 namespace {
 
 constexpr int kRowLanes = kMaxMergedParts;
 constexpr int kThreads = GpuMergePlan::kBlockRows * kRowLanes;
+
+constexpr int kRun = 8;
+using Run = float[kRun];
 
 struct MergeParameters {
   MergeProblem problem;
@@ -19,19 +23,6 @@ ATTENTILE_DEVICE int own_part() { return lane_index() % kRowLanes; }
 
 ATTENTILE_DEVICE float of_part(float value, int part) {
   return __shfl_sync(kWholeWarp, value, lane_index() - own_part() + part);
-}
-
-template <typename Join>
-ATTENTILE_DEVICE float over_row(float value, Join join) {
-#pragma unroll
-  for (int bit = 1; bit < kRowLanes; bit *= 2) {
-    value = join(value, __shfl_xor_sync(kWholeWarp, value, bit));
-  }
-  return value;
-}
-
-ATTENTILE_DEVICE float row_sum(float value) {
-  return over_row(value, [](float a, float b) { return a + b; });
 }
 
 // Lanes past the last row take part in the shuffles, and write nothing.
@@ -47,10 +38,10 @@ class RowMerger {
     const bool present = real_ && part < problem_.parts;
     const float lse =
         present ? scalar(layouts_.parts[part].lse, data_.parts[part].lse) : -kInfinity;
-    const float largest = over_row(lse, [](float a, float b) { return fmaxf(a, b); });
+    const float largest = warp_maximum(lse, kRowLanes);
     const bool live = lse != -kInfinity;
     const float share = live ? expf(lse - largest) : 0;
-    const float sum = row_sum(share);
+    const float sum = warp_total(share, kRowLanes);
     weight_ = live ? share / sum : kDead;
     lse_ = largest + logf(sum);
   }
@@ -60,26 +51,26 @@ class RowMerger {
       scalar(layouts_.whole.lse, data_.whole.lse) = lse_;
     }
     for_each_run([&](int64_t first) {
-      Octet sums{};
+      Run sums = {};
       for (int part = 0; part < problem_.parts; ++part) {
         const float weight = of_part(weight_, part);
         if (weight == kDead) continue;
-        const Octet terms = features(layouts_.parts[part].out, data_.parts[part].out).read(first);
+        Run terms;
+        read(layouts_.parts[part].out, data_.parts[part].out, first, terms);
 #pragma unroll
-        for (int i = 0; i < Octet::kSize; ++i) {
-          sums.values[i] = fmaf(terms.values[i], weight, sums.values[i]);
-        }
+        for (int i = 0; i < kRun; ++i) sums[i] = fmaf(terms[i], weight, sums[i]);
       }
-      if (real_) features(layouts_.whole.out, data_.whole.out).write(first, sums);
+      if (real_) write(layouts_.whole.out, data_.whole.out, first, sums);
     });
   }
 
   ATTENTILE_DEVICE void backward() const {
     float own_dot = 0;
     for_each_run([&](int64_t first) {
-      const Octet given = features(layouts_.whole.out, data_.whole.out).read(first);
+      Run given;
+      read(layouts_.whole.out, data_.whole.out, first, given);
       for (int part = 0; part < problem_.parts; ++part) {
-        const float dot = row_sum(differentiate_run(part, first, given));
+        const float dot = warp_total(differentiate_run(part, first, given), kRowLanes);
         if (part == own_part()) own_dot += dot;
       }
     });
@@ -94,32 +85,46 @@ class RowMerger {
     return static_cast<float*>(data)[problem_.offset(layout, row_)];
   }
 
-  ATTENTILE_DEVICE FeatureRow features(const Layout& layout, void* data) const {
-    return {layout, data, problem_.offset(layout, row_), problem_.features};
+  ATTENTILE_DEVICE void read(const Layout& layout, void* data, int64_t first, Run& run) const {
+    const int64_t offset = problem_.offset(layout, row_) + first * layout.column;
+    with_number_type(layout.type, [&]<typename Element>() {
+      load_strided(static_cast<Element*>(data) + offset, layout.column, problem_.features - first,
+                   run);
+    });
+  }
+
+  ATTENTILE_DEVICE void write(const Layout& layout, void* data, int64_t first,
+                              const Run& run) const {
+    const int64_t offset = problem_.offset(layout, row_) + first * layout.column;
+    with_number_type(layout.type, [&]<typename Element>() {
+      store_strided(static_cast<Element*>(data) + offset, layout.column, problem_.features - first,
+                    run);
+    });
   }
 
   template <typename Visit>
   ATTENTILE_DEVICE void for_each_run(Visit visit) const {
-    for (int64_t first = 0; first < problem_.features; first += kRowLanes * Octet::kSize) {
-      visit(first + own_part() * Octet::kSize);
+    for (int64_t first = 0; first < problem_.features; first += kRowLanes * kRun) {
+      visit(first + own_part() * kRun);
     }
   }
 
   // Writes the gradient of some of a part's features, and returns their dot product with `given`.
-  ATTENTILE_DEVICE float differentiate_run(int part, int64_t first, const Octet& given) const {
+  ATTENTILE_DEVICE float differentiate_run(int part, int64_t first, const Run& given) const {
     const float weight = of_part(weight_, part);
     float dot = 0;
-    Octet gradient{};
+    Run gradient = {};
     if (weight != kDead) {
-      const Octet terms = features(layouts_.parts[part].out, data_.parts[part].out).read(first);
+      Run terms;
+      read(layouts_.parts[part].out, data_.parts[part].out, first, terms);
 #pragma unroll
-      for (int i = 0; i < Octet::kSize; ++i) {
-        dot = fmaf(terms.values[i], given.values[i], dot);
-        gradient.values[i] = given.values[i] * weight;
+      for (int i = 0; i < kRun; ++i) {
+        dot = fmaf(terms[i], given[i], dot);
+        gradient[i] = given[i] * weight;
       }
     }
     if (const Layout& layout = layouts_.gradients[part].out; real_ && layout.present()) {
-      features(layout, data_.gradients[part].out).write(first, gradient);
+      write(layout, data_.gradients[part].out, first, gradient);
     }
     return dot;
   }
@@ -147,7 +152,7 @@ class RowMerger {
 };
 
 template <Pass kPass>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kPass == Pass::forward ? 4 : 2)
     merge_rows(const __grid_constant__ MergeParameters parameters) {
   constexpr int64_t kRows = GpuMergePlan::kBlockRows;
   for (int64_t first = blockIdx.x * kRows; first < parameters.problem.rows();

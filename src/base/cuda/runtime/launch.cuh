@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <utility>
 
 #include "base/cuda/ptx/arithmetic.cuh"
 #include "base/cuda/runtime/check.hpp"
@@ -42,14 +41,20 @@ void with_flag(bool flag, Run run) {
   flag ? run.template operator()<true>() : run.template operator()<false>();
 }
 
-// Calls run<Element, index>(), where the index is below kCount.
+// Calls run<index>(), where the index is below kCount.
+template <int kCount, typename Run>
+void with_index(int index, Run run) {
+  if constexpr (kCount > 0) {
+    index == kCount - 1 ? run.template operator()<kCount - 1>()
+                        : with_index<kCount - 1>(index, run);
+  }
+}
+
+// Calls run<Element, index>().
 template <int kCount, typename Run>
 void with_kernel(ElementType type, int index, Run run) {
   with_element(type, [&]<typename Element>() {
-    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-      ((index == kIndex ? run.template operator()<Element, kIndex>() : void()), ...);
-    }
-    (std::make_integer_sequence<int, kCount>());
+    with_index<kCount>(index, [&]<int kIndex>() { run.template operator()<Element, kIndex>(); });
   });
 }
 
@@ -65,8 +70,11 @@ struct LaunchConfig {
   bool early = false;  // starts before the last kernel ends, and calls wait_for_earlier_kernels
 };
 
-template <auto kKernel, typename Parameters>
-void launch_kernel(const LaunchConfig& launch, void* stream, const Parameters& parameters) {
+// kSharedBytes is for a kernel whose shared memory has one size.
+template <auto kKernel, size_t kSharedBytes = 0, typename Parameters>
+void launch_kernel(LaunchConfig launch, void* stream, const Parameters& parameters) {
+  static_assert(kSharedBytes <= 227 * 1024, "more shared memory than any card has");
+  if constexpr (kSharedBytes > 0) launch.shared_bytes = launch.shared_limit = kSharedBytes;
   // The setting belongs to a context, so a process that takes turns between GPUs repeats it.
   static std::atomic<uint64_t> reserved_in = ~uint64_t{0};
   if (launch.shared_limit > 0 && reserved_in != current_context_id()) {
@@ -98,8 +106,7 @@ void launch_kernel(const LaunchConfig& launch, void* stream, const Parameters& p
 
 template <auto kKernel, size_t kSharedBytes = 0, typename Parameters>
 void launch_kernel(int64_t blocks, int threads, void* stream, const Parameters& parameters) {
-  static_assert(kSharedBytes <= 227 * 1024, "more shared memory than any card has");
-  launch_kernel<kKernel>({blocks, threads, kSharedBytes, kSharedBytes}, stream, parameters);
+  launch_kernel<kKernel, kSharedBytes>({blocks, threads}, stream, parameters);
 }
 
 }  // namespace attentile::cuda

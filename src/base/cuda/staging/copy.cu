@@ -1,12 +1,9 @@
-#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/staging/copy.hpp"
-#include "base/cuda/tile/numbers.cuh"
+#include "base/cuda/tile/float_vectors.cuh"
 
 namespace attentile::cuda {
 namespace {
-
-constexpr int kThreads = 256;
-constexpr int64_t kMaxBlocks = 1 << 20;
 
 struct CopyParameters {
   StridedCopy copy;
@@ -30,12 +27,10 @@ ATTENTILE_DEVICE int64_t take_digit(int64_t& index, int64_t radix) {
 template <typename Element, typename Move>
 ATTENTILE_DEVICE void for_each_vector(const CopyParameters& parameters, Move move) {
   const StridedCopy& copy = parameters.copy;
-  for (int64_t vector = int64_t{blockIdx.x} * kThreads + threadIdx.x; vector < parameters.vectors;
-       vector += int64_t{gridDim.x} * kThreads) {
+  for_each_thread_task(parameters.vectors, [&](int64_t index) {
     auto* caller = static_cast<Element*>(parameters.caller);
     auto* packed = static_cast<Element*>(parameters.packed);
     int64_t count = 0;
-    int64_t index = vector;
     for (int axis = 0; axis < copy.axis_count; ++axis) {
       const int64_t digit = take_digit(index, copy.axes[axis].size);
       caller += digit * copy.axes[axis].caller_stride;
@@ -43,11 +38,11 @@ ATTENTILE_DEVICE void for_each_vector(const CopyParameters& parameters, Move mov
       if (axis == copy.vector_axis) count = copy.columns - digit * Vector<Element>::kWidth;
     }
     move(caller, packed, count);
-  }
+  });
 }
 
 template <typename Element>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kLoopThreads)
     gather(const __grid_constant__ CopyParameters parameters) {
   for_each_vector<Element>(parameters, [&](const Element* caller, Element* packed, int64_t count) {
     Vector<Element> vector;
@@ -60,7 +55,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename Element>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kLoopThreads)
     sum_and_scatter(const __grid_constant__ CopyParameters parameters) {
   constexpr int kWidth = Vector<Element>::kWidth;
   const StridedCopy& copy = parameters.copy;
@@ -77,27 +72,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) sums[i] += static_cast<float>(vector.elements[i]);
     }
-    Vector<Element> total;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) total.elements[i] = Element(sums[i]);
-    if (count >= kWidth && copy.column_stride == 1 &&
-        reinterpret_cast<uintptr_t>(caller) % kVectorBytes == 0) {
-      *reinterpret_cast<Vector<Element>*>(caller) = total;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if (i < count) caller[i * copy.column_stride] = total.elements[i];
-    }
+    store_strided(caller, copy.column_stride, count, sums);
   });
 }
 
 template <auto kKernel>
 void launch_copy(const StridedCopy& copy, void* caller, void* packed, void* stream) {
   const CopyParameters parameters{copy, caller, packed, copy.vectors(), copy.terms()};
-  if (parameters.vectors == 0) return;
-  const int64_t blocks = smaller(ceil_div<int64_t>(parameters.vectors, kThreads), kMaxBlocks);
-  launch_kernel<kKernel>(blocks, kThreads, stream, parameters);
+  launch_for<kKernel, kLoopThreads>(parameters.vectors, stream, parameters);
 }
 
 }  // namespace

@@ -8,6 +8,14 @@
 
 namespace attentile::cuda {
 
+// Calls run<Element>().
+template <typename Run>
+ATTENTILE_DEVICE auto with_number_type(ElementType type, Run run) {
+  if (type == ElementType::float32) return run.template operator()<float>();
+  if (type == ElementType::float16) return run.template operator()<Float16>();
+  return run.template operator()<BFloat16>();
+}
+
 ATTENTILE_DEVICE float read_number(const Numbers& numbers, int64_t offset) {
   if (numbers.type == ElementType::float32) return static_cast<const float*>(numbers.data)[offset];
   if (numbers.type == ElementType::float16)

@@ -39,4 +39,11 @@ ATTENTILE_DEVICE void split_pair(float first, float second, uint32_t& high, uint
   low = pack_pair<Float16>(first - rounded.x, second - rounded.y);
 }
 
+// The other way is as two TF32 numbers. Those have float32's range, so they need no magnitudes, and
+// no pass over a factor that is read only once. The number itself serves as the high part, since
+// the tensor cores ignore its 13 lowest bits.
+ATTENTILE_DEVICE uint32_t tf32_low_part(uint32_t word) {
+  return __float_as_uint(__uint_as_float(word) - __uint_as_float(word & 0xffffe000U));
+}
+
 }  // namespace attentile::cuda

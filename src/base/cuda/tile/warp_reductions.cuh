@@ -8,18 +8,17 @@
 
 namespace attentile::cuda {
 
+// Over each run of `lanes` neighbours, or those of them that are a multiple of `step` apart. Both
+// are powers of two.
 template <typename Number>
-ATTENTILE_DEVICE Number warp_total(Number value) {
-#pragma unroll
-  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(kWholeWarp, value, distance);
+ATTENTILE_DEVICE Number warp_total(Number value, int lanes = kWarpThreads, int step = 1) {
+  for (int bit = step; bit < lanes; bit *= 2) value += __shfl_xor_sync(kWholeWarp, value, bit);
   return value;
 }
 
-ATTENTILE_DEVICE float warp_maximum(float value) {
-#pragma unroll
-  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2)
-    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, distance));
+ATTENTILE_DEVICE float warp_maximum(float value, int lanes = kWarpThreads) {
+  for (int bit = 1; bit < lanes; bit *= 2)
+    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, bit));
   return value;
 }
 
@@ -32,6 +31,14 @@ ATTENTILE_DEVICE Range<int> warp_bounding_range(Range<int> own) {
 
 ATTENTILE_DEVICE Range<int> warp_intersection(Range<int> own) {
   return {__reduce_max_sync(kWholeWarp, own.begin), __reduce_min_sync(kWholeWarp, own.end)};
+}
+
+// Calls visit(lane), in the whole warp, for each lane that has `wanted` set.
+template <typename Visit>
+ATTENTILE_DEVICE void for_each_lane_with(bool wanted, Visit visit) {
+#pragma unroll 1
+  for (unsigned lanes = __ballot_sync(kWholeWarp, wanted); lanes != 0; lanes &= lanes - 1)
+    visit(__ffs(lanes) - 1);
 }
 
 }  // namespace attentile::cuda
