@@ -1,7 +1,7 @@
 // The bias's gradient: dS = P * (dO V^T - delta), summed over the batch items and heads that share
 // the bias. A block owns a tile of it and adds the terms up in registers, in a fixed order.
-#include "attention/gpu/global_rows.cuh"
 #include "attention/gpu/kernel_inputs.cuh"
+#include "attention/gpu/score_matrix.cuh"
 #include "attention/hopper/dispatch.hpp"
 #include "attention/hopper/logits.cuh"
 #include "attention/hopper/tensor_maps.hpp"
@@ -16,13 +16,13 @@ using hopper_tiles::kGroupRows;
 constexpr int kSide = hopper_tiles::kBiasGradientSide;
 constexpr int kGroups = kSide / kGroupRows;
 using Roles = WarpRoles<kGroups>;
+using Grid = WarpGrid<kSide, kSide, Roles::kConsumerWarps, 1>;
 using Scores = Accumulator<kSide>;
 
 struct BiasGradientParameters : KernelInputs {
   TensorMaps maps;
   HopperBiasGradientLaunch launch;
   Numbers gradient;
-  bool whole_vectors;  // in the gradient's rows
 
   ATTENTILE_DEVICE const QueryBlock* blocks_of(const Corner& corner) const {
     return blocks + (first_block(corner.item, corner.head) + corner.query / QueryBlock::kQueries);
@@ -146,48 +146,26 @@ ATTENTILE_DEVICE void add_term(Scores& total, Shared<kFeatures>& shared,
   });
 }
 
-template <typename Element>
-ATTENTILE_DEVICE void store(Scores& total, const BiasGradientParameters& parameters,
-                            const RowSpan& rows, int first_key) {
-  const Numbers& gradient = parameters.gradient;
-  if (parameters.whole_vectors) {
-    const ResultRows target{{gradient.data, gradient.strides, parameters.geometry.keys},
-                            parameters.alarm};
-    return store_rows<Element>(target, rows, total, {1, 1}, first_key);
-  }
-  const int row = thread_row(0);
-  const int key = first_key + thread_first_column();
-  Element* const first = static_cast<Element*>(gradient.data) +
-                         gradient.offset(rows.item, rows.head, rows.first + row, key);
-  total.for_each([&](float& sum, int r, int column) {
-    if (row + 8 * r < rows.count && key + column < parameters.geometry.keys) {
-      first[8 * r * gradient.strides.row + column * gradient.column] = sum;
-      check_finite(parameters.alarm, sum);
-    }
-  });
-}
-
 template <typename Element, int kFeatures>
 ATTENTILE_DEVICE void compute(Shared<kFeatures>& shared, const BiasGradientParameters& parameters,
                               int group) {
   uint32_t step = 0;
   parameters.for_each_tile([&](const Corner& tile, uint32_t round) {
-    Scores total;
+    MatrixOf<Grid> total;
     total.clear();
     parameters.for_each_term(tile, [&](const Corner& term, int flags) {
-      add_term<Element>(total, shared, parameters, term, flags, group, round, step);
+      add_term<Element>(total.slabs[0], shared, parameters, term, flags, group, round, step);
       step += 4;
     });
     shared.bias_ring.wait(round);  // in case there was no term
     __syncwarp();
     shared.bias_ring.release(round);
-    const int first = tile.query + group * kGroupRows;
-    const RowSpan rows{tile.item, tile.head, first, parameters.geometry.queries - first};
-    if (parameters.gradient.type == ElementType::float32) {
-      store<float>(total, parameters, rows, tile.key);
-    } else {
-      store<Element>(total, parameters, rows, tile.key);
-    }
+    const int first = tile.query + group * kGroupRows + thread_row(0) / kSlabRows * kSlabRows;
+    const Geometry& geometry = parameters.geometry;
+    const ScoreMatrix<Element, Grid, false> target(parameters.gradient, tile.item, tile.head,
+                                                   {first, geometry.queries},
+                                                   {tile.key, geometry.keys});
+    target.template write</*kRagged=*/true>(total, parameters.alarm);
   });
 }
 
@@ -207,16 +185,9 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
 
 void launch_bias_gradient(const LaunchArguments& args, const HopperBiasGradientLaunch& launch) {
   const AttentionProblem& problem = args.problem;
-  const Layout& layout = problem.layouts.grad_bias;
-  const Numbers gradient = args.numbers(args.data.grad_bias, layout);
-  const int64_t steps =
-      gradient.strides.batch | gradient.strides.head | gradient.strides.row | problem.keys;
+  const Numbers gradient = args.numbers(args.data.grad_bias, problem.layouts.grad_bias);
   const BiasGradientParameters parameters{
-      KernelInputs(args),
-      {args, kSide, kSide, kSide},
-      launch,
-      gradient,
-      layout.column == 1 && layout.alignment == 16 && steps * size_of(layout.type) % 16 == 0};
+      KernelInputs(args), {args, kSide, kSide, kSide}, launch, gradient};
   const bool large = larger(problem.key_features, problem.value_features) > kPanelColumns;
   with_kernel<2>(problem.type(), large ? 1 : 0, [&]<typename Element, int kIndex>() {
     constexpr int kFeatures = (kIndex + 1) * kPanelColumns;

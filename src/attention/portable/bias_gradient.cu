@@ -4,7 +4,7 @@
 #include "attention/portable/dispatch.hpp"
 #include "attention/portable/live_steps.cuh"
 #include "attention/portable/score_tile.cuh"
-#include "base/cuda/tile/warp_reductions.cuh"
+#include "base/cuda/tile/prefix_sum.cuh"
 
 namespace attentile::cuda::portable {
 namespace {
@@ -135,12 +135,6 @@ class LogitGradientSum {
   }
 
   // Each product depends on its own two rows alone, so garbage in a hidden one does no harm.
-  ATTENTILE_DEVICE TileRows queries(const TilePlace& at) const {
-    return query_rows(inputs_, inputs_.q, at);
-  }
-  ATTENTILE_DEVICE TileRows grad_out(const TilePlace& at) const {
-    return query_rows(inputs_, inputs_.grad_out, at);
-  }
   ATTENTILE_DEVICE TileRows keys(const TilePlace& at) const {
     return {inputs_.keys(at.item, at.head), at.first_key, {0, inputs_.geometry.keys}};
   }
@@ -149,11 +143,11 @@ class LogitGradientSum {
   }
 
   ATTENTILE_DEVICE void start_term(const TilePlace& at, int parity) {
-    shared_.panels.start(stage_, queries(at), keys(at));
+    shared_.panels.start(stage_, at.queries(inputs_), keys(at));
     TermFacts& term = shared_.terms[parity];
     load_query_blocks(term.facts, inputs_, {at.item, at.head, at.first_query, kQueries});
-    term.query_magnitudes.load(queries(at));
-    term.grad_out_magnitudes.load(grad_out(at));
+    term.query_magnitudes.load(at.queries(inputs_));
+    term.grad_out_magnitudes.load(at.grad_out(inputs_));
     term.key_magnitudes.load(keys(at));
     term.value_magnitudes.load(values(at));
   }
@@ -190,8 +184,9 @@ class LogitGradientSum {
     const TermFacts& term = shared_.terms[parity];
     const Tile tile(inputs_, term.facts, at);
     Scores scores;
-    shared_.panels.multiply(scores, true, stage_, queries(at), keys(at),
-                            [&] { shared_.panels.start(stage_, grad_out(at), values(at)); });
+    shared_.panels.multiply(scores, true, stage_, at.queries(inputs_), keys(at), [&] {
+      shared_.panels.start(stage_, at.grad_out(inputs_), values(at));
+    });
     restore_magnitudes<Element, Grid>(scores, term.query_magnitudes, term.key_magnitudes);
     if constexpr (kOfSlopes) {
       tile.make_logits(scores);
@@ -203,7 +198,7 @@ class LogitGradientSum {
     KeptWeights<Element, Grid> weights(scores);
 
     Scores gradients;
-    shared_.panels.multiply(gradients, true, stage_, grad_out(at), values(at), [&] {
+    shared_.panels.multiply(gradients, true, stage_, at.grad_out(inputs_), values(at), [&] {
       if (next.flags != 0) start_term(next, parity ^ 1);
     });
     restore_magnitudes<Element, Grid>(gradients, term.grad_out_magnitudes, term.value_magnitudes);
@@ -243,31 +238,21 @@ using BiasGradient = LogitGradientSum<Element, Shape, false>;
 template <typename Element, typename Shape>
 using SlopeGradient = LogitGradientSum<Element, Shape, true>;
 
-struct TotalParameters {
-  PartialSums sums;
-  ScoreTiles owned;
-  int parts;
-  int queries;
-  int keys;
-  Numbers gradient;
-  Alarm alarm;
-};
-
 constexpr int kTotalThreads = 128;
 
 // A block for each owned tile and a thread for each of its columns: adds up the parts, and the rows
 // or columns if the bias has only one.
 __global__ void __launch_bounds__(kTotalThreads)
-    attention_bias_gradient_total(const __grid_constant__ TotalParameters parameters) {
-  __shared__ double warp_totals[kTotalThreads / kWarpThreads];
+    attention_bias_gradient_total(const __grid_constant__ BiasGradientParameters parameters) {
+  const Geometry& geometry = parameters.inputs.geometry;
   const PartialSums& sums = parameters.sums;
   const Numbers& gradient = parameters.gradient;
   const ScoreTiles own = parameters.owned.at(blockIdx.x);
   const int first_query = own.queries * sums.rows;
   const int column = threadIdx.x;
   const int key = own.keys * sums.columns + column;
-  const bool exists = column < sums.columns && key < parameters.keys;
-  const int rows = smaller(sums.rows, parameters.queries - first_query);
+  const bool exists = column < sums.columns && key < geometry.keys;
+  const int rows = smaller(sums.rows, geometry.queries - first_query);
   const int rows_per_result = gradient.strides.row == 0 ? rows : 1;
   for (int first = 0; first < rows; first += rows_per_result) {
     double total = 0;
@@ -277,18 +262,11 @@ __global__ void __launch_bounds__(kTotalThreads)
 #pragma unroll 8
       for (int row = 0; row < rows_per_result; ++row) total += terms[row * sums.columns];
     }
-    if (gradient.column == 0) {
-      total = warp_total(total);
-      __syncthreads();
-      if (lane_index() == 0) warp_totals[column / kWarpThreads] = total;
-      __syncthreads();
-      total = 0;
-      for (const double share : warp_totals) total += share;
-    }
+    if (gradient.column == 0) total = block_prefix<kTotalThreads / kWarpThreads>(total).total;
     if (gradient.column == 0 ? column == 0 : exists) {
       write_number(gradient, gradient.offset(own.items, own.heads, first_query + first, key),
                    static_cast<float>(total));
-      check_finite(parameters.alarm, static_cast<float>(total));
+      check_finite(parameters.inputs.alarm, static_cast<float>(total));
     }
   }
 }
@@ -335,9 +313,8 @@ void launch_sum(const LaunchArguments& args, const PortableAttentionPlan& plan,
   launch_listed<Block, portable_tiles::kBiasGradient>(args, launch.tiles, launch.blocks(),
                                                       parameters);
   if (launch.sums_offset && role.last) {
-    launch_kernel<attention_bias_gradient_total>(
-        launch.owned.count(), kTotalThreads, args.stream,
-        TotalParameters{sums, launch.owned, launch.parts, queries, keys, gradient, args.alarm()});
+    launch_kernel<attention_bias_gradient_total>(launch.owned.count(), kTotalThreads, args.stream,
+                                                 parameters);
   }
 }
 

@@ -85,18 +85,11 @@ class KeyGradients {
   }
 
  private:
-  ATTENTILE_DEVICE TileRows queries(const TilePlace& place) const {
-    return query_rows(inputs_, inputs_.q, place);
-  }
-  ATTENTILE_DEVICE TileRows grad_out(const TilePlace& place) const {
-    return query_rows(inputs_, inputs_.grad_out, place);
-  }
-
   ATTENTILE_DEVICE void start_first_copies(const TilePlace& place) {
     shared_.key_magnitudes.load(work_.keys(inputs_));
     shared_.value_magnitudes.load(work_.values(inputs_));
     if constexpr (Shape::kWide) {
-      shared_.kept.start(panel_stage_, work_.keys(inputs_), queries(place));
+      shared_.kept.start(panel_stage_, work_.keys(inputs_), place.queries(inputs_));
     } else {
       shared_.kept.keys.template load<kThreads>(work_.keys(inputs_));
       shared_.kept.values.template load<kThreads>(work_.values(inputs_));
@@ -106,12 +99,12 @@ class KeyGradients {
 
   ATTENTILE_DEVICE void load_stage(int stage, const TilePlace& place) {
     if (place.flags == 0) return;
-    shared_.queries[stage].template load<kThreads>(queries(place), work_.first_column());
-    shared_.grad_out[stage].template load<kThreads>(grad_out(place), work_.first_column());
+    shared_.queries[stage].template load<kThreads>(place.queries(inputs_), work_.first_column());
+    shared_.grad_out[stage].template load<kThreads>(place.grad_out(inputs_), work_.first_column());
     StageFacts& facts = shared_.stages[stage];
     load_query_blocks(facts.facts, inputs_, {place.item, place.head, place.first_query, kQueries});
-    facts.query_magnitudes.load(queries(place));
-    facts.grad_out_magnitudes.load(grad_out(place));
+    facts.query_magnitudes.load(place.queries(inputs_));
+    facts.grad_out_magnitudes.load(place.grad_out(inputs_));
   }
 
   // Queries that see no key may be padding that holds NaN, which a weight of 0 would not silence.
@@ -130,13 +123,15 @@ class KeyGradients {
                                  const TilePlace& next) {
     if constexpr (Shape::kWide) {
       auto& panels = shared_.kept;
-      panels.multiply(scores, true, panel_stage_, work_.keys(inputs_), queries(place), [&] {
-        panels.start(panel_stage_, work_.values(inputs_), grad_out(place));
+      panels.multiply(scores, true, panel_stage_, work_.keys(inputs_), place.queries(inputs_), [&] {
+        panels.start(panel_stage_, work_.values(inputs_), place.grad_out(inputs_));
         load_stage(0, place);
       });
-      panels.multiply(gradients, true, panel_stage_, work_.values(inputs_), grad_out(place), [&] {
-        if (next.flags != 0) panels.start(panel_stage_, work_.keys(inputs_), queries(next));
-      });
+      panels.multiply(gradients, true, panel_stage_, work_.values(inputs_), place.grad_out(inputs_),
+                      [&] {
+                        if (next.flags != 0)
+                          panels.start(panel_stage_, work_.keys(inputs_), next.queries(inputs_));
+                      });
       zero_blind_queries(place);
     } else {
       wait_for_block_copies();

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "attention/gpu/modifiers.cuh"
+#include "attention/gpu/score_matrix.cuh"
 #include "attention/portable/query_facts.cuh"
-#include "attention/portable/score_matrix.cuh"
 
 namespace attentile::cuda::portable {
 
@@ -14,13 +14,14 @@ struct TilePlace {
   int first_query;
   int first_key;
   int flags;  // TileFlags
-};
 
-// The rows of q or of the output's gradient that belong to a tile.
-ATTENTILE_DEVICE TileRows query_rows(const Inputs& inputs, const OperandTensor& tensor,
-                                     const TilePlace& at) {
-  return {tensor.rows(at.item, at.head), at.first_query, {0, inputs.geometry.queries}};
-}
+  ATTENTILE_DEVICE TileRows queries(const Inputs& inputs) const {
+    return {inputs.q.rows(item, head), first_query, {0, inputs.geometry.queries}};
+  }
+  ATTENTILE_DEVICE TileRows grad_out(const Inputs& inputs) const {
+    return {inputs.grad_out.rows(item, head), first_query, {0, inputs.geometry.queries}};
+  }
+};
 
 // Rows are queries and columns keys, or the reverse if kTransposed. A warp's queries lie within one
 // QueryFacts.

@@ -6,7 +6,7 @@
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/warp_product.cuh"
 
-namespace attentile::cuda::portable {
+namespace attentile::cuda {
 
 // Its type is Element or float32. Rows and columns are those of the warp's registers, which are the
 // tensor's own unless kTransposed.
@@ -36,11 +36,14 @@ class ScoreMatrix {
     });
   }
 
+  // With kRagged, rows that end early leave in vectors too, which costs a few registers.
+  template <bool kRagged = false>
   ATTENTILE_DEVICE void write(MatrixOf<Grid>& matrix, Alarm alarm) const {
     static_assert(!kTransposed);
     with_type([&]<typename T>() {
-      if (is_aligned<T>(Vector<T>::kWidth)) {
-        const ResultRows target{{first<T>(), {0, 0, row_stride_}, Grid::kColumns}, alarm};
+      const int columns = kRagged ? smaller(columns_, int{Grid::kColumns}) : Grid::kColumns;
+      if (columns % Vector<T>::kWidth == 0 && is_aligned<T>(Vector<T>::kWidth, columns)) {
+        const ResultRows target{{first<T>(), {0, 0, row_stride_}, columns}, alarm};
 #pragma unroll
         for (int slab = 0; slab < Grid::kSlabs; ++slab) {
           store_rows<T>(target, slab_span({0, 0, 0, rows_}, slab * kSlabRows), matrix.slabs[slab],
@@ -80,11 +83,11 @@ class ScoreMatrix {
     return column < (slab_row(slab, r) < rows_ ? columns_ - thread_first_column() : 0);
   }
 
-  // Whether the warp's rows are whole, and made of aligned runs of `count` numbers.
+  // Whether the warp's rows have so many `columns`, in aligned runs of `count` numbers.
   template <typename T>
-  ATTENTILE_DEVICE bool is_aligned(int count) const {
+  ATTENTILE_DEVICE bool is_aligned(int count, int columns = Grid::kColumns) const {
     const uint64_t places = reinterpret_cast<uintptr_t>(first<T>()) | row_stride_ * sizeof(T);
-    return column_stride_ == 1 && columns_ >= Grid::kColumns && places % (count * sizeof(T)) == 0;
+    return column_stride_ == 1 && columns_ >= columns && places % (count * sizeof(T)) == 0;
   }
 
   template <typename T, typename Visit>
@@ -109,4 +112,4 @@ class ScoreMatrix {
   int64_t column_stride_;
 };
 
-}  // namespace attentile::cuda::portable
+}  // namespace attentile::cuda
