@@ -72,7 +72,7 @@ class ForwardConsumer {
 
   ATTENTILE_DEVICE Share await_work() {
     shared_.work_ring.wait(round_);
-    const int tiles = warp_uniform(work(round_).key_tiles);
+    const int tiles = warp_uniform(work(round_).steps);
     const Range<int> own = work(round_).own_tiles[group_];
     const int begin = warp_uniform(own.begin);
     const int end = warp_uniform(own.end);

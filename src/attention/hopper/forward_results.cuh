@@ -46,7 +46,7 @@ ATTENTILE_DEVICE void exchange_rows(Shared& shared, const CUtensorMap& query_map
                                     const ForwardResults& results) {
   for (uint32_t round = 0;; ++round) {
     const auto& work = shared.works[shared.work_ring.wait(round)];
-    const bool more = work.key_tiles > 0;
+    const bool more = work.steps > 0;
 #pragma unroll 1
     for (int group = 0; more && lane_index() == 0 && group < Shared::kGroups; ++group) {
       auto& tile = shared.query_tile(round, group);

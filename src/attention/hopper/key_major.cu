@@ -335,8 +335,9 @@ void launch_key_major(const LaunchArguments& args, const HopperLaunch& launch) {
       args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = KeyMajorPipeline<kIndex>;
         if constexpr (!Shared::kTiles.splits_roles()) {
-          launch_kernel<attention_key_major<Element, kIndex>>(Shared::shape_of(launch), args.stream,
-                                                              parameters);
+          launch_kernel<attention_key_major<Element, kIndex>, sizeof(Shared)>(
+              {.blocks = launch.blocks, .threads = Shared::Roles::kThreads, .early = true},
+              args.stream, parameters);
         }
       });
 }

@@ -77,15 +77,6 @@ struct KeyMajorPipeline {
   Barrier keys_landed;
   Barrier values_landed;
 
-  static LaunchConfig shape_of(const HopperLaunch& launch) {
-    static_assert(sizeof(KeyMajorPipeline) <= hopper_tiles::kHopperSharedBytes);
-    return {.blocks = launch.blocks,
-            .threads = Roles::kThreads,
-            .shared_bytes = sizeof(KeyMajorPipeline),
-            .shared_limit = sizeof(KeyMajorPipeline),
-            .early = true};
-  }
-
   ATTENTILE_DEVICE void init() {
     constexpr int kConsumers = Roles::kConsumerWarps;
     constexpr int kInRole = kTiles.splits_roles() ? kGroupWarps : kConsumers;
@@ -229,29 +220,15 @@ struct KeyMajorPipeline {
     }
   }
 
-  template <typename Visit>
-  ATTENTILE_DEVICE void follow_work(Visit visit) {
-    for (uint32_t round = 0;; ++round) {
-      const Work& work = works[work_ring.wait(round)];
-      if (work.steps == 0) return;
-      visit(work, round);
-      __syncwarp();
-      work_ring.release(round);
-    }
-  }
-
   ATTENTILE_DEVICE void load_queries(const KeyMajorInputs& inputs) {
     // Claiming work any earlier than this would unbalance the end of the grid.
     constexpr int kStepsOfNotice = 2;
     uint32_t step = 0;
     uint32_t bias_step = 0;
-    follow_work([&](const Work& work, uint32_t) {
+    follow_work(works, work_ring, [&](const Work& work, uint32_t) {
       const uint32_t notice_step = step + larger(work.steps - kStepsOfNotice, 0);
       search(inputs, work, [&](int head, int first_tile, Range<int>, int own_flags) {
-#pragma unroll 1
-        for (unsigned live = __ballot_sync(kWholeWarp, own_flags != 0); live != 0;
-             live &= live - 1) {
-          const int lane = __ffs(live) - 1;
+        for_each_lane_with(own_flags != 0, [&](int lane) {
           const int query = (first_tile + lane) * kQueries;
           const int flags = __shfl_sync(kWholeWarp, own_flags, lane);
           if (elect_one()) {
@@ -263,7 +240,7 @@ struct KeyMajorPipeline {
           }
           ++step;
           bias_step += (flags & kTileBiased) != 0;
-        }
+        });
       });
     });
   }
@@ -294,7 +271,7 @@ struct KeyMajorPipeline {
   ATTENTILE_DEVICE void load_keys_and_values(const KeyMajorInputs& inputs) {
     TileLoader key_loader(inputs.maps.k, inputs.geometry.keys, keys_landed);
     TileLoader value_loader(inputs.maps.v, inputs.geometry.keys, values_landed);
-    follow_work([&](const Work& work, uint32_t round) {
+    follow_work(works, work_ring, [&](const Work& work, uint32_t round) {
       const auto rows = [&](int groups_per_head) {
         return RowSpan{work.item, work.head_group / groups_per_head, work.keys.begin, kKeys};
       };

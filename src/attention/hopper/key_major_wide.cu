@@ -165,8 +165,9 @@ void launch_key_major_wide(const LaunchArguments& args, const HopperLaunch& laun
       args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = KeyMajorPipeline<kIndex>;
         if constexpr (Shared::kTiles.splits_roles()) {
-          launch_kernel<attention_key_major_wide<Element, kIndex>>(Shared::shape_of(launch),
-                                                                   args.stream, inputs);
+          launch_kernel<attention_key_major_wide<Element, kIndex>, sizeof(Shared)>(
+              {.blocks = launch.blocks, .threads = Shared::Roles::kThreads, .early = true},
+              args.stream, inputs);
         }
       });
 }

@@ -46,7 +46,7 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
   uint32_t bias_step = 0;
   for (uint32_t round = 0;; ++round) {
     const auto& work = shared.works[shared.work_ring.wait(round)];
-    int tiles_left = warp_uniform(work.key_tiles);
+    int tiles_left = warp_uniform(work.steps);
     if (tiles_left == 0) return;
     const RowTerms terms(parameters.inputs, work.rows_of(group));
     RowDropout dropout;
@@ -80,7 +80,7 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
         }
         if (edge) {
           weights.for_each([&](float& logit, int r, int) { logit -= terms.reference[r]; });
-          Shared::hide_keys(weights, parameters.inputs.geometry, work, header, group);
+          Shared::shown_keys(parameters.inputs.geometry, work, header, group).hide_others(weights);
         }
       }
       weights.for_each(

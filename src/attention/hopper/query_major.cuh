@@ -172,11 +172,6 @@ struct QueryMajorPipeline {
     return shown;
   }
 
-  static ATTENTILE_DEVICE void hide_keys(Scores& scores, const Geometry& geometry, const Work& work,
-                                         const KeyHeader& header, int group) {
-    shown_keys(geometry, work, header, group).hide_others(scores);
-  }
-
  private:
   static ATTENTILE_DEVICE void describe(Work& work, const QueryMajorInputs& inputs, int index) {
     const TileSchedule::Tile tile = inputs.source.schedule.tile(index);
@@ -195,7 +190,7 @@ struct QueryMajorPipeline {
       const int index = inputs.source.claim(round);
       Work& work = works[work_ring.acquire(round)];
       if (index >= inputs.source.schedule.size()) {
-        work.key_tiles = 0;
+        work.steps = 0;
         work_ring.publish(round);
         let_next_kernel_start();
         return;
@@ -223,9 +218,9 @@ struct QueryMajorPipeline {
     TileLoader loader(inputs.maps.k, inputs.geometry.keys, keys_landed, pages_of(inputs));
     uint32_t step = 0;
     uint32_t bias_step = 0;
-    follow_work([&](const Work& work) {
+    follow_work(works, work_ring, [&](const Work& work, uint32_t) {
       const int head = work.head / inputs.heads_per_key_head;
-      const uint32_t notice_step = step + larger(work.key_tiles - kTilesOfNotice, 0);
+      const uint32_t notice_step = step + larger(work.steps - kTilesOfNotice, 0);
       work.for_each_tile(inputs.geometry, [&](int first_key, int flags) {
         if (step == notice_step && lane_index() == 0) nearly_done.arrive();
         const KeyHeader header = header_of(work, first_key, flags);
@@ -246,21 +241,10 @@ struct QueryMajorPipeline {
     });
   }
 
-  template <typename Visit>
-  ATTENTILE_DEVICE void follow_work(Visit visit) {
-    for (uint32_t round = 0;; ++round) {
-      const Work& work = works[work_ring.wait(round)];
-      if (work.key_tiles == 0) return;
-      visit(work);
-      __syncwarp();
-      work_ring.release(round);
-    }
-  }
-
   ATTENTILE_DEVICE void load_values(const QueryMajorInputs& inputs) {
     TileLoader loader(inputs.maps.v, inputs.geometry.keys, values_landed, pages_of(inputs));
     uint32_t step = 0;
-    follow_work([&](const Work& work) {
+    follow_work(works, work_ring, [&](const Work& work, uint32_t) {
       const int head = work.head / inputs.heads_per_value_head;
       work.for_each_tile(inputs.geometry, [&](int first_key, int) {
         auto& tile = values[value_ring.acquire(step)];
@@ -272,7 +256,7 @@ struct QueryMajorPipeline {
   ATTENTILE_DEVICE void load_rows(const QueryMajorInputs& inputs) {
     for (uint32_t round = 0;; ++round) {
       const Work& work = works[work_ring.wait(round)];
-      if (work.key_tiles == 0) return;
+      if (work.steps == 0) return;
         // The slots come free only at the last moment, so the rows should be waiting in L2 by then.
 #pragma unroll 1
       for (int group = 0; round > 0 && group < kGroups; ++group) {

@@ -17,8 +17,8 @@ struct QueryWork {
   static constexpr int kQueries = kGroups * kGroupRows;
   static constexpr int kStrips = kQueries / kWarpThreads;
 
-  // At least one, even if no query sees a key; 0 marks the end of the block's work.
-  int key_tiles;
+  // Key tiles: at least one, even if no query sees a key. 0 marks the end of the block's work.
+  int steps;
   int item;
   int head;
   Range<int> queries;
@@ -61,7 +61,7 @@ struct QueryWork {
         own.end += first_key < bounds.end;
       });
     }
-    key_tiles = tiles;
+    steps = tiles;
     own.begin = smaller(own.begin, tiles - 1);
     if (lane < kGroups) own_tiles[lane] = {own.begin, larger(own.end, own.begin + 1)};
   }

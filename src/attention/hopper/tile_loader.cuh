@@ -75,6 +75,18 @@ class TileLoader {
   uint32_t parity_ = 0;
 };
 
+// For a loading warp: calls visit(work, round) for each work item that passes through the ring.
+template <typename Work, int kStages, typename Visit>
+ATTENTILE_DEVICE void follow_work(const Work (&works)[kStages], Ring<kStages>& ring, Visit visit) {
+  for (uint32_t round = 0;; ++round) {
+    const Work& work = works[ring.wait(round)];
+    if (work.steps == 0) return;
+    visit(work, round);
+    __syncwarp();
+    ring.release(round);
+  }
+}
+
 // An array in shared memory that some kernels do not want. Put it after the other tiles, where its
 // one byte costs no padding. Do not mark it [[no_unique_address]]: nvcc 13.0 then lays the struct
 // out differently for the device and for the host, which sizes the launch.
