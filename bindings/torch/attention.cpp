@@ -146,11 +146,8 @@ void plain_backward(Call& call) {
   call.run(ATTENTILE_BACKWARD(attentile_attention, args), &gradients);
 }
 
-// Two operators, so that a compiler takes the caches for changed only if they are.
-template <bool kAppends>
-void with_cache(Call& call) {
-  auto args = sized_struct<attentile_attention_with_cache_args>();
-  const auto cache = kAppends ? &Call::mutable_input : &Call::input;
+void read_cache(Call& call, attentile_attention_with_cache_args& args, bool appends) {
+  const auto cache = appends ? &Call::mutable_input : &Call::input;
   call.input("q", args.q);
   (call.*cache)("k_cache", args.k_cache);
   (call.*cache)("v_cache", args.v_cache);
@@ -158,6 +155,22 @@ void with_cache(Call& call) {
   call.optional_input("k", args.k);
   call.optional_input("v", args.v);
   call.optional_input("page_table", args.page_table);
+}
+
+void plain_with_cache(Call& call) {
+  auto args = sized_struct<attentile_attention_with_cache_args>();
+  read_cache(call, args, /*appends=*/true);
+  args.has_scale = call.optional_real("scale", args.scale);
+  args.causal = call.flag("causal");
+  call.result("out", args.out);
+  call.run(ATTENTILE_FORWARD(attentile_attention_with_cache, args));
+}
+
+// Two operators, so that a compiler takes the caches for changed only if they are.
+template <bool kAppends>
+void with_cache(Call& call) {
+  auto args = sized_struct<attentile_attention_with_cache_args>();
+  read_cache(call, args, kAppends);
   call.optional_input("query_offsets", args.query_offsets);
   call.optional_input("key_ranges", args.key_ranges);
   call.optional_input("mask", args.mask);
@@ -218,6 +231,7 @@ ATTENTILE_OPERATOR(attention_varlen, forward<true>);
 ATTENTILE_OPERATOR(attention_varlen_backward, backward<true>);
 ATTENTILE_OPERATOR(attention_with_cache, with_cache<false>);
 ATTENTILE_OPERATOR(attention_with_cache_appending, with_cache<true>);
+ATTENTILE_SHORT_OVERLOAD(attention_with_cache, plain, plain_with_cache);
 ATTENTILE_OPERATOR(merge_attention, merge);
 ATTENTILE_OPERATOR(merge_attention_backward, merge_backward);
 

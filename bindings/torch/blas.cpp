@@ -79,16 +79,22 @@ bool multiply(Call& call, const char* label, const std::optional<Matrices>& resu
                   " runs on PyTorch's BLAS, which takes it without a copy\n");
     return true;
   }
-  const auto view = [&](const Matrices& matrices) {
-    TensorHandle handle = nullptr;
-    check_libtorch(libtorch.aoti_torch__reinterpret_tensor(call.tensor_of(*matrices.tensor), 3,
-                                                           matrices.shape.data(),
+  std::array<Tensor, 3> views;
+  const auto view = [&](const Matrices& matrices, Tensor& owner) {
+    const attentile_tensor& tensor = *matrices.tensor;
+    TensorHandle handle = call.tensor_of(tensor);
+    if (tensor.rank == 3 && std::equal(tensor.shape, tensor.shape + 3, matrices.shape.begin()) &&
+        std::equal(tensor.strides, tensor.strides + 3, matrices.strides.begin())) {
+      return handle;
+    }
+    check_libtorch(libtorch.aoti_torch__reinterpret_tensor(handle, 3, matrices.shape.data(),
                                                            matrices.strides.data(), 0, &handle));
-    return Tensor(handle);
+    owner.reset(handle);
+    return handle;
   };
   const auto bmm =
       call.device().is_gpu() ? libtorch.aoti_torch_cuda_bmm_out : libtorch.aoti_torch_cpu_bmm_out;
-  check_libtorch(bmm(view(*result).get(), view(*left).get(), view(*right).get()));
+  check_libtorch(bmm(view(*result, views[0]), view(*left, views[1]), view(*right, views[2])));
   return true;
 }
 

@@ -77,8 +77,8 @@ std::optional<bool> Call::optional_flag(const char* name) {
 }
 
 int64_t Call::integers(const char* name, std::span<int64_t> values, bool optional) {
-  auto* const list = std::bit_cast<ListHandle>(
-      optional ? next_optional("SymInt[]?", name).value_or(0) : next("SymInt[]", name));
+  auto* const list = std::bit_cast<ListHandle>(optional ? next_optional("int[]?", name).value_or(0)
+                                                        : next("SymInt[]", name));
   if (list == nullptr) return -1;
   size_t size = 0;
   libtorch.torch_list_size(list, &size);

@@ -1,4 +1,6 @@
 // The operators of the score products.
+#include <algorithm>
+
 #include "blas.hpp"
 #include "call.hpp"
 
@@ -51,19 +53,32 @@ void triangular(Call& call) {
   call.run(ATTENTILE_BACKWARD(attentile_triangular_matmul, args), &gradients);
 }
 
+// One list, as each costs PyTorch more than the rest of a small call: None for the default, or the
+// two contracted axes, and then perhaps the number of batching axes, x's and y's.
+void read_axes(Call& call, attentile_batched_matmul_args& args) {
+  std::array<int64_t, 3 + 2 * ATTENTILE_MAX_BATCHING_DIMS> axes{};
+  const int64_t given = call.integers("axes", axes, /*optional=*/true);
+  args.has_contracting_dims = 1;
+  args.contracting_dims[0] = given < 0 ? -1 : axes[0];
+  args.contracting_dims[1] = given < 0 ? -2 : axes[1];
+  args.has_batching_dims = given > 2;
+  args.batching_count = axes[2];
+  const int64_t count = std::clamp<int64_t>(axes[2], 0, ATTENTILE_MAX_BATCHING_DIMS);
+  std::copy_n(&axes[3], count, args.batching_dims[0]);
+  std::copy_n(&axes[3] + count, count, args.batching_dims[1]);
+}
+
 // With `blas`, PyTorch's BLAS computes the results that it can, and the library the rest.
 template <Kind kKind>
 void batched(Call& call) {
   auto args = sized_struct<attentile_batched_matmul_args>();
   auto gradients = sized_struct<attentile_batched_matmul_gradients>();
   bool blas = false;
-  declare<kKind>(
-      call, "x", args.x, "y", args.y, args.out, {&gradients.x, &gradients.y, &gradients.out}, [&] {
-        args.has_contracting_dims = call.integers("contracting", args.contracting_dims) > 0;
-        args.batching_count = call.integers("x_batching", args.batching_dims[0], true);
-        args.has_batching_dims = call.integers("y_batching", args.batching_dims[1], true) >= 0;
-        blas = call.flag("blas");
-      });
+  declare<kKind>(call, "x", args.x, "y", args.y, args.out,
+                 {&gradients.x, &gradients.y, &gradients.out}, [&] {
+                   read_axes(call, args);
+                   blas = call.flag("blas");
+                 });
   if (!call.prepare(ATTENTILE_RESULTS(attentile_batched_matmul, args))) return;
   if (kKind == Kind::forward) {
     if (!blas || !multiply_by_blas(call, args)) {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast, autocast_unless_float32, check_tensors, outside_graphs
-from attentile._attention import cached_fallback
+from attentile._attention import cached_fallback, plain
 from attentile._attention.arguments import (
     DROPOUT_P,
     RETURN_LSE,
@@ -23,7 +23,7 @@ from attentile._native.operator import Options, Tensors
 
 _NAME = "attention_with_cache"
 _TENSOR_OPTIONS = ("key_ranges", "mask", "bias", "alibi_slopes", "sinks")
-_NO_TENSOR_OPTIONS = (None,) * len(_TENSOR_OPTIONS)
+_BIAS, _K = _TENSOR_OPTIONS.index("bias"), CachedInputs._fields.index("k")
 
 
 def attention_with_cache(
@@ -58,10 +58,23 @@ def attention_with_cache(
     Returns:
         `out`, `[B, Hq, L, Dv]` in q's memory order; with `return_lse`, also `lse`, `[B, Hq, L]`.
     """
-    others: Tensors = _NO_TENSOR_OPTIONS
-    if options:
-        others = [options.pop(name, None) for name in _TENSOR_OPTIONS]
-        check_tensors(_NAME, _TENSOR_OPTIONS, others, required=0)  # a CausalBias would pass for one
+    given = (q, k_cache, v_cache, cache_lengths, k, v, page_table)
+    results: Any = None
+    scale = options.get("scale")
+    if not options or (len(options) == 1 and type(scale) is float):
+        results = plain.try_with_cache(given, scale, bool(causal))
+    if results is None:
+        results = _run(given, causal, options)
+    if k is not None and not torch.compiler.is_compiling() and current_report() is None:
+        # So that autograd notices if it has saved a cache for some other backward pass.
+        torch.autograd.graph.increment_version((k_cache, v_cache))
+    return results
+
+
+def _run(given: Tensors, causal: bool, options: dict[str, Any]) -> Any:
+    others = [options.pop(name, None) for name in _TENSOR_OPTIONS]
+    if others[_BIAS] is not None:  # a CausalBias would pass for a tensor
+        check_tensors(_NAME, ["bias"], [others[_BIAS]], required=0)
     offsets, checked = read_options(_NAME, causal=causal, **options)
     if checked[DROPOUT_P] != 0:
         raise ArgumentError(
@@ -70,17 +83,14 @@ def attention_with_cache(
     if checked[RETURN_WEIGHTS]:
         raise ArgumentError(f"{_NAME}: return_weights is given; only attention returns weights")
 
-    tensors = (q, k_cache, v_cache, cache_lengths, k, v, page_table, offsets, *others)
-    operation = _READING if k is None else _APPENDING
+    tensors = (*given, offsets, *others)
+    operation = _READING if given[_K] is None else _APPENDING
     if torch.is_grad_enabled() and (sources := _needing_gradients(tensors)):
         with torch.no_grad():
             results = operation(tensors, checked)[: 1 + checked[RETURN_LSE]]
         results = tuple([without_derivative(_NAME, each, sources) for each in results])
     else:
         results = operation(tensors, checked)
-    if k is not None and not torch.compiler.is_compiling() and current_report() is None:
-        # So that autograd notices if it has saved a cache for some other backward pass.
-        torch.autograd.graph.increment_version((k_cache, v_cache))
     return results if checked[RETURN_LSE] else results[0]
 
 
@@ -119,7 +129,7 @@ def _check_lengths_and_pages(inputs: CachedInputs, options: Options) -> None:
         None if x is None else x.cpu()
         for x in (inputs.cache_lengths, inputs.page_table, inputs.query_offsets)
     )
-    tensors = (q, k_cache, v_cache, lengths, k, v, table, offsets, *_NO_TENSOR_OPTIONS)
+    tensors = (q, k_cache, v_cache, lengths, k, v, table, offsets, *[None] * len(_TENSOR_OPTIONS))
     (_READING if k is None else _APPENDING).run(tensors, options)
 
 

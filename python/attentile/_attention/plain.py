@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attentile._arguments import needs_gradient
 from attentile._attention.operations import DENSE
 from attentile._native.operation import FAILURES, is_tracing, ordinary_device
-from attentile._native.operator import short_overload
+from attentile._native.operator import Tensors, short_overload
 
 _forward = short_overload("attention.plain")
 _forward_saving = short_overload("attention.plain_saving")
 _backward = short_overload("attention_backward.plain")
+_with_cache = short_overload("attention_with_cache.plain")
 _NO_OTHER_TENSORS = (None,) * 7
 
 _is_autocast_enabled = torch.is_autocast_enabled
@@ -38,6 +40,19 @@ def attend(
         pass
     out: Tensor = DENSE((q, k, v, *_NO_OTHER_TENSORS), _all_options(scale, causal, top_left))[0]
     return out
+
+
+def try_with_cache(tensors: Tensors, scale: float | None, causal: bool) -> Tensor | None:
+    """Takes the tensors up to the page table. Returns None if the full operator is needed."""
+    try:
+        device = ordinary_device(tensors[0])
+        if device is None or _is_autocast_enabled(device):
+            return None
+        if _is_grad_enabled() and needs_gradient(tensors):
+            return None
+        return _with_cache(*tensors, scale, causal)  # type: ignore[no-any-return]
+    except FAILURES:
+        return None
 
 
 def _all_options(scale: float | None, causal: bool, top_left: bool) -> tuple[Any, ...]:

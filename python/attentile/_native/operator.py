@@ -52,6 +52,7 @@ def short_overload(name: str) -> Any:
         raise NotImplementedError(f"attentile::{name} is only for calls that nothing watches")
 
     arguments, results = SCHEMAS[name].split(" -> ")
+    LIBRARY.impl(name, refuse, "Negative")  # PyTorch would write to a copy of a negated view
     return _define_eager(name, arguments.replace("SymInt", "int"), results, refuse)
 
 

@@ -1,7 +1,7 @@
 """The role of each axis in a batched product. The library reports what is wrong with a bad call."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attentile._layout import broadcast_shape
 
@@ -24,10 +24,12 @@ def find_roles(rank: int, contracted: int, batching: Sequence[int] | None) -> Ro
     return Roles(tuple(named[:-1]), free[0], named[-1]) if len(free) == 1 else None
 
 
-def both_roles(x_rank: int, y_rank: int, options: Sequence[Any]) -> tuple[Roles, Roles] | None:
-    """The options begin with the pair of contracted axes, x's batching axes and y's."""
-    of_x = find_roles(x_rank, options[0][0], options[1])
-    of_y = find_roles(y_rank, options[0][1], options[2])
+def both_roles(x_rank: int, y_rank: int, axes: Sequence[int] | None) -> tuple[Roles, Roles] | None:
+    """`axes` is the operator's list, which bindings/torch/products.cpp describes."""
+    x_contracted, y_contracted, *batching = axes or (-1, -2)
+    half = 1 + len(batching) // 2
+    of_x = find_roles(x_rank, x_contracted, batching[1:half] if batching else None)
+    of_y = find_roles(y_rank, y_contracted, batching[half:] if batching else None)
     return None if of_x is None or of_y is None else (of_x, of_y)
 
 

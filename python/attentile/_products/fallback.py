@@ -45,7 +45,7 @@ def triangular(p: Tensor, v: Tensor, transpose: bool) -> Tensor:
 
 
 def batched(x: Tensor, y: Tensor, *options: Any) -> Tensor:
-    roles = axes.both_roles(x.dim(), y.dim(), options)
+    roles = axes.both_roles(x.dim(), y.dim(), options[0])
     assert roles is not None, "the library has checked the axes"
     of_x, of_y = roles
     left = x.permute(*of_x.batching, of_x.free, of_x.contracted)

@@ -96,28 +96,34 @@ def batched_matmul(
     Returns:
         A contiguous `[batch..., x's free axis, y's free axis]`.
     """
-    out: Tensor = BATCHED((x, y), (*_read_dims(contracting_dims, batching_dims), False))
+    out: Tensor = BATCHED((x, y), (_read_dims(contracting_dims, batching_dims), False))
     return out
 
 
-def _read_dims(contracting: Any, batching_dims: Any) -> Options:
-    if contracting is not _LAST_TWO:
-        contracting = _axes("contracting_dims", _pair("contracting_dims", contracting))
+def _read_dims(contracting: Any, batching_dims: Any) -> Sequence[int] | None:
+    """As the operator's one list of axes."""
+    if contracting is _LAST_TWO and batching_dims is None:
+        return None
+    contracted = _axes("contracting_dims", _pair("contracting_dims", contracting))
     if batching_dims is None:
-        return contracting, None, None
-    of_x, of_y = (_axes("batching_dims", each) for each in _pair("batching_dims", batching_dims))
+        return [*contracted]
+    of_x, of_y = _pair("batching_dims", batching_dims)
+    of_x, of_y = _axes("batching_dims", of_x), _axes("batching_dims", of_y)
     if len(of_x) != len(of_y) or len(of_x) > _MAX_BATCHING_DIMS:
         raise ArgumentError(
             f"{BATCHED.name}: batching_dims has {len(of_x)} axes of x and {len(of_y)} of y; "
             f"expected the same number, at most {_MAX_BATCHING_DIMS}"
         )
-    return contracting, of_x, of_y
+    return *contracted, len(of_x), *of_x, *of_y
 
 
-def _axes(name: str, value: Any) -> tuple[int, ...]:
+def _axes(name: str, value: Any) -> Sequence[int]:
     if not isinstance(value, (tuple, list, range)):
         raise ArgumentTypeError(f"{BATCHED.name}: {name} holds {value!r}; expected a tuple of axes")
-    return tuple([integer(BATCHED.name, f"an axis in {name}", axis) for axis in value])
+    for axis in value:
+        if type(axis) is not int or not -MAX_RANK <= axis < MAX_RANK:
+            return [integer(BATCHED.name, f"an axis in {name}", axis) for axis in value]
+    return value
 
 
 def _run(

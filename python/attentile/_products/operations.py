@@ -26,7 +26,7 @@ def _triangular_layout(tensors: Tensors, options: Options) -> list[Spec]:
 
 def _batched_layout(tensors: Tensors, options: Options) -> list[Spec]:
     x, y = tensors
-    roles = axes.both_roles(x.dim(), y.dim(), options)
+    roles = axes.both_roles(x.dim(), y.dim(), options[0])
     return [
         dense(x.shape if roles is None else axes.result_shape(x.shape, y.shape, *roles), x.dtype)
     ]
@@ -69,12 +69,12 @@ def copy_into(out: Tensor, result: Tensor, product: Operation, options: Options)
 
 
 def _settle_blas(tensors: Tensors, options: Options) -> Options:
-    return *options[:3], blas.suits(tensors[0]), *options[4:]
+    return options[0], blas.suits(tensors[0]), *options[2:]
 
 
 SCORES = _product("attention_scores", _scores_layout, fallback.scores)
 SCORES_INTO = _into(SCORES)
 TRIANGULAR = _product("triangular_matmul", _triangular_layout, fallback.triangular)
 TRIANGULAR_INTO = _into(TRIANGULAR)
-# Its options are the three lists of axes, and a place for whether BLAS may run.
+# Its options are the list of axes, and a place for whether BLAS may run.
 BATCHED = _product("batched_matmul", _batched_layout, fallback.batched, _settle_blas)

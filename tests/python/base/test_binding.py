@@ -1,6 +1,7 @@
 """The compiled operators: who sees them, their errors, and what they leave behind."""
 
 import ast
+import functools
 import gc
 import graphlib
 import re
@@ -232,3 +233,18 @@ def test_the_library_and_the_fake_kernels_agree_on_layouts(draw, operation):
             with FakeTensorMode() as mode:
                 fake = operator(*pytree.tree_map_only(torch.Tensor, mode.from_tensor, arguments))
         assert outline(fake) == outline(real), name
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": 0.3}, {"causal": False}], ids=str)
+def test_the_short_overload_over_a_cache_does_what_the_full_one_does(draw, options):
+    q, k, v = draw.qkv(2, 2)
+    caches = draw.normal(2, *k.shape[:2], 9, k.shape[-1])
+    copies = [caches.clone(), caches.clone()]
+    step = functools.partial(attentile.attention_with_cache, k=k, v=v, **options)
+    lengths = draw.int32([3, 7])
+    short = step(q, *copies[0], lengths)
+    assert copies[0]._version > 0
+    full, _ = step(q, *copies[1], lengths, return_lse=True)
+    assert torch.equal(short, full)
+    assert torch.equal(*copies)
+    assert not torch.equal(copies[0], caches)

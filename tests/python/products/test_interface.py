@@ -299,7 +299,7 @@ def test_opcheck(draw):
     torch.library.opcheck(operators.attention_scores.default, (*leaves(q, k), None, True, 1, 0.5))
     torch.library.opcheck(operators.triangular_matmul.default, (*leaves(p, v), False))
     torch.library.opcheck(
-        operators.batched_matmul.default, (*leaves(p, q), [2, 2], [0, 1], [0, 1], True)
+        operators.batched_matmul.default, (*leaves(p, q), [2, 2, 2, 0, 1, 0, 1], True)
     )
     torch.library.opcheck(operators.attention_scores_out.default, (q, k, p, None, True, 0, None))
 
