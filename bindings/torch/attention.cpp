@@ -13,6 +13,11 @@ void read_qkv(Call& call, Args& args) {
   call.input("v", args.v);
 }
 
+void read_hiding(Call& call, Args& args) {
+  call.optional_input("key_ranges", args.key_ranges);
+  call.optional_input("mask", args.mask);
+}
+
 void read_saved(Call& call, Args& args, Gradients& gradients) {
   call.input("out", args.out);
   call.input("row_stats", args.row_stats);
@@ -60,8 +65,7 @@ struct Attention {
     call.optional_input("bias", args.bias);
     call.optional_input("sinks", args.sinks);
     call.optional_input("query_offsets", args.query_offsets);
-    call.optional_input("key_ranges", args.key_ranges);
-    call.optional_input("mask", args.mask);
+    read_hiding(call, args);
     call.optional_input("alibi_slopes", args.alibi_slopes);
     call.optional_input("dropout_seed", args.dropout_seed);
     if (!kPacked) return;
@@ -116,8 +120,9 @@ void backward(Call& call) {
   }
 }
 
-// The short overloads, for a call with no option but these. `diagonal` is 0 if the call is not
-// causal, 1 if the last query sits at the last key, and 2 if the first sits at the first.
+// The short overloads take these options, and those for training also take key ranges and a mask.
+// `diagonal` is 0 if the call is not causal, 1 if the last query sits at the last key, and 2 if the
+// first sits at the first.
 void read_plain_options(Call& call, Args& args) {
   args.has_scale = call.optional_real("scale", args.scale);
   const int64_t diagonal = call.integer("diagonal");
@@ -129,6 +134,7 @@ template <bool kSaves>
 void plain_forward(Call& call) {
   auto args = sized_struct<Args>();
   read_qkv(call, args);
+  if (kSaves) read_hiding(call, args);
   read_plain_options(call, args);
   call.result("out", args.out);
   if (kSaves) call.result("row_stats", args.row_stats);
@@ -139,6 +145,7 @@ void plain_backward(Call& call) {
   auto args = sized_struct<Args>();
   auto gradients = sized_struct<Gradients>();
   read_qkv(call, args);
+  read_hiding(call, args);
   read_saved(call, args, gradients);
   read_plain_options(call, args);
   args.deterministic = call.flag("deterministic");

@@ -87,6 +87,7 @@ void check_appends_differ(const CacheIndex& index, int64_t sequences) {
 
 KeysInSight check_cache(const AttentionProblem& problem, const AttentionData& data) {
   const CacheIndex index = cache_index(problem, data);
+  if (!index.present()) return {};
   const auto* const query_offsets = static_cast<const int32_t*>(data.query_offsets);
   KeysInSight sight;
   for (int64_t item = 0; item < problem.batch.sizes[0]; ++item) {
@@ -119,7 +120,7 @@ KeysInSight check_values(const AttentionProblem& problem, const AttentionData& d
   if (problem.key_source == KeySource::packed) {
     check_offsets(problem, data, offsets_of_keys(problem), "k", problem.keys, problem.longest_keys);
   }
-  return problem.has_cache() ? check_cache(problem, data) : KeysInSight{};
+  return check_cache(problem, data);
 }
 
 }  // namespace attentile

@@ -47,7 +47,7 @@ std::string describe_gpu_family(const char* hopper_objection);
 // "name: value". The back ends define run(); on a GPU it enqueues the kernels on the current
 // device.
 #define ATTENTILE_DECLARE_PLANS(Validated, Problem, CpuPlan, GpuPlan)        \
-  class Validated;                                                           \
+  class Validated; /* NOLINT(bugprone-macro-parentheses) */                  \
   CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu);              \
   GpuPlan plan_for(const Problem& problem, const GpuTarget& target);         \
   std::string describe(const Problem& problem);                              \

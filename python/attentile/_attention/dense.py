@@ -60,7 +60,7 @@ def attention(
         as asked for. All three carry gradients.
     """
     if (
-        key_ranges is mask is bias is alibi_slopes is sinks is None
+        bias is alibi_slopes is sinks is None
         and window is None
         and query_offset is None
         and softcap is None
@@ -69,7 +69,7 @@ def attention(
         and not (dropout_p or return_lse or return_weights)
     ):
         scale = None if scale is None else real("attention", "scale", scale)
-        return plain.attend(q, k, v, scale, bool(causal), top_left=False)
+        return plain.attend(q, k, v, key_ranges, mask, scale, bool(causal), top_left=False)
     offsets, options = read_options(
         "attention",
         scale,

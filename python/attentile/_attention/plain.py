@@ -1,4 +1,4 @@
-"""Attention with no option but a scale and a causal diagonal, at the least cost to the host.
+"""Attention with no option but a scale, a diagonal and hidden keys, at the least cost to the host.
 
 PyTorch takes about 0.15 us to pass each argument to an operator, and attention has twenty. So the
 commonest call has overloads with few. Whatever they do not finish is left to the full operator.
@@ -12,20 +12,26 @@ from torch import Tensor
 from attentile._arguments import needs_gradient
 from attentile._attention.operations import DENSE
 from attentile._native.operation import FAILURES, is_tracing, ordinary_device
-from attentile._native.operator import Tensors, short_overload
+from attentile._native.operator import Options, Tensors, short_overload
 
 _forward = short_overload("attention.plain")
 _forward_saving = short_overload("attention.plain_saving")
 _backward = short_overload("attention_backward.plain")
 _with_cache = short_overload("attention_with_cache.plain")
-_NO_OTHER_TENSORS = (None,) * 7
 
 _is_autocast_enabled = torch.is_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, top_left: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_ranges: Tensor | None,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    top_left: bool,
 ) -> Tensor:
     """With `top_left` the first query sits at the first key, and otherwise the last at the last."""
     diagonal = causal + (causal and top_left)
@@ -33,12 +39,13 @@ def attend(
         device = ordinary_device(q)
         if device is not None and not _is_autocast_enabled(device):
             if not (_is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
-                return _forward(q, k, v, scale, diagonal)  # type: ignore[no-any-return]
-            if not is_tracing():
-                return _apply(q, k, v, (scale, diagonal))  # type: ignore[no-any-return]
+                if key_ranges is mask is None:
+                    return _forward(q, k, v, scale, diagonal)  # type: ignore[no-any-return]
+            elif not is_tracing():
+                return _apply(q, k, v, (key_ranges, mask, scale, diagonal))  # type: ignore[no-any-return]
     except FAILURES:
         pass
-    out: Tensor = DENSE((q, k, v, *_NO_OTHER_TENSORS), _all_options(scale, causal, top_left))[0]
+    out: Tensor = DENSE(*_in_full(q, k, v, key_ranges, mask, scale, diagonal))[0]
     return out
 
 
@@ -55,16 +62,22 @@ def try_with_cache(tensors: Tensors, scale: float | None, causal: bool) -> Tenso
         return None
 
 
-def _all_options(scale: float | None, causal: bool, top_left: bool) -> tuple[Any, ...]:
-    return scale, 0.0, causal, 0 if top_left else None, None, None, 0.0, None, False, False
+def _in_full(*arguments: Any) -> tuple[Tensors, Options]:
+    """The full operator's tensors and options."""
+    q, k, v, key_ranges, mask, scale, diagonal = arguments
+    offset = 0 if diagonal == 2 else None
+    return (
+        (q, k, v, None, None, None, key_ranges, mask, None, None),
+        (scale, 0.0, diagonal > 0, offset, None, None, 0.0, None, False, False),
+    )
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Any:
-        out, row_stats = _forward_saving(q, k, v, *options)
-        ctx.save_for_backward(q, k, v, out, row_stats)
-        ctx.options = options
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, others: Any) -> Any:
+        out, row_stats = _forward_saving(q, k, v, *others)
+        ctx.save_for_backward(q, k, v, others[0], others[1], out, row_stats)
+        ctx.options = others[2:]
         return out
 
     @staticmethod
@@ -77,14 +90,10 @@ class _Attention(torch.autograd.Function):
                 return *_backward(*saved, *given, scale, diagonal, deterministic, wanted), None
         except FAILURES:
             pass
-        return tuple(
-            DENSE.derivative.gradients(
-                (*saved[:3], *_NO_OTHER_TENSORS, *saved[3:]),
-                _all_options(scale, diagonal > 0, diagonal == 2),
-                (*needed[:3], *[False] * len(_NO_OTHER_TENSORS)),
-                (*given, None, None),
-            )[:4]
-        )
+        tensors, options = _in_full(*saved[:5], scale, diagonal)
+        needed = (*needed[:3], *[False] * (len(tensors) - 3))
+        given = (*given, None, None)
+        return tuple(DENSE.derivative.gradients((*tensors, *saved[5:]), options, needed, given)[:4])
 
 
 _apply: Any = super(torch.autograd.Function, _Attention).apply  # as for any Operation

@@ -50,7 +50,7 @@ def scaled_dot_product_attention(
             and not dropout_p
             and _have_usual_shapes(query, key, value, enable_gqa)
         ):
-            return plain.attend(query, key, value, scale, bool(is_causal), True)
+            return plain.attend(query, key, value, None, None, scale, bool(is_causal), True)
         return _attend(query, key, value, attn_mask, dropout_p, bool(is_causal), scale, enable_gqa)
     except CALL_ERRORS as error:
         message = re.sub(r"\w+", lambda word: _PYTORCH_NAMES.get(word[0], word[0]), str(error))
@@ -96,6 +96,8 @@ def _attend(
             mask = None if mask is None else _flatten_batch(mask, batch)
 
     bias, mask = (mask, None) if mask is not None and mask.is_floating_point() else (None, mask)
+    if bias is None and batch is None and not dropout_p and offset == 0:
+        return plain.attend(q, k, v, None, mask, scale, causal, top_left=True)
     out: Tensor = DENSE(
         (q, k, v, bias, None, None, None, mask, None, draw_seed(q) if dropout_p else None),
         (scale, dropout_p, causal, offset, None, None, 0.0, None, False, False),

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attentile._native.operation import FAILURES, ordinary_device
+
 _GPU_SETTINGS: Any = torch.backends.cuda.matmul
 _CPU_SETTINGS: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 # Without one of these features of the processor, PyTorch leaves BLAS for a slow loop.
@@ -36,3 +38,24 @@ def suits(x: Tensor) -> bool:
     if gpu:
         return not (dtype == torch.float16 and _GPU_SETTINGS.allow_fp16_accumulation)
     return _cpu_multiplies(dtype)
+
+
+def try_plain_product(x: Any, y: Any) -> Tensor | None:
+    """`x @ y` for contiguous stacks of matrices that need no gradient, and otherwise None.
+
+    A small product takes a GPU less time than the way through the operator takes the host.
+    """
+    try:
+        if type(x) is not Tensor or type(y) is not Tensor or (device := ordinary_device(x)) is None:
+            return None
+        if not (x.dim() == y.dim() == 3 and x.shape[0] == y.shape[0]):
+            return None
+        if x.requires_grad or y.requires_grad or torch.is_autocast_enabled(device):
+            return None
+        for each in (x, y):
+            starts_its_storage = each.is_contiguous() and not each.storage_offset()
+            if not (starts_its_storage and 0 < each.nbytes <= each.untyped_storage().nbytes()):
+                return None
+        return torch.bmm(x, y) if suits(x) and x.device == y.device else None
+    except FAILURES:  # the operator names what is wrong
+        return None

@@ -13,6 +13,7 @@ from attentile._explain import current_report
 from attentile._feature_map import read_feature_map
 from attentile._native.operation import Operation
 from attentile._native.operator import Options, Tensors
+from attentile._products import blas
 from attentile._products.operations import (
     BATCHED,
     SCORES,
@@ -24,6 +25,7 @@ from attentile._products.operations import (
 
 _MAX_BATCHING_DIMS = MAX_RANK - 2
 _LAST_TWO = (-1, -2)
+_AXES_OF_BMM = (2, 1, 1, 0, 0)  # as _read_dims gives them
 _pair = functools.partial(pair, BATCHED.name, meaning="(x's, y's)")
 
 
@@ -96,7 +98,12 @@ def batched_matmul(
     Returns:
         A contiguous `[batch..., x's free axis, y's free axis]`.
     """
-    out: Tensor = BATCHED((x, y), (_read_dims(contracting_dims, batching_dims), False))
+    axes = _read_dims(contracting_dims, batching_dims)
+    if (axes is None or axes == _AXES_OF_BMM) and (
+        plain := blas.try_plain_product(x, y)
+    ) is not None:
+        return plain
+    out: Tensor = BATCHED((x, y), (axes, False))
     return out
 
 

@@ -19,7 +19,7 @@ using namespace operand;
 void write_zeros(const Operand& gradient, const AttentionProblem& problem,
                  const AttentionData& data) {
   const Layout& layout = problem.layouts.*gradient.layout;
-  if (!layout.present()) return;
+  if (!layout.present() || data.*gradient.data == nullptr) return;
   const MatrixShape shape = shape_of(gradient, problem);
   BatchShape batch = shape.batch;
   const auto extent = [](int64_t size, int64_t stride) { return stride == 0 ? 1 : size; };

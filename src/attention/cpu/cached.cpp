@@ -10,6 +10,7 @@ namespace {
 void append(const Operand& tokens, const Operand& cache, const AttentionProblem& problem,
             const AttentionData& data) {
   const CacheIndex index = cache_index(problem, data);
+  if (!index.present()) return;  // there is no sequence
   const MatrixShape shape = shape_of(tokens, problem);
   const Layout& from = problem.layouts.*tokens.layout;
   const Layout& to = problem.layouts.*cache.layout;
