@@ -19,7 +19,8 @@ using namespace operand;
 void write_zeros(const Operand& gradient, const AttentionProblem& problem,
                  const AttentionData& data) {
   const Layout& layout = problem.layouts.*gradient.layout;
-  if (!layout.present() || data.*gradient.data == nullptr) return;
+  const auto elements = data.*gradient.data;
+  if (!layout.present() || elements == nullptr) return;
   const MatrixShape shape = shape_of(gradient, problem);
   BatchShape batch = shape.batch;
   const auto extent = [](int64_t size, int64_t stride) { return stride == 0 ? 1 : size; };
@@ -28,7 +29,7 @@ void write_zeros(const Operand& gradient, const AttentionProblem& problem,
   }
   const int64_t heads = extent(shape.heads, layout.head);
   for (int64_t matrix = 0; matrix < batch.count() * heads; ++matrix) {
-    const baseline::TensorRows rows(layout, data.*gradient.data, batch, matrix / heads);
+    const baseline::TensorRows rows(layout, elements, batch, matrix / heads);
     for (int64_t row = 0; row < extent(shape.rows, layout.row); ++row) {
       for (int64_t column = 0; column < extent(shape.columns, layout.column); ++column) {
         std::memset(rows.row(matrix % heads, row, column).data, 0, size_of(layout.type));
