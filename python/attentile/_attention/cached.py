@@ -17,7 +17,7 @@ from attentile._attention.arguments import (
 from attentile._errors import ArgumentError
 from attentile._explain import current_report
 from attentile._layout import Spec, dense, dense_like, wide_type
-from attentile._native.no_derivative import without_derivative
+from attentile._native.no_derivative import needing_gradients, without_derivative
 from attentile._native.operation import Operation
 from attentile._native.operator import Options, Tensors
 
@@ -85,17 +85,13 @@ def _run(given: Tensors, causal: bool, options: dict[str, Any]) -> Any:
 
     tensors = (*given, offsets, *others)
     operation = _READING if given[_K] is None else _APPENDING
-    if torch.is_grad_enabled() and (sources := _needing_gradients(tensors)):
+    if sources := needing_gradients(tensors):
         with torch.no_grad():
             results = operation(tensors, checked)[: 1 + checked[RETURN_LSE]]
         results = tuple([without_derivative(_NAME, each, sources) for each in results])
     else:
         results = operation(tensors, checked)
     return results if checked[RETURN_LSE] else results[0]
-
-
-def _needing_gradients(tensors: Tensors) -> list[Tensor]:
-    return [x for x in tensors if x is not None and getattr(x, "requires_grad", False)]
 
 
 def _layouts(tensors: Tensors, options: Options) -> list[Spec | None]:

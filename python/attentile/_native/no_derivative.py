@@ -7,13 +7,38 @@ import torch
 from torch import Tensor
 
 from attentile._errors import UnsupportedError
-from attentile._native.operator import LIBRARY
+from attentile._native.operator import LIBRARY, Operator, as_tuple
 
 
 def without_derivative(operation: str, result: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """A copy of the result. A backward pass from it towards any of the sources raises."""
     copy: Tensor = torch.ops.attentile.without_derivative(result, sources, operation)
     return copy
+
+
+def needing_gradients(arguments: Sequence[Any]) -> list[Tensor]:
+    given = arguments if torch.is_grad_enabled() else ()
+    return [x for x in given if isinstance(x, Tensor) and x.requires_grad]
+
+
+def refuse_backward(operator: Operator, label: str) -> None:
+    """For transformed and exported calls, whose gradients PyTorch would warn of and drop.
+
+    `register_autograd` does not take an operator that writes to its arguments.
+    """
+
+    def run(keys: Any, *arguments: Any) -> Any:
+        below_autograd = keys.remove(keys.highestPriorityTypeId())
+        sources = needing_gradients(arguments)
+        if not sources:
+            return operator.traced.redispatch(below_autograd, *arguments)
+        with torch.no_grad():
+            results = as_tuple(operator.traced.redispatch(below_autograd, *arguments))
+        return operator.as_returned(
+            [without_derivative(label, x, sources) if torch.is_tensor(x) else x for x in results]
+        )
+
+    LIBRARY.impl(operator.name, run, "Autograd", with_keyset=True)
 
 
 def _define_refusal() -> None:

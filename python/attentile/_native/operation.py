@@ -11,6 +11,7 @@ from attentile._arguments import autocast_type, check_call, needs_gradient, refu
 from attentile._errors import UnsupportedError
 from attentile._explain import current_report, explain_fallback, explaining
 from attentile._layout import Spec, dense_like
+from attentile._native.no_derivative import refuse_backward
 from attentile._native.operator import (
     LIBRARY,
     Layouts,
@@ -90,7 +91,7 @@ class Operation(Operator):
         self.derivative: Any = derivative
         self.visible = len(self.result_names) - hidden
         if derivative is None:
-            self.refuse_backward(self.label)
+            refuse_backward(self, self.label)
         else:
             torch.library.register_autograd(
                 self.traced, gradients_of, setup_context=self._save_traced, lib=LIBRARY

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import check_devices
-from attentile._errors import UnsupportedError
 from attentile._layout import Spec
 from attentile._native.library import SCHEMAS, with_its_type
 
@@ -96,15 +95,6 @@ class Operator:
         if any(self._written):  # PyTorch would crash, as it expects them among the results
             for overload in (name, f"{name}.eager"):
                 LIBRARY.impl(overload, self._with_negated_views, "Negative")
-
-    def refuse_backward(self, label: str) -> None:
-        """For inputs that hide their need of a gradient, which PyTorch would warn of and drop."""
-
-        def refuse(*_: Any) -> None:
-            raise UnsupportedError(f"{label}: a transformed or exported call has no backward pass")
-
-        if not any(self._written):  # or PyTorch takes no derivative
-            torch.library.register_autograd(self.traced, refuse, lib=LIBRARY)
 
     def run(self, tensors: Tensors, options: Options, saves: bool = False) -> Any:
         """Runs the kernel, without a derivative."""

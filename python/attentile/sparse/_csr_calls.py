@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attentile._layout import dense
 from attentile._native import operation
+from attentile._native.no_derivative import refuse_backward
 from attentile._native.operation import Backward, Derivative, Operation
 from attentile._native.operator import Operator, Options, Tensors
 from attentile.sparse import _csr_fallback
@@ -27,7 +28,7 @@ class _Operations:
             label=label,
         )
         count, fill = Operator(f"{name}_count"), Operator(f"{name}_sparse")
-        fill.refuse_backward(label)
+        refuse_backward(fill, label)
         self.sparse = SparseOperation(label, count, fill, _sparse_formula, self._gradients)
 
     def _gradients(self, saved: Tensors, options: Options, needed: Any, given: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from attentile._errors import ArgumentError, UnsupportedError
 from attentile._feature_map import mapped, read_feature_map, times_slope
 from attentile._layout import batch_and_heads, wide_type
 from attentile._masked import masked_product
+from attentile._native.no_derivative import refuse_backward
 from attentile._native.operator import Operator
 from attentile._storage import check_storage
 from attentile.sparse import _vnm_fallback
@@ -163,4 +164,4 @@ _SCORES = SparseOperation(
     _from_dense_scores,
     _gradients,
 )
-_SCORES.fill.refuse_backward(_NAME)
+refuse_backward(_SCORES.fill, _NAME)

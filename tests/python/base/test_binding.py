@@ -109,7 +109,26 @@ def test_a_hidden_need_for_a_gradient_is_refused(draw, name):
         "sparse": lambda x: attentile.sparse.BatchedCSR.from_dense(x).values,
     }[name]
     out = torch.func.functionalize(function)(q.requires_grad_())
-    with pytest.raises(NotImplementedError, match="has no backward pass"):
+    with pytest.raises(NotImplementedError, match="is no backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("trained", ["q", "k"])
+def test_an_exported_append_refuses_a_backward_pass(draw, trained):
+    class Step(torch.nn.Module):
+        def forward(self, q, k, v, k_cache, v_cache, lengths):
+            return attentile.attention_with_cache(q, k_cache, v_cache, lengths, k=k, v=v)
+
+    q, k_cache, v_cache = draw.qkv(1, 20)
+    new = {"q": q, "k": k_cache[:, :, :1].clone(), "v": v_cache[:, :, :1].clone()}
+    lengths = torch.full((len(q),), 19, dtype=torch.int32, device=draw.device)
+    inputs = (*new.values(), k_cache, v_cache, lengths)
+    expected = Step()(*inputs)
+    exported = torch.export.export(Step(), inputs).module()
+    new[trained].requires_grad_()
+    out = exported(*inputs)
+    assert torch.equal(out, expected)
+    with pytest.raises(NotImplementedError, match="is no backward pass"):
         out.sum().backward()
 
 
