@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SMALLEST_COUNTED, _GLIBC_LARGEST = 64 << 10, 32 << 20
 
 
@@ -24,6 +24,8 @@ def peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
     # Makes malloc return what is freed to the system, so that the resident pages are those in use.
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, _SMALLEST_COUNTED)
+    libc.mallopt(_M_TRIM_THRESHOLD, _SMALLEST_COUNTED)
+    bytes(2 * _SMALLEST_COUNTED)  # malloc_trim leaves the top of a second arena to a large free
     libc.malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
@@ -32,6 +34,7 @@ def peak_bytes(call: Callable[[], Any], device: torch.device) -> int:
         return _high_water_mark() - before
     finally:
         libc.mallopt(_M_MMAP_THRESHOLD, _GLIBC_LARGEST)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _GLIBC_LARGEST)
 
 
 def _high_water_mark() -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -47,3 +48,18 @@ def test_a_wrong_result_fails(bench, monkeypatch, capsys):
 def test_peak_memory_counts_what_a_call_frees_again():
     peak = peak_bytes(lambda: torch.ones(16 << 20).sum(), torch.device("cpu"))
     assert peak == pytest.approx(64 << 20, rel=0.25)
+
+
+def test_peak_memory_counts_what_a_call_reuses_from_any_arena():
+    """A failed allocation moves a thread off glibc's main arena, where another thread starts."""
+
+    def call():
+        return torch.ones(4 << 20).sum()
+
+    def peaks():
+        for _ in range(6):
+            call()
+            yield peak_bytes(call, torch.device("cpu"))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(list, peaks()).result() == pytest.approx([16 << 20] * 6, rel=0.25)
