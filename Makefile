@@ -57,6 +57,8 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Lets a build of a copy of the checkout reuse this one's objects.
 export CCACHE_BASEDIR := $(CURDIR)
+# pip and CMake would choose different names for the one compiler, which ccache tells apart.
+export CXX
 
 ifeq ($(CUDA)$(CUDACXX)$(shell command -v nvcc),ON)
 export CUDACXX := $(BUILD)/nvcc/nvidia/cu13/bin/nvcc
