@@ -11,7 +11,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "attention/dropout.hpp"
 #include "base/host_device.hpp"
@@ -38,15 +37,23 @@ struct Softcap {
     constexpr auto kLinear = static_cast<Real>(sizeof(Real) == 4 ? 1e-4 : 1e-8);
     const Number ratio = logit * inverse;
     const Number tangent = Math::tanh(ratio);
-    return {Math::abs(ratio) < kLinear ? logit : tangent * cap,
-            Math::fma(-tangent, tangent, Number{} + Real{1})};
+    return {Math::abs(ratio) < kLinear ? logit : tangent * cap, derivative(tangent)};
   }
 
-  // The same in five of a GPU's instructions, with tanh(x) = 1 - 2 / (1 + e^2x). Its error is about
-  // 2e-7 times the cap however small the logit, which suits 16-bit results under a moderate cap.
+  // tanh(scale * product / cap) by a GPU's own instruction, whose relative error suits 16-bit
+  // results. The logit is the cap times this, so a kernel can fold the cap into its exponential.
+  ATTENTILE_HOST_DEVICE Real quick_tangent(Real product, Real scale) const {
+    return Math::quick_tanh(product * (scale * inverse));
+  }
+
+  template <typename Number>
+  static ATTENTILE_HOST_DEVICE Number derivative(Number tangent) {
+    return Math::fma(-tangent, tangent, Number{} + Real{1});
+  }
+
   ATTENTILE_HOST_DEVICE Capped<Real> apply_quickly(Real logit) const {
-    const Real share = Math::quick_reciprocal(1 + Math::quick_exp(logit, 2 * inverse));
-    return {Math::fma(share, -2 * cap, cap), 4 * Math::fma(-share, share, share)};
+    const Real tangent = quick_tangent(logit, 1);
+    return {tangent * cap, derivative(tangent)};
   }
 };
 
@@ -121,11 +128,9 @@ struct Dropout {
     return {dropout_threshold(probability), static_cast<Real>(dropout_gain(probability))};
   }
 
-  template <typename Word, typename Index>
-  ATTENTILE_HOST_DEVICE auto keeps(const DropoutRow<Word>& row, Index key) const {
-    // No key is negative, and the high half of an int's index then costs nothing.
-    return row.bits(static_cast<int64_t>(static_cast<std::make_unsigned_t<Index>>(key))) >=
-           threshold;
+  template <typename Word>
+  ATTENTILE_HOST_DEVICE auto keeps(const DropoutRow<Word>& row, DropoutKey key) const {
+    return row.bits(key) >= threshold;
   }
 
   template <typename Number, typename Kept>

@@ -136,18 +136,18 @@ class Dropout {
     const auto seed = load_as<int64_t>(block.call().data.dropout_seed);
     for (int64_t row = 0; row < round_up(block.rows(), kLanes<Real>); ++row) {
       const auto state = dropout_row(seed, block.item(), block.head(row), block.query(row));
-      first_[row] = state.first;
-      second_[row] = state.second;
+      factors_[row] = state.factor;
+      terms_[row] = state.term;
     }
   }
 
   bool present() const { return present_; }
 
   void apply(Strip<Real> strip) const {
-    const DropoutRow<Words> rows{load_as<Words>(first_ + strip.first_row),
-                                 load_as<Words>(second_ + strip.first_row)};
+    const DropoutRow<Words> rows{load_as<Words>(factors_ + strip.first_row),
+                                 load_as<Words>(terms_ + strip.first_row)};
     strip.transform(strip.keys, [rows, formula = formula_](int64_t key, Vector<Real> x) {
-      return formula.apply(x, formula.keeps(rows, key));
+      return formula.apply(x, formula.keeps(rows, dropout_key(key)));
     });
   }
 
@@ -157,8 +157,8 @@ class Dropout {
 
   bool present_;
   Formula formula_;
-  uint32_t first_[kCpuMaxBlockRows] = {};
-  uint32_t second_[kCpuMaxBlockRows] = {};
+  uint32_t factors_[kCpuMaxBlockRows] = {};
+  uint32_t terms_[kCpuMaxBlockRows] = {};
 };
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

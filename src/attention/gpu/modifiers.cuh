@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/gpu/launch_arguments.hpp"
+#include "base/cuda/ptx/tanh.cuh"
 #include "base/cuda/tile/numbers.cuh"
 
 namespace attentile::cuda {
@@ -17,11 +18,7 @@ struct DeviceMath {
   static ATTENTILE_DEVICE float exp(float x) { return expf(x); }
   static ATTENTILE_DEVICE float tanh(float x) { return tanhf(x); }
   static ATTENTILE_DEVICE float zero_unless(bool kept, float x) { return kept ? x : 0; }
-  static ATTENTILE_DEVICE float quick_reciprocal(float x) { return fast_reciprocal(x); }
-  // e^(x * factor). A loop multiplies the factor by log2(e) just once.
-  static ATTENTILE_DEVICE float quick_exp(float x, float factor) {
-    return fast_exp2(x * (factor * kLog2E));
-  }
+  static ATTENTILE_DEVICE float quick_tanh(float x) { return fast_tanh(x); }
 };
 
 using Capped = modifier::Capped<float>;

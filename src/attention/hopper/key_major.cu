@@ -244,7 +244,8 @@ class KeyMajorConsumer {
     const int key = first_key() + thread_row(0);
     uint32_t kept = 0;
     Scores().for_each([&](float&, int r, int column) {
-      if (modifiers().dropout.keeps(rows[column], key + 8 * r)) kept |= bit_of(r, column);
+      if (modifiers().dropout.keeps(rows[column], dropout_key(key + 8 * r)))
+        kept |= bit_of(r, column);
     });
     return kept;
   }

@@ -197,7 +197,7 @@ class RowDropout {
     if (modifiers.dropout_seed == nullptr) return;
     tile.for_each([&](float& value, int r, int column) {
       const int key = first_key + thread_first_column() + column;
-      value = modifiers.dropout.apply(value, modifiers.dropout.keeps(rows_[r], key));
+      value = modifiers.dropout.apply(value, modifiers.dropout.keeps(rows_[r], dropout_key(key)));
     });
   }
 
@@ -209,8 +209,10 @@ class RowDropout {
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
       const int key = first_key + thread_first_column() + i / kThreadRows * 8;
-      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], key)) tile.words[i] &= 0xffff0000U;
-      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], key + 1)) tile.words[i] &= 0x0000ffffU;
+      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], dropout_key(key)))
+        tile.words[i] &= 0xffff0000U;
+      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], dropout_key(key + 1)))
+        tile.words[i] &= 0x0000ffffU;
     }
   }
 

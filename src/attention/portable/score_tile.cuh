@@ -129,8 +129,9 @@ class ScoreTile {
     if constexpr (Facts::kGeneral) {
       if (modifiers_.dropout_seed == nullptr) return;
       values.for_each([&](float& value, int slab, int r, int column) {
-        const bool kept = modifiers_.dropout.keeps(entry(facts_.dropout, slab, r, column),
-                                                   first_key_ + key_offset(slab, r, column));
+        const bool kept =
+            modifiers_.dropout.keeps(entry(facts_.dropout, slab, r, column),
+                                     dropout_key(first_key_ + key_offset(slab, r, column)));
         value = kept ? value * gain : 0;
       });
     }

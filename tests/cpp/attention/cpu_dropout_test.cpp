@@ -16,7 +16,7 @@ constexpr int64_t kSide = 256;
 constexpr double kSamples = kSide * kSide;
 
 uint32_t bits_at(const Place& place) {
-  return dropout_row(place[0], place[1], place[2], place[3]).bits(place[4]);
+  return dropout_row(place[0], place[1], place[2], place[3]).bits(dropout_key(place[4]));
 }
 
 Place sample(int64_t index) { return {7, 0, 0, index / kSide, index % kSide}; }
@@ -64,6 +64,37 @@ TEST(DropoutBits, FormEveryPatternEquallyOftenAlongOneLongRow) {
     return dropped;
   };
   EXPECT_LT(unevenness(pattern), 5);
+}
+
+// A sum or an exclusive or of a row's word and a key's would tie a rectangle's corners together.
+TEST(DropoutBits, AreIndependentAtTheCornersOfRectangles) {
+  for (size_t axis = 0; axis < 4; ++axis) {
+    for (const int64_t width : {1, 2, 8, 64, 4096}) {
+      const auto corners = [&](int64_t index) {
+        uint32_t cell = 0;
+        for (int64_t corner = 0; corner < 4; ++corner) {
+          Place place = {7, 0, 0, 2 * (index / kSide), 2 * width * (index % kSide)};
+          place[axis] += corner / 2;
+          place[4] += corner % 2 * width;
+          cell = cell << 2 | bits_at(place) >> 30;
+        }
+        return cell;
+      };
+      EXPECT_LT(unevenness(corners), 5) << "axis " << axis << ", width " << width;
+    }
+  }
+}
+
+TEST(DropoutBits, AreIndependentAtEvenlySpacedKeysOfManyRows) {
+  for (const int64_t stride : {1, 2, 3, 8, 64, 512, 1 << 14, 1 << 20}) {
+    const auto pattern = [&](int64_t query) {
+      uint32_t cell = 0;
+      for (int64_t key = 0; key < 4; ++key)
+        cell = cell << 2 | bits_at({3, 0, 0, query, key * stride}) >> 30;
+      return cell;
+    };
+    EXPECT_LT(unevenness(pattern), 5) << "stride " << stride;
+  }
 }
 
 TEST(DropoutBits, DependOnTheOrderOfTheIndices) {

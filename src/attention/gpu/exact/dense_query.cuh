@@ -136,7 +136,7 @@ struct DenseQuery {
     const ScoreModifiers& given = modifiers();
     if (given.dropout_seed == nullptr) return 1;
     const auto row = attentile::dropout_row(*given.dropout_seed, item, head, index);
-    return given.dropout.apply(1.0F, given.dropout.keeps(row, j));
+    return given.dropout.apply(1.0F, given.dropout.keeps(row, dropout_key(j)));
   }
 
  private:
