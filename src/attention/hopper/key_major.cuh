@@ -4,14 +4,12 @@
 
 #include <cstdint>
 
-#include "attention/hopper/key_major_inputs.cuh"
+#include "attention/hopper/key_work.cuh"
 #include "attention/hopper/logits.cuh"
 #include "attention/hopper/tile_loader.cuh"
 #include "attention/plans/hopper_tiles.hpp"
-#include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/parked_tile.cuh"
-#include "base/cuda/tile/warp_reductions.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::hopper {
@@ -44,21 +42,14 @@ struct KeyMajorPipeline {
   using Roles = WarpRoles<KeyMajorTiles::kGroups>;
   using KeyTile = SharedTile<kKeys, kFeatures>;
   using QueryTile = SharedTile<kQueries, kFeatures>;
-
-  struct Work {
-    int steps;  // query tiles; 0 marks the end of the block's work
-    int item;
-    int head_group;
-    int query_shift;
-    Range<int> keys;
-    Range<int> seen;   // those of the keys that any query may see
-    Range<int> tiles;  // the query tiles that the band lets see them
-  };
+  using ValueTile = SharedTile<kKeys, kTiles.value_features>;
+  using GradientTile = SharedTile<kQueries, kTiles.value_features>;
+  using Work = KeyWork<kKeys, kQueries>;
 
   KeyTile keys[kTiles.key_stages];
   QueryTile queries[kTiles.query_stages];
-  QueryTile grad_out[kTiles.gradient_stages];
-  Slots<KeyTile, kDK ? 1 : 0> values;
+  GradientTile grad_out[kTiles.gradient_stages];
+  Slots<ValueTile, kDK ? 1 : 0> values;
   Slots<SharedTile<kKeys, kQueries>, kDQ ? 2 : 0> grad_scores;
   Slots<ParkedTile, kDQ ? 2 : 0> outgoing;
   Slots<ParkedTile, kTiles.splits_roles() ? 2 : 0> weights;
@@ -94,9 +85,7 @@ struct KeyMajorPipeline {
 
   ATTENTILE_DEVICE void load(const KeyMajorInputs& inputs, int warp) {
     if (warp == 0) {
-      // The other warps touch nothing in global memory until they get work.
-      wait_for_earlier_kernels();
-      pick_work(inputs);
+      pick_key_work(works, work_ring, nearly_done, inputs, kTiles.results, kTiles.packed);
     } else if (warp == 1) {
       load_keys_and_values(inputs);
     } else if (warp == 2) {
@@ -105,121 +94,6 @@ struct KeyMajorPipeline {
   }
 
  private:
-  // Calls visit(head, first_tile, seen, flags) for every 32 of the work's query tiles. Each lane
-  // gets the keys that tile first_tile + lane sees, and its TileFlags, which are 0 if it sees none.
-  template <typename Visit>
-  static ATTENTILE_DEVICE void search(const KeyMajorInputs& inputs, const Work& work, Visit visit) {
-    const Geometry& geometry = inputs.geometry;
-#pragma unroll 1
-    for (int member = 0; member < inputs.heads_per_group; ++member) {
-      const int head = work.head_group * inputs.heads_per_group + member;
-#pragma unroll 1
-      for (int first = work.tiles.begin; first < work.tiles.end; first += kWarpThreads) {
-        Range<int> seen = work.seen;
-        int flags = first + lane_index() < work.tiles.end ? kTileLive : 0;
-        if (flags != 0 && geometry.irregular()) {
-          const int query = (first + lane_index()) * kQueries;
-          const QueryBlock* const own = inputs.blocks + inputs.block_of(work.item, head, query);
-          seen = own[0].seen.intersect(seen).bounding_range(own[kBlocks - 1].seen.intersect(seen));
-          flags = seen.empty() ? 0
-                               : geometry.tile_flags(
-                                     work.item, head,
-                                     {query, smaller(query + kQueries, geometry.queries)}, seen);
-        }
-        visit(head, first, seen, flags);
-      }
-    }
-  }
-
-  // A tile of keys, and the queries that the band lets see them. Packed queries are counted in rows
-  // of their tile map, as their QueryBlocks are, and lie `shift` further on in their tensors.
-  struct Extent {
-    Range<int> keys;
-    Range<int> queries;
-    int shift;
-  };
-
-  static ATTENTILE_DEVICE Extent extent_of(const KeyMajorInputs& inputs, int item, int rank) {
-    const auto narrow = [](Range<int64_t> range, int first) {
-      return Range<int>{first + static_cast<int>(range.begin), first + static_cast<int>(range.end)};
-    };
-    if constexpr (kTiles.packed) {
-      static_assert(kKeys == kPackedTileRows);
-      const varlen::Sequence& owner = inputs.owners[rank];
-      const Range<int> keys = owner.keys.tokens_in(rank * kKeys, kKeys);
-      if (keys.empty()) return {};
-      const int first = owner.keys.tokens.begin;
-      const Range<int64_t> band = inputs.own_band.queries_of(
-          {keys.begin - first, keys.end - first}, owner.position, owner.queries.tokens.size());
-      return {keys, narrow(band, owner.queries.first_row), owner.queries.shift()};
-    } else {
-      const Geometry& geometry = inputs.geometry;
-      const Range<int> keys{rank * kKeys, smaller((rank + 1) * kKeys, geometry.keys)};
-      const Range<int64_t> band = geometry.band.queries_of(
-          {keys.begin, keys.end}, geometry.offset_of(item), geometry.queries);
-      return {keys, narrow(band, 0), 0};
-    }
-  }
-
-  static ATTENTILE_DEVICE void describe(Work& work, const KeyMajorInputs& inputs, int index) {
-    const Geometry& geometry = inputs.geometry;
-    // Under a causal mask the first keys are seen by the most queries.
-    const TileSchedule::Tile tile = inputs.source.schedule.tile(index);
-    const int item = tile.item;
-    const auto [keys, queries, shift] = extent_of(inputs, item, tile.rank);
-    work = {0, item, tile.head, shift, keys, {}, {}};
-    if (queries.empty()) return;
-    work.seen = keys.intersect(geometry.band_of(item, queries));
-    work.tiles = {queries.begin / kQueries, ceil_div(queries.end, kQueries)};
-    int steps = 0;
-    Range<int> all_seen;
-    search(inputs, work, [&](int, int, Range<int> seen, int flags) {
-      steps += __popc(__ballot_sync(kWholeWarp, flags != 0));
-      if (flags != 0) all_seen = all_seen.bounding_range(seen);
-    });
-    work.seen = warp_bounding_range(all_seen);
-    work.steps = steps;
-  }
-
-  static ATTENTILE_DEVICE void write_zeros(const GlobalRows& target, const Work& work) {
-    if (!target.present()) return;
-    constexpr int kLanesPerRow = 8;
-#pragma unroll 1
-    for (int key = work.keys.begin + lane_index() / kLanesPerRow; key < work.keys.end;
-         key += kWarpThreads / kLanesPerRow) {
-      auto* const row =
-          reinterpret_cast<uint4*>(target.row<uint16_t>(work.item, work.head_group, key));
-#pragma unroll 1
-      for (int i = lane_index() % kLanesPerRow; i < target.columns / 8; i += kLanesPerRow)
-        row[i] = {};
-    }
-  }
-
-  // Keys that no query sees get their gradients here, and never reach the other warps.
-  ATTENTILE_DEVICE void pick_work(const KeyMajorInputs& inputs) {
-    uint32_t round = 0;
-    for (int claims = 0;; ++claims) {
-      const int index = inputs.source.claim(claims);
-      Work& work = works[work_ring.acquire(round)];
-      if (index >= inputs.source.schedule.size()) {
-        work.steps = 0;
-        work_ring.publish(round);
-        let_next_kernel_start();
-        return;
-      }
-      describe(work, inputs, index);
-      __syncwarp();
-      if (work.steps > 0) {
-        work_ring.publish(round);
-        nearly_done.wait(round++ % 2);
-      } else {
-        if constexpr (kDK) write_zeros(inputs.grad_k, work);
-        if constexpr (kDV) write_zeros(inputs.grad_v, work);
-        __syncwarp();
-      }
-    }
-  }
-
   ATTENTILE_DEVICE void load_queries(const KeyMajorInputs& inputs) {
     // Claiming work any earlier than this would unbalance the end of the grid.
     constexpr int kStepsOfNotice = 2;
@@ -227,20 +101,16 @@ struct KeyMajorPipeline {
     uint32_t bias_step = 0;
     follow_work(works, work_ring, [&](const Work& work, uint32_t) {
       const uint32_t notice_step = step + larger(work.steps - kStepsOfNotice, 0);
-      search(inputs, work, [&](int head, int first_tile, Range<int>, int own_flags) {
-        for_each_lane_with(own_flags != 0, [&](int lane) {
-          const int query = (first_tile + lane) * kQueries;
-          const int flags = __shfl_sync(kWholeWarp, own_flags, lane);
-          if (elect_one()) {
-            if (step == notice_step) nearly_done.arrive();
-            load_query_tile(inputs, work,
-                            {head, kTiles.packed ? query + work.query_shift : query,
-                             inputs.block_of(work.item, head, query), flags},
-                            step, bias_step);
-          }
-          ++step;
-          bias_step += (flags & kTileBiased) != 0;
-        });
+      work.for_each_tile(inputs, [&](int head, int query, int flags) {
+        if (elect_one()) {
+          if (step == notice_step) nearly_done.arrive();
+          load_query_tile(inputs, work,
+                          {head, kTiles.packed ? query + work.query_shift : query,
+                           inputs.block_of(work.item, head, query), flags},
+                          step, bias_step);
+        }
+        ++step;
+        bias_step += (flags & kTileBiased) != 0;
       });
     });
   }
@@ -252,15 +122,15 @@ struct KeyMajorPipeline {
     if constexpr (kTiles.splits_roles()) {
       // The slots come free too late for a trip to memory.
       QueryTile::prefetch(inputs.maps.q, rows);
-      QueryTile::prefetch(inputs.maps.grad_out, rows);
+      GradientTile::prefetch(inputs.maps.grad_out, rows);
     }
     const int slot = query_ring.acquire(step);
     headers[slot] = header;
     Barrier& done = query_ring.expect(step, sizeof(QueryTile) + sizeof(blocks[0]));
     copy_bytes(blocks[slot], inputs.blocks + header.first_block, sizeof(blocks[0]), done);
     queries[slot].load(inputs.maps.q, rows, done);
-    QueryTile& gradient = grad_out[grad_out_ring.acquire(step)];
-    gradient.load(inputs.maps.grad_out, rows, grad_out_ring.expect(step, sizeof(QueryTile)));
+    GradientTile& gradient = grad_out[grad_out_ring.acquire(step)];
+    gradient.load(inputs.maps.grad_out, rows, grad_out_ring.expect(step, sizeof(gradient)));
     if constexpr (kBiased) {
       if ((header.flags & kTileBiased) == 0) return;
       biases[bias_ring.acquire(bias_step)].load(inputs.maps.bias, inputs.modifiers, rows,
@@ -280,7 +150,7 @@ struct KeyMajorPipeline {
       // The slots may come free only at the last moment, so the rows should be waiting in L2.
       if (elect_one()) {
         KeyTile::prefetch(inputs.maps.k, key_rows);
-        if (kDK) KeyTile::prefetch(inputs.maps.v, value_rows);
+        if (kDK) ValueTile::prefetch(inputs.maps.v, value_rows);
       }
       key_loader.load(keys[key_ring.acquire(round)], key_ring, round, key_rows, work.seen);
       if constexpr (kDK)

@@ -7,6 +7,16 @@
 namespace attentile::cuda::hopper {
 namespace {
 
+// The conditional operator, for operands of different types.
+template <bool kFirst, typename First, typename Second>
+ATTENTILE_DEVICE auto& either(First& first, Second& second) {
+  if constexpr (kFirst) {
+    return first;
+  } else {
+    return second;
+  }
+}
+
 // The groups take turns at the tensor cores. In its turn a group adds one step to its gradient, and
 // starts the first product of the next step, which may belong to the next work.
 template <typename Element, typename Shared, bool kForKeys>
@@ -58,10 +68,12 @@ class WideConsumer {
   ATTENTILE_DEVICE auto& second_ring() {
     return kForKeys ? shared_.query_ring : shared_.grad_out_ring;
   }
-  ATTENTILE_DEVICE auto& streamed(bool gradient) {
-    return (gradient ? shared_.grad_out : shared_.queries)[shared_.query_ring.slot(step_)];
+  ATTENTILE_DEVICE auto& kept() { return either<kForKeys>(shared_.values[0], shared_.keys[0]); }
+  template <bool kGradient>
+  ATTENTILE_DEVICE auto& streamed() {
+    return either<kGradient>(shared_.grad_out, shared_.queries)[shared_.query_ring.slot(step_)];
   }
-  ATTENTILE_DEVICE auto& second_operand() { return streamed(!kForKeys); }
+  ATTENTILE_DEVICE auto& second_operand() { return streamed<!kForKeys>(); }
   ATTENTILE_DEVICE const auto& work(uint32_t round) const {
     return shared_.works[shared_.work_ring.slot(round)];
   }
@@ -79,9 +91,8 @@ class WideConsumer {
 
   ATTENTILE_DEVICE void start_scores() {
     if (steps_left_ > 0) first_ring().wait(step_);
-    const auto& kept = kForKeys ? shared_.values[0] : shared_.keys[0];
-    start_product<Element>(scores_, Into::overwrite, kept.over_columns(),
-                           streamed(kForKeys).over_columns());
+    start_product<Element>(scores_, Into::overwrite, kept().over_columns(),
+                           streamed<kForKeys>().over_columns());
   }
 
   template <int kStartedLater>
@@ -138,7 +149,7 @@ class WideConsumer {
 
   Accumulator<kQueries> scores_;
   Fragments<Element, kQueries> rounded_;
-  Accumulator<Shared::kFeatures> gradient_;
+  Accumulator<kForKeys ? Shared::kFeatures : Shared::kTiles.value_features> gradient_;
 };
 
 template <typename Element, int kIndex>

@@ -147,7 +147,8 @@ class Planner {
 
   std::optional<HopperLaunch> key_major(Gradients results) {
     const size_t index = first_fit(kKeyMajorTiles, [&](const KeyMajorTiles& tiles) {
-      return problem_.most_features() <= tiles.features && tiles.results == results;
+      return problem_.key_features <= tiles.features &&
+             problem_.value_features <= tiles.value_features && tiles.results == results;
     });
     if (index == kKeyMajorTiles.size()) return {};
     int64_t sum_bytes = 0;

@@ -63,6 +63,7 @@ inline constexpr auto kQueryGradientTiles = std::to_array<QueryMajorTiles>({
     {kPlain, 64, 64, 2, 128, 4, 4, 3},
     {kPlain, 96, 96, 2, 128, 2, 2, 3},
     {kPlain, 128, 128, 2, 128, 3, 2, 2},
+    {kPlain, 192, 128, 2, 96, 2, 2, 3},
     {kPlain, 192, 192, 2, 64, 3, 2, 3},
     {kPlain, 256, 256, 2, 64, 2, 1, 2},
     {kGeneral, 64, 64, 2, 64, 4, 4, 3},
@@ -82,6 +83,7 @@ struct KeyMajorTiles {
   int query_stages;
   int gradient_stages;
   bool packed = false;
+  int value_features = features;
 
   static constexpr int kGroups = 2;
 
@@ -98,6 +100,7 @@ inline constexpr auto kKeyMajorTiles = std::to_array<KeyMajorTiles>({
     {kPlain, 96, kDKV, 64, 2, 4, 3},
     {kPlain, 128, kDQKV, 64, 2, 2, 2},
     {kPlain, 128, kDKV, 64, 2, 4, 3},
+    {kPlain, 192, kDKV, 64, 1, 3, 3, false, 128},
     {kPlain, 192, kDKV, 64, 1, 2, 2},
     {kPlain, 256, kDKV, 64, 1, 2, 2},
     {kGeneral, 64, kDKV, 64, 2, 4, 4},
