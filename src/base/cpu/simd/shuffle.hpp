@@ -8,12 +8,22 @@
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
+// The named lanes of `a`, which the lanes of `b` follow. GCC 11 lacks __builtin_shufflevector.
+template <int... kLane, typename V>
+ATTENTILE_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kLane...});
+#endif
+}
+
 // Swaps the odd groups of kGroup lanes in `a` with the even groups in `b`.
 template <int kGroup, typename V, int... kLane>
 ATTENTILE_INLINE void swap_groups(V& a, V& b, std::integer_sequence<int, kLane...> /*lanes*/) {
   constexpr int kOfB = sizeof...(kLane);
-  const V even = __builtin_shufflevector(a, b, (kLane & kGroup ? kOfB + kLane - kGroup : kLane)...);
-  b = __builtin_shufflevector(a, b, (kLane & kGroup ? kOfB + kLane : kLane + kGroup)...);
+  const V even = shuffle<(kLane & kGroup ? kOfB + kLane - kGroup : kLane)...>(a, b);
+  b = shuffle<(kLane & kGroup ? kOfB + kLane : kLane + kGroup)...>(a, b);
   a = even;
 }
 
