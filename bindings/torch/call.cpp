@@ -173,10 +173,13 @@ void* Call::allocate_workspace(size_t bytes, void* call) {
   view.rank = 1;
   view.shape[0] = static_cast<int64_t>(bytes);
   view.strides[0] = 1;
+  // No exception may pass through the library, which takes null to mean that memory has run out.
   try {
     self.workspace_ = allocate(self.name_, self.device_, view);
-  } catch (...) {  // which must not pass through the library
-    self.workspace_failure_ = std::current_exception();
+  } catch (const std::runtime_error& failure) {
+    self.workspace_failure_ = failure;
+  } catch (const std::bad_alloc&) {
+    return nullptr;
   }
   return view.data;
 }

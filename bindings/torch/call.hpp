@@ -5,9 +5,9 @@
 // Without one, the same steps write the operator's schema.
 #pragma once
 
-#include <exception>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 
 #include "tensor.hpp"
@@ -107,7 +107,7 @@ class Call {
       check(workspace(structs..., &context, &context.workspace_bytes));
     allocate_results(context);
     const attentile_status status = pass(structs..., &context);
-    if (workspace_failure_) std::rethrow_exception(workspace_failure_);
+    if (workspace_failure_) throw std::runtime_error(*workspace_failure_);
     check(status);
   }
 
@@ -162,7 +162,7 @@ class Call {
   Device device_;
   // Freed when the call returns, which is safe: PyTorch reuses GPU memory only in stream order.
   Tensor workspace_;
-  std::exception_ptr workspace_failure_;
+  std::optional<std::runtime_error> workspace_failure_;
   std::string text_;  // the explanation, or the schema's arguments
 };
 

@@ -1,9 +1,10 @@
 // PyTorch's tensors as the C ABI's, and the errors of a call.
 #pragma once
 
+#include <concepts>
 #include <memory>
-#include <sstream>
 #include <string>
+#include <string_view>
 
 #include "attentile/attentile.h"
 #include "libtorch.hpp"
@@ -17,10 +18,11 @@ inline constexpr int kOutOfGpuMemory = -1;
 [[noreturn]] void fail_with(int status, const std::string& message);
 int status_of_failure(const char* message);
 
+inline std::string text_of(std::string_view text) { return std::string(text); }
+std::string text_of(std::integral auto number) { return std::to_string(number); }
+
 [[noreturn]] void fail(int status, const auto&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  fail_with(status, message.str());
+  fail_with(status, (... + text_of(parts)));
 }
 
 // For what a function of the library, or of libtorch, returns.
