@@ -14,7 +14,10 @@ BACKENDS = {
     "cudnn": functools.partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION),
     "flash": functools.partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
     "efficient": functools.partial(sdpa_kernel, SDPBackend.EFFICIENT_ATTENTION),
+    "math": functools.partial(sdpa_kernel, SDPBackend.MATH),
 }
+# The peers that are installed apart from PyTorch, with their modules.
+PACKAGES = {"flash-attn-2": "flash_attn", "flash-attn-3": "flash_attn_interface"}
 
 
 def imported(module: str, name: str) -> Any:

@@ -61,6 +61,11 @@ class Case(ABC):
         return ("all",)
 
     @property
+    def noise(self) -> float:
+        """The relative distance from the reference that a random result is expected to have."""
+        return 0
+
+    @property
     @abstractmethod
     def label(self) -> str: ...
 
@@ -71,7 +76,11 @@ class Case(ABC):
 
     @abstractmethod
     def tensors(self, device: torch.device) -> Sequence[Tensor]:
-        """Random inputs. The differentiable require grad, and the first is like the result."""
+        """Random inputs. The differentiable require grad."""
+
+    def gradient(self, inputs: Sequence[Tensor]) -> Tensor:
+        """A random gradient of the result, which by default is like the first input."""
+        return torch.randn_like(inputs[0])
 
     @abstractmethod
     def contenders(self, pass_name: str) -> Iterable[Contender]:
@@ -89,7 +98,7 @@ class Case(ABC):
     ) -> Timed:
         """The call that is checked and then timed. It returns a sequence of results."""
         function, setting, grad = contender.function, contender.setting, torch.autograd.grad
-        if pass_name == FORWARD or grad_out is None:
+        if pass_name == FORWARD or grad_out is None or not contender.computes:
             constants = [each.detach() for each in inputs]
             return Timed(lambda: [function(*constants)], setting)
         leaves = [each for each in inputs if each.requires_grad]

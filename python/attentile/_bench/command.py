@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pass", dest="passes", nargs="+", choices=PASSES, default=PASSES, help="default: all")
     add("--peers", nargs="*", metavar="NAME", help="such as cudnn or deterministic; default: all")
     add("--rows", type=_pattern, default="", metavar="REGEX", help="only the cases that match")
+    add("--seed", type=int, default=0, help="chooses the random calls of the suite survey")
     add("--effort", type=float, default=1.0, help="multiplies the time spent measuring")
     add("--hide-host", action="store_true", help="on a GPU, time only the kernels")
     add("--json", type=Path, metavar="FILE", help="write every figure to this file")
@@ -43,8 +44,6 @@ def run(options: argparse.Namespace) -> int:
         if options.suite or options.peers or options.plot or options.hide_host:
             sys.exit("bench: --scaling takes no --suite, --peers, --hide-host or --plot")
         return scaling.run(options)
-    if options.hide_host and not hasattr(torch.cuda, "_sleep"):
-        sys.exit("bench: this release of PyTorch cannot keep a GPU waiting, as --hide-host needs")
     chosen = [(suite, _cases(suite, options)) for suite in _suites(options.suite)]
     chosen = [(suite, cases) for suite, cases in chosen if cases]
     _check_options(options, chosen)
@@ -54,7 +53,8 @@ def run(options: argparse.Namespace) -> int:
     tables = []
     for suite, cases in chosen:
         for table in _run_suite(suite, cases, options):
-            print("\n" + report.as_text(table), flush=True)
+            text = report.worst_ratios(table) if suite.draw else report.as_text(table)
+            print("\n" + text, flush=True)
             tables.append(table)
 
     if options.json:
@@ -105,7 +105,8 @@ def _passes(case: Case, options: argparse.Namespace) -> list[str]:
 
 
 def _cases(suite: Suite, options: argparse.Namespace) -> list[Case]:
-    matching = (case for case in suite.cases if options.rows.search(case.label))
+    cases = suite.draw(options.seed) if suite.draw else suite.cases
+    matching = (case for case in cases if options.rows.search(case.label))
     return [case for case in matching if _passes(case, options)]
 
 
@@ -113,6 +114,9 @@ def _check_options(options: argparse.Namespace, chosen: list[tuple[Suite, list[C
     """Finds mistakes before the minutes of measuring rather than after."""
     if not chosen:
         sys.exit(f"bench: no case matches --rows '{options.rows.pattern}' in the chosen passes")
+    hides_host = options.hide_host or any(suite.draw for suite, _ in chosen)
+    if hides_host and not hasattr(torch.cuda, "_sleep"):
+        sys.exit("bench: this release of PyTorch cannot keep a GPU waiting, to time kernels alone")
     known = {
         contender.name
         for _, cases in chosen

@@ -18,7 +18,8 @@ def run(_: argparse.Namespace) -> int:
     device = torch.device("cuda" if gpu else "cpu")
     dtype, tokens = (torch.bfloat16, 8192) if gpu else (torch.float32, 1024)
     peers = ("cudnn", "flash") if gpu else ("pytorch",)
-    case = AttentionCase(dtype, 1, 32, 8, tokens, tokens, 128, True, token_major=True, peers=peers)
+    shape = (1, 32, 8, tokens, tokens, 128)
+    case = AttentionCase(dtype, *shape, causal=True, layout="BLHD", peers=peers)
     print(machine.describe(device.type))
     print(f"Llama 3 8B's attention: {case.label}\n")
     with torch.no_grad():

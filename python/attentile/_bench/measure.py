@@ -19,10 +19,13 @@ _TOLERANCES = {torch.float32: 2e-6, torch.float16: 7e-4, torch.bfloat16: 5e-3}
 # A peer need not meet our accuracy rule, but one this far outside it computes something else.
 _PEER_LENIENCY = 20
 
+FASTEST = "fastest peer"  # stands for whichever that is in each row
+
 
 @dataclass
 class Outcome:
     ours: bool
+    computes: bool = True
     seconds: float | None = None
     error: float | None = None
     failure: str | None = None  # why it was not timed
@@ -41,9 +44,18 @@ class Row:
     def failed(self) -> bool:
         return any(each.ours and each.failure for each in self.outcomes.values())
 
+    @property
+    def fastest_peer(self) -> str | None:
+        times = {
+            name: each.seconds
+            for name, each in self.outcomes.items()
+            if each.seconds and each.computes and not each.ours
+        }
+        return min(times, key=times.__getitem__, default=None)
+
     def ratio(self, name: str) -> float | None:
         """Our speed over a peer's, or the speed of another mode of ours over the default's."""
-        other = self.outcomes.get(name)
+        other = self.outcomes.get((self.fastest_peer or name) if name == FASTEST else name)
         default = self.outcomes[OURS].seconds
         if other is None or other.seconds is None or default is None:
             return None
@@ -65,14 +77,15 @@ def measure(
     inputs = case.tensors(device)
     for pass_name in passes:
         differentiated = pass_name != FORWARD and inputs[0].requires_grad
-        grad_out = torch.randn_like(inputs[0]) if differentiated else None
+        grad_out = case.gradient(inputs) if differentiated else None
         reference = case.reference(inputs, grad_out)
         tolerance = _TOLERANCES[case.dtype] * (2 if differentiated else 1)
         outcomes, entrants = {}, {}
         for contender in case.contenders(pass_name):
             if peers is not None and contender.name not in (OURS, *peers):
                 continue
-            outcome = outcomes[contender.name] = Outcome(contender.name == OURS or contender.mode)
+            ours = contender.name == OURS or contender.mode
+            outcome = outcomes[contender.name] = Outcome(ours, contender.computes)
             try:
                 # PyTorch warns of every reason for which a back end declines, then raises.
                 with warnings.catch_warnings():
@@ -84,7 +97,7 @@ def measure(
             except (RuntimeError, ValueError, AttributeError, TypeError) as error:
                 outcome.failure = f"refuses: {str(error).partition(chr(10))[0]}"
                 continue
-            limit = tolerance * (1 if outcome.ours else _PEER_LENIENCY)
+            limit = tolerance * (1 if ours else _PEER_LENIENCY) + 2 * case.noise
             outcome.error = _error(case, reference, results) if contender.computes else None
             if outcome.error is None or outcome.error <= limit:
                 entrants[contender.name] = timed

@@ -8,8 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from attentile._bench.case import OURS
-from attentile._bench.measure import Outcome, Row
+from attentile._bench.measure import FASTEST, Outcome, Row
 from attentile._bench.suites import Suite
+
+_WORST_SHOWN = 15
+_SHORTEST_COUNTED = 30e-6  # a quicker call mostly measures the launch of its kernels
+_SLOW = 0.95
 
 
 @dataclass
@@ -45,9 +49,11 @@ class Table:
         return list(dict.fromkeys(names))
 
     def summaries(self) -> list[Summary]:
-        found = []
+        found, names = [], self.others
+        if len({row.fastest_peer for row in self.rows} - {None}) > 1:
+            names.append(FASTEST)
         for group in dict.fromkeys(group for row in self.rows for group in row.groups):
-            for name in self.others:
+            for name in names:
                 ratios = {
                     row.case: ratio
                     for row in self.rows
@@ -147,6 +153,30 @@ def as_text(table: Table) -> str:
     ]
     notes = [*summaries, *peak_memory(table.rows), *failures(table.rows)]
     return "\n".join([table.title, "", *markdown(header, body), "", *notes])
+
+
+def worst_ratios(table: Table) -> str:
+    """For random calls, which are too many to list."""
+    units, counted = table.units, []
+    for row in table.rows:
+        name, ratio = row.fastest_peer, row.ratio(FASTEST)
+        if name and ratio and (row.outcomes[name].seconds or 0) >= _SHORTEST_COUNTED:
+            counted.append((ratio, name, row))
+    counted.sort(key=lambda each: each[0])
+    header = ["case", f"{OURS} {units.time}", FASTEST, f"peer {units.time}", "ratio"]
+    body = []
+    for _, name, row in counted[:_WORST_SHOWN]:
+        ours, peer = (units.time_of(row.outcomes[each]) for each in (OURS, name))
+        body.append([row.case, ours, name, peer, ratio_of(row, name)])
+    ratios = [ratio for ratio, _, _ in counted]
+    summary = (
+        f"{len(ratios)} of {len(table.rows)} calls take the fastest peer at least "
+        f"{_SHORTEST_COUNTED * 1e6:g} us; {sum(ratio < _SLOW for ratio in ratios)} of those are "
+        f"under {_SLOW}x"
+    )
+    if ratios:
+        summary += f"; geometric mean {statistics.geometric_mean(ratios):.3f}x"
+    return "\n".join([table.title, "", *markdown(header, body), "", summary, *failures(table.rows)])
 
 
 def as_json(table: Table) -> dict[str, Any]:

@@ -15,10 +15,12 @@ def on_samples(
     grad_out: Tensor | None = None,
 ) -> Reference:
     """For a formula that gives a sample of the result from the same sample of each input."""
-    leaves = [sample(x.detach()).double().requires_grad_(grad_out is not None) for x in inputs]
-    out = formula(*leaves)
+    samples = [sample(x.detach()).double().requires_grad_(x.requires_grad) for x in inputs]
+    with torch.set_grad_enabled(grad_out is not None):
+        out = formula(*samples)
     expected: Sequence[Tensor] = [out.detach()]
     if grad_out is not None:
+        leaves = [each for each in samples if each.requires_grad]
         expected = torch.autograd.grad(out, leaves, sample(grad_out).double())
     return lambda results: zip(map(sample, results), expected, strict=True)
 

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, bfloat16, float16, float32
 
+from attentile._bench import survey
 from attentile._bench.attention import DENSE_GPU_PEERS, AttentionCase, Mask
+from attentile._bench.calls import PACKAGES
 from attentile._bench.case import FORWARD, Case
 from attentile._bench.csr import CsrCase
 from attentile._bench.decode import DecodeCase
+from attentile._bench.floor import FLOOR
 from attentile._bench.host_time import HostCase
 from attentile._bench.linear import LinearCase, ReluCase
 from attentile._bench.llama import LlamaCase
@@ -33,12 +36,13 @@ class Suite:
     cases: Sequence[Case]
     units: str | None = None  # a key of report.UNITS; by default, the device's
     needs: str | None = None  # a package
+    draw: Callable[[int], Sequence[Case]] | None = None  # random cases, for a seed
 
 
 def _square(dtype: Any, *sizes: int, **options: Any) -> AttentionCase:
     """As many keys as queries. The defaults are those of the GPU's suites."""
     batch, heads, key_heads, length, features = sizes
-    options = {"token_major": True, "peers": DENSE_GPU_PEERS, **options}
+    options = {"layout": "BLHD", "peers": DENSE_GPU_PEERS, **options}
     return AttentionCase(dtype, batch, heads, key_heads, length, length, features, **options)
 
 
@@ -69,6 +73,8 @@ _ODD_SHAPES = [
     _square(bfloat16, 2, 32, 32, 4096, 96, causal=True),
     _square(bfloat16, 2, 28, 4, 4096, 128, causal=True),
     _square(bfloat16, 8, 14, 2, 1500, 64, causal=True),
+    _square(bfloat16, 3, 28, 4, 3000, 128, causal=True),
+    _square(bfloat16, 4, 32, 32, 2500, 96, causal=True),
     _square(float16, 4, 32, 32, 2048, 64),
     _square(float16, 4, 16, 16, 4096, 128, causal=True),
 ]
@@ -79,6 +85,39 @@ _FLOAT32 = [
     _square(float32, 8, 12, 12, 1024, 64, causal=True, peers=("efficient",)),  # GPT-2
     _square(float32, 2, 16, 16, 4096, 128, peers=("efficient",)),
 ]
+
+
+_FUSED_PEERS = ("cudnn", "flash", "efficient", *PACKAGES)
+
+
+def _options() -> Iterator[Case]:
+    """The first has no option, to compare the next three with."""
+    case = functools.partial(_square, bfloat16, causal=True, peers=_FUSED_PEERS)
+    usual = functools.partial(case, 4, 16, 16, 4096, 128)
+    yield usual(groups=())
+    yield usual(spread=12)
+    yield usual(softcap=50, peers=("flex", *PACKAGES))
+    yield usual(dropout=0.1)
+    yield case(64, 12, 12, 512, 64, causal=False, dropout=0.1)  # BERT
+    yield case(2, 32, 32, 4096, 192, value_features=128)  # DeepSeek
+    yield case(2, 8, 8, 4096, 512)  # Gemma 4
+
+
+def _short() -> Iterator[Case]:
+    peers = (*_FUSED_PEERS, FLOOR)
+    case = functools.partial(_square, bfloat16, peers=peers)
+    yield case(512, 12, 12, 128, 64)  # BERT
+    yield case(256, 12, 12, 197, 64)  # ViT
+    yield case(4096, 8, 8, 16, 64)  # attention across the frames of a video
+    yield case(2048, 4, 4, 64, 32)
+    yield dataclasses.replace(case(32, 8, 8, 4096, 40), keys=77)  # Stable Diffusion's prompt
+    biased = functools.partial(case, bias="learned", peers=("cudnn", "efficient", FLOOR))
+    yield biased(4096, 4, 4, 49, 32)  # Swin
+    yield biased(384, 4, 4, 384, 32)  # AlphaFold's triangle attention
+    lengths = random.Random(0).choices(range(1, 80), k=820)  # about 32K tokens
+    for dropout in (0.0, 0.1):
+        peers = ("flash", *PACKAGES, FLOOR)
+        yield VarlenCase(bfloat16, lengths, 12, 64, False, dropout, peers, groups=("all",))
 
 
 def _masks() -> Iterator[Case]:
@@ -139,6 +178,9 @@ _LINEAR = [
     LinearCase(bfloat16, 8, 16, 4096, 64),
     LinearCase(bfloat16, 4, 16, 4096, 128),
     LinearCase(bfloat16, 4, 16, 4096, 128, normalize=True),
+    LinearCase(bfloat16, 4, 16, 4096, 128, normalize=True, elu=True),
+    LinearCase(bfloat16, 4, 16, 4096, 128, decay="fixed"),
+    LinearCase(bfloat16, 4, 16, 4096, 128, decay="learned"),
     LinearCase(bfloat16, 1, 8, 65536, 128),
     LinearCase(float32, 8, 16, 4096, 64),
     LinearCase(float32, 4, 16, 4096, 128),
@@ -159,7 +201,14 @@ _BATCHED = [
 ]
 _PRODUCTS = [
     *_TRIANGULAR,
+    # The rows of these triangles are no multiple of 16 bytes.
+    *(
+        case(bfloat16, 6, 10, length, 64)
+        for case in (TriangularScores, TriangularProduct)
+        for length in (1500, 1501)
+    ),
     ReluScores(bfloat16, 4, 1, 16384, 64),
+    ReluScores(bfloat16, 4, 1, 16384, 96),
     ReluCase(bfloat16, 4, 1, 16384, 64),
     *(BatchedProduct(dtype, *shapes) for dtype in (float32, bfloat16) for shapes in _BATCHED),
 ]
@@ -184,7 +233,7 @@ _SPARSE_ON_CPU = [
 
 
 def _on_cpu() -> Iterator[Case]:
-    prefill = functools.partial(_square, causal=True, token_major=False, peers=("pytorch",))
+    prefill = functools.partial(_square, causal=True, layout="BHLD", peers=("pytorch",))
     for sizes in [(2, 12, 12, 1024, 64), (1, 4, 4, 4096, 64), (1, 32, 8, 1024, 128)]:
         yield prefill(float32, *sizes, groups=("prefill", "prefill in float32"))
     yield prefill(bfloat16, 1, 32, 8, 1024, 128, groups=("prefill", "prefill in bfloat16"))
@@ -214,6 +263,9 @@ _LLAMA = [LlamaCase(bfloat16, *tokens) for tokens in ((4, 2048), (1, 8192), (1, 
 SUITES = [
     Suite("dense", "bfloat16, [B,L,H,D] in memory", "cuda", _DENSE),
     Suite("odd-shapes", "odd lengths, features and heads, and float16", "cuda", _ODD_SHAPES),
+    Suite("options", "softcap, dropout, spread logits and wide heads", "cuda", [*_options()]),
+    Suite("short", "short sequences", "cuda", [*_short()]),
+    Suite("survey", "random calls, kernels alone", "cuda", (), draw=survey.draw),
     Suite("portable", "the dense suite forced onto the portable kernels", "cuda", _PORTABLE),
     Suite("float32", "dense float32", "cuda", _FLOAT32),
     Suite("masks", "masks and bias", "cuda", [*_masks()]),

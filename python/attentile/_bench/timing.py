@@ -18,6 +18,7 @@ from torch import Tensor
 _GPU_PAUSE_SECONDS = 0.01  # lets the card's power draw settle, so that no turn inherits a throttle
 _FLUSH_BYTES = 256 << 20
 _HEAD_START_CYCLES = 6_000_000  # about 3 ms
+_BRIEF_HEAD_START_CYCLES = 500_000
 
 Setting = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -85,6 +86,27 @@ def time_on_gpu(call: Callable[[], Any], calls: int, hide_host: bool = False) ->
     torch.cuda.synchronize()
     return [start.elapsed_time(end) / 1000 for start, end in events]
 
+
+def time_kernels_briefly(call: Callable[[], Any], calls: int) -> list[float]:
+    """Hides the host with no pause, and with no longer a head start than the host needs."""
+    events: list[tuple[Any, Any]] = []
+    flush, cycles = _flush_buffer(), _BRIEF_HEAD_START_CYCLES
+    while len(events) < calls:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(cycles)
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+        if start.query() and cycles < _HEAD_START_CYCLES:  # the card may have waited for the host
+            cycles *= 4
+        else:
+            events.append((start, end))
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in events]
+
+
+BRIEF_CLOCK = Clock(time_kernels_briefly, 1, 0.004, 5)
 
 CLOCKS = {
     "cpu": Clock(time_on_host, 7, 0.35),

@@ -12,8 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attentile import attention_varlen
 from attentile._bench.attention import AttentionCase
-from attentile._bench.calls import imported
+from attentile._bench.calls import PACKAGES, imported
 from attentile._bench.case import BACKWARD, FORWARD, OURS, Case, Contender, Reference, words
+from attentile._bench.floor import FLOOR, memory_floor
+
+# Without cuDNN, which would take seconds to compile anew for every length.
+_LOOP_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -22,21 +26,28 @@ class VarlenCase(Case):
     heads: int
     features: int
     causal: bool
+    dropout: float = 0.0
+    peers: Sequence[str] = ("flash", *PACKAGES, "loop")
     passes: Sequence[str] = (FORWARD, BACKWARD)
     groups: Sequence[str] = ("packed",)
 
     @property
     def label(self) -> str:
         sizes = f"H{self.heads} L{min(self.lengths)}-{max(self.lengths)} D{self.features}"
-        return words(self.type_name, len(self.lengths), "packed", sizes, self.causal and "causal")
+        options = self.causal and "causal", self.dropout and f"dropout {self.dropout:g}"
+        return words(self.type_name, len(self.lengths), "packed", sizes, *options)
 
     def alone(self, length: int) -> AttentionCase:
         shape = (1, self.heads, self.heads, length, length, self.features)
-        return AttentionCase(self.dtype, *shape, causal=self.causal)
+        return AttentionCase(self.dtype, *shape, causal=self.causal, dropout=self.dropout)
+
+    @property
+    def noise(self) -> float:
+        return self.alone(1).noise
 
     @property
     def operations(self) -> float:
-        return sum(self.alone(length).operations for length in self.lengths)
+        return self.alone(1).operations * sum(length**2 for length in self.lengths)
 
     def tensors(self, device: torch.device) -> Sequence[Tensor]:
         shape = (sum(self.lengths), self.heads, self.features)
@@ -45,34 +56,46 @@ class VarlenCase(Case):
         return [*(self.normal(device, *shape).requires_grad_() for _ in "qkv"), on_device]
 
     def contenders(self, pass_name: str) -> Iterator[Contender]:
-        varlen_attn = imported("torch.nn.attention.varlen", "varlen_attn")
         longest = max(self.lengths)
+        options = self.alone(longest).flash_options
 
         def ours(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Any:
             limits = {"max_seqlen_q": longest, "max_seqlen_k": longest}
-            return attention_varlen(q, k, v, offsets, offsets, causal=self.causal, **limits)
+            return attention_varlen(q, k, v, offsets, offsets, **limits, **options)
 
         def flash(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Any:
-            window = (-1, 0 if self.causal else -1)
-            return varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=window)
+            # The operator behind `varlen_attn` and nested tensors; the former lacks dropout.
+            return torch.ops.aten._flash_attention_forward(
+                q, k, v, offsets, offsets, longest, longest, self.dropout, self.causal, False
+            )[0]
+
+        def package(peer: Any, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Any:
+            out = peer(q, k, v, offsets, offsets, longest, longest, **options)
+            return out[0] if isinstance(out, tuple) else out
 
         def loop(*inputs: Tensor) -> Tensor:
             attend = functools.partial(
-                torch.nn.functional.scaled_dot_product_attention, is_causal=self.causal
+                torch.nn.functional.scaled_dot_product_attention,
+                dropout_p=self.dropout,
+                is_causal=self.causal,
             )
             pieces = (_as_batch(each).split(list(self.lengths), dim=2) for each in inputs[:3])
             return torch.cat([each[0].transpose(0, 1) for each in map(attend, *pieces)])
 
         yield Contender(OURS, ours)
-        if varlen_attn and self.dtype != torch.float32:
-            yield Contender("flash", flash)
-        # Without cuDNN, which would take seconds to compile anew for every length.
-        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        yield Contender("loop", loop, functools.partial(sdpa_kernel, backends))
+        for name in self.peers:
+            if name == "flash":
+                yield Contender(name, flash)
+            elif name == "loop":
+                yield Contender(name, loop, functools.partial(sdpa_kernel, _LOOP_BACKENDS))
+            elif name == FLOOR:
+                yield memory_floor(pass_name)
+            elif peer := imported(PACKAGES[name], "flash_attn_varlen_func"):
+                yield Contender(name, functools.partial(package, peer))
 
     def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
-        """That of the middle sequence alone."""
-        index = len(self.lengths) // 2
+        """That of the longest sequence alone."""
+        index = self.lengths.index(max(self.lengths))
 
         def own(packed: Tensor) -> Tensor:
             return _as_batch(packed.narrow(0, sum(self.lengths[:index]), self.lengths[index]))

@@ -14,6 +14,7 @@ import attentile
 from attentile.__main__ import main
 from attentile._bench import attention, command, timing
 from attentile._bench.attention import AttentionCase, Mask
+from attentile._bench.floor import memory_floor
 from attentile._bench.measure import measure
 from attentile._bench.suites import SUITES, Suite
 from attentile._bench.varlen import VarlenCase
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.per_device
 def bench(family, monkeypatch, tmp_path):
     """Runs the command on a small suite. Returns its exit status and its tables."""
     shape = (2, 4, 2, 200, 200, 64)
-    small = AttentionCase(family.dtype, *shape, token_major=True, peers=[_peer(family)])
+    small = AttentionCase(family.dtype, *shape, layout="BLHD", peers=[_peer(family)])
     # Several blocks of rows, as in the real suites.
     monkeypatch.setattr(attention, "_BLOCK_ELEMENTS", 30_000)
 
@@ -61,11 +62,52 @@ def test_ratios_and_means_follow_from_the_times(family, bench, capsys):
     assert tables[1]["rows"][0]["operations"] == 2.5 * 4 * 2 * 4 * 200 * 200 * 64 / 2
 
 
-def test_packed_sequences(family):
-    case = VarlenCase(family.dtype, (70, 200, 33), 2, 64, causal=True)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_packed_sequences(family, dropout):
+    case = VarlenCase(family.dtype, (70, 200, 33), 2, 64, True, dropout, ("loop", "floor"))
     for row in measure(case, torch.device(family.device), case.passes, effort=0.01):
         assert not row.failed
         assert row.ratio("loop") > 0
+        assert row.ratio("floor") > 0
+        assert row.fastest_peer == "loop"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"causal": True, "queries": 70},
+        {"causal": True, "window": 30, "queries": 70},
+        {"mask": Mask("padding", lambda item, head, query, key: key < 150 + item)},
+        {"dropout": 0.1},
+        {"value_features": 24, "layout": "LBHD"},
+        {"layout": "fused", "spread": 2},
+        {"layout": "BHDL"},
+        {"softcap": 2.0, "causal": True, "peers": ["unfused"]},
+    ],
+    ids=lambda change: "-".join(change),
+)
+def test_an_option_means_the_same_to_every_contender(bench, change):
+    status, tables = bench("--effort", "0.01", changes=[{"peers": ["pytorch", "unfused"]} | change])
+    assert status == 0
+    for table in tables:
+        assert all(each["seconds"] for each in table["rows"][0]["contenders"].values())
+
+
+@pytest.mark.per_device("cpu")
+def test_too_much_dropout_is_wrong(bench, monkeypatch):
+    def attend(*inputs, **options):
+        return attentile.attention(*inputs, **options | {"dropout_p": 0.5})
+
+    monkeypatch.setattr(attention, "attention", attend)
+    assert bench("--peers", changes=[{"dropout": 0.1}])[0] == 1
+
+
+@pytest.mark.per_device("cpu")
+@pytest.mark.parametrize(("pass_name", "times"), [("forward", 1), ("backward", 2)])
+def test_the_floor_moves_each_tensor_once(family, pass_name, times):
+    q, k, v = torch.ones(4, 10, 8), torch.ones(2, 30, 8), torch.ones(2, 30, 16)
+    written = memory_floor(pass_name).function(q, k, v)
+    assert 2 * written.nbytes == times * 4 * (320 + 480 + 960 + 640)
 
 
 def test_masks_and_bias(bench):
@@ -150,7 +192,8 @@ def test_contenders_take_turns_at_going_first(family):
 
 @pytest.mark.parametrize("suite", SUITES, ids=lambda suite: f"{suite.name}-{suite.device_type}")
 def test_a_label_names_one_row(suite):
-    assert len({case.label for case in suite.cases}) == len(suite.cases) > 0
+    cases = suite.draw(0) if suite.draw else suite.cases
+    assert len({case.label for case in cases}) == len(cases) > 0
 
 
 def test_the_first_releases_commands_choose_the_same_suites(monkeypatch):
