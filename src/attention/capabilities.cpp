@@ -62,7 +62,6 @@ struct Limits {
   Types key_types = query_types;  // and those of the values
   int64_t features = kAny;        // of q, k and v
   int64_t features_with_bias = features;
-  int64_t backward_features = features;
   int64_t sequence_rows = kAny;  // queries in all heads
   double least_softcap = 0;
   double most_softcap = std::numeric_limits<double>::infinity();
@@ -79,11 +78,6 @@ constexpr auto kLimits = std::to_array<Limits>({
      .features_with_bias = 128,
      .least_softcap = 1e-20,
      .most_softcap = 256},
-    {.kernel = hopper_packed,
-     .cards = kHopperOnly,
-     .query_types = kHalves,
-     .features = 256,
-     .backward_features = 128},
     // The tiled kernels would copy the whole of a float32 cache.
     {.kernel = prefill, .query_types = kHalves},
     // It counts one sequence's rows and tasks in 32 bits.
@@ -105,7 +99,7 @@ struct Option {
 constexpr auto kOptions = std::to_array<Option>({
     // ---- Passes and results ----
     {"it is the backward pass",
-     {cpu, portable, hopper, hopper_packed},
+     {cpu, portable, hopper},
      [](const Problem& p) { return p.pass == Pass::backward; }},
     // Hopper's plan borrows the portable kernel that writes them.
     {"the weights are returned",
@@ -120,11 +114,6 @@ constexpr auto kOptions = std::to_array<Option>({
      [](const Problem& p) { return p.layouts.row_stats.present() && p.type() == float32; }},
 
     // ---- Scores ----
-    {"the call needs the general tier",
-     {cpu, portable, hopper, prefill, decode},
-     [](const Problem& p) {
-       return modifies_scores(p) || (p.pass == Pass::forward && !scale_folds(p.scale));
-     }},
     {"the call has dropout",
      {cpu, portable, hopper},
      [](const Problem& p) { return p.dropout_p > 0; }},
@@ -139,7 +128,7 @@ constexpr auto kOptions = std::to_array<Option>({
               p.layouts.bias.present();
      }},
     {"the call places its queries",
-     {cpu, portable, hopper, hopper_packed, decode},
+     {cpu, portable, hopper, decode},
      [](const Problem& p) { return !p.aligns_ends; }},
     {"the call is deterministic",
      {cpu, portable, hopper},
@@ -149,9 +138,8 @@ constexpr auto kOptions = std::to_array<Option>({
     {"the batch axes do not merge into one",
      {cpu, portable, hopper},
      [](const Problem& p) { return p.batch.axes > 1; }},
-    // The other tiled kernels get a padded copy, which is a dense problem.
     {"the sequences are packed",
-     {cpu, hopper, hopper_packed},
+     {cpu, portable, hopper},
      [](const Problem& p) { return p.query_layout == QueryLayout::packed; }},
     {"the keys are in a cache",
      {cpu, portable, hopper, prefill, decode},
@@ -199,7 +187,7 @@ Objection check_sizes(const Limits& limits, const Problem& problem) {
     return Objection("softcap is ", softcap, "; expected ", limits.least_softcap, " to ",
                      limits.most_softcap);
   }
-  int64_t most = problem.pass == Pass::forward ? limits.features : limits.backward_features;
+  int64_t most = limits.features;
   const bool for_bias = problem.layouts.bias.present() && limits.features_with_bias < most;
   if (for_bias) most = limits.features_with_bias;
   if (const bool of_keys = problem.key_features > most; of_keys || problem.value_features > most) {

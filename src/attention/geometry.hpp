@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "attention/cached/page_table.hpp"
+#include "attention/packed/tile_map.hpp"
 #include "base/key_range.hpp"
 #include "base/strided.hpp"
 
@@ -55,6 +56,15 @@ struct Geometry {
   int queries = 0;
   int keys = 0;
   PageTable pages;
+  const varlen::PlacedSequence* sequences = nullptr;  // the items, if they are packed
+
+  // Where an item's rows lie in the tensors. Everything else here counts from the first of them.
+  ATTENTILE_HOST_DEVICE Range<int> query_tokens(int item) const {
+    return sequences != nullptr ? sequences[item].queries : Range<int>{0, queries};
+  }
+  ATTENTILE_HOST_DEVICE Range<int> key_tokens(int item) const {
+    return sequences != nullptr ? sequences[item].keys : Range<int>{0, keys};
+  }
 
   ATTENTILE_HOST_DEVICE bool scanned() const {
     return mask.cells.present() || bias.cells.present();
@@ -70,14 +80,16 @@ struct Geometry {
   ATTENTILE_HOST_DEVICE bool irregular() const { return key_ranges.present() || scanned(); }
 
   ATTENTILE_HOST_DEVICE int64_t offset_of(int item) const {
+    if (sequences != nullptr) return sequences[item].position;
     return query_offsets.present() ? query_offsets.at(item, 0, 0) : query_offset;
   }
 
   // The bounding range of the band over a run of queries, which must not be empty.
   ATTENTILE_HOST_DEVICE Range<int> band_of(int item, Range<int> some) const {
     const int64_t offset = offset_of(item);
-    return {static_cast<int>(band.keys_of(offset + some.begin, keys).begin),
-            static_cast<int>(band.keys_of(offset + some.end - 1, keys).end)};
+    const int count = key_tokens(item).size();
+    return {static_cast<int>(band.keys_of(offset + some.begin, count).begin),
+            static_cast<int>(band.keys_of(offset + some.end - 1, count).end)};
   }
 
   // Within [0, keys], and {0, 0} if empty. A dense mask may hide more inside it.

@@ -1,6 +1,5 @@
 #include "attention/plan.hpp"
 
-#include <numeric>
 #include <sstream>
 #include <utility>
 
@@ -12,24 +11,18 @@
 namespace attentile {
 namespace {
 
-const AttentionProblem& map_tiles(const AttentionProblem& problem, const Arrangement& how,
-                                  DenseStandIn& plan) {
-  AttentionProblem& dense = plan.dense.emplace(problem);
-  plan.kernels_offset = plan.tile_map.emplace(plan_tile_map(problem, how, dense)).bytes;
-  return dense;
+// Going forward there is one kernel, and the map has its tiles.
+int map_tile_queries(const GpuAttentionPlan& kernels) {
+  if (kernels.hopper && kernels.hopper->forward) return kernels.hopper->forward->tile_queries;
+  if (kernels.portable && kernels.portable->forward) return kernels.portable->forward->kept_rows;
+  return kPackedTileRows;
 }
 
 void plan_packed(const AttentionProblem& problem, const GpuTarget& target, GpuCallPlan& plan) {
-  // The kernel's tiles must divide the tile map's, and may change with them.
-  for (Arrangement how = arrange_on_gpu(problem, target);;) {
-    const AttentionProblem& dense = map_tiles(problem, how, plan);
-    require_gpu_limits(dense);
-    const auto& hopper =
-        plan.kernels.emplace<GpuAttentionPlan>(plan_gpu_attention(dense, target)).hopper;
-    const int64_t queries = hopper && hopper->forward ? hopper->forward->tile_queries : 1;
-    if (how.tile_rows % queries == 0) return;
-    how.tile_rows = how.tile_rows == kPackedTileRows ? queries : std::lcm(how.tile_rows, queries);
-  }
+  const auto& kernels = plan.kernels.emplace<GpuAttentionPlan>(plan_gpu_attention(problem, target));
+  if (!kernels.common) return;
+  plan.tile_map = plan_tile_map(problem, map_tile_queries(kernels), kPackedTileRows);
+  plan.kernels_offset = plan.tile_map->bytes;
 }
 
 // Returns false, and plans nothing, if the decode kernel suits the call better.
@@ -65,8 +58,8 @@ bool decodes(const AttentionProblem& problem, const GpuTarget& target) {
 }
 
 void choose_kernels(const AttentionProblem& problem, const GpuTarget& target, GpuCallPlan& plan) {
-  if (problem.query_layout == QueryLayout::packed) return plan_packed(problem, target, plan);
   require_gpu_limits(problem);
+  if (problem.query_layout == QueryLayout::packed) return plan_packed(problem, target, plan);
   if (problem.has_cache()) {
     if (plan_prefill(problem, target, plan)) return;
     require_kernel_takes(Kernel::decode, problem, target);
@@ -129,9 +122,9 @@ std::string describe_sequences(const AttentionProblem& problem) {
 CpuCallPlan plan_for(const AttentionProblem& problem, const CpuInfo& cpu) {
   require_cpu_takes(problem);
   CpuCallPlan plan;
-  const bool packed = problem.query_layout == QueryLayout::packed;
-  plan.kernels =
-      plan_cpu_attention(packed ? map_tiles(problem, arrange_on_cpu(problem), plan) : problem, cpu);
+  if (problem.query_layout == QueryLayout::packed)
+    plan.kernels_offset = plan.packed.emplace(plan_packed_rows(problem)).bytes;
+  plan.kernels = plan_cpu_attention(plan.packed ? plan.packed->dense : problem, cpu);
   plan.workspace_bytes = plan.kernels_offset + plan.kernels.workspace_bytes;
   return plan;
 }
@@ -154,13 +147,10 @@ std::string describe(const AttentionProblem& problem) {
                      "\ntensors: ", describe_tensors(problem), "\n", describe_sequences(problem));
 }
 
-std::string describe(const CpuCallPlan& plan) {
-  return describe(plan.kernels) + (plan.tile_map ? describe(*plan.tile_map) : "");
-}
+std::string describe(const CpuCallPlan& plan) { return describe(plan.kernels); }
 
 std::string describe(const GpuCallPlan& plan) {
-  return std::visit([](const auto& kernels) { return describe(kernels); }, plan.kernels) +
-         (plan.tile_map ? describe(*plan.tile_map) : "");
+  return std::visit([](const auto& kernels) { return describe(kernels); }, plan.kernels);
 }
 
 }  // namespace attentile

@@ -14,22 +14,21 @@
 
 namespace attentile {
 
-// The tiled kernels know no lengths. They run packed sequences, and many queries over a cache, as a
-// dense problem in which key ranges stand for the lengths. Those ranges come first in the
-// workspace: in the tile map, or as a PrefillSequence for each sequence of the cache.
-struct DenseStandIn {
-  std::optional<AttentionProblem> dense;  // absent if the kernels run the call's own problem
-  std::optional<TileMapPlan> tile_map;
-  int64_t kernels_offset = 0;  // of their own workspace
-};
-
-struct CpuCallPlan : DenseStandIn {
+struct CpuCallPlan {
+  std::optional<PackedRowsPlan> packed;
   CpuAttentionPlan kernels;
+  int64_t kernels_offset = 0;  // of their own workspace
   int64_t workspace_bytes = 0;
 };
 
-struct GpuCallPlan : DenseStandIn {
+// The tile map of packed sequences comes first in the workspace. So does a PrefillSequence for each
+// sequence of a cache: the tiled kernels run many queries over one as a dense problem, in which key
+// ranges stand for the lengths.
+struct GpuCallPlan {
+  std::optional<TileMapPlan> tile_map;
+  std::optional<AttentionProblem> dense;  // absent if the kernels run the call's own problem
   std::variant<GpuDecodePlan, GpuAttentionPlan> kernels;
+  int64_t kernels_offset = 0;  // of their own workspace
   int64_t workspace_bytes = 0;
 };
 

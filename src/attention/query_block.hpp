@@ -26,20 +26,26 @@ struct alignas(16) QueryBlock {
   uint64_t unused;       // copies move multiples of 16 bytes
 };
 
-// Blocks are numbered by item, then head, then position.
+// Blocks are numbered by item, then head, then position. Those of packed sequences are numbered by
+// head, and then as the tile map is.
 struct BlockNumbering {
-  const varlen::Sequence* owners;  // for packed sequences, whose tile map has two blocks to a tile
+  varlen::TileOwners owners;
   int blocks_per_head;
   int heads;
   int queries;
 
   ATTENTILE_HOST_DEVICE RowSpan rows_of(int block) const {
     const int head = block / blocks_per_head;
-    const int own = block % blocks_per_head;
-    const int first = own * QueryBlock::kQueries;
-    if (owners == nullptr) return {head / heads, head % heads, first, queries - first};
-    const Range<int> tokens = owners[own / 2].queries.tokens_in(first, QueryBlock::kQueries);
-    return {0, head, tokens.begin, tokens.size()};
+    const int first = block % blocks_per_head * QueryBlock::kQueries;
+    if (owners.present()) return owners.rows_from(head, first);
+    return {head / heads, head % heads, first, queries - first};
+  }
+
+  // The same rows, as they lie in the tensors.
+  ATTENTILE_HOST_DEVICE RowSpan tokens_of(int block) const {
+    if (!owners.present()) return rows_of(block);
+    return owners.tokens_from(block / blocks_per_head,
+                              block % blocks_per_head * QueryBlock::kQueries);
   }
 };
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "attention/cached/cache_index.hpp"
-#include "attention/packed/plan.hpp"
+#include "attention/packed/bind.hpp"
 #include "base/failure.hpp"
 
 namespace attentile {

@@ -4,6 +4,7 @@
 
 #include "attention/cpu/kernels.hpp"
 #include "attention/cpu/passes.hpp"
+#include "attention/packed/bind.hpp"
 #include "attention/plan.hpp"
 #include "attention/validate.hpp"
 #include "attention/values.hpp"
@@ -39,7 +40,8 @@ void write_zeros(const Operand& gradient, const AttentionProblem& problem,
 }
 
 void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
-                 const AttentionData& data, std::byte* workspace, const Threads& threads) {
+                 const AttentionData& data, std::byte* workspace, const Threads& threads,
+                 const varlen::Sequences& sequences = {}) {
   write_zeros(kZeroGradBias, problem, data);
   if (plan.blocks == 0) {
     for (const Operand* gradient :
@@ -60,7 +62,7 @@ void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
                           ? ATTENTILE_BUILD_FOR(plan.instruction_set, attention_forward)
                           : ATTENTILE_BUILD_FOR(plan.instruction_set, attention_backward);
   kernel({without_strides ? *without_strides : problem, plan, data, workspace, threads,
-          cache_index(problem, data)});
+          cache_index(problem, data), sequences});
 }
 
 }  // namespace
@@ -71,12 +73,10 @@ void run(const ValidatedAttention& call, const CpuCallPlan& plan, std::byte* wor
   const AttentionData& data = call.data();
   const CpuAttentionPlan& kernels = plan.kernels;
   const KeysInSight sight = check_values(problem, data);
-  if (plan.tile_map && plan.dense) {
-    const BoundTileMap bound = bind_tile_map(problem, data, *plan.tile_map, *plan.dense, workspace);
-    const int workers = plan.tile_map->queries.in_place ? 1 : static_cast<int>(kernels.threads);
-    gather_packed_inputs(bound, workers, threads);
-    run_kernels(*plan.dense, kernels, bound.dense, workspace + plan.kernels_offset, threads);
-    deliver_packed_results(bound, workers, threads);
+  if (const auto& packed = plan.packed) {
+    run_kernels(packed->dense, kernels, describe_packed_rows(problem, data, *packed, workspace),
+                workspace + plan.kernels_offset, threads, sequences_of(problem, data));
+    finish_packed_results(problem, data, *packed, workspace);
   } else if (problem.has_cache()) {
     append_to_cache(problem, data);
     run_kernels(problem, fit_to_lengths(kernels, problem, sight.longest, sight.total), data,

@@ -2,6 +2,7 @@
 
 #include "attention/cached/cache_index.hpp"
 #include "attention/cpu/passes.hpp"
+#include "attention/operands.hpp"
 
 namespace attentile::cpu {
 namespace {

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "attention/cached/cache_index.hpp"
+#include "attention/packed/sequences.hpp"
 #include "attention/plans/cpu_plan.hpp"
 #include "attention/problem.hpp"
 #include "base/cpu/runtime/each_build.hpp"
@@ -18,7 +19,8 @@ struct AttentionCall {
   const AttentionData& data;
   std::byte* workspace;
   const Threads& threads;
-  const CacheIndex& cache;  // absent, unless k and v are caches
+  const CacheIndex& cache;             // absent, unless k and v are caches
+  const varlen::Sequences& sequences;  // absent, unless the problem stands in for packed ones
 };
 
 ATTENTILE_IN_EACH_BUILD(void attention_forward(const AttentionCall& call))

@@ -131,11 +131,16 @@ class Dropout {
  public:
   explicit Dropout(const Block& block)
       : present_(block.call().problem.dropout_p > 0),
+        sequences_(block.call().sequences),
         formula_(Formula::with_probability(block.call().problem.dropout_p)) {
     if (!present_) return;
     const auto seed = load_as<int64_t>(block.call().data.dropout_seed);
+    Owner owner{block.item(), {0, block.call().problem.queries}};
+    if (sequences_.present()) owner = {};
     for (int64_t row = 0; row < round_up(block.rows(), kLanes<Real>); ++row) {
-      const auto state = dropout_row(seed, block.item(), block.head(row), block.query(row));
+      const int64_t query = block.query(row);
+      if (!owner.tokens.covers(query, 1)) owner = owner_of(sequences_.queries, query);
+      const auto state = dropout_row(seed, owner.item, block.head(row), query - owner.tokens.begin);
       factors_[row] = state.factor;
       terms_[row] = state.term;
     }
@@ -146,16 +151,37 @@ class Dropout {
   void apply(Strip<Real> strip) const {
     const DropoutRow<Words> rows{load_as<Words>(factors_ + strip.first_row),
                                  load_as<Words>(terms_ + strip.first_row)};
-    strip.transform(strip.keys, [rows, formula = formula_](int64_t key, Vector<Real> x) {
-      return formula.apply(x, formula.keeps(rows, dropout_key(key)));
-    });
+    // A key is numbered within its own sequence. That suits every row, since it is hidden from
+    // those of the others.
+    for (Span keys = strip.keys; !keys.empty();) {
+      const Span own =
+          sequences_.present() ? owner_of(sequences_.keys, keys.begin).tokens : Span{0, keys.end};
+      strip.transform(keys.intersect(own), [=, formula = formula_](int64_t key, Vector<Real> x) {
+        return formula.apply(x, formula.keeps(rows, dropout_key(key - own.begin)));
+      });
+      keys.begin = own.end;
+    }
   }
 
  private:
   using Formula = modifier::Dropout<Real, VectorMath<Real>>;
   using Words = LanesOf<uint32_t, Real>;
 
+  // A packed sequence draws the bits of the batch item that has its number.
+  struct Owner {
+    int64_t item = 0;
+    Span tokens;
+  };
+
+  // A token outside every sequence has no weights, and stands alone.
+  Owner owner_of(const varlen::Side& side, int64_t token) const {
+    const int item = side.owner_of(token, sequences_.count);
+    if (item == sequences_.count) return {item, {token, token + 1}};
+    return {item, {side.offsets[item], side.offsets[item + 1]}};
+  }
+
   bool present_;
+  const varlen::Sequences& sequences_;
   Formula formula_;
   uint32_t factors_[kCpuMaxBlockRows] = {};
   uint32_t terms_[kCpuMaxBlockRows] = {};

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "attention/packed/plan.hpp"
-#include "base/cpu/runtime/threads.hpp"
 
 namespace attentile::cpu {
 
 void append_to_cache(const AttentionProblem& problem, const AttentionData& data);
-void gather_packed_inputs(const BoundTileMap& bound, int workers, const Threads& threads);
-void deliver_packed_results(const BoundTileMap& bound, int workers, const Threads& threads);
+
+// Fills in the plan's arrays, and returns the tensors of its dense problem.
+AttentionData describe_packed_rows(const AttentionProblem& problem, const AttentionData& data,
+                                   const PackedRowsPlan& plan, std::byte* workspace);
+void finish_packed_results(const AttentionProblem& problem, const AttentionData& data,
+                           const PackedRowsPlan& plan, const std::byte* workspace);
 
 }  // namespace attentile::cpu

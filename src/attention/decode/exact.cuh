@@ -52,7 +52,7 @@ class ExactQuery {
     return bias.present() ? read_number(bias, bias.offset(item_, place_.head, place_.query, j)) : 0;
   }
   ATTENTILE_DEVICE float slope() const {
-    return modifiers().alibi_slopes.present() ? alibi_slope(modifiers(), item_, place_.head, 0) : 0;
+    return modifiers().alibi_slopes.present() ? alibi_slope(modifiers(), item_, place_.head) : 0;
   }
   ATTENTILE_DEVICE float sink() const { return sink_of(modifiers(), item_, place_.head); }
   ATTENTILE_DEVICE float dropout_gain(int) const { return 1; }

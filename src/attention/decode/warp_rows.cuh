@@ -27,7 +27,7 @@ class WarpRows {
       seen_[r] = task.keys_of(call, sequence, row);
       places_[r] = task.place(call, real_[r] ? row : 0);
       const bool sloped = call.modifiers.alibi_slopes.present();
-      slopes_[r] = sloped ? alibi_slope(call.modifiers, item_, places_[r].head, 0) : 0;
+      slopes_[r] = sloped ? alibi_slope(call.modifiers, item_, places_[r].head) : 0;
       if (real_[r]) common = common.intersect(seen_[r]);
     }
     bounds_ = warp_bounding_range(seen_[0].bounding_range(seen_[1]));

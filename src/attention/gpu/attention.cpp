@@ -6,6 +6,7 @@
 #include "attention/gpu/packed_rows.hpp"
 #include "attention/gpu/passes.hpp"
 #include "attention/hopper/dispatch.hpp"
+#include "attention/packed/bind.hpp"
 #include "attention/plan.hpp"
 #include "attention/portable/dispatch.hpp"
 #include "attention/validate.hpp"
@@ -74,7 +75,7 @@ void launch_exact_route(const LaunchArguments& whole) {
                          whole.pages,
                          geometry.mask.bounding_ranges,
                          geometry.bias.bounding_ranges,
-                         whole.problem.packed_sequences > 0 ? whole.tile_map->outcome : nullptr,
+                         sequences_of(whole.problem, whole.data),
                          whole.alarm(),
                          whole.scratch<QueryRecord>(plan.records_offset),
                          whole.scratch<Range<int>>(plan.group_keys_offset),
@@ -83,7 +84,6 @@ void launch_exact_route(const LaunchArguments& whole) {
                                                                 whole.stream);
 }
 
-// `tile_map` is needed if the problem has packed sequences.
 void run_tiled(const AttentionProblem& problem, const GpuAttentionPlan& plan,
                const AttentionData& data, std::byte* workspace, const Queue& queue,
                const varlen::PackedTileMap* tile_map = nullptr) {
@@ -124,15 +124,12 @@ void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* wor
   const auto* const tiled = std::get_if<GpuAttentionPlan>(&plan.kernels);
   if (tiled == nullptr) {
     decode::launch(problem, std::get<GpuDecodePlan>(plan.kernels), data, workspace, queue.stream);
+  } else if (plan.tile_map) {
+    const varlen::PackedTileMap tile_map = plan.tile_map->bind(workspace);
+    launch_tile_map(sequences_of(problem, data), tile_map, queue.stream);
+    run_tiled(problem, *tiled, data, workspace + plan.kernels_offset, queue, &tile_map);
   } else if (!plan.dense) {
     run_tiled(problem, *tiled, data, workspace, queue);
-  } else if (plan.tile_map) {
-    const BoundTileMap bound = bind_tile_map(problem, data, *plan.tile_map, *plan.dense, workspace);
-    launch_tile_map(bound.map, queue.stream);
-    launch_gather(bound.map, bound.inputs, queue.stream);
-    run_tiled(*plan.dense, *tiled, bound.dense, workspace + plan.kernels_offset, queue, &bound.map);
-    launch_delivery(bound.map, bound.results, queue.stream);
-    launch_slope_totals(bound.map, bound.slope_gradient, queue.stream);
   } else {
     auto* const sequences = reinterpret_cast<PrefillSequence*>(workspace);
     cache::launch_prefill_sequences(problem, data, sequences, queue.stream);
@@ -141,6 +138,10 @@ void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* wor
     dense.query_offsets = &sequences->query_offset;
     run_tiled(*plan.dense, *tiled, dense, workspace + plan.kernels_offset, queue);
     cache::launch_spoil(problem, data, queue.stream);
+  }
+  if (problem.query_layout == QueryLayout::packed) {
+    const bool early = tiled != nullptr && tiled->common && tiled->common->hopper;
+    launch_spare_rows(spare_rows_of(problem, data), early, queue.stream);
   }
 }
 

@@ -10,8 +10,8 @@
 namespace attentile::cuda {
 
 // Swaps `high` of the lane without the bit for `low` of the lane with it.
-ATTENTILE_DEVICE void exchange(uint32_t& low, uint32_t& high, int lane_bit) {
-  const bool has_bit = (lane_index() & lane_bit) != 0;
+ATTENTILE_DEVICE void exchange(uint32_t& low, uint32_t& high, unsigned thread, int lane_bit) {
+  const bool has_bit = (thread & lane_bit) != 0;
   const uint32_t received = __shfl_xor_sync(kWholeWarp, has_bit ? low : high, lane_bit);
   low = has_bit ? received : low;
   high = has_bit ? high : received;
@@ -26,7 +26,9 @@ ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
                                  const float (&factors)[kThreadRows], int first_column = 0) {
   constexpr int kThreadColumns = sizeof(Element) == 2 ? 8 : 2;
   static_assert(kColumns % (4 * kThreadColumns) == 0);
-  const int own_column = first_column + lane_index() % 4 * kThreadColumns;
+  // Read anew, or its bits would be kept in registers all through a persistent kernel.
+  const unsigned thread = fresh_thread_index();
+  const int own_column = first_column + thread % 4 * kThreadColumns;
   FiniteCheck<Element> check;
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
@@ -41,10 +43,10 @@ ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
           return pack_pair<Element>(value(offset), value(offset + 1));
         };
         uint4 vector{word(0), word(8), word(16), word(24)};
-        exchange(vector.x, vector.y, 1);
-        exchange(vector.z, vector.w, 1);
-        exchange(vector.x, vector.z, 2);
-        exchange(vector.y, vector.w, 2);
+        exchange(vector.x, vector.y, thread, 1);
+        exchange(vector.z, vector.w, thread, 1);
+        exchange(vector.x, vector.z, thread, 2);
+        exchange(vector.y, vector.w, thread, 2);
         if (column >= columns_left) continue;
         *reinterpret_cast<uint4*>(row + column) = vector;
         check.add(vector.x, vector.y, vector.z, vector.w);

@@ -8,6 +8,8 @@ namespace attentile::cuda {
 
 struct KernelInputs {
   Geometry geometry;
+  varlen::TileOwners query_owners;
+  varlen::TileOwners key_owners;
   ScoreModifiers modifiers;
   Alarm alarm;
   QueryBlock* blocks;  // backward only
@@ -18,6 +20,8 @@ struct KernelInputs {
 
   explicit KernelInputs(const LaunchArguments& args)
       : geometry(args.geometry()),
+        query_owners(args.query_owners()),
+        key_owners(args.key_owners()),
         modifiers(args.modifiers()),
         alarm(args.alarm()),
         blocks(args.query_blocks()),
@@ -28,6 +32,10 @@ struct KernelInputs {
 
   // The number of a head's first QueryBlock.
   ATTENTILE_DEVICE int first_block(int item, int head) const {
+    if (geometry.sequences != nullptr) {
+      constexpr int kBlocksPerTile = kPackedTileRows / QueryBlock::kQueries;
+      return head * blocks_per_head + geometry.sequences[item].first_query_tile * kBlocksPerTile;
+    }
     return (item * query_heads + head) * blocks_per_head;
   }
 };

@@ -46,6 +46,7 @@ Geometry LaunchArguments::geometry() const {
   result.queries = static_cast<int>(problem.queries);
   result.keys = static_cast<int>(problem.keys);
   result.pages = pages;
+  if (tile_map != nullptr) result.sequences = tile_map->sequences;
   return result;
 }
 

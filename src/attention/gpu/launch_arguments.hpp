@@ -61,12 +61,15 @@ struct LaunchArguments {
   AttentionData data;  // at this slice's first item
   std::byte* workspace;
   void* stream;
-  BatchShape outer;  // the batch, with the launch's own axis cut to 1
-  int64_t index;     // of this slice in `outer`
-  const varlen::PackedTileMap* tile_map;
-  PageTable pages = {};  // of k and v; only the Hopper forward kernel takes one
+  BatchShape outer;                       // the batch, with the launch's own axis cut to 1
+  int64_t index;                          // of this slice in `outer`
+  const varlen::PackedTileMap* tile_map;  // null unless the sequences are packed
+  PageTable pages = {};                   // of k and v; only the Hopper forward kernel takes one
 
-  int items() const { return static_cast<int>(plan.items); }
+  // Packed sequences are items too. Their tensors' batch stride is 0.
+  int items() const {
+    return static_cast<int>(problem.packed_sequences > 0 ? problem.packed_sequences : plan.items);
+  }
   int query_heads() const { return static_cast<int>(problem.query_heads); }
 
   RowStrides strides(const Layout& layout) const {
@@ -114,7 +117,7 @@ struct LaunchArguments {
 
   QueryBlock* query_blocks() const { return scratch<QueryBlock>(plan.query_blocks_offset); }
   int query_block_count() const {
-    return items() * query_heads() * static_cast<int>(plan.blocks_per_head);
+    return static_cast<int>(plan.items * problem.query_heads * plan.blocks_per_head);
   }
 
   BlockNumbering block_numbering() const {
@@ -127,9 +130,11 @@ struct LaunchArguments {
                                     : nullptr;
   }
 
-  // The sequence in each tile of the tile map; null unless tiles follow one.
-  const varlen::Sequence* query_owners() const {
-    return problem.packed_sequences > 0 ? tile_map->queries.owners : nullptr;
+  varlen::TileOwners query_owners() const {
+    return tile_map != nullptr ? tile_map->queries : varlen::TileOwners{};
+  }
+  varlen::TileOwners key_owners() const {
+    return tile_map != nullptr ? tile_map->keys : varlen::TileOwners{};
   }
 
   Geometry geometry() const;

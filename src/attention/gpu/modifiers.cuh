@@ -26,15 +26,8 @@ using Bias = modifier::Bias<float, DeviceMath>;
 using Alibi = modifier::Alibi<float, DeviceMath>;
 using Sink = modifier::Sink<float, DeviceMath>;
 
-// The query matters only among packed sequences, where each has its own slopes and offset. No tile
-// spans two of those, so any of its queries will do.
-ATTENTILE_DEVICE float alibi_slope(const ScoreModifiers& modifiers, int item, int head, int query) {
-  return read_number(modifiers.alibi_slopes, modifiers.alibi_slopes.offset(item, head, query));
-}
-
-ATTENTILE_DEVICE int64_t alibi_offset(const Geometry& geometry, int item, int query) {
-  const auto& offsets = geometry.query_offsets;
-  return geometry.query_offset + (offsets.present() ? offsets.at(item, 0, query) : 0);
+ATTENTILE_DEVICE float alibi_slope(const ScoreModifiers& modifiers, int item, int head) {
+  return read_number(modifiers.alibi_slopes, modifiers.alibi_slopes.offset(item, head, 0));
 }
 
 ATTENTILE_DEVICE DropoutRow<uint32_t> dropout_row(const ScoreModifiers& modifiers, int item,

@@ -1,20 +1,29 @@
 // The passes around the tiled kernels that packed sequences need.
 #pragma once
 
-#include "attention/packed/row_moves.hpp"
-#include "attention/packed/slope_gradient.hpp"
+#include "attention/gpu/alarm.hpp"
+#include "attention/packed/spare_rows.hpp"
 #include "attention/packed/tile_map.hpp"
 
 namespace attentile::cuda {
 
-// Places the sequences, and fills in the tiles' owners and the key ranges.
-void launch_tile_map(const varlen::PackedTileMap& tile_map, void* stream);
-
-void launch_gather(const varlen::PackedTileMap& tile_map, const varlen::RowMoves& inputs,
-                   void* stream);
-void launch_delivery(const varlen::PackedTileMap& tile_map, const varlen::RowMoves& results,
+void launch_tile_map(const varlen::Sequences& sequences, const varlen::PackedTileMap& tile_map,
                      void* stream);
-void launch_slope_totals(const varlen::PackedTileMap& tile_map,
-                         const varlen::SlopeGradient& gradient, void* stream);
+
+// It may be `early` only on Hopper, and after a kernel of the same call that was not.
+void launch_spare_rows(const varlen::SpareRows& spare, bool early, void* stream);
+
+// The gradient of ALiBi's slopes, from the share of each of a kernel's tiles of queries.
+struct SlopeTotals {
+  varlen::PackedTileMap tile_map;
+  int sequences;
+  int heads;
+  const double* shares;  // [heads, tiles of the map, shares_per_tile]
+  int shares_per_tile;
+  Numbers gradient;
+  Alarm alarm;
+};
+
+void launch_slope_totals(const SlopeTotals& totals, void* stream);
 
 }  // namespace attentile::cuda

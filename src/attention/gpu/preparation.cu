@@ -38,12 +38,12 @@ ATTENTILE_DEVICE int block_index() { return gridDim.x - 1 - blockIdx.x; }
 // This thread's share of out . grad_out.
 template <typename Element>
 ATTENTILE_DEVICE float partial_dot(const PreparationParameters& parameters, const RowSpan& rows,
-                                   int query) {
+                                   int token) {
   using Elements = Vector<Element>;
   const auto* const out =
-      reinterpret_cast<const Elements*>(parameters.out.row<Element>(rows.item, rows.head, query));
+      reinterpret_cast<const Elements*>(parameters.out.row<Element>(rows.item, rows.head, token));
   const auto* const grad_out = reinterpret_cast<const Elements*>(
-      parameters.grad_out.row<Element>(rows.item, rows.head, query));
+      parameters.grad_out.row<Element>(rows.item, rows.head, token));
   float dot = 0;
 #pragma unroll 4
   for (int i = threadIdx.x % kThreadsPerRow; i < parameters.out.columns / Elements::kWidth;
@@ -70,8 +70,8 @@ ATTENTILE_DEVICE bool may_lose_weights(const PreparationParameters& parameters, 
 
 template <typename Element>
 ATTENTILE_DEVICE void describe_query(QueryBlock& block, const PreparationParameters& parameters,
-                                     const RowSpan& rows, int entry, float dot, float reference,
-                                     float log_sum) {
+                                     const RowSpan& rows, int entry, int token, float dot,
+                                     float reference, float log_sum) {
   const int query = rows.first + entry;
   Range<int> keys;
   float shift = 0;
@@ -86,7 +86,7 @@ ATTENTILE_DEVICE void describe_query(QueryBlock& block, const PreparationParamet
     const bool cancels =
         std::is_same_v<Element, float> && has_fixed_weight(parameters.modifiers, keys);
     delta = keys.empty() || cancels ? 0 : dot;
-    if (parameters.grad_lse.present()) delta -= parameters.grad_lse.at(rows.item, rows.head, query);
+    if (parameters.grad_lse.present()) delta -= parameters.grad_lse.at(rows.item, rows.head, token);
   }
   block.shift[entry] = shift;
   block.reference[entry] = unfolded;
@@ -130,17 +130,18 @@ __global__ void __launch_bounds__(kThreads)
     parameters.counters[threadIdx.x] = 0;
   const RowSpan rows = parameters.numbering.rows_of(block_index());
   const int entry = threadIdx.x / kThreadsPerRow;
+  const int token = parameters.numbering.tokens_of(block_index()).first + entry;
   // Asked for now, so that they arrive together with the rows.
   float reference = 0;
   float log_sum = -kInfinity;
   if (entry < rows.count) {
-    reference = parameters.row_stats.at(rows.item, rows.head, rows.first + entry, 0);
-    log_sum = parameters.row_stats.at(rows.item, rows.head, rows.first + entry, 1);
+    reference = parameters.row_stats.at(rows.item, rows.head, token, 0);
+    log_sum = parameters.row_stats.at(rows.item, rows.head, token, 1);
   }
-  const float dot = row_total(
-      entry < rows.count ? partial_dot<Element>(parameters, rows, rows.first + entry) : 0);
+  const float dot =
+      row_total(entry < rows.count ? partial_dot<Element>(parameters, rows, token) : 0);
   if (threadIdx.x % kThreadsPerRow == 0)
-    describe_query<Element>(block, parameters, rows, entry, dot, reference, log_sum);
+    describe_query<Element>(block, parameters, rows, entry, token, dot, reference, log_sum);
 
   uint4* const sums =
       parameters.query_sums + int64_t{block_index()} * parameters.sum_vectors_per_block;
@@ -149,7 +150,7 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   if (threadIdx.x >= kWarpThreads) return;
   // Past a packed sequence's last query lie the next one's, which must count as blind.
-  summarise(block, parameters.numbering.owners != nullptr ? kQueries : rows.count);
+  summarise(block, parameters.numbering.owners.present() ? kQueries : rows.count);
   __syncwarp();
   for (int i = threadIdx.x; i < sizeof(QueryBlock) / sizeof(uint4); i += kWarpThreads) {
     reinterpret_cast<uint4*>(parameters.blocks + block_index())[i] =

@@ -29,7 +29,7 @@ __global__ void attention_query_sums(const __grid_constant__ QuerySumConversion<
   Accumulator<kPanelColumns> tile = job.sums.read(block, panel);
   const uint64_t blind = job.blocks[block].blind >> thread_row(0);
   clear_rows(tile, (blind & 1) != 0, (blind >> 8 & 1) != 0);
-  store_rows<Element>(job.grad_q, job.numbering.rows_of(block), tile, {job.scale, job.scale},
+  store_rows<Element>(job.grad_q, job.numbering.tokens_of(block), tile, {job.scale, job.scale},
                       panel * kPanelColumns);
 }
 

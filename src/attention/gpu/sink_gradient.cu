@@ -60,7 +60,8 @@ __global__ void attention_sink_gradient(const __grid_constant__ SinkParameters p
 void launch_sink_gradient(const LaunchArguments& args) {
   const SinkParameters parameters{
       KernelInputs(args), args.numbers(args.data.grad_sinks, args.problem.layouts.grad_sinks),
-      args.scratch<float>(*args.plan.sink_sums_offset), args.items(), args.index == 0};
+      args.scratch<float>(*args.plan.sink_sums_offset), static_cast<int>(args.plan.items),
+      args.index == 0};
   launch_kernel<attention_sink_sums>(parameters.query_heads, kThreads, args.stream, parameters);
   if (args.index + 1 == args.outer.count()) {
     launch_kernel<attention_sink_gradient>(1, kWarpThreads, args.stream, parameters);

@@ -226,7 +226,7 @@ class ForwardConsumer {
   // runs seldom.
   ATTENTILE_DEVICE void store_results() {
     const uint32_t round = round_ - 1;
-    const RowSpan rows = work(round).rows_of(group_);
+    const RowSpan rows = work(round).tokens_of(group_);
     RowResult results[kThreadRows];
     bool unusual = modifiers().sinks.present();
 #pragma unroll

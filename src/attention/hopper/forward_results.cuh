@@ -50,15 +50,16 @@ ATTENTILE_DEVICE void exchange_rows(Shared& shared, const CUtensorMap& query_map
 #pragma unroll 1
     for (int group = 0; more && lane_index() == 0 && group < Shared::kGroups; ++group) {
       auto& tile = shared.query_tile(round, group);
-      tile.load(query_map, work.rows_of(group),
+      tile.load(query_map, work.tokens_of(group),
                 shared.row_rings[group].expect(round, sizeof(tile)));
     }
     __syncwarp();
-    if (round == 0) continue;  // no block is launched without work
+    if (round == 0 && !more) return;
+    if (round == 0) continue;
 #pragma unroll 1
     for (int group = 0; group < Shared::kGroups; ++group) {
       shared.row_rings[group].acquire(round + 1);
-      const RowSpan rows = shared.works[shared.work_ring.slot(round - 1)].rows_of(group);
+      const RowSpan rows = shared.works[shared.work_ring.slot(round - 1)].tokens_of(group);
       const auto& tile = shared.result_tile(round - 1, group);
       // The rows after a tile that is not full belong to other work.
       if (rows.count < hopper_tiles::kGroupRows) {

@@ -208,7 +208,7 @@ class KeyMajorConsumer {
   ATTENTILE_DEVICE void store_results() {
     const auto& done = shared_.works[shared_.work_ring.slot(round_ - 1)];
     const int first = done.keys.begin + first_row();
-    const RowSpan rows{done.item, done.head_group, first, done.keys.end - first};
+    const RowSpan rows{done.item, done.head_group, done.key_origin + first, done.keys.end - first};
     __syncwarp();
     shared_.work_ring.release(round_ - 1);
     if constexpr (kDK) store(parameters_.inputs.grad_k, rows, grad_k_, modifiers().scale);

@@ -85,7 +85,7 @@ struct KeyMajorPipeline {
 
   ATTENTILE_DEVICE void load(const KeyMajorInputs& inputs, int warp) {
     if (warp == 0) {
-      pick_key_work(works, work_ring, nearly_done, inputs, kTiles.results, kTiles.packed);
+      pick_key_work(works, work_ring, nearly_done, inputs, kTiles.results);
     } else if (warp == 1) {
       load_keys_and_values(inputs);
     } else if (warp == 2) {
@@ -105,9 +105,8 @@ struct KeyMajorPipeline {
         if (elect_one()) {
           if (step == notice_step) nearly_done.arrive();
           load_query_tile(inputs, work,
-                          {head, kTiles.packed ? query + work.query_shift : query,
-                           inputs.block_of(work.item, head, query), flags},
-                          step, bias_step);
+                          {head, query, inputs.block_of(work.item, head, query), flags}, step,
+                          bias_step);
         }
         ++step;
         bias_step += (flags & kTileBiased) != 0;
@@ -118,7 +117,7 @@ struct KeyMajorPipeline {
   ATTENTILE_DEVICE void load_query_tile(const KeyMajorInputs& inputs, const Work& work,
                                         const QueryHeader& header, uint32_t step,
                                         uint32_t bias_step) {
-    const RowSpan rows{work.item, header.head, header.first_query, kQueries};
+    const RowSpan rows{work.item, header.head, work.query_origin + header.first_query, kQueries};
     if constexpr (kTiles.splits_roles()) {
       // The slots come free too late for a trip to memory.
       QueryTile::prefetch(inputs.maps.q, rows);
@@ -142,20 +141,21 @@ struct KeyMajorPipeline {
     TileLoader key_loader(inputs.maps.k, inputs.geometry.keys, keys_landed);
     TileLoader value_loader(inputs.maps.v, inputs.geometry.keys, values_landed);
     follow_work(works, work_ring, [&](const Work& work, uint32_t round) {
-      const auto rows = [&](int groups_per_head) {
-        return RowSpan{work.item, work.head_group / groups_per_head, work.keys.begin, kKeys};
+      const auto rows = [&](int groups_per_head, int origin = 0) {
+        return RowSpan{work.item, work.head_group / groups_per_head, origin + work.keys.begin,
+                       kKeys};
       };
-      const RowSpan key_rows = rows(inputs.groups_per_key_head);
-      const RowSpan value_rows = rows(inputs.groups_per_value_head);
       // The slots may come free only at the last moment, so the rows should be waiting in L2.
       if (elect_one()) {
-        KeyTile::prefetch(inputs.maps.k, key_rows);
-        if (kDK) ValueTile::prefetch(inputs.maps.v, value_rows);
+        KeyTile::prefetch(inputs.maps.k, rows(inputs.groups_per_key_head, work.key_origin));
+        if (kDK)
+          ValueTile::prefetch(inputs.maps.v, rows(inputs.groups_per_value_head, work.key_origin));
       }
-      key_loader.load(keys[key_ring.acquire(round)], key_ring, round, key_rows, work.seen);
+      key_loader.load(keys[key_ring.acquire(round)], key_ring, round,
+                      rows(inputs.groups_per_key_head), work.seen, work.key_origin);
       if constexpr (kDK)
-        value_loader.load(values[value_ring.acquire(round)], value_ring, round, value_rows,
-                          work.seen);
+        value_loader.load(values[value_ring.acquire(round)], value_ring, round,
+                          rows(inputs.groups_per_value_head), work.seen, work.key_origin);
     });
   }
 };

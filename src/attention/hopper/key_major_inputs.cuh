@@ -19,9 +19,6 @@ struct KeyMajorInputs : KernelInputs {
   int heads_per_group;
   int groups_per_key_head;
   int groups_per_value_head;
-  // For packed sequences: the owner of each tile of keys, and the band within a sequence.
-  const varlen::Sequence* owners = nullptr;
-  Band own_band;
 
   KeyMajorInputs(const LaunchArguments& args, const HopperLaunch& launch,
                  const KeyMajorTiles& tiles)
@@ -32,11 +29,7 @@ struct KeyMajorInputs : KernelInputs {
         grad_v(args.grad_v()),
         heads_per_group(static_cast<int>(query_heads / args.plan.head_groups)),
         groups_per_key_head(static_cast<int>(args.plan.head_groups / args.problem.key_heads)),
-        groups_per_value_head(static_cast<int>(args.plan.head_groups / args.problem.value_heads)) {
-    if (args.problem.packed_sequences == 0) return;
-    owners = args.tile_map->keys.owners;
-    own_band = args.tile_map->band;
-  }
+        groups_per_value_head(static_cast<int>(args.plan.head_groups / args.problem.value_heads)) {}
 
   ATTENTILE_DEVICE int block_of(int item, int head, int query) const {
     return first_block(item, head) + query / QueryBlock::kQueries;

@@ -131,7 +131,8 @@ class WideConsumer {
   // That of the work before this one.
   ATTENTILE_DEVICE void store_result() {
     const auto& done = work(round_ - 1);
-    const RowSpan rows{done.item, done.head_group, done.keys.begin, done.keys.size()};
+    const RowSpan rows{done.item, done.head_group, done.key_origin + done.keys.begin,
+                       done.keys.size()};
     __syncwarp();
     shared_.work_ring.release(round_ - 1);
     const ResultRows& target = kForKeys ? inputs_.grad_k : inputs_.grad_v;

@@ -16,19 +16,24 @@ struct KeyWork {
   int steps;  // query tiles; 0 marks the end of the block's work
   int item;
   int head_group;
-  int query_shift;
+  int query_origin;  // where the item's queries and keys begin in their tensors
+  int key_origin;
   Range<int> keys;
   Range<int> seen;   // those of the keys that any query may see
   Range<int> tiles;  // the query tiles that the band lets see them
 
-  ATTENTILE_DEVICE void describe(const KeyMajorInputs& inputs, int index, bool packed) {
-    // Under a causal mask the first keys are seen by the most queries.
-    const TileSchedule::Tile tile = inputs.source.schedule.tile(index);
-    const auto [own_keys, queries, shift] =
-        packed ? packed_extent(inputs, tile.rank) : dense_extent(inputs, tile.item, tile.rank);
-    *this = {0, tile.item, tile.head, shift, own_keys, {}, {}};
-    if (queries.empty()) return;
-    seen = own_keys.intersect(inputs.geometry.band_of(tile.item, queries));
+  ATTENTILE_DEVICE void describe(const KeyMajorInputs& inputs, int index) {
+    const Geometry& geometry = inputs.geometry;
+    const RowSpan rows = keys_at(inputs, index);
+    const Range<int> own{rows.first, rows.first + smaller(rows.count, kKeys)};
+    const Range<int> tokens = geometry.query_tokens(rows.item);
+    *this = {0,   rows.item, rows.head, tokens.begin, geometry.key_tokens(rows.item).begin,
+             own, {},        {}};
+    const Range<int64_t> band = geometry.band.queries_of(
+        {own.begin, own.end}, geometry.offset_of(rows.item), tokens.size());
+    if (own.empty() || band.empty()) return;
+    const Range<int> queries{static_cast<int>(band.begin), static_cast<int>(band.end)};
+    seen = own.intersect(geometry.band_of(rows.item, queries));
     tiles = {queries.begin / kQueries, ceil_div(queries.end, kQueries)};
     int live_tiles = 0;
     Range<int> all_seen;
@@ -41,8 +46,7 @@ struct KeyWork {
   }
 
   // Calls visit(head, query, flags) for each step, with the first query and the TileFlags of its
-  // tile. Packed queries are counted in rows of their tile map, as their QueryBlocks are, and lie
-  // `query_shift` further on in their tensors.
+  // tile.
   template <typename Visit>
   ATTENTILE_DEVICE void for_each_tile(const KeyMajorInputs& inputs, Visit visit) const {
     search(inputs, [&](int head, int first_tile, Range<int>, int own_flags) {
@@ -58,7 +62,8 @@ struct KeyWork {
 #pragma unroll 1
     for (int key = keys.begin + lane_index() / kLanesPerRow; key < keys.end;
          key += kWarpThreads / kLanesPerRow) {
-      auto* const row = reinterpret_cast<uint4*>(target.row<uint16_t>(item, head_group, key));
+      auto* const row =
+          reinterpret_cast<uint4*>(target.row<uint16_t>(item, head_group, key_origin + key));
 #pragma unroll 1
       for (int i = lane_index() % kLanesPerRow; i < target.columns / 8; i += kLanesPerRow)
         row[i] = {};
@@ -68,34 +73,13 @@ struct KeyWork {
  private:
   static constexpr int kLastBlock = kQueries / QueryBlock::kQueries - 1;
 
-  // A tile of keys, and the queries that the band lets see them.
-  struct Extent {
-    Range<int> keys;
-    Range<int> queries;
-    int shift;
-  };
-
-  static ATTENTILE_DEVICE Range<int> narrow(Range<int64_t> range, int first) {
-    return {first + static_cast<int>(range.begin), first + static_cast<int>(range.end)};
-  }
-
-  static ATTENTILE_DEVICE Extent dense_extent(const KeyMajorInputs& inputs, int item, int rank) {
-    const Geometry& geometry = inputs.geometry;
-    const Range<int> own{rank * kKeys, smaller((rank + 1) * kKeys, geometry.keys)};
-    const Range<int64_t> band =
-        geometry.band.queries_of({own.begin, own.end}, geometry.offset_of(item), geometry.queries);
-    return {own, narrow(band, 0), 0};
-  }
-
-  static ATTENTILE_DEVICE Extent packed_extent(const KeyMajorInputs& inputs, int rank) {
-    static_assert(kPackedTileRows % kKeys == 0);
-    const varlen::Sequence& owner = inputs.owners[rank / (kPackedTileRows / kKeys)];
-    const Range<int> own = owner.keys.tokens_in(rank * kKeys, kKeys);
-    if (own.empty()) return {};
-    const int first = owner.keys.tokens.begin;
-    const Range<int64_t> band = inputs.own_band.queries_of(
-        {own.begin - first, own.end - first}, owner.position, owner.queries.tokens.size());
-    return {own, narrow(band, owner.queries.first_row), owner.queries.shift()};
+  // From a tile's first key to the item's last. The tile map may have tiles without keys.
+  static ATTENTILE_DEVICE RowSpan keys_at(const KeyMajorInputs& inputs, int index) {
+    // Under a causal mask the first keys are seen by the most queries.
+    const TileSchedule::Tile tile = inputs.source.schedule.tile(index);
+    const int first = tile.rank * kKeys;
+    if (inputs.key_owners.present()) return inputs.key_owners.rows_from(tile.head, first);
+    return {tile.item, tile.head, first, inputs.geometry.keys - first};
   }
 
   // Calls visit(head, first_tile, seen, flags) for every 32 of the query tiles. Each lane gets the
@@ -130,7 +114,7 @@ struct KeyWork {
 template <typename Work, int kStages>
 ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
                                     Barrier& nearly_done, const KeyMajorInputs& inputs,
-                                    hopper_tiles::Gradients results, bool packed) {
+                                    hopper_tiles::Gradients results) {
   // The other warps touch nothing in global memory until they get work.
   wait_for_earlier_kernels();
   uint32_t round = 0;
@@ -143,7 +127,7 @@ ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
       let_next_kernel_start();
       return;
     }
-    work.describe(inputs, index, packed);
+    work.describe(inputs, index);
     __syncwarp();
     if (work.steps > 0) {
       ring.publish(round);

@@ -117,10 +117,10 @@ template <bool kKeyMajor, int kColumns>
 ATTENTILE_DEVICE void apply_alibi(Accumulator<kColumns>& logits, const ScoreModifiers& modifiers,
                                   const Geometry& geometry, const Corner& corner) {
   if (!modifiers.alibi_slopes.present()) return;
-  const float slope = alibi_slope(modifiers, corner.item, corner.head, corner.query);
+  const float slope = alibi_slope(modifiers, corner.item, corner.head);
   constexpr int kSign = kKeyMajor ? -1 : 1;
   const auto distance = static_cast<float>(
-      alibi_offset(geometry, corner.item, corner.query) +
+      geometry.offset_of(corner.item) +
       (corner.query - corner.key + kSign * (thread_row(0) - thread_first_column())));
   logits.for_each([&](float& logit, int r, int column) {
     logit = Alibi{slope}.apply(logit, distance + static_cast<float>(kSign * (8 * r - column)));

@@ -102,7 +102,7 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
       shared.key_ring.release(step);
     }
 
-    const RowSpan rows = work.rows_of(group);
+    const RowSpan rows = work.tokens_of(group);
     const Range<int>* const visible = work.visible + group * kGroupRows + thread_row(0);
     clear_rows(grad_q, visible[0].empty(), visible[8].empty());
     __syncwarp();

@@ -24,15 +24,13 @@ struct QueryMajorInputs : KernelInputs {
   TensorMaps maps;
   WorkSource source;
   int tile_queries;
-  const varlen::Sequence* owners;
 
   QueryMajorInputs(const LaunchArguments& args, const HopperLaunch& launch,
                    const QueryMajorTiles& tiles)
       : KernelInputs(args),
         maps(args, kGroupRows, tiles.keys, tiles.queries()),
         source{launch.schedule, start_counter(args, launch)},
-        tile_queries(launch.tile_queries),
-        owners(args.query_owners()) {}
+        tile_queries(launch.tile_queries) {}
 };
 
 // Travels with a tile of keys, so that the consumers need no geometry for most tiles.
@@ -173,21 +171,23 @@ struct QueryMajorPipeline {
   }
 
  private:
-  static ATTENTILE_DEVICE void describe(Work& work, const QueryMajorInputs& inputs, int index) {
-    const TileSchedule::Tile tile = inputs.source.schedule.tile(index);
-    Range<int> rows;
-    if constexpr (kTiles.packed) {
-      const int own = inputs.source.schedule.tiles_per_head - 1 - tile.rank;
-      rows = inputs.owners[own].queries.tokens_in(own * kQueries, kQueries);
-    } else {
-      rows = attentile::query_tile(tile.rank, inputs.tile_queries, inputs.geometry.queries);
+  // The tile map may have tiles without queries.
+  static ATTENTILE_DEVICE RowSpan rows_at(const QueryMajorInputs& inputs, int index) {
+    const TileSchedule& schedule = inputs.source.schedule;
+    const TileSchedule::Tile tile = schedule.tile(index);
+    if (inputs.query_owners.present()) {
+      const int own = schedule.tiles_per_head - 1 - tile.rank;
+      return inputs.query_owners.rows_from(tile.head, own * inputs.tile_queries);
     }
-    work.describe(inputs.geometry, tile.item, tile.head, rows);
+    const Range<int> rows =
+        attentile::query_tile(tile.rank, inputs.tile_queries, inputs.geometry.queries);
+    return {tile.item, tile.head, rows.begin, rows.end - rows.begin};
   }
 
   ATTENTILE_DEVICE void pick_work(const QueryMajorInputs& inputs) {
-    for (uint32_t round = 0;; ++round) {
-      const int index = inputs.source.claim(round);
+    uint32_t round = 0;
+    for (int claims = 0;; ++claims) {
+      const int index = inputs.source.claim(claims);
       Work& work = works[work_ring.acquire(round)];
       if (index >= inputs.source.schedule.size()) {
         work.steps = 0;
@@ -195,9 +195,12 @@ struct QueryMajorPipeline {
         let_next_kernel_start();
         return;
       }
-      describe(work, inputs, index);
+      const RowSpan rows = rows_at(inputs, index);
+      if (rows.count <= 0) continue;
+      work.describe(inputs.geometry, rows.item, rows.head,
+                    {rows.first, rows.first + smaller(rows.count, inputs.tile_queries)});
       work_ring.publish(round);
-      nearly_done.wait(round % 2);
+      nearly_done.wait(round++ % 2);
     }
   }
 
@@ -209,7 +212,7 @@ struct QueryMajorPipeline {
   }
 
   static ATTENTILE_DEVICE const PageTable* pages_of(const QueryMajorInputs& inputs) {
-    return kPass == Pass::forward && !kTiles.packed ? &inputs.geometry.pages : nullptr;
+    return kPass == Pass::forward ? &inputs.geometry.pages : nullptr;
   }
 
   ATTENTILE_DEVICE void load_keys(const QueryMajorInputs& inputs) {
@@ -228,7 +231,8 @@ struct QueryMajorPipeline {
         headers[slot] = header;
         // Going forward, a hidden key's score is replaced, so its garbage does no harm.
         loader.load(keys[slot], key_ring, step++, {work.item, head, first_key, kKeys},
-                    kPass == Pass::forward ? Range<int>{0, INT_MAX} : work.trusted);
+                    kPass == Pass::forward ? Range<int>{0, INT_MAX} : work.trusted,
+                    work.key_origin);
         if constexpr (kBiased) {
           if ((flags & kTileBiased) == 0) return;
           auto& tile = biases[bias_ring.acquire(bias_step)];
@@ -248,7 +252,8 @@ struct QueryMajorPipeline {
       const int head = work.head / inputs.heads_per_value_head;
       work.for_each_tile(inputs.geometry, [&](int first_key, int) {
         auto& tile = values[value_ring.acquire(step)];
-        loader.load(tile, value_ring, step++, {work.item, head, first_key, kKeys}, work.trusted);
+        loader.load(tile, value_ring, step++, {work.item, head, first_key, kKeys}, work.trusted,
+                    work.key_origin);
       });
     });
   }
@@ -260,9 +265,9 @@ struct QueryMajorPipeline {
         // The slots come free only at the last moment, so the rows should be waiting in L2 by then.
 #pragma unroll 1
       for (int group = 0; round > 0 && group < kGroups; ++group) {
-        QueryTile::prefetch(inputs.maps.q, work.rows_of(group));
+        QueryTile::prefetch(inputs.maps.q, work.tokens_of(group));
         if constexpr (kPass == Pass::backward)
-          GradientTile::prefetch(inputs.maps.grad_out, work.rows_of(group));
+          GradientTile::prefetch(inputs.maps.grad_out, work.tokens_of(group));
       }
 #pragma unroll 1
       for (int group = 0; group < kGroups; ++group) {
@@ -270,9 +275,9 @@ struct QueryMajorPipeline {
             sizeof(QueryTile) + (kPass == Pass::backward ? sizeof(GradientTile) : 0);
         row_rings[group].acquire(round);
         Barrier& done = row_rings[group].expect(round, kBytes);
-        queries[group].load(inputs.maps.q, work.rows_of(group), done);
+        queries[group].load(inputs.maps.q, work.tokens_of(group), done);
         if constexpr (kPass == Pass::backward) {
-          grad_out[group].load(inputs.maps.grad_out, work.rows_of(group), done);
+          grad_out[group].load(inputs.maps.grad_out, work.tokens_of(group), done);
         }
       }
       work_ring.release_alone(round);

@@ -11,7 +11,7 @@ namespace attentile::cuda::hopper {
 
 using hopper_tiles::kGroupRows;
 
-// It lies in shared memory. A whole warp calls each method but rows_of.
+// It lies in shared memory. A whole warp calls each method but rows_of and tokens_of.
 template <int kGroups, int kKeys>
 struct QueryWork {
   static constexpr int kQueries = kGroups * kGroupRows;
@@ -21,7 +21,9 @@ struct QueryWork {
   int steps;
   int item;
   int head;
-  Range<int> queries;
+  int key_origin;      // where the item's keys begin in their tensors
+  Range<int> queries;  // counted from the item's first, as its keys are
+  Range<int> tokens;   // the same rows, as they lie in the tensors
   Range<int> keys;     // tiles start at the first of these
   Range<int> trusted;  // other keys may be garbage
   // A warpgroup sees nothing in the tiles before and after these. Never empty.
@@ -34,11 +36,19 @@ struct QueryWork {
     return {item, head, first, queries.end - first};
   }
 
+  ATTENTILE_DEVICE RowSpan tokens_of(int group) const {
+    const int first = tokens.begin + group * kGroupRows;
+    return {item, head, first, tokens.end - first};
+  }
+
   ATTENTILE_DEVICE void describe(const Geometry& geometry, int of_item, int of_head,
                                  Range<int> rows) {
     item = of_item;
     head = of_head;
     queries = rows;
+    const int origin = geometry.query_tokens(of_item).begin;
+    tokens = {origin + rows.begin, origin + rows.end};
+    key_origin = geometry.key_tokens(of_item).begin;
     // Read anew, or all that follows from it would be kept in registers, of which loaders have few.
     const int lane = fresh_thread_index() % kWarpThreads;
     Range<int> bounds = describe_band(geometry, of_item, rows, lane);
@@ -99,15 +109,16 @@ struct QueryWork {
   ATTENTILE_DEVICE Range<int> describe_band(const Geometry& geometry, int of_item, Range<int> rows,
                                             int lane) {
     const int64_t position = geometry.offset_of(of_item) + rows.begin;
+    const int key_count = geometry.key_tokens(of_item).size();
     const auto near = [&](int64_t key) {
-      return static_cast<int>(clamped<int64_t>(key, -kQueries, geometry.keys));
+      return static_cast<int>(clamped<int64_t>(key, -kQueries, key_count));
     };
     const int begin = near(position - geometry.band.left);
     const int end = near(position + geometry.band.right + 1);
     // From the first key of one row to the last of another.
     const auto span = [&](int from_row, int to_row) {
-      return Range<int>{clamped(begin + from_row, 0, geometry.keys),
-                        clamped(end + to_row, 0, geometry.keys)};
+      return Range<int>{clamped(begin + from_row, 0, key_count),
+                        clamped(end + to_row, 0, key_count)};
     };
     const auto last_row = [&](int first, int count) {
       return smaller(first + count, rows.end - rows.begin) - 1;
@@ -117,7 +128,7 @@ struct QueryWork {
       visible[first + lane] = span(first + lane, first + lane);
     const int strip_row = lane * kWarpThreads;
     if (lane < kStrips) common[lane] = span(last_row(strip_row, kWarpThreads), strip_row);
-    trusted = geometry.band_of(of_item, {0, geometry.queries});
+    trusted = geometry.band_of(of_item, {0, geometry.query_tokens(of_item).size()});
     const int group_row = lane * kGroupRows;
     const Range<int> bounds = span(group_row, last_row(group_row, kGroupRows));
     return group_row >= rows.end - rows.begin || bounds.empty() ? Range<int>{} : bounds;

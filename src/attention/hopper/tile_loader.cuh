@@ -39,16 +39,18 @@ class TileLoader {
       : map_(map), tensor_rows_(tensor_rows), landed_(landed), pages_(pages) {}
 
   // For the whole warp, once it has acquired the item's slot. Rows outside `trusted` become zeros.
+  // Both ranges are counted from the tensor's row `origin`.
   template <int kRows, int kColumns, int kStages>
   ATTENTILE_DEVICE void load(SharedTile<kRows, kColumns>& tile, Ring<kStages>& ring, uint32_t item,
-                             const RowSpan& rows, Range<int> trusted) {
-    if (trusted.covers(rows.first, smaller(kRows, tensor_rows_ - rows.first))) {
-      if (elect_one()) start(tile, rows, ring.expect(item, sizeof(tile)));
+                             const RowSpan& rows, Range<int> trusted, int origin) {
+    const RowSpan tokens{rows.item, rows.head, origin + rows.first, rows.count};
+    if (trusted.covers(rows.first, smaller(kRows, tensor_rows_ - tokens.first))) {
+      if (elect_one()) start(tile, tokens, ring.expect(item, sizeof(tile)));
       return;
     }
     if (elect_one()) {
       landed_.arrive_expecting(sizeof(tile));
-      start(tile, rows, landed_);
+      start(tile, tokens, landed_);
     }
     landed_.wait(parity_);
     parity_ ^= 1;

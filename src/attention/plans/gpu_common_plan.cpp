@@ -40,7 +40,8 @@ std::optional<ScanPlan> plan_scan(const Layout& layout, const AttentionProblem& 
 int64_t count_head_groups(const AttentionProblem& problem, int64_t items, const GpuInfo& gpu) {
   constexpr int64_t kTypicalTileKeys = 128;
   const int64_t fewest = std::lcm(problem.key_heads, problem.value_heads);
-  const int64_t tiles = items * ceil_div(larger<int64_t>(problem.keys, 1), kTypicalTileKeys);
+  const int64_t tiles =
+      items * count_tiles(problem, larger<int64_t>(problem.keys, 1), kTypicalTileKeys);
   const int64_t wanted = int64_t{gpu.multiprocessors} * (has_uneven_tiles(problem) ? 6 : 3) / 4;
   int64_t groups = fewest;
   while (groups < problem.query_heads &&
@@ -74,13 +75,23 @@ int64_t ScanPlan::cell_columns() const { return ceil_div<int64_t>(columns, Scan:
 
 int64_t count_tiles(const AttentionProblem& problem, int64_t tokens, int64_t tile_rows) {
   if (problem.packed_sequences == 0) return ceil_div(tokens, tile_rows);
-  return varlen::most_tiles(tokens, problem.packed_sequences, tile_rows);
+  const int64_t map_rows = problem.pass == Pass::forward ? tile_rows : kPackedTileRows;
+  return varlen::most_tiles(tokens, problem.packed_sequences, map_rows) * (map_rows / tile_rows);
+}
+
+bool follows_tile_map(const AttentionProblem& problem, int64_t tile_rows) {
+  return problem.packed_sequences == 0 || problem.pass == Pass::forward ||
+         kPackedTileRows % tile_rows == 0;
+}
+
+bool has_room_for_query_sums(const AttentionProblem& problem) {
+  return problem.queries >= problem.packed_sequences * QueryBlock::kQueries;
 }
 
 bool has_uneven_tiles(const AttentionProblem& problem) {
   const AttentionOperands<Layout>& layouts = problem.layouts;
   return problem.band.bounded() || layouts.key_ranges.present() || layouts.mask.present() ||
-         layouts.bias.present();
+         layouts.bias.present() || problem.packed_sequences > 0;
 }
 
 CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuTarget& target,

@@ -11,7 +11,7 @@
 
 namespace attentile {
 
-// Packed sequences start at multiples of this many rows, where the backward kernels follow them.
+// The rows in a tile of the packed tile map, except for the queries of the forward pass.
 inline constexpr int kPackedTileRows = 128;
 
 // The scan of a mask or a bias. Its sizes are 1 on the axes where that tensor broadcasts.
@@ -66,6 +66,12 @@ struct CommonGpuPlan {
 
 // How many tiles cover the queries or the keys of one head.
 int64_t count_tiles(const AttentionProblem& problem, int64_t tokens, int64_t tile_rows);
+
+// Whether a kernel with such tiles can follow the tile map, if there is one.
+bool follows_tile_map(const AttentionProblem& problem, int64_t tile_rows);
+
+// The sums of dQ have whole tiles for each packed sequence, which is too much for short ones.
+bool has_room_for_query_sums(const AttentionProblem& problem);
 
 // Whether some tiles have much more to do than others.
 bool has_uneven_tiles(const AttentionProblem& problem);

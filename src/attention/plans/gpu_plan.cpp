@@ -18,7 +18,7 @@ class Planner {
   void plan() {
     plan_.staged.key_features = padded_columns(problem_.key_features, problem_.type());
     plan_.staged.value_features = padded_columns(problem_.value_features, problem_.type());
-    if (problem_.has_rows()) {
+    if (problem_.has_rows() && (!packed() || problem_.packed_sequences > 0)) {
       CommonGpuPlan& common =
           plan_.common.emplace(plan_common_passes(problem_, target_, workspace_));
       if (problem_.pass == Pass::forward) {
@@ -39,6 +39,8 @@ class Planner {
   }
 
  private:
+  bool packed() const { return problem_.query_layout == QueryLayout::packed; }
+
   void plan_forward(CommonGpuPlan& common) {
     AttentionLayouts& layouts = plan_.staged.layouts;
     if (layouts.weights.present() && !layouts.row_stats.present()) {
@@ -100,8 +102,9 @@ class Planner {
   void zero(const Operand& gradient, const char* name) {
     const Layout& layout = problem_.layouts.*gradient.layout;
     if (!layout.present()) return;
-    plan_.copies.push_back(
-        {name, gradient.data, stage_zeros(layout, shape_of(gradient, problem_))});
+    MatrixShape shape = shape_of(gradient, problem_);
+    if (packed()) shape.batch.sizes[0] = problem_.packed_sequences;
+    plan_.copies.push_back({name, gradient.data, stage_zeros(layout, shape)});
   }
 
   const AttentionProblem& problem_;

@@ -50,8 +50,7 @@ class Planner {
     const bool wants_dv = problem_.layouts.grad_v.present();
     HopperAttentionPlan plan;
     plan.bias_gradient = bias_gradient();
-    if (problem_.packed_sequences > 0 ||
-        (wants_dq && (wants_dk || wants_dv) && !problem_.deterministic && sums_pay())) {
+    if (wants_dq && (wants_dk || wants_dv) && !problem_.deterministic && sums_pay()) {
       plan.key_major[0] = key_major(kDQKV);
       if (plan.key_major[0]) return plan;
     }
@@ -68,6 +67,7 @@ class Planner {
   // Summing dQ in the key-major kernel saves two products of seven, but zeroing and converting the
   // sums costs as much as that when a query sees only a few hundred keys.
   bool sums_pay() const {
+    if (problem_.packed_sequences > 0) return has_room_for_query_sums(problem_);
     const Range<int64_t> typical =
         problem_.band.keys_of(problem_.query_offset + problem_.queries / 2, problem_.keys);
     return problem_.layouts.query_offsets.present() ||
@@ -99,8 +99,7 @@ class Planner {
   template <typename List, typename Fits>
   size_t first_fit(const List& list, Fits fits) const {
     const auto found = std::ranges::find_if(list, [&](const auto& tiles) {
-      return (tiles.score_features & needed_) == needed_ &&
-             tiles.packed == (problem_.packed_sequences > 0) && fits(tiles);
+      return (tiles.score_features & needed_) == needed_ && fits(tiles);
     });
     return static_cast<size_t>(found - list.begin());
   }
@@ -110,7 +109,8 @@ class Planner {
     const size_t index = first_fit(list, [&](const QueryMajorTiles& tiles) {
       return problem_.key_features <= tiles.key_features &&
              problem_.value_features <= tiles.value_features &&
-             (tiles.groups < kMostGroups || tiles.packed || fills_largest_tiles());
+             follows_tile_map(problem_, tiles.queries()) &&
+             (tiles.groups < kMostGroups || fills_largest_tiles());
     });
     const int queries = tile_queries(list.at(index));
     const bool has_light_tile = problem_.pass == Pass::forward && problem_.queries > queries &&
@@ -135,7 +135,7 @@ class Planner {
 
   // Going forward, a warpgroup without queries costs little, so a small call can spread out.
   int tile_queries(const QueryMajorTiles& tiles) const {
-    if (problem_.pass == Pass::backward || tiles.packed) return tiles.queries();
+    if (problem_.pass == Pass::backward) return tiles.queries();
     const int64_t heads = common_.items * problem_.query_heads;
     int queries = kGroupRows;
     while (queries < tiles.queries() &&
@@ -148,7 +148,8 @@ class Planner {
   std::optional<HopperLaunch> key_major(Gradients results) {
     const size_t index = first_fit(kKeyMajorTiles, [&](const KeyMajorTiles& tiles) {
       return problem_.key_features <= tiles.features &&
-             problem_.value_features <= tiles.value_features && tiles.results == results;
+             problem_.value_features <= tiles.value_features && tiles.results == results &&
+             follows_tile_map(problem_, tiles.keys()) && follows_tile_map(problem_, tiles.queries);
     });
     if (index == kKeyMajorTiles.size()) return {};
     int64_t sum_bytes = 0;
@@ -194,7 +195,7 @@ class Planner {
     // do tiles whose lengths fall steadily from the first to the last.
     const bool falls_steadily = section >= heads && !layouts.key_ranges.present() &&
                                 !layouts.query_offsets.present() && !layouts.mask.present() &&
-                                !layouts.bias.present();
+                                !layouts.bias.present() && problem_.packed_sequences == 0;
     if ((uneven || work.times_vary) && !falls_steadily && result.schedule.size() > result.blocks) {
       result.counter_offset =
           problem_.pass == Pass::forward

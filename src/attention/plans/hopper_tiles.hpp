@@ -37,7 +37,6 @@ struct QueryMajorTiles {
   int work_stages;
   int row_stages = 1;     // with 2, results go out through shared memory
   bool overlaps = false;  // a warpgroup's softmax runs under its own product, with more registers
-  bool packed = false;    // each tile holds the queries of one packed sequence
 
   constexpr int queries() const { return groups * kGroupRows; }
 };
@@ -54,9 +53,6 @@ inline constexpr auto kForwardTiles = std::to_array<QueryMajorTiles>({
     {kGeneral, 64, 64, 3, 64, 4, 4, 4, 2},
     {kGeneral, 128, 128, 3, 64, 2, 2, 4},
     {kUnbiased, 256, 256, 2, 64, 2, 2, 3, 1, true},
-    {kPlain, 64, 64, 4, 64, 8, 8, 4, 2, false, true},
-    {kPlain, 128, 128, 2, 128, 2, 2, 4, 2, true, true},
-    {kPlain, 256, 256, 2, 80, 2, 2, 2, 1, false, true},
 });
 
 inline constexpr auto kQueryGradientTiles = std::to_array<QueryMajorTiles>({
@@ -82,7 +78,6 @@ struct KeyMajorTiles {
   int key_stages;
   int query_stages;
   int gradient_stages;
-  bool packed = false;
   int value_features = features;
 
   static constexpr int kGroups = 2;
@@ -100,7 +95,7 @@ inline constexpr auto kKeyMajorTiles = std::to_array<KeyMajorTiles>({
     {kPlain, 96, kDKV, 64, 2, 4, 3},
     {kPlain, 128, kDQKV, 64, 2, 2, 2},
     {kPlain, 128, kDKV, 64, 2, 4, 3},
-    {kPlain, 192, kDKV, 64, 1, 3, 3, false, 128},
+    {kPlain, 192, kDKV, 64, 1, 3, 3, 128},
     {kPlain, 192, kDKV, 64, 1, 2, 2},
     {kPlain, 256, kDKV, 64, 1, 2, 2},
     {kGeneral, 64, kDKV, 64, 2, 4, 4},
@@ -108,8 +103,6 @@ inline constexpr auto kKeyMajorTiles = std::to_array<KeyMajorTiles>({
     {kGeneral, 128, kDKV, 64, 1, 3, 2},
     {kUnbiased, 256, kDK, 64, 1, 2, 1},
     {kUnbiased, 256, kDV, 64, 1, 2, 3},
-    {kPlain, 64, kDQKV, 128, 2, 2, 2, true},
-    {kPlain, 128, kDQKV, 64, 2, 2, 2, true},
 });
 
 }  // namespace attentile::hopper_tiles

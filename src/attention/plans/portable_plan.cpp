@@ -78,6 +78,13 @@ class Planner {
     plan.tiles = first_fit(portable_tiles::kBiasGradient,
                            round_up<int64_t>(problem_.most_features(), kPanelColumns));
     const PortableTiles& tiles = portable_tiles::kBiasGradient.at(static_cast<size_t>(plan.tiles));
+    if (problem_.packed_sequences > 0) {
+      plan.owned.heads = static_cast<int>(problem_.query_heads);
+      plan.owned.queries = static_cast<int>(count_tiles(problem_, problem_.queries, tiles.kept));
+      plan.summed.keys = static_cast<int>(ceil_div<int64_t>(problem_.keys, tiles.passing));
+      plan.sums_offset = workspace_.reserve({checked_count(plan.blocks()), sizeof(double)});
+      return plan;
+    }
     const auto assign = [&](int ScoreTiles::*axis, int64_t count, int64_t stride) {
       ScoreTiles& side = stride == 0 ? plan.summed : plan.owned;
       side.*axis = static_cast<int>(count);
@@ -149,9 +156,10 @@ class Planner {
     const PortableLaunch result{
         index,
         tiles.products(),
+        tiles.kept,
         static_cast<int>(ceil_div<int64_t>(columns, tiles.features)),
         {static_cast<int>(common_.items), static_cast<int>(work.heads),
-         static_cast<int>(ceil_div<int64_t>(work.kept_rows, tiles.kept)),
+         static_cast<int>(count_tiles(problem_, work.kept_rows, tiles.kept)),
          static_cast<int>(smaller(section, common_.items * work.heads)), items_share_bias}};
     checked_count(result.blocks());
     return result;
@@ -222,7 +230,8 @@ PortableAttentionPlan plan_portable_attention(const AttentionProblem& problem, c
     plan.key_gradients = planner.key_major();
     const PortableTiles& tiles =
         portable_tiles::kKeyGradients.at(static_cast<size_t>(plan.key_gradients->tiles));
-    plan.sums_queries = layouts.grad_q.present() && tiles.sums_queries() && !problem.deterministic;
+    plan.sums_queries = layouts.grad_q.present() && tiles.sums_queries() &&
+                        !problem.deterministic && has_room_for_query_sums(problem);
     if (plan.sums_queries) {
       reserve_query_sums(problem, tiles.features * size_of(ElementType::float32), common,
                          workspace);

@@ -18,6 +18,7 @@ namespace attentile {
 struct PortableLaunch {
   int tiles = 0;  // an index into the kernel's list in portable_tiles.hpp
   Products products = Products::mma;
+  int kept_rows = 0;
   int column_blocks = 1;
   TileSchedule schedule;
 
@@ -47,6 +48,7 @@ struct PortableBiasGradientLaunch {
   ScoreTiles summed;
   int parts = 1;
   // If a block's sum is not final: float32 tiles in the workspace, which a second kernel adds up.
+  // For packed sequences it is a single float64 for each block.
   std::optional<int64_t> sums_offset;
 
   int64_t blocks() const { return owned.count() * parts; }

@@ -1,6 +1,8 @@
 // The bias's gradient: that of the logits, summed over the axes where the bias broadcasts. A block
 // owns one tile of it and visits that tile's terms in a fixed order, so no atomic sum is needed.
-// The gradient of ALiBi's slopes is the same sum, with each term times minus its distance.
+// The gradient of ALiBi's slopes is the same sum, with each term times minus its distance. Among
+// packed sequences a block has one tile of queries, and leaves its share as a single number.
+#include "attention/gpu/packed_rows.hpp"
 #include "attention/portable/dispatch.hpp"
 #include "attention/portable/live_steps.cuh"
 #include "attention/portable/score_tile.cuh"
@@ -81,7 +83,7 @@ class LogitGradientSum {
         own_(parameters.owned.at(blockIdx.x / parameters.parts)) {}
 
   ATTENTILE_DEVICE void run() {
-    const int64_t terms = parameters_.summed.count();
+    const int64_t terms = packed() ? follow_tile_map() : parameters_.summed.count();
     const int part = blockIdx.x % parameters_.parts;
     LiveSteps steps(terms * part / parameters_.parts);
     const int end = terms * (part + 1) / parameters_.parts;
@@ -100,7 +102,9 @@ class LogitGradientSum {
       add_term(place, next, parity);
       place = next;
     }
-    if (parameters_.sums.data != nullptr) {
+    if (packed()) {
+      store_share();
+    } else if (parameters_.sums.data != nullptr) {
       store_partial_sum();
     } else {
       own_tile().part_of(parameters_.gradient).write(sum_, inputs_.alarm);
@@ -108,6 +112,16 @@ class LogitGradientSum {
   }
 
  private:
+  ATTENTILE_DEVICE bool packed() const { return kOfSlopes && inputs_.query_owners.present(); }
+
+  // Returns the number of the sequence's tiles of keys.
+  ATTENTILE_DEVICE int follow_tile_map() {
+    const RowSpan rows = inputs_.query_owners.rows_from(own_.heads, own_.queries * kQueries);
+    own_.items = rows.item;
+    own_.queries = rows.first / kQueries;
+    return rows.count > 0 ? ceil_div(inputs_.geometry.key_tokens(rows.item).size(), int{kKeys}) : 0;
+  }
+
   ATTENTILE_DEVICE TilePlace place_of(Step step) const {
     const ScoreTiles term = parameters_.summed.at(step.index);
     return {own_.items + term.items, own_.heads + term.heads,
@@ -136,10 +150,14 @@ class LogitGradientSum {
 
   // Each product depends on its own two rows alone, so garbage in a hidden one does no harm.
   ATTENTILE_DEVICE TileRows keys(const TilePlace& at) const {
-    return {inputs_.keys(at.item, at.head), at.first_key, {0, inputs_.geometry.keys}};
+    return {inputs_.keys(at.item, at.head), at.first_key, all_keys(at)};
   }
   ATTENTILE_DEVICE TileRows values(const TilePlace& at) const {
-    return {inputs_.values(at.item, at.head), at.first_key, {0, inputs_.geometry.keys}};
+    return {inputs_.values(at.item, at.head), at.first_key, all_keys(at)};
+  }
+
+  ATTENTILE_DEVICE Range<int> all_keys(const TilePlace& at) const {
+    return {0, inputs_.geometry.key_tokens(at.item).size()};
   }
 
   ATTENTILE_DEVICE void start_term(const TilePlace& at, int parity) {
@@ -225,10 +243,17 @@ class LogitGradientSum {
     });
   }
 
+  ATTENTILE_DEVICE void store_share() {
+    double share = 0;
+    sum_.for_each([&](float& value, int, int, int) { share += value; });
+    share = block_prefix<kThreads / kWarpThreads>(share).total;
+    if (threadIdx.x == 0) reinterpret_cast<double*>(parameters_.sums.data)[blockIdx.x] = share;
+  }
+
   Shared& shared_;
   const Parameters& parameters_;
   const Inputs& inputs_;
-  const ScoreTiles own_;
+  ScoreTiles own_;
   int stage_ = 0;
   Scores sum_;
 };
@@ -312,7 +337,12 @@ void launch_sum(const LaunchArguments& args, const PortableAttentionPlan& plan,
                                           launch.parts, gradient,     sums};
   launch_listed<Block, portable_tiles::kBiasGradient>(args, launch.tiles, launch.blocks(),
                                                       parameters);
-  if (launch.sums_offset && role.last) {
+  if (args.tile_map != nullptr) {
+    launch_slope_totals({*args.tile_map, args.items(), args.query_heads(),
+                         reinterpret_cast<const double*>(sums.data), kPackedTileRows / tiles.kept,
+                         gradient, args.alarm()},
+                        args.stream);
+  } else if (launch.sums_offset && role.last) {
     launch_kernel<attention_bias_gradient_total>(launch.owned.count(), kTotalThreads, args.stream,
                                                  parameters);
   }

@@ -42,6 +42,7 @@ class Forward {
 
   ATTENTILE_DEVICE void run() {
     const QueryWork work = work_.begin(parameters_.launch);
+    if (work.rows.count <= 0) return;
     const TileRows queries = work.own_rows(inputs_.q);
     shared_.scores.keep(queries);
     shared_.query_magnitudes.load(queries);
@@ -98,7 +99,7 @@ class Forward {
   }
 
   ATTENTILE_DEVICE void store_results(int slab) {
-    const RowSpan rows = slab_span(work_.rows(), Grid::first_row() + slab * kSlabRows);
+    const RowSpan rows = slab_span(work_.tokens(), Grid::first_row() + slab * kSlabRows);
     const OnlineSoftmax::Totals& totals = softmax_[slab].totals();
     float sums[kThreadRows];
     float factors[kThreadRows];

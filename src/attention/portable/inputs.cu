@@ -15,6 +15,7 @@ constexpr int kBlockRows = kThreads / kRowThreads;
 
 struct SplitJob {
   GlobalRows source;
+  varlen::TileOwners owners;
   uint16_t* halves;
   float* magnitudes;
   int heads;
@@ -53,7 +54,7 @@ ATTENTILE_DEVICE bool is_dwarfed(float element, float gain) {
 // For the whole block. Chance dwarfs an element here and there, which does no harm. It does if a
 // row has many such, or if all the block's rows have theirs in the same feature.
 ATTENTILE_DEVICE bool loses_features(const SplitJob& job, const float* source, int first, int end,
-                                     float gain) {
+                                     float gain, bool only_row) {
   // A bit for each of a thread's columns.
   using Columns = unsigned long long;
   __shared__ struct { Columns kept, dwarfed, dwarfed_again; } features[kRowThreads];
@@ -76,7 +77,7 @@ ATTENTILE_DEVICE bool loses_features(const SplitJob& job, const float* source, i
   kept &= ~dwarfed;
   atomicOr(&shared.kept, kept);
   const Columns before = atomicOr(&shared.dwarfed, dwarfed);
-  atomicOr(&shared.dwarfed_again, job.rows == 1 ? dwarfed : dwarfed & before);
+  atomicOr(&shared.dwarfed_again, only_row ? dwarfed : dwarfed & before);
   __syncthreads();
 
   const auto count_in_row = [](Columns columns) {
@@ -88,7 +89,8 @@ ATTENTILE_DEVICE bool loses_features(const SplitJob& job, const float* source, i
   return (job.by_feature && lost_features > 0) || (lost >= 2 && 3 * lost >= others);
 }
 
-// A row is read twice, the second time from the L1 cache.
+// A row is read twice, the second time from the L1 cache. No block has rows of two packed
+// sequences, so that one cannot cover up the features that another loses.
 __global__ void __launch_bounds__(kThreads)
     attention_split(const __grid_constant__ SplitParameters parameters) {
   int index = parameters.count - 1;
@@ -96,10 +98,19 @@ __global__ void __launch_bounds__(kThreads)
   const SplitJob& job = parameters.jobs[index];
   const unsigned block = blockIdx.x - job.first_block;
   const int head = block / job.blocks_per_head;
-  const int row = block % job.blocks_per_head * kBlockRows + threadIdx.x / kRowThreads;
-  const float* const source = job.source.row<float>(head / job.heads, head % job.heads, row);
+  const int first_row = block % job.blocks_per_head * kBlockRows;
+  RowSpan rows{head / job.heads, head % job.heads, first_row, job.rows - first_row};
+  bool only_row = job.rows == 1;
+  if (job.owners.present()) {
+    rows = job.owners.tokens_from(head, first_row);
+    if (rows.count <= 0) return;
+    only_row = rows.count == 1 && job.owners.rows_from(head, first_row).first == 0;
+  }
+  const int row = rows.first + threadIdx.x / kRowThreads;
+  const bool exists = row < rows.first + rows.count;
+  const float* const source = job.source.row<float>(rows.item, rows.head, row);
   const int first = threadIdx.x % kRowThreads * kThreadColumns;
-  const int end = row < job.rows ? job.columns : 0;
+  const int end = exists ? job.columns : 0;
 
   float largest = 0;
   for (int column = first; column < end; column += kRowThreads * kThreadColumns) {
@@ -111,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
   const float gain = split_gain(magnitude);
 
   const int64_t number = int64_t{head} * job.rows + row;
-  if (first == 0 && row < job.rows) job.magnitudes[number] = magnitude;
+  if (first == 0 && exists) job.magnitudes[number] = magnitude;
   uint16_t* const target = job.halves + number * 2 * job.columns;
   bool suspect = false;
   for (int column = first; column < end; column += kRowThreads * kThreadColumns) {
@@ -128,7 +139,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   // A NaN sends whatever depends on this row along the exact route.
   constexpr uint16_t kNotANumber = 0x7fff;
-  if (__syncthreads_or(suspect) && loses_features(job, source, first, end, gain) && first == 0)
+  if (__syncthreads_or(suspect) && loses_features(job, source, first, end, gain, only_row) &&
+      first == 0)
     target[0] = kNotANumber;
 }
 
@@ -175,9 +187,12 @@ Inputs::Inputs(const LaunchArguments& args, const PortableAttentionPlan& plan)
 void launch_splits(const LaunchArguments& args, const PortableAttentionPlan& plan) {
   SplitParameters parameters{};
   int64_t blocks = 0;
-  const auto add = [&](const GlobalRows& source, const PortableSplit& split, bool by_feature) {
-    const auto blocks_per_head = static_cast<unsigned>(ceil_div<int64_t>(split.rows, kBlockRows));
+  const auto add = [&](const GlobalRows& source, const PortableSplit& split,
+                       const varlen::TileOwners& owners, bool by_feature) {
+    const int64_t rows = owners.present() ? int64_t{owners.tiles} * owners.tile_rows : split.rows;
+    const auto blocks_per_head = static_cast<unsigned>(ceil_div<int64_t>(rows, kBlockRows));
     parameters.jobs[parameters.count++] = {source,
+                                           owners,
                                            args.scratch<uint16_t>(split.halves_offset),
                                            args.scratch<float>(split.magnitudes_offset),
                                            static_cast<int>(split.heads),
@@ -190,10 +205,10 @@ void launch_splits(const LaunchArguments& args, const PortableAttentionPlan& pla
   };
   const Sources sources(args);
   const bool backward = args.problem.pass == Pass::backward;
-  add(sources.q, plan.splits->q, backward);
-  if (backward) add(sources.grad_out, *plan.splits->grad_out, true);
-  add(sources.k, plan.splits->k, backward);
-  add(sources.v, plan.splits->v, true);
+  add(sources.q, plan.splits->q, args.query_owners(), backward);
+  if (backward) add(sources.grad_out, *plan.splits->grad_out, args.query_owners(), true);
+  add(sources.k, plan.splits->k, args.key_owners(), backward);
+  add(sources.v, plan.splits->v, args.key_owners(), true);
   launch_kernel<attention_split>(blocks, kThreads, args.stream, parameters);
 }
 

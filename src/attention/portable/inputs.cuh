@@ -19,15 +19,31 @@ struct Inputs : KernelInputs {
 
   Inputs(const LaunchArguments& args, const PortableAttentionPlan& plan);
 
-  // All of these take the query's head.
+  // All of these take the query's head. Keys and values start at the item's first.
   ATTENTILE_DEVICE OperandRows keys(int item, int head) const {
-    return k.rows(item, head / heads_per_key_head);
+    return of_item(k, item, head / heads_per_key_head);
   }
   ATTENTILE_DEVICE OperandRows values(int item, int head) const {
-    return v.rows(item, head / heads_per_value_head);
+    return of_item(v, item, head / heads_per_value_head);
   }
   ATTENTILE_DEVICE int block_number(int item, int head, unsigned query) const {
     return first_block(item, head) + query / QueryBlock::kQueries;
+  }
+
+  // Of q or grad_out, from one of an item's queries on.
+  ATTENTILE_DEVICE TileRows query_rows(const OperandTensor& tensor, int item, int head,
+                                       int first) const {
+    const Range<int> tokens = geometry.query_tokens(item);
+    return {tensor.rows(item, head), tokens.begin + first, tokens};
+  }
+
+ private:
+  ATTENTILE_DEVICE OperandRows of_item(const OperandTensor& tensor, int item, int head) const {
+    OperandRows rows = tensor.rows(item, head);
+    const int origin = geometry.key_tokens(item).begin;
+    rows.data += origin * rows.stride;
+    rows.magnitudes += origin;
+    return rows;
   }
 };
 

@@ -70,6 +70,7 @@ class KeyGradients {
       if (threadIdx.x == 0) shared_.work = work;
     }
     __syncthreads();
+    if (work_.tokens().count <= 0) return;
     LiveSteps steps(0);
     grad_k_.clear();
     grad_v_.clear();
@@ -209,7 +210,7 @@ class KeyGradients {
 #pragma unroll
     for (int slab = 0; slab < ResultGrid::kSlabs; ++slab) {
       store_rows<Element>(target,
-                          slab_span(work_.rows(), ResultGrid::first_row() + slab * kSlabRows),
+                          slab_span(work_.tokens(), ResultGrid::first_row() + slab * kSlabRows),
                           gradient.slabs[slab], {factor, factor},
                           work_.first_column() + ResultGrid::first_column());
     }

@@ -18,21 +18,24 @@ class KeyTile {
     const Geometry& geometry = inputs.geometry;
     const unsigned column_blocks = Shape::kWide ? launch.column_blocks : 1;
     const TileSchedule::Tile tile = launch.schedule.tile(blockIdx.x / column_blocks);
-    const int first = tile.rank * Shape::kKept;
-    rows_ = {tile.item, tile.head, first, geometry.keys - first};
+    rows_ = {tile.item, tile.head, tile.rank * Shape::kKept,
+             geometry.keys - tile.rank * Shape::kKept};
+    if (inputs.key_owners.present()) rows_ = inputs.key_owners.rows_from(tile.head, rows_.first);
+    origin_ = geometry.key_tokens(rows_.item).begin;
     first_column_ = blockIdx.x % column_blocks * Shape::kFeatures;
     const int heads = inputs.query_heads / launch.schedule.heads_per_item;
     first_head_ = tile.head * heads;
 
-    const int end = smaller(first + Shape::kKept, geometry.keys);
-    const Range<int64_t> band =
-        geometry.band.queries_of({first, end}, geometry.offset_of(tile.item), geometry.queries);
-    if (band.empty()) return;
+    const int first = rows_.first;
+    const int end = first + smaller(rows_.count, int{Shape::kKept});
+    const Range<int64_t> band = geometry.band.queries_of(
+        {first, end}, geometry.offset_of(rows_.item), geometry.query_tokens(rows_.item).size());
+    if (end <= first || band.empty()) return;
     const Range<int> queries{static_cast<int>(band.begin), static_cast<int>(band.end)};
     first_tile_ = queries.begin / Shape::kPassing;
     tiles_per_head_ = ceil_div(queries.end, Shape::kPassing) - first_tile_;
     candidates_ = heads * tiles_per_head_;
-    seen_ = geometry.band_of(tile.item, queries).intersect({first, end});
+    seen_ = geometry.band_of(rows_.item, queries).intersect({first, end});
     if (geometry.irregular()) {
       Range<int> seen;
       for (int index = lane_index(); index < candidates_; index += kWarpThreads) {
@@ -63,8 +66,10 @@ class KeyTile {
     return {inputs.values(rows_.item, first_head_), rows_.first, seen_};
   }
 
-  // Their head is the group.
-  ATTENTILE_DEVICE const RowSpan& rows() const { return rows_; }
+  // As they lie in the tensors. Their head is the group, and the tile map may have tiles of none.
+  ATTENTILE_DEVICE RowSpan tokens() const {
+    return {rows_.item, rows_.head, origin_ + rows_.first, rows_.count};
+  }
   ATTENTILE_DEVICE int first_column() const { return Shape::kWide ? first_column_ : 0; }
 
  private:
@@ -81,6 +86,7 @@ class KeyTile {
   }
 
   RowSpan rows_;
+  int origin_;
   int first_column_;  // of the results
   int first_head_;
   int first_tile_ = 0;

@@ -54,6 +54,7 @@ class QueryGradient {
 
   ATTENTILE_DEVICE void run() {
     const QueryWork work = work_.begin(parameters_.launch);
+    if (work.rows.count <= 0) return;
     const TileRows queries = work.own_rows(inputs_.q);
     const TileRows grad_out = work.own_rows(inputs_.grad_out);
     load_query_blocks(shared_.facts, inputs_, work.rows);
@@ -125,7 +126,7 @@ class QueryGradient {
       static_assert(Grid::kSlabs == 1 && Grid::kAcross == 1);
       if (parameters_.partial_rows) return false;
       const int row = Grid::first_row();
-      RowSpan rows = work_.rows();
+      RowSpan rows = work_.tokens();
       rows.first += row;
       const int columns = smaller(inputs_.k.columns - work_.first_column(), int{Shape::kFeatures});
       return __syncthreads_or(residuals.correct(shared_.facts[row / kFactQueries],
@@ -143,7 +144,7 @@ class QueryGradient {
       const uint64_t blind = shared_.facts[row / kFactQueries].blind >> row % kFactQueries;
       clear_rows(grad_q_.slabs[slab], (blind & 1) != 0, (blind >> 8 & 1) != 0);
       store_rows<Element>(parameters_.grad_q,
-                          slab_span(work_.rows(), Grid::first_row() + slab * kSlabRows),
+                          slab_span(work_.tokens(), Grid::first_row() + slab * kSlabRows),
                           grad_q_.slabs[slab], {scale, scale}, work_.first_column());
     }
   }

@@ -9,7 +9,8 @@ namespace attentile::cuda::portable {
 
 // A copy of this lies in shared memory, and spares the main loop a dozen registers.
 struct QueryWork {
-  RowSpan rows;
+  RowSpan rows;      // the tile map may have tiles without any
+  int origin;        // where the item's queries begin in their tensors
   int first_column;  // of the result
   OperandRows keys;
   OperandRows values;
@@ -21,18 +22,26 @@ struct QueryWork {
     const unsigned column_blocks = Shape::kWide ? launch.column_blocks : 1;
     const TileSchedule::Tile tile = launch.schedule.tile(blockIdx.x / column_blocks);
     const int first = (launch.schedule.tiles_per_head - 1 - tile.rank) * Shape::kKept;
-    return {
-        {tile.item, tile.head, first, smaller(inputs.geometry.queries - first, int{Shape::kKept})},
-        static_cast<int>(blockIdx.x % column_blocks * Shape::kFeatures),
-        inputs.keys(tile.item, tile.head),
-        inputs.values(tile.item, tile.head),
-        {}};
+    RowSpan rows{tile.item, tile.head, first, inputs.geometry.queries - first};
+    if (inputs.query_owners.present()) rows = inputs.query_owners.rows_from(tile.head, first);
+    rows.count = smaller(rows.count, int{Shape::kKept});
+    return {rows,
+            inputs.geometry.query_tokens(rows.item).begin,
+            static_cast<int>(blockIdx.x % column_blocks * Shape::kFeatures),
+            inputs.keys(rows.item, rows.head),
+            inputs.values(rows.item, rows.head),
+            {}};
   }
 
   ATTENTILE_DEVICE Range<int> queries() const { return {rows.first, rows.first + rows.count}; }
 
+  ATTENTILE_DEVICE RowSpan tokens() const {
+    return {rows.item, rows.head, origin + rows.first, rows.count};
+  }
+
   ATTENTILE_DEVICE TileRows own_rows(const OperandTensor& tensor) const {
-    return {tensor.rows(rows.item, rows.head), rows.first, queries()};
+    const int first = tokens().first;
+    return {tensor.rows(rows.item, rows.head), first, {first, first + rows.count}};
   }
 };
 
@@ -90,6 +99,7 @@ class QueryTile {
   }
 
   ATTENTILE_DEVICE const RowSpan& rows() const { return work_.rows; }
+  ATTENTILE_DEVICE RowSpan tokens() const { return work_.tokens(); }
   ATTENTILE_DEVICE int first_column() const { return Shape::kWide ? work_.first_column : 0; }
 
  private:

@@ -16,10 +16,10 @@ struct TilePlace {
   int flags;  // TileFlags
 
   ATTENTILE_DEVICE TileRows queries(const Inputs& inputs) const {
-    return {inputs.q.rows(item, head), first_query, {0, inputs.geometry.queries}};
+    return inputs.query_rows(inputs.q, item, head, first_query);
   }
   ATTENTILE_DEVICE TileRows grad_out(const Inputs& inputs) const {
-    return {inputs.grad_out.rows(item, head), first_query, {0, inputs.geometry.queries}};
+    return inputs.query_rows(inputs.grad_out, item, head, first_query);
   }
 };
 
@@ -109,7 +109,7 @@ class ScoreTile {
     static_assert(Scan::kCell % kKeys == 0);
     const int query = first_query_ % Scan::kCell;
     const int key = first_key_ % Scan::kCell;
-    const auto corner = static_cast<float>(alibi_offset(inputs_.geometry, item_, first_query_) +
+    const auto corner = static_cast<float>(inputs_.geometry.offset_of(item_) +
                                            (first_query_ - query) - (first_key_ - key));
     const auto own = static_cast<float>(query + query_offset(0, 0, 0) - key - key_offset(0, 0, 0));
     values.for_each([&](float& value, int slab, int r, int column) {
@@ -274,7 +274,7 @@ class ScoreTile {
   }
 
   ATTENTILE_DEVICE void apply_alibi(Scores& scores) const {
-    const float slope = alibi_slope(modifiers_, item_, head_, first_query_);
+    const float slope = alibi_slope(modifiers_, item_, head_);
     for_each_distance(
         scores, [&](float& logit, float distance) { logit = Alibi{slope}.apply(logit, distance); });
   }

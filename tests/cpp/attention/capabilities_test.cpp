@@ -117,19 +117,18 @@ TEST(Capabilities, ARefusalNamesTheLimit) {
               "1073741825 tokens; the limit is 2^30");
 }
 
-TEST(Capabilities, HopperReadsPlainPackedSequencesWhereTheyLie) {
-  for (const auto& [pass, features] : {std::pair{forward, 256}, {backward, 128}}) {
-    AttentionProblem problem = packed(make_problem(pass, bfloat16, 4096, features, features));
+TEST(Capabilities, BothTiledFamiliesReadPackedSequencesWhereTheyLie) {
+  for (const Pass pass : {forward, backward}) {
+    AttentionProblem problem = packed(make_problem(pass, bfloat16, 4096, 256, 256));
     problem.aligns_ends = false;
-    EXPECT_SAYS(outcome(problem), kHopper);
-    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "each sequence padded", outcome(problem));
-    EXPECT_SAYS(outcome(problem, {kA100, ""}), "because the card has compute capability 8.0");
     problem.softcap = 50;
-    EXPECT_SAYS(outcome(problem), "because the call needs the general tier");
+    problem.dropout_p = 0.1;
+    problem.deterministic = true;
+    EXPECT_SAYS(outcome(problem), kHopper);
+    EXPECT_SAYS(outcome(problem, {kA100, ""}), kPortable);
+    for (const std::string& text : {outcome(problem), outcome(problem, {kA100, ""})})
+      EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "copy: q", text);
   }
-  AttentionProblem problem = packed(make_problem(backward, bfloat16, 4096, 128, 128));
-  problem.deterministic = true;
-  EXPECT_SAYS(outcome(problem), "because the call is deterministic");
 }
 
 TEST(Capabilities, OneQueryDecodesUnlessItNeedsTheTiledKernels) {

@@ -3,6 +3,8 @@
 import math
 import os
 import random
+import re
+from itertools import pairwise
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from support.accuracy import assert_accurate
 from support.families import each_type
 from support.poison import poisoned_allocations
 from support.tensors import LAYOUTS
-from support.varlen import check_packed, evaluate, offsets_of, packed
+from support.varlen import check_packed, evaluate, offsets_of, packed, packed_formula
 from support.watchers import use_pytorchs_operators
 
 LENGTHS = (130, 0, 1, 200, 37)
@@ -57,9 +59,23 @@ def test_options(draw, option, keys):
     check_packed(*packed(draw, LENGTHS, keys, slack=(3, 5)), **OPTIONS[option](draw))
 
 
-@pytest.mark.parametrize("features", [1, 20, 96, 128, (192, 128), 256])
-def test_feature_sizes(draw, features):
-    check_packed(*packed(draw, (150, 70), (90, 140), heads=(2, 1), features=features), causal=True)
+@pytest.mark.parametrize("features", [1, 20, 96, 128, (192, 128), 256, 512])
+@pytest.mark.parametrize("option", ["causal", "softcap"])
+def test_feature_sizes(family, draw, features, option):
+    arguments = packed(draw, (150, 70), (90, 140), heads=(2, 1), features=features, slack=(1, 1))
+    with family.skip_if_declined():
+        check_packed(*arguments, **OPTIONS[option](draw))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("features", [64, 128, 256, 512])
+@pytest.mark.parametrize("option", ["causal", "deterministic", "alibi-each"])
+def test_halves_on_every_gpu_family(family, draw, features, option):
+    arguments = packed(
+        draw, LENGTHS, KEY_LENGTHS, features=features, slack=(3, 5), dtype=torch.bfloat16
+    )
+    with family.skip_if_declined():
+        check_packed(*arguments, **OPTIONS[option](draw))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -104,22 +120,62 @@ def test_nan_stays_in_its_sequence(draw, spoiled, options):
         assert_accurate(name, results[name][others], clean[name][others])
 
 
-def test_dropout_is_the_same_in_both_passes_and_for_every_family(draw, monkeypatch):
-    q, k, _, *offsets = packed(draw, (200, 64), (64, 50), heads=(1, 1))
-    # With one-hot values the output is the weights, and dV is their transpose times dO.
-    v = torch.eye(64).to(q)[[*range(64), *range(50)], None].requires_grad_()
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["window", "sinks", "alibi", "alibi-all-heads", "alibi-each"])
+def test_the_exact_route_follows_the_sequences(draw, option):
+    q, *others = packed(draw, (30, 0, 1, 70, 37), (9, 9, 0, 100, 37), features=16, slack=(3, 5))
+    # Such a scale sends every result along that route.
+    check_packed(q * 2.0**80, *others, scale=2.0**-82, **OPTIONS[option](draw))
 
-    def weights():
-        torch.manual_seed(3)
-        return attentile.attention_varlen(q, k, v, *offsets, dropout_p=0.25)
 
-    out, given = weights(), draw.normal(264, 1, 64)
-    assert (out[:200] == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
-    (gradient,) = torch.autograd.grad(out, v, given)
-    expected = out[:200, 0].double().T @ given[:200, 0].double()
-    assert_accurate("dv", gradient[:64, 0], expected, gradient=True)
-    monkeypatch.delenv("ATTENTILE_KERNEL")
-    assert torch.equal(weights() == 0, out == 0)
+@pytest.mark.gpu
+def test_float32_keeps_a_small_feature_of_one_short_sequence(family, draw):
+    q, k, v, *offsets = packed(draw, (9, 9, 9), heads=(1, 1), dtype=torch.float32)
+    v[9:18, :, 5] *= 2.0**-30
+    with family.skip_if_declined():
+        out = attentile.attention_varlen(q, k, v, *offsets)
+    expected, _ = packed_formula(q.double(), k.double(), v.double(), *offsets, return_lse=True)
+    assert_accurate("out", out[9:18, :, 5], expected[9:18, :, 5])
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "exact"),
+    [
+        (LENGTHS, KEY_LENGTHS, False),
+        ((3, 1, 0, 4, 2, 5) * 3, (2, 4, 3, 0, 1, 5) * 3, False),
+        ((1, 2), (5, 7), False),
+        ((9, 0, 40), (12, 3, 37), True),
+    ],
+    ids=["long", "short", "few", "exact"],
+)
+def test_dropout_drops_what_it_would_in_a_padded_batch(draw, queries, keys, exact):
+    q, *others = packed(draw, queries, keys, slack=(3, 5))
+    arguments = (q * 2.0**80 if exact else q, *others)
+    options = {"dropout_p": 0.25, "scale": 2.0**-83 if exact else None}
+
+    def padded(q, k, v, query_offsets, key_offsets, **options):
+        def batch(tokens, offsets):
+            parts = [tokens[begin:end] for begin, end in pairwise(offsets.tolist())]
+            return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True).transpose(1, 2)
+
+        q, k, v = batch(q, query_offsets), batch(k, key_offsets), batch(v, key_offsets)
+        ranges = draw.int32([[0, length] for length in keys])[:, None, None]
+        out, lse = attentile.attention(q, k, v, key_ranges=ranges, **options)
+
+        def tokens(results, filler):
+            parts = [results[item, :, :length] for item, length in enumerate(queries)]
+            spare = [torch.full_like(results[0, :, :1], filler)]
+            return torch.cat(spare * 3 + parts + spare * 5, dim=1)
+
+        return tokens(out, 0).transpose(0, 1), tokens(lse, -math.inf)
+
+    torch.manual_seed(3)
+    expected = evaluate(padded, *arguments, **options)
+    torch.manual_seed(3)
+    with poisoned_allocations():
+        actual = evaluate(attentile.attention_varlen, *arguments, **options)
+    for name in ("out", "dq", "dk", "dv"):
+        assert_accurate(name, actual[name], expected[name].double(), gradient=name != "out")
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ATTENTILE_TEST_SEEDS", 4))))
@@ -220,25 +276,30 @@ def test_no_sequences_and_a_slope_for_each(draw, dropout_p):
     assert torch.equal(out, torch.zeros_like(q))
 
 
-@pytest.mark.per_device
-def test_alibi_pads_no_sequence_to_the_longest(draw):
-    *tensors, offsets, _ = packed(draw, (2000, *[1] * 20), heads=(1, 1))
-
-    def workspace(**options):
-        text = attentile.explain(
-            attentile.attention_varlen, *tensors, offsets, offsets.clone(), **options
-        )
-        return int(text.split("workspace: ")[-1].split()[0])
-
-    assert workspace(alibi_slopes=slopes(draw, 21, 1)) < workspace(softcap=5.0) + 100_000
-
-
-def test_explain_shows_copies(family, draw):
-    def explain(**options):
-        return attentile.explain(attentile.attention_varlen, *packed(draw, LENGTHS), **options)
-
-    assert ("copy: q" in explain()) == (family.kernel == "sm80")
-    assert "because dropout" in explain(dropout_p=0.1)
+@each_type((torch.float32, torch.bfloat16, torch.float16))
+@pytest.mark.parametrize("features", [64, 256])
+@pytest.mark.parametrize("lengths", [[4] * 200, [2000] + [1] * 199], ids=["short", "uneven"])
+def test_no_option_copies_or_pads(family, draw, set_threads, dtype, features, lengths):
+    set_threads(1)
+    q, k, v, *offsets = packed(draw, lengths, heads=(4, 4), features=features, dtype=dtype)
+    learned = draw.normal(200, 4, dtype=torch.float32).requires_grad_()
+    # Each tile of the backward pass has a few numbers for each of its 128 queries.
+    most = 6 * q.nbytes + len(lengths) * 4 * 128 * 32 + (1 << 20)
+    for options in (
+        {},
+        {"dropout_p": 0.1},
+        {"softcap": 5.0, "window": (20, 3)},
+        {"deterministic": True, "sinks": learned[0]},
+        {"alibi_slopes": learned},
+    ):
+        with family.skip_if_declined():
+            text = attentile.explain(
+                attentile.attention_varlen, q.requires_grad_(), k, v, *offsets, **options
+            )
+        assert "copy:" not in text
+        workspaces = [int(each) for each in re.findall(r"workspace: (\d+)", text)]
+        assert len(workspaces) == 2
+        assert max(workspaces) < most, options
 
 
 @pytest.mark.per_device("cpu")

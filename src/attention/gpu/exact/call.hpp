@@ -1,9 +1,9 @@
-// A dense call as the kernels that redo its results see it: whole, and in the caller's own tensors,
+// A call as the kernels that redo its results see it: whole, and in the caller's own tensors,
 // so that a gradient that was summed from parts is judged and computed as one.
 #pragma once
 
 #include "attention/gpu/launch_arguments.hpp"
-#include "attention/packed/tile_map.hpp"
+#include "attention/packed/sequences.hpp"
 #include "attention/query_record.hpp"
 
 namespace attentile::cuda::exact {
@@ -16,7 +16,7 @@ struct Call {
   // They narrow the search for visible keys. Only a call of one slice still has them all.
   Strided<const Range<int>> mask_bounding_ranges;
   Strided<const Range<int>> bias_bounding_ranges;
-  const varlen::Outcome* packed;  // if not null, queries outside it have no key ranges
+  varlen::Sequences sequences;  // if present, queries and keys are counted in the whole tensors
   Alarm alarm;
 
   // Backward only: one for each query of each head, and the keys that each group of those sees.

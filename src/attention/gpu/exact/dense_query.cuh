@@ -3,6 +3,7 @@
 
 #include "attention/gpu/exact/call.hpp"
 #include "attention/gpu/exact/softmax.cuh"
+#include "attention/gpu/good_sequences.cuh"
 #include "base/cuda/runtime/grid_loops.cuh"
 
 namespace attentile::cuda::exact {
@@ -49,6 +50,29 @@ ATTENTILE_DEVICE void for_each_run(int64_t items, int64_t heads, int64_t rows, V
                visit);
 }
 
+// The sequence that a query belongs to. In a dense call that is its whole batch item.
+struct Owner : varlen::Sequence {
+  int64_t number = 0;
+};
+
+// It has no queries if the token lies outside every sequence that is run.
+inline __device__ __attribute__((noinline)) Owner packed_owner(const varlen::Sequences& sequences,
+                                                               int token) {
+  const int number = sequences.queries.owner_of(token, good_sequences());
+  return number < good_sequences() ? Owner{sequences.at(number), number} : Owner{};
+}
+
+ATTENTILE_DEVICE Owner owner_of(const Call& call, int64_t item, int query) {
+  if (call.sequences.present()) return packed_owner(call.sequences, query);
+  const AttentionProblem& problem = call.problem;
+  const FeatureRow own =
+      row_of(call, call.data.query_offsets, problem.layouts.query_offsets, item, 0, 0, 1);
+  return {{{0, static_cast<int>(problem.queries)},
+           {0, static_cast<int>(problem.keys)},
+           own.present() ? *static_cast<const int32_t*>(own.data) : problem.query_offset},
+          item};
+}
+
 #define ATTENTILE_QUERY_ROW(name, size) \
   row_of(call, call.data.name, call.problem.layouts.name, item, head, index, size)
 
@@ -57,11 +81,10 @@ struct DenseQuery {
   int64_t item;
   int head;
   int index;
+  Owner owner = owner_of(call, item, index);
 
   ATTENTILE_DEVICE bool exists() const { return index < call.problem.queries; }
-  ATTENTILE_DEVICE bool in_a_sequence() const {
-    return exists() && (call.packed == nullptr || call.packed->queries.covers(index, 1));
-  }
+  ATTENTILE_DEVICE bool in_a_sequence() const { return owner.queries.covers(index, 1); }
   ATTENTILE_DEVICE const ScoreModifiers& modifiers() const { return call.modifiers; }
 
   // Its own rows, which are absent if their tensor is.
@@ -74,7 +97,8 @@ struct DenseQuery {
   ATTENTILE_DEVICE FeatureRow lse() const { return ATTENTILE_QUERY_ROW(lse, 1); }
   ATTENTILE_DEVICE FeatureRow grad_lse() const { return ATTENTILE_QUERY_ROW(grad_lse, 1); }
   ATTENTILE_DEVICE FeatureRow grad_slope() const {
-    return ATTENTILE_QUERY_ROW(grad_alibi_slopes, 1);
+    return row_of(call, call.data.grad_alibi_slopes, call.problem.layouts.grad_alibi_slopes,
+                  owner.number, head, 0, 1);
   }
   ATTENTILE_DEVICE FeatureRow row_stats() const { return ATTENTILE_QUERY_ROW(row_stats, 2); }
   ATTENTILE_DEVICE FeatureRow weights() const {
@@ -95,8 +119,10 @@ struct DenseQuery {
 
   ATTENTILE_DEVICE Range<int> keys() const {
     if (!in_a_sequence()) return {};
-    const Range<int64_t> band = call.problem.band.keys_of(position(), call.problem.keys);
-    Range<int> range{static_cast<int>(band.begin), static_cast<int>(band.end)};
+    const Range<int64_t> band =
+        call.problem.band.keys_of(position() - owner.keys.begin, owner.keys.size());
+    Range<int> range{owner.keys.begin + static_cast<int>(band.begin),
+                     owner.keys.begin + static_cast<int>(band.end)};
     if (const FeatureRow given = ATTENTILE_QUERY_ROW(key_ranges, 2); given.present()) {
       const auto* const ends = static_cast<const int32_t*>(given.data);
       range = range.intersect({ends[0], ends[given.step]});
@@ -111,9 +137,7 @@ struct DenseQuery {
   }
 
   ATTENTILE_DEVICE int64_t position() const {
-    const FeatureRow own = ATTENTILE_QUERY_ROW(query_offsets, 1);
-    return call.problem.query_offset + index +
-           (own.present() ? *static_cast<const int32_t*>(own.data) : 0);
+    return owner.position + (index - owner.queries.begin) + owner.keys.begin;
   }
 
   ATTENTILE_DEVICE bool masked(int j) const {
@@ -127,16 +151,18 @@ struct DenseQuery {
                                                 : ATTENTILE_QUERY_ROW(bias, call.problem.keys)[j];
   }
   ATTENTILE_DEVICE float slope() const {
-    return !call.problem.layouts.alibi_slopes.present() ? 0
-                                                        : ATTENTILE_QUERY_ROW(alibi_slopes, 1)[0];
+    const Layout& slopes = call.problem.layouts.alibi_slopes;
+    if (!slopes.present()) return 0;
+    return row_of(call, call.data.alibi_slopes, slopes, owner.number, head, 0, 1)[0];
   }
   ATTENTILE_DEVICE float sink() const { return sink_of(modifiers(), 0, head); }
 
   ATTENTILE_DEVICE float dropout_gain(int j) const {
     const ScoreModifiers& given = modifiers();
     if (given.dropout_seed == nullptr) return 1;
-    const auto row = attentile::dropout_row(*given.dropout_seed, item, head, index);
-    return given.dropout.apply(1.0F, given.dropout.keeps(row, dropout_key(j)));
+    const auto row = attentile::dropout_row(*given.dropout_seed, owner.number, head,
+                                            index - owner.queries.begin);
+    return given.dropout.apply(1.0F, given.dropout.keeps(row, dropout_key(j - owner.keys.begin)));
   }
 
  private:

@@ -109,8 +109,9 @@ class KeyGradients {
       const int query_head = head * served + static_cast<int>(term % served);
 #pragma unroll 1
       for (int base = 0; base < call_.problem.queries; base += kWarpThreads * QueryRecord::kGroup) {
-        const DenseQuery leader{call_, item, query_head, base + lane_index() * QueryRecord::kGroup};
-        const bool near = leader.exists() && !group_keys_of(leader).intersect(keys).empty();
+        const int leader = base + lane_index() * QueryRecord::kGroup;
+        const bool near = leader < call_.problem.queries &&
+                          !group_keys_of(call_, item, query_head, leader).intersect(keys).empty();
 #pragma unroll 1
         for (unsigned groups = __ballot_sync(kWholeWarp, near); groups != 0; groups &= groups - 1) {
           const DenseQuery query{call_, item, query_head,
@@ -208,6 +209,30 @@ ATTENTILE_DEVICE void redo_elements(const Call& call, void* data, const Layout& 
   });
 }
 
+// For slopes that belong to packed sequences. A warp takes one at a time.
+ATTENTILE_DEVICE void redo_sequence_slopes(const Call& call) {
+  const AttentionProblem& problem = call.problem;
+  const Layout& layout = problem.layouts.grad_alibi_slopes;
+  const int heads = layout.head == 0 ? 1 : static_cast<int>(problem.query_heads);
+  for_each_warp_task(int64_t{good_sequences()} * heads, [&](int64_t task) {
+    const auto sequence = static_cast<int>(task / heads);
+    const auto first_head = static_cast<int>(task % heads);
+    const FeatureRow target =
+        row_of(call, call.data.grad_alibi_slopes, layout, sequence, first_head, 0, 1);
+    if (isfinite(target[0])) return;
+    const Range<int> queries = call.sequences.queries.tokens_of({sequence, sequence + 1});
+    double sum = 0;
+#pragma unroll 1
+    for (int head = first_head; head < problem.query_heads; head += heads) {
+#pragma unroll 1
+      for (int query = queries.begin + lane_index(); query < queries.end; query += kWarpThreads)
+        sum += call.slope_shares[head * problem.queries + query];
+    }
+    sum = warp_total(sum);
+    if (lane_index() == 0) target.write(0, static_cast<float>(sum));
+  });
+}
+
 ATTENTILE_DEVICE void redo_gradients(const Call& call) {
   const AttentionOperands<Layout>& layouts = call.problem.layouts;
   if (layouts.grad_q.present()) redo_query_gradients(call);
@@ -224,7 +249,9 @@ ATTENTILE_DEVICE void redo_gradients(const Call& call) {
                                                : ScoreTerms(query, record, key).logit_gradient();
                   });
   }
-  if (layouts.grad_alibi_slopes.present()) {
+  if (call.sequences.present() && layouts.grad_alibi_slopes.batch[0] != 0) {
+    redo_sequence_slopes(call);
+  } else if (layouts.grad_alibi_slopes.present()) {
     redo_elements(call, call.data.grad_alibi_slopes, layouts.grad_alibi_slopes, 1,
                   [](const DenseQuery& query, const QueryRecord&, int) {
                     return query.call.slope_shares[number_of(query)];

@@ -17,9 +17,11 @@ __global__ void __launch_bounds__(kThreads, CommonGpuPlan::kExactBlocksPerMultip
     attention_exact(const __grid_constant__ Call call) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
+  if (!(kStep == Step::records ? is_raised(call.alarm) : answer(call.alarm))) return;
+  if (call.sequences.present()) count_good_sequences(call.sequences);
   if constexpr (kStep == Step::records) {
-    if (is_raised(call.alarm)) write_records(call);
-  } else if (answer(call.alarm)) {
+    write_records(call);
+  } else {
     kStep == Step::outputs ? redo_outputs(call) : redo_gradients(call);
   }
 }

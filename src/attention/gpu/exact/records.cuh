@@ -8,12 +8,9 @@ namespace attentile::cuda::exact {
 
 static_assert(QueryRecord::kGroup == kWarpThreads);
 
-ATTENTILE_DEVICE int64_t head_number(const DenseQuery& query) {
-  return query.item * query.call.problem.query_heads + query.head;
-}
-
 ATTENTILE_DEVICE int64_t number_of(const DenseQuery& query) {
-  return head_number(query) * query.call.problem.queries + query.index;
+  const AttentionProblem& problem = query.call.problem;
+  return (query.item * problem.query_heads + query.head) * problem.queries + query.index;
 }
 
 ATTENTILE_DEVICE QueryRecord& record_of(const DenseQuery& query) {
@@ -21,9 +18,10 @@ ATTENTILE_DEVICE QueryRecord& record_of(const DenseQuery& query) {
 }
 
 // The keys that any query of this one's group sees.
-ATTENTILE_DEVICE Range<int>& group_keys_of(const DenseQuery& query) {
-  const int64_t groups = ceil_div<int64_t>(query.call.problem.queries, QueryRecord::kGroup);
-  return query.call.group_keys[head_number(query) * groups + query.index / QueryRecord::kGroup];
+ATTENTILE_DEVICE Range<int>& group_keys_of(const Call& call, int64_t item, int head, int query) {
+  const int64_t groups = ceil_div<int64_t>(call.problem.queries, QueryRecord::kGroup);
+  return call
+      .group_keys[(item * call.problem.query_heads + head) * groups + query / QueryRecord::kGroup];
 }
 
 // The gradient of a weight before dropout.
@@ -149,7 +147,7 @@ ATTENTILE_DEVICE void write_records(const Call& call) {
                [&](const RowRun& run) {
                  const DenseQuery own{call, run.item, run.head, run.own_row()};
                  const Range<int> keys = warp_bounding_range(own.keys());
-                 if (lane_index() == 0) group_keys_of(own) = keys;
+                 if (lane_index() == 0) group_keys_of(call, run.item, run.head, own.index) = keys;
                });
 }
 
