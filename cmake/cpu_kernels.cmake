@@ -11,6 +11,10 @@ set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 # With sanitizers that takes minutes, and a program that runs where it is built can do without.
 if(NOT ATTENTILE_SANITIZE)
   set(optimization -O2)
+  # From GCC 12 on, -O2 implies these.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+    list(APPEND optimization -ftree-vectorize -fvect-cost-model=very-cheap)
+  endif()
 endif()
 
 foreach(isa IN LISTS instruction_sets)

@@ -45,7 +45,8 @@ Argument input(const char* name, const attentile_tensor& view) {
 
 Shape broadcast(std::initializer_list<Shape> shapes) {
   Shape result;
-  for (int axis = std::ranges::max(shapes, {}, &Shape::rank).rank() - 1; axis >= 0; --axis) {
+  const int rank = std::ranges::max_element(shapes, {}, &Shape::rank)->rank();
+  for (int axis = rank - 1; axis >= 0; --axis) {
     int64_t size = 1;
     for (const Shape& shape : shapes) size = size == 1 ? shape.from_end(axis) : size;
     result.append(size);
