@@ -1,8 +1,15 @@
 cmake_minimum_required(VERSION 3.25)
 project(attentile VERSION 0.1.0 DESCRIPTION "Attention kernels for CPUs and NVIDIA GPUs" LANGUAGES CXX)
 
-set(ATTENTILE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (if nvcc is found)")
-set_property(CACHE ATTENTILE_CUDA PROPERTY STRINGS AUTO ON OFF)
+# The environment gives these their defaults, since that is the easiest way through pip.
+function(attentile_setting name default help)
+  if(NOT "$ENV{${name}}" STREQUAL "")
+    set(default "$ENV{${name}}")
+  endif()
+  set(${name} "${default}" CACHE STRING "${help}")
+endfunction()
+attentile_setting(ATTENTILE_CUDA AUTO "Build the GPU kernels: ON, OFF, or AUTO (given a GPU or nvcc)")
+attentile_setting(ATTENTILE_CUDA_CARDS native "The cards to build for: native, all, or such as 80,90")
 option(ATTENTILE_WERROR "Treat compiler warnings as errors" OFF)
 option(ATTENTILE_TESTS "Build the C++ tests and the C and C++ examples" OFF)
 set(ATTENTILE_SANITIZE "" CACHE STRING "The value of -fsanitize for host code, such as address,undefined")
@@ -18,7 +25,8 @@ endif()
 # Everything below the C ABI. The back ends add their sources to it, and the tests link it.
 add_library(attentile_internal STATIC ${common_sources})
 target_include_directories(attentile_internal PUBLIC src include)
-target_link_libraries(attentile_internal PRIVATE attentile_warnings PUBLIC Threads::Threads)
+target_link_libraries(attentile_internal
+  PRIVATE attentile_warnings PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 include(cmake/cpu_kernels.cmake)
 if(ATTENTILE_WITH_CUDA)
   target_compile_definitions(attentile_internal PUBLIC ATTENTILE_WITH_CUDA)

@@ -7,18 +7,22 @@
 #   make ci       lint and test side by side, abridged, with the GPU kernels compiled
 #   make test-long  over an hour more; or one part: test-unabridged (what ci leaves out), test-neon,
 #                 test-thread, test-fuzz-long, test-properties, test-newest-torch, test-emulated,
-#                 test-transformers
+#                 test-transformers, test-toolchains, test-wheel
+#   make wheel    the release in dist/: an sdist, and from it a manylinux_2_28 wheel for every card
 #   make dev      a build for working on the library, used in place
 #   make clean    remove the builds, and keep .venv
 
-HAS_GPU := $(wildcard /dev/nvidiactl)
+HAS_GPU := $(shell scripts/find-cuda.sh cards)$(wildcard /dev/nvidiactl)
+OLD_DRIVER := $(filter 12.%,$(shell scripts/find-cuda.sh driver))
 
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
-# ON fetches nvcc from PyPI if there is none. AUTO then builds for the CPU only, as OFF always does.
-CUDA ?= $(if $(HAS_GPU),ON,AUTO)
-TORCH ?= torch==2.11.*
+# AUTO builds the GPU kernels if there is a GPU or an nvcc. Like ON, it fetches nvcc if none will do.
+CUDA ?= $(or $(ATTENTILE_CUDA),AUTO)
+CARDS ?= $(or $(ATTENTILE_CUDA_CARDS),$(if $(HAS_GPU),native,80$(COMMA)90))
+# On PyPI, 2.10 is the last PyTorch for CUDA 12.
+TORCH ?= torch==$(if $(OLD_DRIVER),2.10,2.11).*
 # If set, the costliest Python tests are left out. Without a GPU to run them, kernels are also
 # compiled for one architecture, and not for float16.
 ABRIDGED ?=
@@ -35,7 +39,8 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 PIP_INSTALL := flock $(BIN) $(PIP) install --progress-bar off
 CHECKED := -DATTENTILE_WERROR=ON -DATTENTILE_TESTS=ON
-KERNELS := -DATTENTILE_CUDA_DEVELOPMENT=$(if $(ABRIDGED),$(if $(HAS_GPU),OFF,ON),OFF)
+KERNELS := -DATTENTILE_CUDA_CARDS=$(CARDS) \
+	-DATTENTILE_CUDA_DEVELOPMENT=$(if $(ABRIDGED),$(if $(HAS_GPU),OFF,ON),OFF)
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING
 CONFIGURE_EMULATOR = cmake -S tests/emulator -G Ninja --log-level=WARNING \
 	$(if $(CUDACXX),-DCUDAToolkit_ROOT=$(dir $(CUDACXX))..)
@@ -47,6 +52,7 @@ SOURCES = $(shell find bindings include src tests examples -type f -regex '.*\.\
 BUILD_PACKAGES := g++ cmake ninja-build ccache python3-venv
 TEST_PACKAGES := libgtest-dev git pkgconf python3-dev
 SANITIZER_PACKAGES := clang-22 libclang-rt-22-dev llvm-22
+OLD_COMPILER_PACKAGES := g++-11 clang-14
 LINT_PACKAGES := clang-format clang-tidy-22
 ifneq ($(shell uname -m),aarch64)
 NEON_PACKAGES := g++-aarch64-linux-gnu qemu-user googletest
@@ -60,14 +66,17 @@ export CCACHE_BASEDIR := $(CURDIR)
 # pip and CMake would choose different names for the one compiler, which ccache tells apart.
 export CXX
 
-ifeq ($(CUDA)$(CUDACXX)$(shell command -v nvcc),ON)
-export CUDACXX := $(BUILD)/nvcc/nvidia/cu13/bin/nvcc
-FETCHED_NVCC := $(CUDACXX)
+NVCC_12 := $(BUILD)/nvcc-12/bin/nvcc
+NVCC_13 := $(BUILD)/nvcc/nvidia/cu13/bin/nvcc
+ifndef CUDACXX
+export CUDACXX := $(shell ATTENTILE_CUDA=$(CUDA) scripts/find-cuda.sh nvcc 2> /dev/null || \
+	echo $(if $(OLD_DRIVER),$(NVCC_12),$(NVCC_13)))
 endif
+FETCHED_NVCC := $(filter $(NVCC_12) $(NVCC_13),$(CUDACXX))
 
-.PHONY: demo ci ci-packages test lint lint-python lint-cpp format dev clean checked-wheel address-build
+.PHONY: demo wheel ci ci-packages test lint lint-python lint-cpp format dev clean checked-wheel address-build
 .PHONY: test-cpp test-python test-install test-address test-fuzz
-.PHONY: test-long test-unabridged test-neon test-thread
+.PHONY: test-long test-unabridged test-neon test-thread test-toolchains test-wheel
 .PHONY: test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
 .PHONY: build-tools cpp-test-tools test-tools python-lint-tools cpp-lint-tools
 
@@ -107,6 +116,10 @@ demo: build-tools $(FETCHED_NVCC)
 	$(call install_requirements,bench)
 	$(call install_wheel,-DATTENTILE_WERROR=OFF -DATTENTILE_TESTS=OFF)
 	$(BIN)/python -m attentile demo
+
+wheel: build-tools
+	$(PIP_INSTALL) --quiet 'auditwheel>=6' 'build>=1.2' patchelf
+	PATH=$(BIN):$$PATH scripts/build-release.sh $(BUILD)/release dist
 
 # Each goal uses every core while it compiles. Running two at once fills their serial stretches.
 ci: ci-packages
@@ -163,11 +176,19 @@ test-thread: cpp-test-tools
 	$(CTEST) $(BUILD)/thread --tests-regex googletest
 
 test-long: test-unabridged test-neon test-thread test-fuzz-long test-properties test-newest-torch \
-	test-emulated test-transformers
+	test-emulated test-transformers test-toolchains test-wheel
 
 test-unabridged:
-	$(MAKE) CUDA=ON ABRIDGED= test-cpp test-python lint-cpp \
+	$(MAKE) CUDA=ON CARDS=all ABRIDGED= test-cpp test-python lint-cpp \
 		TIDY_OPTIONS='$(addprefix -extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=40000)'
+
+test-toolchains: test-tools
+	scripts/install-packages.sh $(OLD_COMPILER_PACKAGES)
+	scripts/check-toolchains.sh $(BIN)/python $(BUILD)/toolchains
+
+test-wheel: wheel test-tools
+	scripts/check-python-install.sh $(BIN)/python dist/*.whl
+	scripts/check-old-runtime.sh $(BIN)/python $(BUILD)/release dist/*.whl
 
 test-properties: export ATTENTILE_TEST_SEEDS := $(SEEDS)
 test-properties: checked-wheel
@@ -209,7 +230,7 @@ lint-cpp: cpp-lint-tools $(FETCHED_NVCC)
 	$(CONFIGURE) -B $(BUILD)/lint -DATTENTILE_CUDA=$(CUDA) -DATTENTILE_TESTS=ON \
 		-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	$(call run_tidy,lint,\.c(pp)?$$)
-ifneq ($(CUDACXX)$(shell command -v nvcc),)
+ifneq ($(CUDACXX),)
 	$(CONFIGURE_EMULATOR) -B $(BUILD)/lint-emulator -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	$(call run_tidy,lint-emulator,/tests/emulator/.*\.cpp$$)
 endif
@@ -220,7 +241,7 @@ format: python-lint-tools cpp-lint-tools
 	$(BIN)/ruff format
 
 dev: test-tools $(FETCHED_NVCC)
-	$(CONFIGURE) -B $(BUILD)/dev -DATTENTILE_CUDA=$(CUDA) $(CHECKED)
+	$(CONFIGURE) -B $(BUILD)/dev -DATTENTILE_CUDA=$(CUDA) -DATTENTILE_CUDA_CARDS=$(CARDS) $(CHECKED)
 	cmake --build $(BUILD)/dev
 	@echo 'The C++ tests: $(BUILD)/dev/tests/cpp/attentile_tests. For Python:'
 	@echo '  export ATTENTILE_LIBRARY=$(BUILD)/dev/libattentile.so PYTHONPATH=$(CURDIR)/python'
@@ -245,5 +266,13 @@ cpp-lint-tools: cpp-test-tools
 python-lint-tools: test-tools
 	$(call install_requirements,dev)
 
-$(BUILD)/nvcc/nvidia/cu13/bin/nvcc: | build-tools
-	scripts/install-nvcc.sh $(BIN)/python $(BUILD)/nvcc
+# If it cannot be fetched, the search says what is wrong with this machine's own.
+$(NVCC_12): | build-tools
+	scripts/install-conda-packages.sh $(BUILD)/nvcc-12 cuda-nvcc-impl=12.9 || \
+		CUDACXX= ATTENTILE_CUDA=ON scripts/find-cuda.sh nvcc
+
+# Wheels hold no links, and the emulator's CMake project finds a toolkit by these.
+$(NVCC_13): | build-tools
+	$(PIP_INSTALL) --upgrade --target $(BUILD)/nvcc --requirement scripts/nvcc-wheels.txt
+	ln -sfn lib $(@D)/../lib64
+	ln -sf libcudart.so.13 $(@D)/../lib/libcudart.so

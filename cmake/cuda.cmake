@@ -1,41 +1,43 @@
 # Turns ATTENTILE_CUDA into ATTENTILE_WITH_CUDA, and enables the CUDA language if that is true.
 
-set(oldest_nvcc 12.5)
-
-# Sets `reason` to why the GPU kernels cannot be built, or to nothing.
-function(attentile_check_nvcc reason)
-  if(NOT CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX})
-    set(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}" CACHE FILEPATH "The CUDA compiler" FORCE)
+set(find_cuda bash ${PROJECT_SOURCE_DIR}/scripts/find-cuda.sh)
+set(nvcc "")
+if(ATTENTILE_CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(named_nvcc CUDACXX=${CMAKE_CUDA_COMPILER})
   endif()
-  find_program(CMAKE_CUDA_COMPILER nvcc
-    PATHS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin NO_CMAKE_SYSTEM_PATH)
-  set(${reason} "" PARENT_SCOPE)
-  if(NOT CMAKE_CUDA_COMPILER)
-    set(${reason} "nvcc is not on the PATH or under CUDA_HOME" PARENT_SCOPE)
-    return()
-  endif()
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner ERROR_QUIET)
-  if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)" OR CMAKE_MATCH_1 VERSION_LESS oldest_nvcc)
-    set(${reason} "${CMAKE_CUDA_COMPILER} is not nvcc ${oldest_nvcc} or later" PARENT_SCOPE)
-  endif()
-endfunction()
-
-string(TOUPPER "${ATTENTILE_CUDA}" cuda_choice)
-set(no_cuda_reason "ATTENTILE_CUDA is ${ATTENTILE_CUDA}")
-if(cuda_choice)
-  attentile_check_nvcc(no_cuda_reason)
-  if(no_cuda_reason AND NOT cuda_choice STREQUAL "AUTO")
-    message(FATAL_ERROR "ATTENTILE_CUDA is ${ATTENTILE_CUDA}, but ${no_cuda_reason}")
+  execute_process(COMMAND ${CMAKE_COMMAND} -E env ${named_nvcc} ATTENTILE_CUDA=${ATTENTILE_CUDA}
+    "ATTENTILE_CUDA_CARDS=${ATTENTILE_CUDA_CARDS}" ${find_cuda} nvcc
+    OUTPUT_VARIABLE nvcc OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_VARIABLE why RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "${why}")
   endif()
 endif()
-
-if(no_cuda_reason)
-  message(STATUS "attentile: building for the CPU only, because ${no_cuda_reason}")
+if(NOT nvcc)
+  message(STATUS "attentile: building for the CPU only")
   set(ATTENTILE_WITH_CUDA OFF)
   return()
 endif()
 
 set(ATTENTILE_WITH_CUDA ON)
+set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler" FORCE)
+
+# nvcc would use the g++ on the PATH, which may be too old for C++20. It refuses most Clangs.
+find_program(default_gxx g++ NO_CACHE)
+file(REAL_PATH "${default_gxx}" default_gxx)
+file(REAL_PATH ${CMAKE_CXX_COMPILER} chosen_cxx)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT chosen_cxx STREQUAL default_gxx
+   AND NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+endif()
+
+# NVIDIA's wheels lack the links lib64 and libcudart.so, which nvcc and CMake look for.
+cmake_path(SET libraries NORMALIZE ${nvcc}/../../lib)
+if(EXISTS ${libraries}/libcudart_static.a AND NOT EXISTS ${libraries}/libcudart.so)
+  set(ENV{LIBRARY_PATH} "${libraries}:$ENV{LIBRARY_PATH}")
+  set(CUDA_CUDART ${libraries}/libcudart_static.a CACHE FILEPATH "")
+endif()
+
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

@@ -1,12 +1,15 @@
 #!/bin/sh
-# Runs nvcc with ptxas's report on, and fails on what ptxas only remarks upon: wgmma that it had to
-# serialise, and spilled registers in any kernel that is not marked MaySpill.
+# Runs nvcc, and fails on what ptxas only remarks upon: wgmma that it had to serialise and, if its
+# report is on, spilled registers in any kernel that is not marked MaySpill.
 report=$("$@" 2>&1) || {
   printf '%s\n' "$report" >&2
   exit 1
 }
 printf '%s\n' "$report" | awk '
   /Function properties for/ { kernel = $NF }
-  /Potential Performance Loss/ { print; failed = 1 }
+  /Potential Performance Loss/ { print; failed = serialised = 1 }
   / [1-9][0-9]* bytes spill stores/ && kernel !~ /MaySpill/ { print kernel ":" $0; failed = 1 }
-  END { exit failed }' >&2
+  END {
+    if (serialised) print "These kernels would be slow. attentile is tested with nvcc 12.9 and 13.0."
+    exit failed
+  }' >&2

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: check-python-install.sh PYTHON WHEEL
-# Installs the wheel, and then the last commit from a git URL with no nvcc in sight. Each goes into
+# Installs the wheel, and then the last commit from a git URL for the CPU alone. Each goes into
 # a new environment that has nothing but PYTHON's PyTorch, and runs outside the checkout.
 set -euo pipefail
 python=$1
@@ -40,30 +40,14 @@ PYTHON
   "$1/bin/python" -m attentile demo
 }
 
-# Swaps each folder on the PATH that holds nvcc for one with links to all its other programs.
-hide_nvcc() {
-  local folders folder copy
-  IFS=: read -ra folders <<< "$PATH"
-  for i in "${!folders[@]}"; do
-    folder=${folders[i]}
-    [[ -e $folder/nvcc ]] || continue
-    copy=$(mktemp -d -p "$scratch")
-    find "$folder/" -mindepth 1 -maxdepth 1 ! -name nvcc -exec ln -s -t "$copy" {} +
-    folders[i]=$copy
-  done
-  PATH=$(IFS=: && echo "${folders[*]}")
-  unset CUDACXX CUDA_HOME CUDA_PATH
-}
-
 install_and_run wheel "$wheel"
 
 if [[ ! -e $checkout/.git ]]; then
   echo "Skipped the install from a git URL: $checkout is not a git checkout"
   exit 0
 fi
-hide_nvcc
 # With the tested wheel's options and relative paths, so that ccache has most of the objects.
 export TMPDIR=$scratch CCACHE_BASEDIR=$scratch SKBUILD_BUILD_DIR=build/wheel
-export CMAKE_ARGS=-DATTENTILE_WERROR=ON
+export CMAKE_ARGS=-DATTENTILE_WERROR=ON ATTENTILE_CUDA=OFF
 install_and_run repository "git+file://$checkout"
 grep -q 'CPU only' repository.txt

@@ -4,16 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-import torch
-
 from attentile._bench import command as bench
 from attentile._bench import demo
-from attentile._native import library
+from attentile._info import facts
 
 
 def _info(_: argparse.Namespace) -> int:
-    facts = {**library.info(), "library": library.path, "pytorch": torch.__version__}
-    for name, value in facts.items():
+    for name, value in facts().items():
         print(f"{name}: {value}")
     return 0
 
@@ -22,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m attentile")
     commands = parser.add_subparsers(required=True, metavar="command")
     for name, run, summary in (
-        ("info", _info, "how the library was built and what it finds on this machine"),
+        ("info", _info, "how the library was built, and whether that suits this machine"),
         ("demo", demo.run, "Llama-3-shaped attention: error and speed beside PyTorch"),
         ("bench", bench.run, "check and time the benchmark suites beside other libraries"),
     ):

@@ -41,6 +41,8 @@ target_link_libraries(machine PRIVATE attentile_warnings)
 
 add_emulated_objects(host_code ${gpu_host_sources})
 target_compile_options(host_code PRIVATE -O1)
+set_source_files_properties(${source_root}/base/cuda/runtime/device.cpp
+  PROPERTIES COMPILE_DEFINITIONS ATTENTILE_GPU_CODE="sm_90,sm_90a")
 
 set_source_files_properties(${portable_sources} ${hopper_sources} PROPERTIES LANGUAGE CXX)
 add_emulated_objects(portable_kernels ${portable_sources})

@@ -9,6 +9,7 @@ from attentile._bench import machine, report
 from attentile._bench.attention import AttentionCase
 from attentile._bench.case import OURS
 from attentile._bench.measure import measure
+from attentile._info import mismatches
 from attentile._native.library import has_gpu
 
 
@@ -21,6 +22,8 @@ def run(_: argparse.Namespace) -> int:
     shape = (1, 32, 8, tokens, tokens, 128)
     case = AttentionCase(dtype, *shape, causal=True, layout="BLHD", peers=peers)
     print(machine.describe(device.type))
+    for sentence in mismatches():
+        print(f"Warning: {sentence}.")
     print(f"Llama 3 8B's attention: {case.label}\n")
     with torch.no_grad():
         print(explain(attention, *case.tensors(device), causal=True), flush=True)

@@ -9,6 +9,7 @@
 #include "base/cpu/runtime/cpu_query.hpp"
 #include "base/cuda/runtime/device.hpp"
 #include "base/failure.hpp"
+#include "base/gpu_build.hpp"
 
 namespace attentile::api {
 namespace {
@@ -17,6 +18,9 @@ using namespace std::string_view_literals;
 
 constexpr std::array kCpuFamilies = {"baseline"sv, "avx2"sv, "avx512"sv, "neon"sv};
 constexpr std::array kGpuFamilies = {"sm90"sv, "sm80"sv};
+
+constexpr const char* kBuiltWithoutCuda =
+    ", but attentile was built without CUDA, so build it again with ATTENTILE_CUDA=ON";
 
 // More than any machine has cores. Each worker costs workspace, so an absurd limit must not count.
 constexpr int64_t kMostThreads = 4096;
@@ -67,24 +71,27 @@ InstructionSet choose_instruction_set(std::string_view forced_family) {
 
 GpuInfo query_gpu(DeviceId device) {
   if constexpr (kWithCuda) return cuda::query_device(device.index);
-  fail(
-      Fault::unsupported, "the tensors are on ", device,
-      ", but attentile was built without CUDA; build it again with nvcc 12.5 or later on the PATH");
+  fail(Fault::unsupported, "the tensors are on ", device, kBuiltWithoutCuda);
 }
 
 // The GPU families that the first device can run, each after a space.
 std::string list_gpu_families() {
   try {
     const int capability = query_gpu({.is_gpu = true, .index = 0}).compute_capability;
-    return concatenate(capability >= 80 ? " sm80" : "", capability == 90 ? " sm90" : "");
+    return capability == 90 ? " sm80 sm90" : " sm80";
   } catch (const Failure&) {
     return "";  // describe_gpus() says why
   }
 }
 
 std::string describe_gpus() {
-  if constexpr (kWithCuda) return "build: CPU and CUDA\n" + cuda::describe_devices();
-  return "build: CPU only, without CUDA\n";
+  const int version = driver_cuda_version();
+  const std::string driver =
+      version == 0 ? "driver: none\n" : "driver: CUDA " + cuda_version_text(version) + "\n";
+  if constexpr (kWithCuda) return driver + "build: CPU and CUDA\n" + cuda::describe_devices();
+  const std::string text = driver + "build: CPU only, without CUDA\n";
+  if (version == 0) return text;
+  return concatenate(text, "mismatch: this machine has an NVIDIA driver", kBuiltWithoutCuda, "\n");
 }
 
 }  // namespace

@@ -7,10 +7,18 @@
 #include <vector>
 
 #include "base/cuda/runtime/check.hpp"
+#include "base/gpu_build.hpp"
 #include "base/host_device.hpp"
 
 namespace attentile::cuda {
 namespace {
+
+constexpr GpuBuild kBuild = {CUDART_VERSION, ATTENTILE_GPU_CODE};
+
+struct Device {
+  GpuInfo gpu;
+  Mismatch mismatch;
+};
 
 int attribute(cudaDeviceAttr name, int device) {
   int value = 0;
@@ -18,18 +26,31 @@ int attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
-const std::vector<GpuInfo>& devices() {
-  static const std::vector<GpuInfo> all = [] {
-    int count = 0;
-    check(cudaGetDeviceCount(&count), "looking for devices");
-    std::vector<GpuInfo> found;
+int count_devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    if (driver_cuda_version() == 0) fail(Fault::device_error, "there is no NVIDIA driver");
+    const Mismatch mismatch = driver_mismatch(kBuild, driver_cuda_version());
+    if (!mismatch.runs) fail(Fault::device_error, mismatch.sentence);
+  }
+  check(status, "looking for devices");
+  return count;
+}
+
+const std::vector<Device>& devices() {
+  static const std::vector<Device> all = [] {
+    const int count = count_devices();
+    std::vector<Device> found;
     found.reserve(static_cast<size_t>(count));
     for (int device = 0; device < count; ++device) {
-      found.push_back({attribute(cudaDevAttrComputeCapabilityMajor, device) * 10 +
-                           attribute(cudaDevAttrComputeCapabilityMinor, device),
-                       attribute(cudaDevAttrMultiProcessorCount, device),
-                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-                       attribute(cudaDevAttrL2CacheSize, device)});
+      const GpuInfo gpu = {attribute(cudaDevAttrComputeCapabilityMajor, device) * 10 +
+                               attribute(cudaDevAttrComputeCapabilityMinor, device),
+                           attribute(cudaDevAttrMultiProcessorCount, device),
+                           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                           attribute(cudaDevAttrL2CacheSize, device)};
+      found.push_back(
+          {gpu, card_mismatch(kBuild, driver_cuda_version(), device, gpu.compute_capability)});
     }
     return found;
   }();
@@ -39,12 +60,14 @@ const std::vector<GpuInfo>& devices() {
 }  // namespace
 
 GpuInfo query_device(int index) {
-  const std::vector<GpuInfo>& all = devices();
+  const std::vector<Device>& all = devices();
   if (index < 0 || static_cast<size_t>(index) >= all.size()) {
     fail(Fault::invalid_argument, "the tensors are on cuda:", index, ", but this machine has ",
          all.size(), " CUDA devices");
   }
-  GpuInfo gpu = all[static_cast<size_t>(index)];
+  const Device& device = all[static_cast<size_t>(index)];
+  if (!device.mismatch.runs) fail(Fault::unsupported, device.mismatch.sentence);
+  GpuInfo gpu = device.gpu;
   if (const char* const limit = std::getenv("ATTENTILE_SHARED_KB")) {
     const int64_t kilobytes = clamped<int64_t>(std::strtoll(limit, nullptr, 10), 0, 1024);
     gpu.shared_memory_bytes = smaller(gpu.shared_memory_bytes, kilobytes * 1024);
@@ -53,19 +76,22 @@ GpuInfo query_device(int index) {
 }
 
 std::string describe_devices() {
+  std::string text =
+      concatenate("gpu code: ", kBuild.code, " from CUDA ", cuda_version_text(kBuild.cuda_version));
+  std::string mismatch = driver_mismatch(kBuild, driver_cuda_version()).sentence;
   try {
-    std::string text;
     int index = 0;
-    for (const GpuInfo& gpu : devices()) {
+    for (const auto& [gpu, its_mismatch] : devices()) {
       cudaDeviceProp properties{};
       check(cudaGetDeviceProperties(&properties, index), "querying a device");
-      text += concatenate("cuda:", index++, ": ", properties.name, ", sm", gpu.compute_capability,
-                          ", ", gpu.multiprocessors, " multiprocessors\n");
+      text += concatenate("\ncuda:", index++, ": ", properties.name, ", sm", gpu.compute_capability,
+                          ", ", gpu.multiprocessors, " multiprocessors");
+      if (mismatch.empty()) mismatch = its_mismatch.sentence;
     }
-    return text;
   } catch (const Failure& failure) {
-    return concatenate("cuda devices: none (", failure.what(), ")\n");
+    if (mismatch.empty()) text += concatenate("\ncuda devices: none (", failure.what(), ")");
   }
+  return text + (mismatch.empty() ? "\n" : "\nmismatch: " + mismatch + "\n");
 }
 
 // Contexts, not device numbers, are saved: setting a thread that had none "back" to device 0 would
