@@ -139,10 +139,8 @@ void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* wor
     run_tiled(*plan.dense, *tiled, dense, workspace + plan.kernels_offset, queue);
     cache::launch_spoil(problem, data, queue.stream);
   }
-  if (problem.query_layout == QueryLayout::packed) {
-    const bool early = tiled != nullptr && tiled->common && tiled->common->hopper;
-    launch_spare_rows(spare_rows_of(problem, data), early, queue.stream);
-  }
+  if (problem.query_layout == QueryLayout::packed)
+    launch_spare_rows(spare_rows_of(problem, data), queue.stream);
 }
 
 }  // namespace attentile

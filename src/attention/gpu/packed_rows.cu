@@ -1,7 +1,6 @@
 #include "attention/gpu/alarm.cuh"
 #include "attention/gpu/good_sequences.cuh"
 #include "attention/gpu/packed_rows.hpp"
-#include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/prefix_sum.cuh"
@@ -82,7 +81,6 @@ __global__ void __launch_bounds__(kMapThreads)
 __global__ void __launch_bounds__(kLoopThreads)
     varlen_spare_rows(const __grid_constant__ varlen::SpareRows spare) {
   const int good = count_good_sequences(spare.sequences);
-  wait_for_earlier_kernels();
   spare.fill(good, {static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarpThreads),
                     static_cast<int>(gridDim.x * kWarps), lane_index(), kWarpThreads});
 }
@@ -133,13 +131,11 @@ void launch_tile_map(const varlen::Sequences& sequences, const varlen::PackedTil
                                  MapParameters{sequences, tile_map});
 }
 
-void launch_spare_rows(const varlen::SpareRows& spare, bool early, void* stream) {
+void launch_spare_rows(const varlen::SpareRows& spare, void* stream) {
   const int blocks =
       ceil_div(larger(spare.sequences.queries.tokens, spare.sequences.keys.tokens), kWarps);
   if (spare.count == 0 || blocks == 0) return;
-  launch_kernel<varlen_spare_rows>(
-      {.blocks = smaller(blocks, kMostBlocks), .threads = kLoopThreads, .early = early}, stream,
-      spare);
+  launch_kernel<varlen_spare_rows>(smaller(blocks, kMostBlocks), kLoopThreads, stream, spare);
 }
 
 void launch_slope_totals(const SlopeTotals& totals, void* stream) {

@@ -10,8 +10,7 @@ namespace attentile::cuda {
 void launch_tile_map(const varlen::Sequences& sequences, const varlen::PackedTileMap& tile_map,
                      void* stream);
 
-// It may be `early` only on Hopper, and after a kernel of the same call that was not.
-void launch_spare_rows(const varlen::SpareRows& spare, bool early, void* stream);
+void launch_spare_rows(const varlen::SpareRows& spare, void* stream);
 
 // The gradient of ALiBi's slopes, from the share of each of a kernel's tiles of queries.
 struct SlopeTotals {
