@@ -70,7 +70,7 @@ struct Limits {
 constexpr auto kLimits = std::to_array<Limits>({
     {.kernel = cpu, .query_types = kAnyFloat},
     {.kernel = portable, .query_types = kGpuFloats, .features = 512},
-    // These kernels' tanh has an error in proportion to the cap.
+    // The error of these kernels' tanh grows with the logit, which only the cap bounds.
     {.kernel = hopper,
      .cards = kHopperOnly,
      .query_types = kHalves,

@@ -2,6 +2,7 @@
 #include "attention/gpu/global_rows.cuh"
 #include "attention/gpu/speculative_softmax.cuh"
 #include "attention/hopper/forward_results.cuh"
+#include "attention/hopper/mild_softcap.cuh"
 #include "attention/hopper/query_major.cuh"
 #include "base/cuda/runtime/launch.cuh"
 
@@ -11,6 +12,7 @@ namespace {
 struct ForwardParameters {
   QueryMajorInputs inputs;
   ForwardResults results;
+  SoftcapPolynomial polynomial;
 };
 
 template <int kIndex>
@@ -54,7 +56,11 @@ class ForwardConsumer {
   }
 
  private:
+  static constexpr bool kOnlyCaps = Shared::kTiles.score_features == hopper_tiles::kSoftcap;
+  // With more features the products hide the hardware's tanh.
+  static constexpr bool kTriesPolynomial = kOnlyCaps && Shared::kKeyFeatures <= 128;
   using Scores = typename Shared::Scores;
+  using Shown = ShownKeys<Shared::kKeys>;
   using Weights = Fragments<Element, Shared::kKeys>;
 
   // How many key tiles of a work item this warpgroup skips, takes, and skips again. If it takes
@@ -97,16 +103,21 @@ class ForwardConsumer {
     turns_.wait();
     if (follows) start_output(weights_);
     start_scores(scores);
-    const KeyHeader header = pass_turn();
+    turns_.pass();
+    const KeyHeader header = own_header();
     output_.template finish<1>();
     if (follows) {
       release(shared_.value_ring, step_ - 1);
       store_results();
     }
-    if constexpr (Shared::kNonlinear) dropout_.begin(modifiers(), work(round_).rows_of(group_));
-    const float scale = finish_logits<0>(scores, header);
+    if constexpr (Shared::kDrops) dropout_.begin(modifiers(), work(round_).rows_of(group_));
+    const float scale = to_logits(scores, header, finish_scores<0>(scores, header));
     softmax_.begin(scores, scale, weights_);
-    drop(weights_, header);
+    if constexpr (kTriesPolynomial) {
+      mild_ = __all_sync(kWholeWarp, fmaxf(softmax_.reference(0), softmax_.reference(1)) <
+                                         parameters_.polynomial.largest_reference);
+    }
+    drop(weights_);
     output_.clear();
   }
 
@@ -130,15 +141,10 @@ class ForwardConsumer {
     turns_.wait();
     start_output(weights_);
     start_scores(scores);
-    const KeyHeader header = pass_turn();
+    turns_.pass();
+    const KeyHeader header = own_header();
     finish_output<1>(step_ - 1);
-    const float scale = finish_logits<0>(scores, header);
-    if (!softmax_.attempt(scores, scale, weights_)) [[unlikely]] {
-      float correction[kThreadRows];
-      softmax_.update(scores, scale, weights_, correction);
-      rescale_output(correction);
-    }
-    drop(weights_, header);
+    weigh(scores, header, finish_scores<0>(scores, header), weights_, [] {});
   }
 
   // Two warpgroups cannot keep the tensor cores busy like that, but they have the registers for a
@@ -149,17 +155,33 @@ class ForwardConsumer {
     turns_.wait();
     start_scores(scores);
     shared_.value_ring.wait(step_ - 1);
+    const KeyHeader header = own_header();
     start_output(last_weights);
-    const KeyHeader header = pass_turn();
-    const float scale = finish_logits<1>(scores, header);
-    float correction[kThreadRows] = {};
-    const bool moved = !softmax_.attempt(scores, scale, weights);
-    if (moved) [[unlikely]]
-      softmax_.update(scores, scale, weights, correction);
-    drop(weights, header);
-    finish_output<0>(step_ - 2);
-    if (moved) [[unlikely]]
-      rescale_output(correction);
+    turns_.pass();
+    weigh(scores, header, finish_scores<1>(scores, header), weights,
+          [&] { finish_output<0>(step_ - 2); });
+  }
+
+  // From scores to weights, for a tile that is not the first. It calls await_output() once.
+  template <typename Await>
+  ATTENTILE_DEVICE void weigh(Scores& scores, const KeyHeader& header, const Shown& shown,
+                              Weights& weights, Await await_output) {
+    const auto finish = [&] { drop(weights); };
+    if constexpr (kTriesPolynomial) {
+      if (mild_ && !header.is_edge() && softmax_.settled()) [[likely]] {
+        mild_ = softmax_.attempt(scores, MildlyCapped(parameters_.polynomial), weights, finish);
+        if (mild_) [[likely]]
+          return await_output();
+      }
+    }
+    const float scale = to_logits(scores, header, shown);
+    if (softmax_.attempt(scores, Scaled{scale * kLog2E}, weights, finish)) [[likely]]
+      return await_output();
+    softmax_.update(scores, scale, weights, [&](const float(&factors)[kThreadRows]) {
+      await_output();
+      rescale_output(factors);
+    });
+    finish();
   }
 
   // Given a plain copy, ptxas 13.0 puts both sets in the same registers, and overwrites them under
@@ -173,8 +195,11 @@ class ForwardConsumer {
     output_.for_each([&](float& value, int r, int) { value *= factors[r]; });
   }
 
-  ATTENTILE_DEVICE void drop(Weights& weights, const KeyHeader& header) const {
-    if constexpr (Shared::kNonlinear) dropout_.apply(weights, modifiers(), header.first_key);
+  ATTENTILE_DEVICE void drop(Weights& weights) const {
+    if constexpr (Shared::kDrops) {
+      if (Shared::kModified && modifiers().dropout_seed == nullptr) return;
+      dropout_.apply(weights, modifiers().dropout, shared_.dropout_keys(step_ - 1));
+    }
   }
 
   // With the weights of the tile before this one.
@@ -196,30 +221,38 @@ class ForwardConsumer {
                            shared_.keys[slot].over_columns());
   }
 
-  ATTENTILE_DEVICE KeyHeader pass_turn() {
-    turns_.pass();
+  ATTENTILE_DEVICE KeyHeader own_header() const {
     return shared_.headers[shared_.key_ring.slot(step_)].for_warp(warp_);
   }
 
-  // Returns the factor that is still missing.
+  // The result is for edge tiles only.
   template <int kStartedLater>
-  ATTENTILE_DEVICE float finish_logits(Scores& scores, const KeyHeader& header) {
-    ShownKeys<Shared::kKeys> shown;
+  ATTENTILE_DEVICE Shown finish_scores(Scores& scores, const KeyHeader& header) {
+    Shown shown;
     if (header.is_edge()) [[unlikely]]
       shown = Shared::shown_keys(parameters_.inputs.geometry, work(round_), header, group_);
     scores.template finish<kStartedLater>();
     release(shared_.key_ring, step_++);
     if (!Shared::kStagesResults && step_ == end_step_) release(shared_.row_rings[group_], round_);
+    return shown;
+  }
 
+  // Returns the factor that is still missing.
+  ATTENTILE_DEVICE float to_logits(Scores& scores, const KeyHeader& header, const Shown& shown) {
     if constexpr (Shared::kModified) {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers().scale); });
       SoftcapTile<Shared::kKeys> softcap;
       shared_.template modify<Element>(scores, softcap, parameters_.inputs, work(round_), header,
                                        group_, bias_step_);
+    } else if constexpr (kOnlyCaps) {
+      scores.for_each([&](float& score, int, int) {
+        score = modifiers().softcap.quick_tangent(score, modifiers().scale);
+      });
     }
     if (header.is_edge()) [[unlikely]]
       shown.hide_others(scores);
-    return Shared::kModified ? 1 : modifiers().scale;
+    const float factor = kOnlyCaps ? modifiers().softcap.cap : modifiers().scale;
+    return Shared::kModified ? 1 : factor;
   }
 
   // For the work of the round before this one. It has few branches, which are slow in code that
@@ -275,8 +308,10 @@ class ForwardConsumer {
 
   Weights weights_;
   Accumulator<Shared::kValueFeatures> output_;
-  SpeculativeSoftmax<Element> softmax_;
+  // With few features, searching every tile costs more than the failures do.
+  SpeculativeSoftmax<Element, (Shared::kKeyFeatures > 64)> softmax_;
   RowDropout dropout_;
+  bool mild_;  // the warp's logits have so far been within the reach of softcap's polynomial
 };
 
 template <typename Element, int kIndex, typename = SpillPolicy<Pipeline<kIndex>::kModified>>
@@ -300,7 +335,8 @@ __global__ void __launch_bounds__(Pipeline<kIndex>::Roles::kThreads, 1)
 
 void launch_forward(const LaunchArguments& args, const HopperLaunch& launch) {
   const ForwardParameters parameters{{args, launch, hopper_tiles::kForwardTiles[launch.tiles]},
-                                     ForwardResults(args)};
+                                     ForwardResults(args),
+                                     SoftcapPolynomial(args.modifiers())};
   with_kernel<hopper_tiles::kForwardTiles.size()>(
       args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = Pipeline<kIndex>;

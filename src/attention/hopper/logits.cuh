@@ -180,6 +180,34 @@ class ShownKeys {
   uint32_t words_[kOwnWords];
 };
 
+// Dropout's hashes of a tile's keys, in shared memory. A thread finds those of its columns four at
+// a time.
+template <int kKeys>
+class DropoutKeys {
+ public:
+  struct alignas(16) Four {
+    DropoutKey keys[2][2];  // two neighbours, and the two that are eight further on
+  };
+
+  // For a whole warp.
+  ATTENTILE_DEVICE void fill(int first_key) {
+    const int lane = fresh_thread_index() % kWarpThreads;
+#pragma unroll
+    for (int first = 0; first < kKeys; first += kWarpThreads) {
+      fours_[first / 16 + lane / 16][lane % 8 / 2].keys[lane / 8 % 2][lane % 2] =
+          dropout_key(first_key + first + lane);
+    }
+    __syncwarp();
+  }
+
+  // This thread's, of the 16 keys from 16 * step on.
+  ATTENTILE_DEVICE Four own(int step) const { return fours_[step][lane_index() % 4]; }
+
+ private:
+  static_assert(kKeys % kWarpThreads == 0);
+  Four fours_[kKeys / 16][4];
+};
+
 // Dropout's state for this thread's two queries.
 class RowDropout {
  public:
@@ -203,16 +231,18 @@ class RowDropout {
 
   // Zeroes the dropped entries.
   template <typename Element, int kKeys>
-  ATTENTILE_DEVICE void apply(Fragments<Element, kKeys>& tile, const ScoreModifiers& modifiers,
-                              int first_key) const {
-    if (modifiers.dropout_seed == nullptr) return;
+  ATTENTILE_DEVICE void apply(Fragments<Element, kKeys>& tile, const Dropout& dropout,
+                              const DropoutKeys<kKeys>& hashes) const {
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      const int key = first_key + thread_first_column() + i / kThreadRows * 8;
-      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], dropout_key(key)))
-        tile.words[i] &= 0xffff0000U;
-      if (!modifiers.dropout.keeps(rows_[i % kThreadRows], dropout_key(key + 1)))
-        tile.words[i] &= 0x0000ffffU;
+    for (int step = 0; step < kKeys / 16; ++step) {
+      const auto own = hashes.own(step);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t& word = tile.words[4 * step + i];
+        const auto& row = rows_[i % kThreadRows];
+        if (!dropout.keeps(row, own.keys[i / kThreadRows][0])) word &= 0xffff0000U;
+        if (!dropout.keeps(row, own.keys[i / kThreadRows][1])) word &= 0x0000ffffU;
+      }
     }
   }
 

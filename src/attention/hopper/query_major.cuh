@@ -61,7 +61,10 @@ ATTENTILE_DEVICE void release(Ring<kStages>& ring, uint32_t item) {
 template <const auto& kList, int kIndex, Pass kPass>
 struct QueryMajorPipeline {
   static constexpr QueryMajorTiles kTiles = kList[kIndex];
-  static constexpr bool kModified = kTiles.score_features != hopper_tiles::kPlain;
+  static constexpr bool kModified = (kTiles.score_features & hopper_tiles::kScales) != 0;
+  static constexpr bool kDrops = (kTiles.score_features & hopper_tiles::kDropout) != 0;
+  // The backward kernels have no shared memory left for these.
+  static constexpr bool kHashesKeys = kDrops && kPass == Pass::forward;
   static constexpr bool kBiased = (kTiles.score_features & hopper_tiles::kAddsBias) != 0;
   static constexpr bool kNonlinear =
       (kTiles.score_features & hopper_tiles::kSoftcapAndDropout) != 0;
@@ -86,6 +89,8 @@ struct QueryMajorPipeline {
   SharedTile<kKeys, kValueFeatures> values[kTiles.value_stages];
   Slots<GradientTile, kPass == Pass::backward ? kGroups : 0> grad_out;
   Slots<BiasTile<kQueries, kKeys>, kBiased ? kBiasStages : 0> biases;
+  // They are read after their keys' slot is released, and written before it is acquired.
+  Slots<DropoutKeys<kKeys>, kHashesKeys ? 2 * kTiles.key_stages : 0> key_hashes;
   Work works[kWorkStages];
   KeyHeader headers[kTiles.key_stages];
   Ring<kRowStages> row_rings[kGroups];
@@ -122,6 +127,10 @@ struct QueryMajorPipeline {
 
   ATTENTILE_DEVICE QueryTile& query_tile(uint32_t round, int group) {
     return queries[round % kRowStages * kGroups + group];
+  }
+
+  ATTENTILE_DEVICE auto& dropout_keys(uint32_t step) {
+    return key_hashes[step % (2 * kTiles.key_stages)];
   }
 
   ATTENTILE_DEVICE auto& result_tile(uint32_t round, int group) {
@@ -227,6 +236,7 @@ struct QueryMajorPipeline {
       work.for_each_tile(inputs.geometry, [&](int first_key, int flags) {
         if (step == notice_step && lane_index() == 0) nearly_done.arrive();
         const KeyHeader header = header_of(work, first_key, flags);
+        if constexpr (kHashesKeys) dropout_keys(step).fill(first_key);
         const int slot = key_ring.acquire(step);
         headers[slot] = header;
         // Going forward, a hidden key's score is replaced, so its garbage does no harm.

@@ -15,7 +15,7 @@ int score_features_needed(const AttentionProblem& problem) {
   const bool folds = problem.pass == Pass::backward || scale_folds(problem.scale);
   return (!folds || problem.layouts.alibi_slopes.present() ? kScales : 0) |
          (problem.layouts.bias.present() ? kAddsBias : 0) |
-         (problem.softcap > 0 || problem.dropout_p > 0 ? kSoftcapAndDropout : 0);
+         (problem.softcap > 0 ? kSoftcap : 0) | (problem.dropout_p > 0 ? kDropout : 0);
 }
 
 struct Workload {
@@ -110,7 +110,7 @@ class Planner {
       return problem_.key_features <= tiles.key_features &&
              problem_.value_features <= tiles.value_features &&
              follows_tile_map(problem_, tiles.queries()) &&
-             (tiles.groups < kMostGroups || fills_largest_tiles());
+             (tiles.groups < kMostGroups || needed_ != kPlain || fills_largest_tiles());
     });
     const int queries = tile_queries(list.at(index));
     const bool has_light_tile = problem_.pass == Pass::forward && problem_.queries > queries &&
@@ -213,9 +213,15 @@ class Planner {
   int counters_used_ = 0;
 };
 
+const char* name_of_tier(ScoreFeatures score_features) {
+  if (score_features == kPlain) return "plain";
+  if (score_features == kSoftcap) return "softcap";
+  return score_features == kDropout ? "dropout" : "general (slower)";
+}
+
 std::string describe(const HopperLaunch& launch, ScoreFeatures score_features, int queries,
                      int keys, int features) {
-  return concatenate(score_features == kPlain ? "plain" : "general (slower)", " tier, tiles of ",
+  return concatenate(name_of_tier(score_features), " tier, tiles of ",
                      queries, " queries x ", keys, " keys x ", features, " features; ",
                      launch.schedule.size(), " work items ",
                      launch.counter_offset ? "handed by a counter" : "dealt", " to ", launch.blocks,

@@ -13,13 +13,15 @@ inline constexpr int kBiasStages = 2;
 inline constexpr int kBiasGradientSide = 128;  // queries and keys
 inline constexpr int kHopperSharedBytes = 227 * 1024;
 
-// What a kernel can do to its scores. Every kernel takes sinks and every kind of mask, and every
-// one but a plain one takes ALiBi and any scale.
+// What a kernel can do to its scores. Every kernel takes sinks and every kind of mask. kScales
+// stands for ALiBi and any scale. A kernel that has softcap or dropout alone always applies it.
 enum ScoreFeatures {
   kPlain = 0,
   kScales = 1,
   kAddsBias = 2,
-  kSoftcapAndDropout = 4,  // softcap and dropout
+  kSoftcap = 4,
+  kDropout = 8,
+  kSoftcapAndDropout = kSoftcap | kDropout,
   kBiased = kScales | kAddsBias,
   kUnbiased = kScales | kSoftcapAndDropout,
   kGeneral = kBiased | kUnbiased,
@@ -50,6 +52,11 @@ inline constexpr auto kForwardTiles = std::to_array<QueryMajorTiles>({
     {kPlain, 192, 128, 2, 96, 2, 2, 4, 2, true},
     {kPlain, 192, 192, 2, 96, 2, 2, 4, 1, true},
     {kPlain, 256, 256, 2, 80, 2, 2, 2},
+    {kSoftcap, 64, 64, 4, 64, 8, 8, 4, 2},
+    {kSoftcap, 128, 128, 3, 64, 3, 3, 4, 2},
+    {kSoftcap, 256, 256, 2, 80, 2, 2, 2},
+    {kDropout, 64, 64, 4, 64, 8, 8, 4, 2},
+    {kDropout, 128, 128, 3, 64, 3, 3, 4, 2},
     {kGeneral, 64, 64, 3, 64, 4, 4, 4, 2},
     {kGeneral, 128, 128, 3, 64, 2, 2, 4},
     {kUnbiased, 256, 256, 2, 64, 2, 2, 3, 1, true},

@@ -42,6 +42,19 @@ def test_blocks_that_take_many_full_tiles(family, name, features):
     check(family, q, k, v, wanted=["q"], **chosen)
 
 
+@pytest.mark.per_device("cuda")
+@pytest.mark.parametrize("features", [64, 128, 256])
+@pytest.mark.parametrize(
+    "option", [{"softcap": 2.0}, {"softcap": 30.0}, {"dropout_p": 0.2}], ids=str
+)
+@pytest.mark.parametrize("window", [None, (333, 0)], ids=str)
+def test_softcap_or_dropout_alone_over_many_tiles(family, window, option, features):
+    draw = Source(family.device, torch.bfloat16)
+    heads = 3 if EMULATED else 70
+    q, k, v = draw.qkv(300, 700, batch=(1,), heads=(heads, 1), features=features)
+    check(family, q, k, v, window=window, return_lse=True, wanted=[], **option)
+
+
 @each_type((torch.float32, torch.bfloat16))
 @pytest.mark.parametrize(
     "shape", ["ABHLS", "A1HLS", "1BHLS", "HLS", "LS", "AB11S", "1BHL1", "A1111", "S"]

@@ -11,6 +11,7 @@ from support.accuracy import assert_accurate
 from support.check import assert_follows_formula, assert_same_bits, check, with_gradients
 from support.families import HALF_TYPES, each_type
 from support.oracle import formula
+from support.tensors import Source
 
 FUSED_TYPES = (torch.float32, *HALF_TYPES)
 
@@ -144,6 +145,28 @@ def test_products_past_the_top_of_float16(family, draw):
 def test_softcap_far_from_the_logits(family, draw, softcap):
     # Measured in units of a tiny cap, the logits are large.
     check(family, *draw.qkv(), softcap=softcap, return_lse=True, large_logits=softcap < 1)
+
+
+@pytest.mark.per_device("cuda")
+@each_type(HALF_TYPES)
+@pytest.mark.parametrize("features", [64, 128])
+@pytest.mark.parametrize("peak", [-400, 22, 36, 400])
+def test_softcap_of_one_late_logit(family, peak, features, dtype):
+    """A kernel may cap small logits by a polynomial, and has to notice one beyond its reach."""
+    q, k, v = Source(family.device, dtype).qkv(70, 400, batch=(1,), heads=(1, 1), features=features)
+    q[..., 0], k[..., 0], k[..., 300, 0] = 8, 0, peak
+    actual = check(family, q, k, v, scale=1 / 8, softcap=50.0, return_lse=True, wanted=[])
+    expected = formula(q.double(), k.double(), v.double(), scale=1 / 8, softcap=50.0)
+    assert actual is None or (actual["lse"] - expected["lse"]).abs().max() < 1e-3
+
+
+@pytest.mark.per_device("cuda")
+@each_type(HALF_TYPES)
+@pytest.mark.parametrize("features", [64, 128])
+@pytest.mark.parametrize("spread", [4, 12, 40])
+def test_widely_spread_logits(family, spread, features, dtype):
+    q, k, v = Source(family.device, dtype).qkv(70, 700, batch=(1,), heads=(2, 1), features=features)
+    check(family, q * spread, k, v, return_lse=True, large_logits=True)
 
 
 def test_float32_outliers_cost_other_rows_nothing(family, draw):
