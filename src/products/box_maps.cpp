@@ -77,7 +77,7 @@ std::optional<BoxMaps> map_tensors(const Product& product) {
   };
   const auto left = map_factor(product.layouts.left, product.rows, &Operands<int64_t>::left);
   const auto right = map_factor(product.layouts.right, product.columns, &Operands<int64_t>::right);
-  if (!left || !right) return std::nullopt;
+  if (!right) return std::nullopt;
   std::optional<RowMap> result;
   // A store ends on a whole vector, even past the end of a row.
   const bool whole_vectors = product.columns * size_of(product.type) % kVectorBytes == 0;
@@ -86,7 +86,7 @@ std::optional<BoxMaps> map_tensors(const Product& product) {
     result = map_tensor(product.type, product.layouts.result, product.rows, product.columns,
                         kStoredRows, &Operands<int64_t>::result, items, summands);
   }
-  return BoxMaps{*left, *right, result, items, summands};
+  return BoxMaps{left, *right, result, items, summands};
 }
 
 }  // namespace attentile::products

@@ -77,17 +77,36 @@ bool streams_result(const Product& product, const GpuInfo& gpu) {
   return product.triangle == Triangle::none && elements * size_of(product.type) > 6 * gpu.l2_bytes;
 }
 
-int count_runs(const HopperSchedule& schedule, bool streamed, int blocks) {
+// A run of a streamed result is short, so that blocks write near each other, but less so where it
+// begins with more steps of the left factor.
+int count_runs(const HopperSchedule& schedule, int64_t steps, bool streamed, int blocks) {
   constexpr int kFewestRounds = 4;
   constexpr int kStreamedColumns = 512;
   const int column_tiles = ceil_div(schedule.extent.columns, schedule.tile_columns);
   if (!schedule.keeps_left) return column_tiles;
   const int for_balance = ceil_div(kFewestRounds * blocks, schedule.items * schedule.row_tiles);
-  const int fewest = streamed ? ceil_div(schedule.extent.columns, kStreamedColumns) : 1;
+  const bool longer = steps > 1 && schedule.tile_columns == kWideTileColumns;
+  const int run_columns = longer ? 2 * kStreamedColumns : kStreamedColumns;
+  const int fewest = streamed ? ceil_div(schedule.extent.columns, run_columns) : 1;
   return std::clamp(for_balance, fewest, column_tiles);
 }
 
-HopperSchedule schedule_of(const Product& product, bool streamed, int blocks) {
+// The kernel is compiled for the products that have a score matrix on the left. Its transform
+// warps make the copies, so they can do nothing else.
+bool threads_copy_left(const Product& product) {
+  const Operands<MatrixLayout>& layouts = product.layouts;
+  const int64_t step = layouts.left.transposed ? layouts.left.outer : layouts.left.inner;
+  return product.type != ElementType::float32 && step == 1 && layouts.right.transposed &&
+         layouts.left.map == FeatureMap::none && layouts.right.map == FeatureMap::none;
+}
+
+bool writes_unaligned_rows(const Product& product, const BoxMaps& maps) {
+  const bool two_panels = tile_columns_of(product) * size_of(product.type) == 2 * kPanelRowBytes;
+  return !maps.result && maps.left && two_panels && product.layouts.result.inner == 1 &&
+         product.layouts.preimage.map == FeatureMap::none && product.second_scale == 1;
+}
+
+HopperSchedule schedule_of(const Product& product, const BoxMaps& maps, bool streamed, int blocks) {
   HopperSchedule schedule;
   schedule.extent = extent_of(product);
   schedule.items = static_cast<int>(product.items.count);
@@ -95,8 +114,10 @@ HopperSchedule schedule_of(const Product& product, bool streamed, int blocks) {
   schedule.tile_columns = tile_columns_of(product);
   schedule.row_tiles = ceil_div(schedule.extent.rows, kTileRows);
   schedule.fills = product.fills;
-  schedule.keeps_left = count_steps(product) <= kHopperStages;
-  schedule.runs = count_runs(schedule, streamed, blocks);
+  schedule.keeps_left = count_steps(product) <= hopper_stages(!maps.left);
+  schedule.adjacent_tiles = writes_unaligned_rows(product, maps);
+  schedule.runs =
+      count_runs(schedule, count_steps(product), streamed && !schedule.adjacent_tiles, blocks);
   return schedule;
 }
 
@@ -113,13 +134,13 @@ std::optional<HopperKernel> plan_hopper_kernel(const Product& product, const Gpu
   objection = objection_to(product, target);
   if (objection != nullptr) return std::nullopt;
   const std::optional<BoxMaps> maps = map_tensors(product);
-  if (!maps) {
+  if (!maps || !(maps->left || threads_copy_left(product))) {
     objection = "the copy engine cannot follow a factor's strides";
     return std::nullopt;
   }
   const int multiprocessors = target.gpu.multiprocessors;
   const bool streamed = streams_result(product, target.gpu);
-  HopperSchedule schedule = schedule_of(product, streamed, multiprocessors);
+  HopperSchedule schedule = schedule_of(product, *maps, streamed, multiprocessors);
   const bool uneven = product.triangle != Triangle::none;
   const auto in_order = uneven ? blocks_for_whole_items(schedule, multiprocessors) : std::nullopt;
   const int blocks = in_order.value_or(multiprocessors);

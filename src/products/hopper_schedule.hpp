@@ -12,8 +12,12 @@ inline constexpr int kBandSize = 64;
 inline constexpr int kStoredRows = 16;
 // For the 16-bit types, if the result has more than kTileColumns.
 inline constexpr int kWideTileColumns = 128;
-inline constexpr int kHopperStages = 6;
 inline constexpr int kHopperSharedBytes = 227 << 10;
+
+// The steps of an unaligned left factor take more shared memory.
+ATTENTILE_HOST_DEVICE constexpr int hopper_stages(bool unaligned_left) {
+  return unaligned_left ? 5 : 6;
+}
 
 // A product's sizes and its triangle.
 struct Extent {
@@ -72,8 +76,12 @@ struct HopperSchedule {
   bool fills = false;
   // Whether the left factor's steps all fit in shared memory, where they then serve a whole run.
   bool keeps_left = false;
+  // Whether each run takes one stretch of its row instead, as an unaligned result needs.
+  bool adjacent_tiles = false;
 
-  ATTENTILE_HOST_DEVICE int column_step() const { return runs * tile_columns; }
+  ATTENTILE_HOST_DEVICE int column_step() const {
+    return adjacent_tiles ? tile_columns : runs * tile_columns;
+  }
 
   ATTENTILE_HOST_DEVICE TileRun run_at(unsigned place, int step_terms) const {
     const auto take = [&](unsigned size) {
@@ -85,7 +93,8 @@ struct HopperSchedule {
     const int first_item = section * section_items;
     place -= static_cast<unsigned>(section * section_places);
     TileRun run{};
-    run.first_column = take(unsigned(runs)) * tile_columns;
+    const int index = take(unsigned(runs));
+    run.first_column = index * tile_columns;
     run.item =
         first_item + take(unsigned(section == sections - 1 ? items - first_item : section_items));
     const auto rank = static_cast<int>(place);
@@ -95,6 +104,12 @@ struct HopperSchedule {
     run.first_row = (upper ? rank : row_tiles - 1 - rank) * kTileRows;
     run.live_columns = extent.columns_of(run.first_row + kTileRows);
     run.end_column = fills ? extent.columns : run.live_columns;
+    if (adjacent_tiles) {
+      const int stretch = ceil_div(run.end_column, runs * tile_columns) * tile_columns;
+      run.first_column = index * stretch;
+      run.end_column = smaller(run.end_column, run.first_column + stretch);
+      run.live_columns = smaller(run.live_columns, run.end_column);
+    }
     const Range<int> terms = extent.terms_of(run.first_row, kTileRows);
     run.first_term = terms.begin / step_terms * step_terms;
     run.end_term = terms.end;

@@ -87,6 +87,11 @@ const char* access_of(const MatrixLayout& layout) {
   return layout.vectors ? "by vectors" : "by elements (no unit stride, or not aligned to 16 bytes)";
 }
 
+const char* result_access_of(const Product& product, const HopperKernel& kernel) {
+  if (kernel.maps.result) return "by the copy engine";
+  return kernel.schedule.adjacent_tiles ? "by shifted vectors" : access_of(product.layouts.result);
+}
+
 }  // namespace
 
 CpuPlan plan_for(const Problem& problem, const CpuInfo& cpu) {
@@ -162,8 +167,9 @@ std::string describe(const GpuPlan& plan) {
     if (const std::optional<HopperKernel>& hopper = plan.hopper_kernels[i]) {
       text += concatenate(
           "kernel: cuda sm90\ntiles: ", kTileRows, " x ", hopper->schedule.tile_columns, " of ",
-          result, ", blocks ", hopper->blocks, "\naccess: factors by the copy engine, result ",
-          hopper->maps.result ? "by the copy engine" : access_of(product.layouts.result), "\n");
+          result, ", blocks ", hopper->blocks, "\naccess: ",
+          hopper->maps.left ? "factors" : "left factor by shifted vectors, right factor",
+          " by the copy engine, result ", result_access_of(product, *hopper), "\n");
       continue;
     }
     const Schedule& schedule = plan.schedules[i];

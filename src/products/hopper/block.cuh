@@ -42,6 +42,7 @@ struct HopperParameters {
   float scale;
   float fill;
   std::byte* result;
+  int64_t left_stride;             // between the rows that it has in memory
   RowStrides result_strides;       // along the axes of its map
   products::StackAxes item_boxes;  // as in BoxMaps
   products::StackAxes summand_boxes;
@@ -93,7 +94,15 @@ struct alignas(1024) Band {
   unsigned char bytes[kBytes];
 };
 
-template <typename ElementOfBlock, int kColumns>
+// The same of a factor that the copy engine cannot fetch, without a swizzle. Each row starts at the
+// multiple of 16 bytes before its first element. Its shift is the number of elements between them.
+struct alignas(1024) UnalignedBand {
+  static constexpr int kRowBytes = kPanelRowBytes + int{sizeof(uint4)};
+  static constexpr int kRowVectors = kRowBytes / int{sizeof(uint4)};
+  unsigned char bytes[kBandSize * kRowBytes];
+};
+
+template <typename ElementOfBlock, int kColumns, bool kUnaligned = false>
 struct Block {
   using Element = ElementOfBlock;
   using Grid = WarpGrid<kTileRows, kColumns, kConsumerWarps, 1>;
@@ -101,12 +110,13 @@ struct Block {
   static constexpr bool kFloat32 = std::is_same_v<Element, float>;
   static constexpr int kTerms = products::terms_in_step(sizeof(Element));
   static constexpr int kRightBands = kColumns / kBandSize;
-  static constexpr int kStages = products::kHopperStages;
+  static constexpr int kStages = products::hopper_stages(kUnaligned);
+  static constexpr bool kUnalignedLeft = kUnaligned;
   // Tasks are worked out in batches, one by each lane.
   static constexpr int kBatch = 16;
   static constexpr int kUnits = sizeof(Element) / 2;  // a tensor map counts in 16 bits
 
-  Band left[kStages][kGroups];
+  std::conditional_t<kUnalignedLeft, UnalignedBand, Band> left[kStages][kGroups];
   Band right[kStages][kFloat32 ? 2 : kRightBands];  // of float32, the high parts and the low ones
   alignas(1024) unsigned char staging[kConsumerWarps][kSlabRows * kColumns * sizeof(Element)];
   Task tasks[2][kBatch];
@@ -115,18 +125,21 @@ struct Block {
   // freed through a ring of their own.
   Ring<kStages> step_ring;
   Ring<kStages> left_ring;
-  // Where a step's copies report in place of its ring, if it is to be transformed first.
+  // Where a step's copies report in place of its ring, if it is to be transformed first. If the
+  // left factor is unaligned, no step is, and that factor's copies report here.
   Barrier landed[kStages];
+  int left_shifts[kStages];  // of the first row of an unaligned band
 
   static ATTENTILE_DEVICE bool transforms(const HopperParameters& parameters) {
-    return kFloat32 || parameters.right.map != FeatureMap::none;
+    return kFloat32 || (!kUnalignedLeft && parameters.right.map != FeatureMap::none);
   }
 
   ATTENTILE_DEVICE void init(const HopperParameters& parameters) {
-    batch_ring.init(1, kConsumerWarps + (transforms(parameters) ? kTransformWarps : 0));
+    const bool all_work = kUnalignedLeft || transforms(parameters);
+    batch_ring.init(1, kConsumerWarps + (all_work ? kTransformWarps : 0));
     step_ring.init(1, kConsumerWarps);
     left_ring.init(1, kConsumerWarps);
-    for (Barrier& each : landed) each.init(1);
+    for (Barrier& each : landed) each.init(kUnalignedLeft ? kTransformWarps * kWarpThreads + 1 : 1);
   }
 
   // For any warp but the loader.
@@ -144,6 +157,15 @@ struct Block {
 // Whether a step has any of the terms. A warpgroup's band of the left factor is loaded only then.
 ATTENTILE_DEVICE bool meets_step(Range<int> terms, int first_term, int step_terms) {
   return first_term < terms.end && first_term + step_terms > terms.begin;
+}
+
+// The warp's first row has `computed` of the tile's columns, and each further row one more.
+template <int kColumns>
+ATTENTILE_DEVICE void fill_above(Accumulator<kColumns>& sums, int computed, float fill) {
+  const int own = computed + lane_index() / 4 - thread_first_column();
+  sums.for_each([&](float& value, int r, int column) {
+    if (column - r * 8 >= own) value = fill;
+  });
 }
 
 ATTENTILE_DEVICE bool rarely(bool condition) { return __builtin_expect(condition, false); }

@@ -33,7 +33,7 @@ class BoxWriter {
     const int whole = schedule.fills ? kColumns : smaller(computed, kColumns);
     if (first_row_ >= schedule.extent.rows || whole + kRows <= 1) return;
     scale(sums);
-    if (schedule.fills && computed < kColumns) fill(sums, computed);
+    if (schedule.fills && computed < kColumns) fill_above(sums, computed, parameters_.fill);
     int panel = static_cast<unsigned>(larger(whole, 0)) / kPanelWidth;
     store(sums, column, panel);
 #pragma unroll 1
@@ -96,13 +96,6 @@ class BoxWriter {
                 staging_ + panel * kPanelBytes, policy_);
     }
     commit_bulk_stores();
-  }
-
-  ATTENTILE_DEVICE void fill(Sums& sums, int computed) const {
-    const int own = computed + lane_index() / 4 - thread_first_column();
-    sums.for_each([&](float& value, int r, int column) {
-      if (column - r * 8 >= own) value = parameters_.fill;
-    });
   }
 
   ATTENTILE_DEVICE void stage(const Sums& sums) const {

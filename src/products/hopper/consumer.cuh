@@ -4,9 +4,12 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "products/hopper/box_writer.cuh"
 #include "products/hopper/step_product.cuh"
+#include "products/hopper/unaligned_left.cuh"
+#include "products/hopper/unaligned_writer.cuh"
 
 namespace attentile::cuda::products_kernels {
 
@@ -18,7 +21,7 @@ class Consumer {
         schedule_(parameters.schedule),
         block_(block),
         warp_(warp),
-        reader_(parameters.left, warp % kGroupWarps * kSlabRows) {}
+        reader_(parameters, warp % kGroupWarps * kSlabRows) {}
 
   ATTENTILE_DEVICE void run() {
     block_.for_each_task(parameters_, [&](const Task& task) { sum_tiles(task); });
@@ -65,10 +68,23 @@ class Consumer {
     // Tiles before this column leave the left factor's steps to the next.
     const int keeping_columns = schedule_.keeps_left ? run.live_columns - column_step : 0;
     const BoxWriter<Block> boxes(parameters_, block_.staging[warp_], task.result.uniform(), row);
+    UnalignedWriter<Block> rows(parameters_, block_.staging[warp_], run, row);
     const int near_diagonal = share.plain_columns - 2 * column_step;
     if (run.first_column >= near_diagonal) boxes.prefetch_diagonal();
+    const auto write_whole = [&](Sums& sums, int column) {
+      boxes.write_whole(sums, column);
+      if (column < near_diagonal && column + column_step >= near_diagonal) {
+        boxes.prefetch_diagonal();
+      }
+    };
+    int column = run.first_column;
+    if constexpr (Grid::kColumns == products::kWideTileColumns && !Block::kUnalignedLeft) {
+      if (run.steps == 2 && schedule_.keeps_left && column < share.plain_columns) {
+        column = sum_tiles_of_two_steps(column, share.plain_columns, keeping_columns, write_whole);
+      }
+    }
 #pragma unroll 1
-    for (int column = run.first_column; column < run.end_column; column += column_step) {
+    for (; column < run.end_column; column += column_step) {
       MatrixOf<Grid> tile;
       Sums& sums = tile.slabs[0];
       bool doubtful = false;
@@ -79,10 +95,7 @@ class Consumer {
         if (column < keeping_columns) left_steps_ -= run.steps;
         doubtful = Block::kFloat32 && Writer::holds_nan(tile);
         if (rarely(doubtful)) break;
-        boxes.write_whole(sums, column);
-        if (column < near_diagonal && column + column_step >= near_diagonal) {
-          boxes.prefetch_diagonal();
-        }
+        write_whole(sums, column);
       }
       if (column >= run.end_column) break;
       if (!doubtful) {
@@ -95,6 +108,7 @@ class Consumer {
         doubtful = (Block::kFloat32 || schedule_.extent.cuts_terms()) && Writer::holds_nan(tile);
       }
       if (rarely(doubtful || !parameters_.stores_boxes)) {
+        if (rows.write(sums, column, doubtful)) continue;
         boxes.wait_for_staging();
         const products::Operands<int64_t> item = parameters_.product.items.offsets(task.run.item);
         Writer(parameters_.product, parameters_.data, item, run.first_row, column,
@@ -106,12 +120,39 @@ class Consumer {
     }
   }
 
+  // Of a sum of two steps, as for scores of 65 to 128 features, the left factor stays in registers
+  // and both steps are multiplied at once. Returns the column at which other tiles begin.
+  template <typename Write>
+  ATTENTILE_DEVICE int sum_tiles_of_two_steps(int column, int end_column, int keeping_columns,
+                                              Write write) {
+    begin_step(0);
+    begin_step(1);
+    LeftFragments<Element> left[] = {read_left(0), read_left(1)};
+    for (LeftFragments<Element>& step : left) step.pin_all();
+    const bool half_empty = schedule_.summands == 1 && schedule_.extent.terms <= kTerms * 3 / 2;
+#pragma unroll 1
+    for (; column < end_column; column += schedule_.column_step()) {
+      const Band* const right[] = {begin_step(0), begin_step(1)};
+      Sums sums;
+      if (half_empty) {
+        multiply_two_steps<kRightTransposed, 6>(sums, left, right);
+      } else {
+        multiply_two_steps<kRightTransposed, 8>(sums, left, right);
+      }
+      end_step(column < keeping_columns);
+      end_step(column < keeping_columns);
+      if (column < keeping_columns) left_steps_ -= 2;
+      write(sums, column);
+    }
+    return column;
+  }
+
   ATTENTILE_DEVICE void add_plain_steps(Sums& sums, int steps, bool keeps_left, bool accumulate) {
     const uint32_t end = steps_ + steps;
 #pragma unroll 1
     do {
-      const Band* const right = block_.right[block_.step_ring.wait(steps_)];
-      LeftFragments<Element> left = reader_.read(left_band());
+      const Band* const right = begin_step();
+      LeftFragments<Element> left = read_left();
       add_step<kRightTransposed>(sums, left, right, accumulate);
       accumulate = true;
       end_step(keeps_left);
@@ -128,7 +169,7 @@ class Consumer {
         steps = ceil_div<unsigned>(share.plain_terms.end - term, kTerms);
         add_plain_steps(sums, steps, keeps_left, true);
       } else {
-        const Band* const right = block_.right[block_.step_ring.wait(steps_)];
+        const Band* const right = begin_step();
         if (meets_step(share.terms, term, kTerms)) add_edge_step(sums, right, row, term);
         __syncwarp();
         end_step(keeps_left);
@@ -140,7 +181,7 @@ class Consumer {
 
   ATTENTILE_DEVICE void add_edge_step(Sums& sums, const Band* right, int row, int term) const {
     const products::Extent& extent = schedule_.extent;
-    LeftFragments<Element> left = reader_.read(left_band());
+    LeftFragments<Element> left = read_left();
     if (rarely(parameters_.left.map == FeatureMap::elu_plus_one)) {
       map_words<Element>(FeatureMap::elu_plus_one, left.words);
     }
@@ -150,8 +191,22 @@ class Consumer {
     add_step<kRightTransposed>(sums, left, right, true);
   }
 
-  ATTENTILE_DEVICE const Band& left_band() const {
-    return block_.left[block_.left_ring.slot(left_steps_)][group()];
+  // Waits for both factors of a step that lies so far ahead, and returns the right one.
+  ATTENTILE_DEVICE const Band* begin_step(uint32_t ahead = 0) const {
+    if constexpr (Block::kUnalignedLeft) {
+      const uint32_t step = left_steps_ + ahead;
+      block_.landed[block_.left_ring.slot(step)].wait(step / Block::kStages % 2);
+    }
+    return block_.right[block_.step_ring.wait(steps_ + ahead)];
+  }
+
+  ATTENTILE_DEVICE LeftFragments<Element> read_left(uint32_t ahead = 0) const {
+    const int slot = block_.left_ring.slot(left_steps_ + ahead);
+    if constexpr (Block::kUnalignedLeft) {
+      return reader_.read(block_.left[slot][group()], block_.left_shifts[slot]);
+    } else {
+      return reader_.read(block_.left[slot][group()]);
+    }
   }
 
   ATTENTILE_DEVICE void end_step(bool keeps_left) {
@@ -164,7 +219,7 @@ class Consumer {
   const products::HopperSchedule& schedule_;
   Block& block_;
   int warp_;
-  LeftReader<Element> reader_;
+  std::conditional_t<Block::kUnalignedLeft, UnalignedReader<Element>, LeftReader<Element>> reader_;
   uint32_t left_steps_ = 0;
   uint32_t steps_ = 0;
 };

@@ -55,10 +55,10 @@ class Loader {
     for (int group = 0; group < kGroups; ++group) {
       group_terms[group] = schedule_.extent.terms_of(run.first_row + group * kBandSize, kBandSize);
     }
-    bool loads_left = true;
+    bool loads_left = !Block::kUnalignedLeft;
 #pragma unroll 1
     for (int column = run.first_column; column < run.live_columns;
-         column += schedule_.column_step(), loads_left = !schedule_.keeps_left) {
+         column += schedule_.column_step(), loads_left = loads_left && !schedule_.keeps_left) {
 #pragma unroll 1
       for (int summand = 0; summand < schedule_.summands; ++summand) {
         MatrixBox left = first_left;
@@ -84,12 +84,12 @@ class Loader {
 #pragma unroll
             for (int group = 0; group < kGroups; ++group) {
               if (!wanted[group]) continue;
-              load_band(block_.left[left_slot][group], parameters_.left_map, parameters_.left,
+              load_band(block_.left[left_slot][group].bytes, parameters_.left_map, parameters_.left,
                         run.first_row + group * kBandSize, term, left, done, left_policy_);
             }
 #pragma unroll
             for (int band = 0; band < Block::kRightBands; ++band) {
-              load_band(block_.right[slot][band], parameters_.right_map, parameters_.right,
+              load_band(block_.right[slot][band].bytes, parameters_.right_map, parameters_.right,
                         column + band * kBandSize, term, right, done, CachePolicy(false));
             }
           }
@@ -110,15 +110,15 @@ class Loader {
     return block_.landed[slot];
   }
 
-  static ATTENTILE_DEVICE void load_band(Band& band, const CUtensorMap& map, const Factor& factor,
-                                         int first, int term, MatrixBox matrix, Barrier& done,
-                                         CachePolicy policy) {
+  static ATTENTILE_DEVICE void load_band(unsigned char* band, const CUtensorMap& map,
+                                         const Factor& factor, int first, int term,
+                                         MatrixBox matrix, Barrier& done, CachePolicy policy) {
     BoxOrigin origin = {(factor.transposed ? first : term) * Block::kUnits,
                         factor.transposed ? term : first, matrix.head, matrix.item};
-    copy_box(band.bytes, map, origin, done, policy);
+    copy_box(band, map, origin, done, policy);
     if (Block::kFloat32 && factor.transposed) {
       origin.column += kPanelColumns;
-      copy_box(band.bytes + Band::kBytes / 2, map, origin, done, policy);
+      copy_box(band + Band::kBytes / 2, map, origin, done, policy);
     }
   }
 

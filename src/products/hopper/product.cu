@@ -12,6 +12,10 @@
 namespace attentile::cuda::products_kernels {
 namespace {
 
+// Every thread starts with 168.
+constexpr int kConsumerRegisters = 208;
+constexpr int kProducerRegisters = 88;
+
 template <typename Block, bool kRightTransposed>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     hopper_product(const __grid_constant__ HopperParameters parameters) {
@@ -24,15 +28,21 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     block.init(parameters);
     fence_shared_writes();
   } else if (threadIdx.x == kWarpThreads) {
-    prefetch_tensor_map(parameters.left_map);
+    if (!Block::kUnalignedLeft) prefetch_tensor_map(parameters.left_map);
     prefetch_tensor_map(parameters.right_map);
     if (parameters.stores_boxes) prefetch_tensor_map(parameters.result_map);
   }
   __syncthreads();
   if (warp < kConsumerWarps) {
+    grow_registers<kConsumerRegisters>();
     Consumer<Block, kRightTransposed>(parameters, block, warp).run();
-  } else if (warp == kLoadingWarp) {
+    return;
+  }
+  shrink_registers<kProducerRegisters>();
+  if (warp == kLoadingWarp) {
     loader.run();
+  } else if constexpr (Block::kUnalignedLeft) {
+    LeftCopier<Block>(parameters, block).run();
   } else if (Block::transforms(parameters)) {
     TransformWarps<Block>(parameters, block).run(warp - kLoadingWarp - 1);
   }
@@ -42,9 +52,11 @@ template <typename Block>
 void launch(const HopperParameters& parameters, int blocks, void* stream) {
   static_assert(sizeof(Block) <= products::kHopperSharedBytes);
   with_flag(parameters.right.transposed, [&]<bool kTransposed>() {
-    // float32 is transposed as it is transformed.
-    launch_kernel<hopper_product<Block, kTransposed && !Block::kFloat32>, sizeof(Block)>(
-        blocks, kBlockThreads, stream, parameters);
+    // float32 is transposed as it is transformed, and the plan takes an unaligned left factor only
+    // with a transposed right one.
+    constexpr bool kRight = Block::kUnalignedLeft || (kTransposed && !Block::kFloat32);
+    launch_kernel<hopper_product<Block, kRight>, sizeof(Block)>(blocks, kBlockThreads, stream,
+                                                                parameters);
   });
 }
 
@@ -53,7 +65,7 @@ HopperParameters parameters_of(const products::Product& product,
                                const products::ProductData& data) {
   const products::BoxMaps& maps = kernel.maps;
   HopperParameters parameters{};
-  parameters.left_map = encode_tensor_map(data.left, maps.left);
+  if (maps.left) parameters.left_map = encode_tensor_map(data.left, *maps.left);
   parameters.right_map = encode_tensor_map(data.right, maps.right);
   if (maps.result) {
     const auto stride = [&](int axis) {
@@ -71,6 +83,8 @@ HopperParameters parameters_of(const products::Product& product,
   parameters.scale = static_cast<float>(product.scale);
   parameters.fill = static_cast<float>(product.fill);
   parameters.result = data.result;
+  const MatrixLayout& left = product.layouts.left;
+  parameters.left_stride = left.transposed ? left.inner : left.outer;
   parameters.item_boxes = maps.items;
   parameters.summand_boxes = maps.summands;
   parameters.data = data;
@@ -82,15 +96,20 @@ HopperParameters parameters_of(const products::Product& product,
 
 void launch_hopper_product(const products::Product& product, const products::HopperKernel& kernel,
                            const products::ProductData& data, void* stream) {
+  using products::kTileColumns;
   using products::kWideTileColumns;
   const HopperParameters parameters = parameters_of(product, kernel, data);
   with_any_element(product.type, [&]<typename Element>() {
     if constexpr (!std::is_same_v<Element, float>) {
-      if (kernel.schedule.tile_columns == kWideTileColumns) {
-        return launch<Block<Element, kWideTileColumns>>(parameters, kernel.blocks, stream);
-      }
+      with_flag(kernel.schedule.tile_columns == kWideTileColumns, [&]<bool kWide>() {
+        with_flag(!kernel.maps.left, [&]<bool kUnaligned>() {
+          using Chosen = Block<Element, kWide ? kWideTileColumns : kTileColumns, kUnaligned>;
+          launch<Chosen>(parameters, kernel.blocks, stream);
+        });
+      });
+    } else {
+      launch<Block<Element, kTileColumns>>(parameters, kernel.blocks, stream);
     }
-    launch<Block<Element, products::kTileColumns>>(parameters, kernel.blocks, stream);
   });
 }
 

@@ -54,9 +54,10 @@ class LeftReader {
  public:
   using Left = LeftFragments<Element>;
 
-  ATTENTILE_DEVICE LeftReader(const Factor& factor, int first_row)
-      : transposed_(factor.transposed),
-        floor_(unhoisted(word_of<Element>(factor.map == FeatureMap::relu ? 0 : -kInfinity))) {
+  ATTENTILE_DEVICE LeftReader(const HopperParameters& parameters, int first_row)
+      : transposed_(parameters.left.transposed),
+        floor_(
+            unhoisted(word_of<Element>(parameters.left.map == FeatureMap::relu ? 0 : -kInfinity))) {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < Left::kSlices; ++i) {
@@ -116,6 +117,25 @@ ATTENTILE_DEVICE void add_step(Accumulator<kColumns>& sums, LeftFragments<Elemen
   for (int slice = 0; slice < left.kSlices; ++slice) {
     Wgmma<kColumns>::template from_registers<Element, kRightTransposed>(
         sums.values, left.words + 4 * slice, operand.descriptor(slice), accumulate || slice > 0);
+  }
+  wgmma_commit();
+  sums.finish();
+}
+
+// Sets the sums to the product of the steps' first kSlices.
+template <bool kRightTransposed, int kSlices, typename Element, int kColumns>
+ATTENTILE_DEVICE void multiply_two_steps(Accumulator<kColumns>& sums,
+                                         LeftFragments<Element> (&left)[2],
+                                         const Band* const (&right)[2]) {
+  constexpr int kInStep = LeftFragments<Element>::kSlices;
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < kSlices; ++i) {
+    const SharedOperand<kBandSize, kPanelColumns, kRightTransposed> operand{
+        shared_address(right[i / kInStep])};
+    Wgmma<kColumns>::template from_registers<Element, kRightTransposed>(
+        sums.values, left[i / kInStep].words + 4 * (i % kInStep), operand.descriptor(i % kInStep),
+        i > 0);
   }
   wgmma_commit();
   sums.finish();

@@ -246,7 +246,8 @@ void expect_exact_and_even_cover(const products::HopperKernel& kernel) {
 TEST(ProductPlan, HopperBlocksShareTheTilesEvenly) {
   for (const int blocks : {4, 11, 132}) {
     const GpuInfo gpu = {90, blocks, kHopper.shared_memory_bytes, kHopper.l2_bytes};
-    for (const auto& [queries, keys] : {std::pair(1, 1), {136, 520}, {1024, 1024}, {9000, 8000}}) {
+    for (const auto& [queries, keys] :
+         {std::pair(1, 1), {136, 520}, {1024, 1024}, {1501, 1501}, {9000, 8000}}) {
       for (const bool backward : {false, true}) {
         const products::GpuPlan plan = plan_scores(gpu, queries, keys, backward, "");
         ASSERT_EQ(plan.problem.count, backward ? 2U : 1U);

@@ -75,6 +75,13 @@ def test_a_left_factor_that_serves_many_tiles(draw, dtype, features):
     check(attention_scores, q, k, causal=True, fill=None, feature_map="relu")
 
 
+@pytest.mark.parametrize("features", [72, 96, 104, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_sum_of_two_steps(draw, features, causal):
+    q, k = (draw.normal(2 * _blocks(), rows, features) for rows in (140, 520))
+    check(attention_scores, q, k, causal=causal, fill=None, feature_map="relu")
+
+
 @each_type(_TYPES)
 @pytest.mark.parametrize("fill", [None, 1.0])
 @pytest.mark.parametrize("keys", [134, 136])
@@ -87,6 +94,51 @@ def test_the_padding_after_a_row_of_out_is_left_alone(draw, dtype, fill, keys):
     assert torch.equal(out.isnan(), above(out) & (fill is None))
     expected = scores_formula(q.double(), k.double(), causal=True, fill=fill)
     assert_accurate("out", out.nan_to_num(), expected)
+
+
+@each_type(_TYPES)
+@pytest.mark.parametrize(("queries", "keys"), [(302, 302), (131, 387), (263, 133), (40, 257)])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, "fill": None}], ids=str)
+@pytest.mark.parametrize("heads", [2, 12], ids=["short-runs", "long-runs"])
+def test_scores_whose_rows_are_not_aligned(family, draw, dtype, queries, keys, options, heads):
+    q = draw.normal(heads, queries, 16, dtype=dtype)
+    k = draw.normal(heads // 2, keys, 16, dtype=dtype)
+    if family.kernel == "sm90":
+        assert "result by shifted vectors" in explain(attention_scores, q, k, **options)
+    check(attention_scores, q, k, **options)
+
+
+@pytest.mark.parametrize("infinite_key", [5, 70, 200])
+def test_unaligned_scores_beside_a_tile_that_is_summed_again(draw, infinite_key):
+    q, k = (draw.normal(4 * _blocks(), rows, 8, dtype=torch.float32) for rows in (20, 203))
+    k[:, infinite_key, 0] = math.inf
+    out, expected = attention_scores(q, k), scores_formula(q.double(), k.double())
+    assert torch.equal(out[..., infinite_key].double(), expected[..., infinite_key])
+    assert_accurate("out", out.nan_to_num(math.nan, 0, 0), expected.nan_to_num(math.nan, 0, 0))
+
+
+@pytest.mark.parametrize("offset", [1, 8, 15])
+def test_unaligned_scores_stay_within_their_rows(draw, offset):
+    q, k = draw.normal(20, 16), draw.normal(256, 16)
+    padded = torch.full((24, 275), math.nan, dtype=q.dtype, device=q.device)
+    out = attention_scores(q, k, feature_map="relu", out=padded[:20, offset : offset + 256])
+    assert padded.isnan().sum() == padded.numel() - out.numel()
+    assert_accurate("out", out, scores_formula(q.double(), k.double(), feature_map="relu"))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(61, 59), (130, 450), (387, 131)])
+@pytest.mark.parametrize("features", [64, 136])
+@pytest.mark.parametrize("layout", ["contiguous", "odd-pitch", "misaligned"])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_triangle_whose_rows_are_not_aligned(
+    family, draw, queries, keys, features, layout, transpose
+):
+    p = LAYOUTS[layout](spoiled_above(draw.normal(4, queries, keys)))
+    v = draw.normal(2, queries if transpose else keys, features)
+    if family.kernel == "sm90":
+        text = explain(triangular_matmul, p, v, transpose=transpose)
+        assert "left factor by shifted vectors" in text
+    check(triangular_matmul, p, v, transpose=transpose)
 
 
 @each_type(_TYPES)
