@@ -61,7 +61,6 @@ struct Limits {
   Types query_types;
   Types key_types = query_types;  // and those of the values
   int64_t features = kAny;        // of q, k and v
-  int64_t features_with_bias = features;
   int64_t sequence_rows = kAny;  // queries in all heads
   double least_softcap = 0;
   double most_softcap = std::numeric_limits<double>::infinity();
@@ -74,8 +73,7 @@ constexpr auto kLimits = std::to_array<Limits>({
     {.kernel = hopper,
      .cards = kHopperOnly,
      .query_types = kHalves,
-     .features = 256,
-     .features_with_bias = 128,
+     .features = hopper_tiles::kMostPanelFeatures,
      .least_softcap = 1e-20,
      .most_softcap = 256},
     // The tiled kernels would copy the whole of a float32 cache.
@@ -187,13 +185,11 @@ Objection check_sizes(const Limits& limits, const Problem& problem) {
     return Objection("softcap is ", softcap, "; expected ", limits.least_softcap, " to ",
                      limits.most_softcap);
   }
-  int64_t most = limits.features;
-  const bool for_bias = problem.layouts.bias.present() && limits.features_with_bias < most;
-  if (for_bias) most = limits.features_with_bias;
+  const int64_t most = limits.features;
   if (const bool of_keys = problem.key_features > most; of_keys || problem.value_features > most) {
     return Objection(of_keys ? "q has " : "v has ",
                      of_keys ? problem.key_features : problem.value_features,
-                     " features; the limit is ", most, for_bias ? " with a bias" : "");
+                     " features; the limit is ", most);
   }
   const int64_t rows = problem.query_heads * problem.queries;
   if (rows <= limits.sequence_rows) return {};

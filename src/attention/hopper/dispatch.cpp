@@ -4,8 +4,19 @@
 #include "base/cuda/runtime/check.hpp"
 
 namespace attentile::cuda::hopper {
+namespace {
+
+void run_in_panels(const LaunchArguments& args, const HopperAttentionPlan& plan) {
+  if (plan.forward) launch_panel_forward(args, *plan.forward);
+  if (plan.query_gradient) launch_panel_query_gradient(args, *plan.query_gradient);
+  if (plan.key_major[0]) launch_panel_key_gradient(args, *plan.key_major[0]);
+  if (plan.key_major[1]) launch_panel_value_gradient(args, *plan.key_major[1]);
+}
+
+}  // namespace
 
 void run(const LaunchArguments& args, const HopperAttentionPlan& plan) {
+  if (plan.in_panels) return run_in_panels(args, plan);
   if (plan.forward) launch_forward(args, *plan.forward);
   if (plan.query_gradient) launch_query_gradient(args, *plan.query_gradient);
   for (const std::optional<HopperLaunch>& launch : plan.key_major) {

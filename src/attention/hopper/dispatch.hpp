@@ -13,6 +13,10 @@ void launch_forward(const LaunchArguments& args, const HopperLaunch& launch);
 void launch_query_gradient(const LaunchArguments& args, const HopperLaunch& launch);
 void launch_key_major(const LaunchArguments& args, const HopperLaunch& launch);
 void launch_key_major_wide(const LaunchArguments& args, const HopperLaunch& launch);
+void launch_panel_forward(const LaunchArguments& args, const HopperLaunch& planned);
+void launch_panel_query_gradient(const LaunchArguments& args, const HopperLaunch& planned);
+void launch_panel_key_gradient(const LaunchArguments& args, const HopperLaunch& planned);
+void launch_panel_value_gradient(const LaunchArguments& args, const HopperLaunch& planned);
 void launch_bias_gradient(const LaunchArguments& args, const HopperBiasGradientLaunch& launch);
 void launch_query_sum_conversion(const LaunchArguments& args);
 

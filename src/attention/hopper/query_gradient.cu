@@ -3,6 +3,7 @@
 // price is that P and dS are computed a second time.
 #include "attention/gpu/global_rows.cuh"
 #include "attention/hopper/query_major.cuh"
+#include "attention/hopper/row_terms.cuh"
 #include "base/cuda/runtime/launch.cuh"
 
 namespace attentile::cuda::hopper {
@@ -15,27 +16,6 @@ struct QueryGradientParameters {
 
 template <int kIndex>
 using Pipeline = QueryMajorPipeline<hopper_tiles::kQueryGradientTiles, kIndex, Pass::backward>;
-
-// A QueryBlock's entries for this thread's two queries.
-struct RowTerms {
-  float shift[kThreadRows] = {};
-  float reference[kThreadRows] = {};
-  float delta[kThreadRows] = {};
-
-  ATTENTILE_DEVICE RowTerms(const KernelInputs& inputs, const RowSpan& rows) {
-    const int first_block = inputs.first_block(rows.item, rows.head);
-#pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) {
-      if (thread_row(r) >= rows.count) continue;
-      const unsigned query = rows.first + thread_row(r);
-      const QueryBlock& block = inputs.blocks[first_block + query / QueryBlock::kQueries];
-      const unsigned entry = query % QueryBlock::kQueries;
-      shift[r] = block.shift[entry];
-      reference[r] = block.reference[entry];
-      delta[r] = block.delta[entry];
-    }
-  }
-};
 
 template <typename Element, typename Shared>
 ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& parameters, int warp) {

@@ -33,6 +33,42 @@ struct QueryMajorInputs : KernelInputs {
         tile_queries(launch.tile_queries) {}
 };
 
+// The tile map may have tiles without queries.
+ATTENTILE_DEVICE RowSpan rows_at(const QueryMajorInputs& inputs, int index) {
+  const TileSchedule& schedule = inputs.source.schedule;
+  const TileSchedule::Tile tile = schedule.tile(index);
+  if (inputs.query_owners.present()) {
+    const int own = schedule.tiles_per_head - 1 - tile.rank;
+    return inputs.query_owners.rows_from(tile.head, own * inputs.tile_queries);
+  }
+  const Range<int> rows =
+      attentile::query_tile(tile.rank, inputs.tile_queries, inputs.geometry.queries);
+  return {tile.item, tile.head, rows.begin, rows.end - rows.begin};
+}
+
+// For the warp that picks a block's work, whenever a loader is `nearly_done` with the last.
+template <typename Work, int kStages>
+ATTENTILE_DEVICE void pick_query_work(Work (&works)[kStages], Ring<kStages>& ring,
+                                      Barrier& nearly_done, const QueryMajorInputs& inputs) {
+  uint32_t round = 0;
+  for (int claims = 0;; ++claims) {
+    const int index = inputs.source.claim(claims);
+    Work& work = works[ring.acquire(round)];
+    if (index >= inputs.source.schedule.size()) {
+      work.steps = 0;
+      ring.publish(round);
+      let_next_kernel_start();
+      return;
+    }
+    const RowSpan rows = rows_at(inputs, index);
+    if (rows.count <= 0) continue;
+    work.describe(inputs.geometry, rows.item, rows.head,
+                  {rows.first, rows.first + smaller(rows.count, inputs.tile_queries)});
+    ring.publish(round);
+    nearly_done.wait(round++ % 2);
+  }
+}
+
 // Travels with a tile of keys, so that the consumers need no geometry for most tiles.
 struct alignas(8) KeyHeader {
   // Besides TileFlags, a bit for every 32 queries: some of them do not see some of the keys.
@@ -115,7 +151,7 @@ struct QueryMajorPipeline {
 
   ATTENTILE_DEVICE void load(const QueryMajorInputs& inputs, int warp) {
     if (warp == 0) {
-      pick_work(inputs);
+      pick_query_work(works, work_ring, nearly_done, inputs);
     } else if (warp == 1) {
       load_keys(inputs);
     } else if (warp == 2) {
@@ -180,39 +216,6 @@ struct QueryMajorPipeline {
   }
 
  private:
-  // The tile map may have tiles without queries.
-  static ATTENTILE_DEVICE RowSpan rows_at(const QueryMajorInputs& inputs, int index) {
-    const TileSchedule& schedule = inputs.source.schedule;
-    const TileSchedule::Tile tile = schedule.tile(index);
-    if (inputs.query_owners.present()) {
-      const int own = schedule.tiles_per_head - 1 - tile.rank;
-      return inputs.query_owners.rows_from(tile.head, own * inputs.tile_queries);
-    }
-    const Range<int> rows =
-        attentile::query_tile(tile.rank, inputs.tile_queries, inputs.geometry.queries);
-    return {tile.item, tile.head, rows.begin, rows.end - rows.begin};
-  }
-
-  ATTENTILE_DEVICE void pick_work(const QueryMajorInputs& inputs) {
-    uint32_t round = 0;
-    for (int claims = 0;; ++claims) {
-      const int index = inputs.source.claim(claims);
-      Work& work = works[work_ring.acquire(round)];
-      if (index >= inputs.source.schedule.size()) {
-        work.steps = 0;
-        work_ring.publish(round);
-        let_next_kernel_start();
-        return;
-      }
-      const RowSpan rows = rows_at(inputs, index);
-      if (rows.count <= 0) continue;
-      work.describe(inputs.geometry, rows.item, rows.head,
-                    {rows.first, rows.first + smaller(rows.count, inputs.tile_queries)});
-      work_ring.publish(round);
-      nearly_done.wait(round++ % 2);
-    }
-  }
-
   static ATTENTILE_DEVICE KeyHeader header_of(const Work& work, int first_key, int flags) {
     const bool edge = !work.common[lane_index() % Work::kStrips].covers(first_key, kKeys) ||
                       (flags & kTileMasked) != 0;

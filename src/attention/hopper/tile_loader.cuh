@@ -15,7 +15,8 @@ namespace attentile::cuda::hopper {
 // lies outside the map, and so arrives as zeros.
 template <int kRows, int kColumns>
 ATTENTILE_DEVICE void load_pages(SharedTile<kRows, kColumns>& tile, const CUtensorMap& map,
-                                 const RowSpan& rows, const PageTable& table, Barrier& done) {
+                                 const RowSpan& rows, const PageTable& table, Barrier& done,
+                                 int first_panel = 0) {
   const int box_rows = table.box_rows(kRows);
 #pragma unroll 1
   for (int first = 0; first < kRows; first += box_rows) {
@@ -24,7 +25,7 @@ ATTENTILE_DEVICE void load_pages(SharedTile<kRows, kColumns>& tile, const CUtens
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
       copy_box(tile.panels[panel] + first * kPanelRowBytes, map,
-               {panel * kPanelColumns, row, rows.head, page}, done);
+               {(first_panel + panel) * kPanelColumns, row, rows.head, page}, done);
     }
   }
 }

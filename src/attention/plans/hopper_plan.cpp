@@ -18,6 +18,11 @@ int score_features_needed(const AttentionProblem& problem) {
          (problem.softcap > 0 ? kSoftcap : 0) | (problem.dropout_p > 0 ? kDropout : 0);
 }
 
+// Whether whole rows would overfill the registers, or with a bias the shared memory.
+bool needs_panels(const AttentionProblem& problem) {
+  return problem.most_features() > (problem.layouts.bias.present() ? 128 : 256);
+}
+
 struct Workload {
   int64_t heads;  // of one batch item
   int64_t tiles_per_head;
@@ -63,7 +68,31 @@ class Planner {
     return plan;
   }
 
+  HopperAttentionPlan in_panels() {
+    const AttentionOperands<Layout>& layouts = problem_.layouts;
+    HopperAttentionPlan plan;
+    plan.in_panels = true;
+    if (problem_.pass == Pass::forward) {
+      plan.forward = panel_query_major();
+      return plan;
+    }
+    if (layouts.grad_q.present()) plan.query_gradient = panel_query_major();
+    if (layouts.grad_k.present()) plan.key_major[0] = launch(0, key_workload(kGroupRows, 0));
+    if (layouts.grad_v.present()) plan.key_major[1] = launch(0, key_workload(kGroupRows, 0));
+    return plan;
+  }
+
  private:
+  HopperLaunch panel_query_major() {
+    HopperLaunch result =
+        launch(0, {.heads = problem_.query_heads,
+                   .tiles_per_head = count_tiles(problem_, problem_.queries, kGroupRows),
+                   .heads_per_stream = problem_.group_heads(),
+                   .stream_bytes = problem_.keys * problem_.key_bytes()});
+    result.tile_queries = kGroupRows;
+    return result;
+  }
+
   // Summing dQ in the key-major kernel saves two products of seven, but zeroing and converting the
   // sums costs as much as that when a query sees only a few hundred keys.
   bool sums_pay() const {
@@ -157,12 +186,15 @@ class Planner {
       sum_bytes = problem_.key_features * size_of(ElementType::float32);
       reserve_query_sums(problem_, sum_bytes, common_, workspace_);
     }
-    return launch(index, {.heads = common_.head_groups,
-                          .tiles_per_head =
-                              count_tiles(problem_, problem_.keys, kKeyMajorTiles[index].keys()),
-                          .heads_per_stream = 1,
-                          .stream_bytes = problem_.query_heads / common_.head_groups *
-                                          problem_.queries * (problem_.key_bytes() + sum_bytes)});
+    return launch(index, key_workload(kKeyMajorTiles[index].keys(), sum_bytes));
+  }
+
+  Workload key_workload(int tile_keys, int64_t sum_bytes) const {
+    return {.heads = common_.head_groups,
+            .tiles_per_head = count_tiles(problem_, problem_.keys, tile_keys),
+            .heads_per_stream = 1,
+            .stream_bytes = problem_.query_heads / common_.head_groups * problem_.queries *
+                            (problem_.key_bytes() + sum_bytes)};
   }
 
   HopperLaunch launch(size_t tiles, const Workload& work) {
@@ -219,13 +251,23 @@ const char* name_of_tier(ScoreFeatures score_features) {
   return score_features == kDropout ? "dropout" : "general (slower)";
 }
 
+std::string describe_schedule(const HopperLaunch& launch) {
+  return concatenate(launch.schedule.size(), " work items ",
+                     launch.counter_offset ? "handed by a counter" : "dealt", " to ", launch.blocks,
+                     " blocks");
+}
+
 std::string describe(const HopperLaunch& launch, ScoreFeatures score_features, int queries,
                      int keys, int features) {
   return concatenate(name_of_tier(score_features), " tier, tiles of ",
                      queries, " queries x ", keys, " keys x ", features, " features; ",
-                     launch.schedule.size(), " work items ",
-                     launch.counter_offset ? "handed by a counter" : "dealt", " to ", launch.blocks,
-                     " blocks\n");
+                     describe_schedule(launch), "\n");
+}
+
+std::string describe_panels(const char* result, const std::optional<HopperLaunch>& launch) {
+  if (!launch) return {};
+  return concatenate(result, ": in panels, tiles of ", kGroupRows, " queries x ", kGroupRows,
+                     " keys; ", describe_schedule(*launch), "\n");
 }
 
 template <typename List>
@@ -250,11 +292,17 @@ std::string describe_key_major(const HopperLaunch& launch) {
 HopperAttentionPlan plan_hopper_attention(const AttentionProblem& problem, const GpuInfo& gpu,
                                           CommonGpuPlan& common, WorkspaceLayout& workspace) {
   Planner planner(problem, gpu, common, workspace);
+  if (needs_panels(problem)) return planner.in_panels();
   return problem.pass == Pass::forward ? planner.forward() : planner.backward();
 }
 
 std::string describe(const HopperAttentionPlan& plan) {
   std::string text = "kernel: cuda sm90 (TMA and wgmma)\n";
+  if (plan.in_panels) {
+    return text + describe_panels("forward", plan.forward) +
+           describe_panels("dQ", plan.query_gradient) + describe_panels("dK", plan.key_major[0]) +
+           describe_panels("dV", plan.key_major[1]);
+  }
   if (plan.forward) text += "forward: " + describe_query_major(*plan.forward, kForwardTiles);
   if (plan.query_gradient)
     text += "dQ: " + describe_query_major(*plan.query_gradient, kQueryGradientTiles);

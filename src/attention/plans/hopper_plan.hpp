@@ -30,6 +30,8 @@ struct HopperBiasGradientLaunch {
 };
 
 struct HopperAttentionPlan {
+  // The launches are then those of the panel kernels, and the key-major ones are dK's and dV's.
+  bool in_panels = false;
   std::optional<HopperLaunch> forward;
   std::optional<HopperLaunch> query_gradient;
   std::optional<HopperLaunch> key_major[2];

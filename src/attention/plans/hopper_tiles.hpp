@@ -112,4 +112,11 @@ inline constexpr auto kKeyMajorTiles = std::to_array<KeyMajorTiles>({
     {kUnbiased, 256, kDV, 64, 1, 2, 3},
 });
 
+// The panel kernels take what no entry above does. They size their own rings.
+inline constexpr int kMostPanelFeatures = 512;
+inline constexpr QueryMajorTiles kPanelQueryTiles = {
+    kGeneral, kMostPanelFeatures, kMostPanelFeatures, 1, kGroupRows, 1, 1, 1};
+inline constexpr KeyMajorTiles kPanelKeyTiles = {
+    kGeneral, kMostPanelFeatures, kDKV, kGroupRows, 1, 1, 1};
+
 }  // namespace attentile::hopper_tiles

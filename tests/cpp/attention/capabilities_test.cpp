@@ -80,10 +80,6 @@ TEST(Capabilities, ThePortableKernelsTakeWhatHopperDeclinesAndExplainSaysWhy) {
     EXPECT_SAYS(outcome(problem, {kH100, "sm90"}), "sm90, which declines: " + reason);
   };
   expect_declined(make_problem(forward, float32, 1024, 64, 64), "q is float32; expected float16");
-  expect_declined(make_problem(backward, float16, 1024, 64, 512),
-                  "v has 512 features; the limit is 256");
-  expect_declined(with_every_option(make_problem(forward, float16, 1024, 192, 64)),
-                  "q has 192 features; the limit is 128 with a bias");
 
   AttentionProblem problem = with_every_option(make_problem(backward, bfloat16, 1024, 64, 64));
   problem.softcap = 1000;

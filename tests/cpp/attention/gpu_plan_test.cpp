@@ -51,6 +51,11 @@ int expect_kernels_fit(const GpuAttentionPlan& plan) {
   };
   const HopperAttentionPlan& kernels = plan.hopper.value();
   int written = 0;
+  if (kernels.in_panels) {
+    expect_fit(kPanelQueryTiles);
+    return (kernels.query_gradient ? kDQ : 0) | (kernels.key_major[0] ? kDK : 0) |
+           (kernels.key_major[1] ? kDV : 0);
+  }
   if (kernels.forward) expect_fit(kForwardTiles.at(static_cast<size_t>(kernels.forward->tiles)));
   if (kernels.query_gradient) {
     expect_fit(kQueryGradientTiles.at(static_cast<size_t>(kernels.query_gradient->tiles)));
@@ -59,7 +64,8 @@ int expect_kernels_fit(const GpuAttentionPlan& plan) {
   for (const auto& launch : kernels.key_major) {
     if (!launch) continue;
     const KeyMajorTiles& tiles = kKeyMajorTiles.at(static_cast<size_t>(launch->tiles));
-    EXPECT_GE(tiles.features, larger(staged.key_features, staged.value_features));
+    EXPECT_GE(tiles.features, staged.key_features);
+    EXPECT_GE(tiles.value_features, staged.value_features);
     EXPECT_EQ(written & tiles.results, 0);
     written |= tiles.results;
   }
@@ -68,14 +74,14 @@ int expect_kernels_fit(const GpuAttentionPlan& plan) {
 
 TEST(HopperPlan, EveryProblemThatItTakesGetsKernelsThatFit) {
   for (const Pass pass : {Pass::forward, Pass::backward}) {
-    for (const int64_t features : {1, 8, 64, 65, 88, 96, 100, 128, 136, 192, 256}) {
-      for (const int64_t value_features : {3, 64, 128, 200}) {
+    for (const int64_t features : {1, 8, 64, 65, 88, 96, 100, 128, 136, 192, 256, 257, 512}) {
+      for (const int64_t value_features : {3, 64, 128, 200, 512}) {
         for (int options = 0; options < 16; ++options) {
           AttentionProblem problem = problem_of(pass, 4099, features, value_features);
           problem.deterministic = (options & 1) != 0;
           problem.softcap = (options & 2) != 0 ? 30 : 0;
           problem.scale = (options & 4) != 0 ? -1 : 1;
-          if ((options & 8) != 0 && larger(features, value_features) <= 128) {
+          if ((options & 8) != 0) {
             problem.layouts.bias = contiguous(ElementType::float32, 32, 4099, 4099);
           }
           SCOPED_TRACE(testing::Message() << features << "/" << value_features << " " << options);

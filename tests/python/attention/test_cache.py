@@ -95,6 +95,7 @@ def test_more_sequences_than_a_warp_has_lanes(family, draw, batch):
         (48, 96, torch.bfloat16),
         (64, 256, torch.bfloat16),
         (192, 128, torch.bfloat16),
+        (32, 320, torch.bfloat16),
         (24, 64, torch.bfloat16),
     ],
     ids=str,

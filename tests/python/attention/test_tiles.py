@@ -29,7 +29,20 @@ def test_every_feature_bucket(family, name, features, dtype):
 
 
 @pytest.mark.per_device("cuda")
-@pytest.mark.parametrize("features", [64, 80, 128, 256])
+@each_type((torch.float16, torch.bfloat16))
+@pytest.mark.parametrize("features", [(192, 128), 256, (320, 136), (448, 392)], ids=str)
+@pytest.mark.parametrize(
+    "name", ["softcap", "dropout", "alibi", "bias", "shared-float32-bias", "sinks"]
+)
+def test_each_modifier_on_wide_rows(family, name, features, dtype):
+    """Odd and even counts of panels, and tiles both on the diagonal and wholly below it."""
+    draw = Source(family.device, dtype)
+    q, k, v = draw.qkv(136, 264, batch=(1,), heads=(2, 1), features=features)
+    check(family, q, k, v, causal=True, **options.example(name, draw, q, k))
+
+
+@pytest.mark.per_device("cuda")
+@pytest.mark.parametrize("features", [64, 80, 128, 256, 320])
 @pytest.mark.parametrize(
     "name", ["lse", "negative-offset", "window", "ranges-per-query", "mask", "everything"]
 )
