@@ -118,7 +118,7 @@ struct KeyMajorPipeline {
                                         const QueryHeader& header, uint32_t step,
                                         uint32_t bias_step) {
     const RowSpan rows{work.item, header.head, work.query_origin + header.first_query, kQueries};
-    if constexpr (kTiles.splits_roles()) {
+    if constexpr (kTiles.splits_roles() && kTiles.query_stages == 2) {
       // The slots come free too late for a trip to memory.
       QueryTile::prefetch(inputs.maps.q, rows);
       GradientTile::prefetch(inputs.maps.grad_out, rows);

@@ -16,6 +16,7 @@ struct KeyMajorInputs : KernelInputs {
   WorkSource source;
   ResultRows grad_k;
   ResultRows grad_v;
+  bool overlaps_query_gradient;
   int heads_per_group;
   int groups_per_key_head;
   int groups_per_value_head;
@@ -27,6 +28,7 @@ struct KeyMajorInputs : KernelInputs {
         source{launch.schedule, start_counter(args, launch)},
         grad_k(args.grad_k()),
         grad_v(args.grad_v()),
+        overlaps_query_gradient(launch.overlaps_query_gradient),
         heads_per_group(static_cast<int>(query_heads / args.plan.head_groups)),
         groups_per_key_head(static_cast<int>(args.plan.head_groups / args.problem.key_heads)),
         groups_per_value_head(static_cast<int>(args.plan.head_groups / args.problem.value_heads)) {}

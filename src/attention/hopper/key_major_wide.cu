@@ -28,15 +28,15 @@ class WideConsumer {
   ATTENTILE_DEVICE void run() {
     begin_work();
     if (steps_left_ == 0) return;
-    turns_.wait();
+    if (kStrict) turns_.wait();
     start_scores();
-    turns_.pass();
+    if (kStrict) turns_.pass();
     scores_.finish();
     for (bool first = true; steps_left_ > 0;) {
       const bool last = --steps_left_ == 0;
       if (last) kept_ring().release(round_);
       kForKeys ? find_grad_scores() : find_weights();
-      turns_.wait();
+      if (kStrict) turns_.wait();
       start_product<Element>(gradient_, first ? Into::overwrite : Into::add, rounded_,
                              second_operand().over_rows());
       ++step_;
@@ -44,12 +44,11 @@ class WideConsumer {
         ++round_;
         begin_work();
       }
-      // Q is held longer than dO, and its slot must come free in time for the next load.
-      if constexpr (kForKeys) finish_gradient<0>();
+      if constexpr (kForKeys && kStrict) finish_gradient<0>();
       // After the block's last step this is garbage: a way out here would serialise wgmma.
       start_scores();
-      turns_.pass();
-      if constexpr (!kForKeys) finish_gradient<1>();
+      if (kStrict) turns_.pass();
+      if constexpr (!kForKeys || !kStrict) finish_gradient<1>();
       scores_.finish();
       if (last) store_result();
       first = last;
@@ -58,20 +57,23 @@ class WideConsumer {
 
  private:
   static constexpr int kQueries = Shared::kQueries;
-  static_assert(Shared::kTiles.query_stages == Shared::kTiles.gradient_stages);
+  // With only two slots for Q, the groups must keep a strict order for each to come free in time
+  // for the next load. With more they are faster left alone.
+  static constexpr bool kStrict = Shared::kTiles.query_stages == 2;
 
   // The first product takes K and Q, or else V and dO. The second takes the other streamed tile.
   ATTENTILE_DEVICE auto& kept_ring() { return kForKeys ? shared_.value_ring : shared_.key_ring; }
   ATTENTILE_DEVICE auto& first_ring() {
-    return kForKeys ? shared_.grad_out_ring : shared_.query_ring;
+    return either<kForKeys>(shared_.grad_out_ring, shared_.query_ring);
   }
   ATTENTILE_DEVICE auto& second_ring() {
-    return kForKeys ? shared_.query_ring : shared_.grad_out_ring;
+    return either<kForKeys>(shared_.query_ring, shared_.grad_out_ring);
   }
   ATTENTILE_DEVICE auto& kept() { return either<kForKeys>(shared_.values[0], shared_.keys[0]); }
   template <bool kGradient>
   ATTENTILE_DEVICE auto& streamed() {
-    return either<kGradient>(shared_.grad_out, shared_.queries)[shared_.query_ring.slot(step_)];
+    const int slot = either<kGradient>(shared_.grad_out_ring, shared_.query_ring).slot(step_);
+    return either<kGradient>(shared_.grad_out, shared_.queries)[slot];
   }
   ATTENTILE_DEVICE auto& second_operand() { return streamed<!kForKeys>(); }
   ATTENTILE_DEVICE const auto& work(uint32_t round) const {

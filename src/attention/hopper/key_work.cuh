@@ -116,7 +116,7 @@ ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
                                     Barrier& nearly_done, const KeyMajorInputs& inputs,
                                     hopper_tiles::Gradients results) {
   // The other warps touch nothing in global memory until they get work.
-  wait_for_earlier_kernels();
+  if (!inputs.overlaps_query_gradient) wait_for_earlier_kernels();
   uint32_t round = 0;
   for (int claims = 0;; ++claims) {
     const int index = inputs.source.claim(claims);
@@ -125,6 +125,8 @@ ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
       work.steps = 0;
       ring.publish(round);
       let_next_kernel_start();
+      // Whatever follows waits only for this kernel.
+      if (inputs.overlaps_query_gradient) wait_for_earlier_kernels();
       return;
     }
     work.describe(inputs, index);

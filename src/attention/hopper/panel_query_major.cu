@@ -246,6 +246,7 @@ __global__ void __launch_bounds__(PanelQueryShared<kPass>::Pipeline::Roles::kThr
     attention_panel_query_major(const __grid_constant__ PanelQueryParameters parameters) {
   using Shared = PanelQueryShared<kPass>;
   Shared& shared = dynamic_shared_memory<Shared>();
+  if (kPass == Pass::backward) let_next_kernel_start();
   Shared::Pipeline::Roles::run(
       shared, [&](int warp) { shared.load(parameters, warp); },
       [&](int warp) {

@@ -96,6 +96,7 @@ __global__ void __launch_bounds__(Pipeline<kIndex>::Roles::kThreads, 1)
     attention_query_gradient(const __grid_constant__ QueryGradientParameters parameters) {
   using Shared = Pipeline<kIndex>;
   Shared& shared = dynamic_shared_memory<Shared>();
+  let_next_kernel_start();
   Shared::Roles::run(
       shared, [&](int warp) { shared.load(parameters.inputs, warp); },
       [&](int warp) { compute<Element>(shared, parameters, warp); });

@@ -292,8 +292,11 @@ std::string describe_key_major(const HopperLaunch& launch) {
 HopperAttentionPlan plan_hopper_attention(const AttentionProblem& problem, const GpuInfo& gpu,
                                           CommonGpuPlan& common, WorkspaceLayout& workspace) {
   Planner planner(problem, gpu, common, workspace);
-  if (needs_panels(problem)) return planner.in_panels();
-  return problem.pass == Pass::forward ? planner.forward() : planner.backward();
+  HopperAttentionPlan plan = needs_panels(problem)           ? planner.in_panels()
+                             : problem.pass == Pass::forward ? planner.forward()
+                                                             : planner.backward();
+  if (plan.query_gradient && plan.key_major[0]) plan.key_major[0]->overlaps_query_gradient = true;
+  return plan;
 }
 
 std::string describe(const HopperAttentionPlan& plan) {

@@ -20,6 +20,8 @@ struct HopperLaunch {
   TileSchedule schedule;
   int tile_queries = 0;  // if a block keeps queries; fewer than fit leave warpgroups idle
   std::optional<int64_t> counter_offset;  // in the workspace, if a counter hands out the tiles
+  // It needs nothing from the dQ kernel before it, and so takes each multiprocessor as that leaves.
+  bool overlaps_query_gradient = false;
 };
 
 // Items and heads each count in either `owned` or `summed`, and are 1 in the other.
