@@ -2,10 +2,16 @@
 // groups work on the same 64 keys. The first computes S, P and dV, and hands P to the second, which
 // computes dP, dS and dK.
 #include "attention/gpu/global_rows.cuh"
+#include "attention/hopper/kept_weights.cuh"
 #include "attention/hopper/key_major_scores.cuh"
 
 namespace attentile::cuda::hopper {
 namespace {
+
+struct WideParameters {
+  KeyMajorInputs inputs;
+  const DropoutRow<uint32_t>* dropout_rows;
+};
 
 // The conditional operator, for operands of different types.
 template <bool kFirst, typename First, typename Second>
@@ -22,8 +28,11 @@ ATTENTILE_DEVICE auto& either(First& first, Second& second) {
 template <typename Element, typename Shared, bool kForKeys>
 class WideConsumer {
  public:
-  ATTENTILE_DEVICE WideConsumer(Shared& shared, const KeyMajorInputs& inputs)
-      : shared_(shared), inputs_(inputs), turns_(kForKeys) {}
+  ATTENTILE_DEVICE WideConsumer(Shared& shared, const WideParameters& parameters)
+      : shared_(shared),
+        inputs_(parameters.inputs),
+        dropout_rows_(parameters.dropout_rows),
+        turns_(kForKeys) {}
 
   ATTENTILE_DEVICE void run() {
     begin_work();
@@ -31,7 +40,7 @@ class WideConsumer {
     if (kStrict) turns_.wait();
     start_scores();
     if (kStrict) turns_.pass();
-    scores_.finish();
+    finish_scores();
     for (bool first = true; steps_left_ > 0;) {
       const bool last = --steps_left_ == 0;
       if (last) kept_ring().release(round_);
@@ -49,7 +58,7 @@ class WideConsumer {
       start_scores();
       if (kStrict) turns_.pass();
       if constexpr (!kForKeys || !kStrict) finish_gradient<1>();
-      scores_.finish();
+      finish_scores();
       if (last) store_result();
       first = last;
     }
@@ -60,6 +69,11 @@ class WideConsumer {
   // With only two slots for Q, the groups must keep a strict order for each to come free in time
   // for the next load. With more they are faster left alone.
   static constexpr bool kStrict = Shared::kTiles.query_stages == 2;
+
+  using Scores = Accumulator<kQueries>;
+
+  ATTENTILE_DEVICE const ScoreModifiers& modifiers() const { return inputs_.modifiers; }
+  ATTENTILE_DEVICE bool drops() const { return Shared::kNonlinear && dropout_rows_ != nullptr; }
 
   // The first product takes K and Q, or else V and dO. The second takes the other streamed tile.
   ATTENTILE_DEVICE auto& kept_ring() { return kForKeys ? shared_.value_ring : shared_.key_ring; }
@@ -103,10 +117,55 @@ class WideConsumer {
     second_ring().release(step_ - 1);
   }
 
+  ATTENTILE_DEVICE void finish_scores() {
+    if (!kForKeys && drops() && steps_left_ > 0) {
+      kept_weights_.draw(modifiers().dropout, dropout_rows_, scores().header.first_block,
+                         scores().first_key);
+    }
+    scores_.finish();
+  }
+
+  // Turns S into P, and returns P times the derivative of any softcap.
+  ATTENTILE_DEVICE Scores weigh(bool edge) {
+    const KeyMajorScores<kQueries> tile = scores();
+    Scores factors;
+    if (Shared::kModified && (edge || modifiers().alibi_slopes.present())) {
+      if (tile.has_blind_queries()) tile.zero_blind_columns(scores_);
+      SoftcapTile<kQueries> softcap;
+      tile.template to_weights<true>(scores_, inputs_, edge, [&] {
+        softcap.apply(scores_, modifiers());
+        apply_alibi<true>(scores_, modifiers(), inputs_.geometry,
+                          {tile.item, tile.header.head, tile.header.first_query, tile.first_key});
+      });
+      factors = scores_;
+      softcap.differentiate(factors, modifiers());
+    } else if (Shared::kNonlinear && modifiers().softcap.present()) {
+      const Softcap& softcap = modifiers().softcap;
+      scores_.for_each([&](float& score, int r, int column) {
+        const float tangent = softcap.quick_tangent(score, modifiers().scale);
+        const float shift = entry(&QueryBlock::shift, tile.blocks, column);
+        score = fast_exp2(fmaf(tangent, softcap.cap * kLog2E, shift));
+        factors.at(r, column) = score * Softcap::derivative(tangent);
+      });
+    } else {
+      tile.template to_weights<false>(scores_, inputs_, !Shared::kModified && edge, [] {});
+      factors = scores_;
+    }
+    return factors;
+  }
+
   ATTENTILE_DEVICE void find_weights() {
     const bool edge = scores().is_edge();
-    scores().template to_weights<false>(scores_, inputs_, edge, [] {});
-    shared_.weights[shared_.exchange_ring.acquire(step_)].write(scores_);
+    Scores factors = weigh(edge);
+    if (drops()) {
+      // No factor is negative, so its sign can tell the other group that the weight is dropped.
+      scores_.for_each([&](float& weight, int r, int column) {
+        if (kept_weights_.at(r, column)) return;
+        weight *= 0;
+        factors.at(r, column) *= -1;
+      });
+    }
+    shared_.weights[shared_.exchange_ring.acquire(step_)].write(factors);
     shared_.exchange_ring.publish(step_);
     rounded_.round_from(scores_);
     second_ring().wait(step_);
@@ -123,7 +182,17 @@ class WideConsumer {
       scores().zero_blind_rows(kForKeys, second_operand());
       scores().zero_blind_columns(scores_);
     }
-    scores().differentiate(scores_, shared_.weights[shared_.exchange_ring.wait(step_)].read());
+    const Scores factors = shared_.weights[shared_.exchange_ring.wait(step_)].read();
+    if (drops()) {
+      scores_.for_each([&](float& gradient, int r, int column) {
+        const float factor = factors.at(r, column);
+        const float delta = entry(&QueryBlock::delta, scores().blocks, column);
+        gradient =
+            fabsf(factor) * fmaf(gradient, factor > 0 ? modifiers().dropout.gain : 0, -delta);
+      });
+    } else {
+      scores().differentiate(scores_, factors);
+    }
     rounded_.round_from(scores_);
     rounded_.pin_all();
     __syncwarp();
@@ -138,35 +207,37 @@ class WideConsumer {
     __syncwarp();
     shared_.work_ring.release(round_ - 1);
     const ResultRows& target = kForKeys ? inputs_.grad_k : inputs_.grad_v;
-    const float factor = kForKeys ? inputs_.modifiers.scale : 1;
+    const float factor = kForKeys ? modifiers().scale : drops() ? modifiers().dropout.gain : 1;
     if (target.present()) store_rows<Element>(target, rows, gradient_, {factor, factor});
   }
 
   Shared& shared_;
   const KeyMajorInputs& inputs_;
+  const DropoutRow<uint32_t>* dropout_rows_;
   Turns<KeyMajorTiles::kGroups> turns_;
 
   uint32_t round_ = 0;  // work items before this one
   uint32_t step_ = 0;   // query tiles before this one, in all rounds
   int steps_left_;
 
-  Accumulator<kQueries> scores_;
+  KeptWeights kept_weights_;
+  Scores scores_;
   Fragments<Element, kQueries> rounded_;
   Accumulator<kForKeys ? Shared::kFeatures : Shared::kTiles.value_features> gradient_;
 };
 
-template <typename Element, int kIndex>
+template <typename Element, int kIndex, typename = SpillPolicy<KeyMajorPipeline<kIndex>::kModified>>
 __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
-    attention_key_major_wide(const __grid_constant__ KeyMajorInputs inputs) {
+    attention_key_major_wide(const __grid_constant__ WideParameters parameters) {
   using Shared = KeyMajorPipeline<kIndex>;
   Shared& shared = dynamic_shared_memory<Shared>();
   Shared::Roles::run(
-      shared, [&](int warp) { shared.load(inputs, warp); },
+      shared, [&](int warp) { shared.load(parameters.inputs, warp); },
       [&](int warp) {
         if (warp < kGroupWarps) {
-          WideConsumer<Element, Shared, false>(shared, inputs).run();
+          WideConsumer<Element, Shared, false>(shared, parameters).run();
         } else {
-          WideConsumer<Element, Shared, true>(shared, inputs).run();
+          WideConsumer<Element, Shared, true>(shared, parameters).run();
         }
       });
 }
@@ -174,14 +245,15 @@ __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
 }  // namespace
 
 void launch_key_major_wide(const LaunchArguments& args, const HopperLaunch& launch) {
-  const KeyMajorInputs inputs(args, launch, hopper_tiles::kKeyMajorTiles[launch.tiles]);
+  const WideParameters parameters{{args, launch, hopper_tiles::kKeyMajorTiles[launch.tiles]},
+                                  args.dropout_rows()};
   with_kernel<hopper_tiles::kKeyMajorTiles.size()>(
       args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = KeyMajorPipeline<kIndex>;
         if constexpr (Shared::kTiles.splits_roles()) {
           launch_kernel<attention_key_major_wide<Element, kIndex>, sizeof(Shared)>(
               {.blocks = launch.blocks, .threads = Shared::Roles::kThreads, .early = true},
-              args.stream, inputs);
+              args.stream, parameters);
         }
       });
 }

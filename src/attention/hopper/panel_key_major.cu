@@ -1,6 +1,6 @@
 // The panel kernels in which a block keeps 64 keys. For dV the weights are P and multiply dO, and
 // for dK they are dS and multiply Q. A block has registers for only one of those gradients.
-#include "attention/hopper/key_dropout.cuh"
+#include "attention/hopper/kept_weights.cuh"
 #include "attention/hopper/key_major_scores.cuh"
 #include "attention/hopper/panel_pipeline.cuh"
 
@@ -164,12 +164,8 @@ class KeyScorer {
                         {work().item, header.head, header.first_query, first_key});
     });
     PanelScores& result = kForKeys ? gradients : weights;
-    if (drops) {
-      // dV gets dropout's gain at the end.
-      const float gain = kForKeys ? modifiers().dropout.gain : 1;
-      result.for_each(
-          [&](float& value, int r, int column) { value *= kept.at(r, column) ? gain : 0; });
-    }
+    // dV gets dropout's gain at the end.
+    if (drops) kept.apply(result, kForKeys ? modifiers().dropout.gain : 1);
     if constexpr (kForKeys) {
       tile.differentiate(gradients, weights);
       softcap.differentiate(gradients, modifiers());

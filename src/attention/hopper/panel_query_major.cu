@@ -1,6 +1,7 @@
 // The panel kernels in which a block keeps 64 queries: the forward pass, whose weights are P and
 // multiply V, and the queries' gradient, whose weights are dS and multiply K.
 #include "attention/gpu/online_softmax.cuh"
+#include "attention/hopper/kept_weights.cuh"
 #include "attention/hopper/panel_pipeline.cuh"
 #include "attention/hopper/query_major.cuh"
 #include "attention/hopper/row_terms.cuh"
@@ -100,7 +101,6 @@ class QueryScorer {
       shared_.work_ring.wait(round_);
       steps_left_ = warp_uniform(work().steps);
       if (steps_left_ == 0) return shared_.pipeline.send_end(counts_);
-      dropout_.begin(modifiers(), rows());
       if constexpr (Shared::kForward) {
         attend();
       } else {
@@ -127,6 +127,7 @@ class QueryScorer {
   }
 
   ATTENTILE_DEVICE void attend() {
+    const QueryDropout dropout(modifiers(), rows());
     OnlineSoftmax softmax;
     work().for_each_tile(inputs().geometry, [&](int first_key, int flags) {
       PanelScores scores;
@@ -136,9 +137,9 @@ class QueryScorer {
       to_logits(scores, softcap, first_key, flags);
       float correction[kThreadRows] = {};
       const bool moved = softmax.update(scores, 1, correction);
+      drop(scores, dropout, first_key, 1);  // the row's factor has the gain
       Weights weights;
       weights.round_from(scores);
-      dropout_.apply(weights, modifiers(), first_key);
       shared_.pipeline.send_weights(weights, untrusted_keys(first_key), moved, correction, counts_);
     });
 
@@ -163,6 +164,7 @@ class QueryScorer {
   }
 
   ATTENTILE_DEVICE void differentiate() {
+    const QueryDropout dropout(modifiers(), rows());
     const RowTerms terms(inputs(), rows());
     work().for_each_tile(inputs().geometry, [&](int first_key, int flags) {
       PanelScores scores;
@@ -177,7 +179,7 @@ class QueryScorer {
       }
       SoftcapTile<kGroupRows> softcap;
       to_logits(scores, softcap, first_key, flags);
-      dropout_.apply(gradients, modifiers(), first_key);
+      drop(gradients, dropout, first_key, modifiers().dropout.gain);
       gradients.for_each([&](float& gradient, int r, int column) {
         const float logit = scores.at(r, column) - terms.reference[r];
         gradient = fast_exp2(fmaf(logit, kLog2E, terms.shift[r])) * (gradient - terms.delta[r]);
@@ -214,6 +216,14 @@ class QueryScorer {
     }
   }
 
+  ATTENTILE_DEVICE void drop(PanelScores& tile, const QueryDropout& dropout, int first_key,
+                             float gain) const {
+    if (modifiers().dropout_seed == nullptr) return;
+    KeptWeights kept;
+    kept.draw(modifiers().dropout, dropout, first_key);
+    kept.apply(tile, gain);
+  }
+
   // A bit for each key of the tile that may be garbage.
   ATTENTILE_DEVICE uint64_t untrusted_keys(int first_key) const {
     const Range<int> trusted = work().trusted;
@@ -238,7 +248,6 @@ class QueryScorer {
   typename Shared::Pipeline::Counts counts_;
   uint32_t round_ = 0;  // work items before this one
   int steps_left_ = 0;
-  RowDropout dropout_;
 };
 
 template <typename Element, Pass kPass, typename = MaySpill>

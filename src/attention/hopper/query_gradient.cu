@@ -2,6 +2,7 @@
 // queries, so the result is the same on every run and needs no float32 copy in global memory; the
 // price is that P and dS are computed a second time.
 #include "attention/gpu/global_rows.cuh"
+#include "attention/hopper/kept_weights.cuh"
 #include "attention/hopper/query_major.cuh"
 #include "attention/hopper/row_terms.cuh"
 #include "base/cuda/runtime/launch.cuh"
@@ -17,11 +18,47 @@ struct QueryGradientParameters {
 template <int kIndex>
 using Pipeline = QueryMajorPipeline<hopper_tiles::kQueryGradientTiles, kIndex, Pass::backward>;
 
+// From S to what turns dP - delta into dS: P, times the derivative of any softcap.
+template <typename Element, typename Shared>
+ATTENTILE_DEVICE void weigh(typename Shared::Scores& scores, Shared& shared,
+                            const QueryMajorInputs& inputs, const typename Shared::Work& work,
+                            const KeyHeader& header, const RowTerms& terms, int group,
+                            uint32_t& bias_step) {
+  const ScoreModifiers& modifiers = inputs.modifiers;
+  const auto weight = [&](float score, float factor, int r) {
+    return fast_exp2(fmaf(score, factor * kLog2E, terms.shift[r]));
+  };
+  const bool edge = header.is_edge() ||
+                    __any_sync(kWholeWarp, terms.reference[0] != 0 || terms.reference[1] != 0);
+  const bool adds_terms =
+      Shared::kModified && (modifiers.alibi_slopes.present() || (header.flags & kTileBiased) != 0);
+  if (edge || adds_terms) {
+    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
+    SoftcapTile<Shared::kKeys> softcap;
+    if constexpr (Shared::kModified)
+      shared.template modify<Element>(scores, softcap, inputs, work, header, group, bias_step);
+    if (edge) {
+      scores.for_each([&](float& logit, int r, int) { logit -= terms.reference[r]; });
+      Shared::shown_keys(inputs.geometry, work, header, group).hide_others(scores);
+    }
+    scores.for_each([&](float& logit, int r, int) { logit = weight(logit, 1, r); });
+    if constexpr (Shared::kNonlinear) softcap.differentiate(scores, modifiers);
+  } else if (Shared::kNonlinear && modifiers.softcap.present()) {
+    scores.for_each([&](float& score, int r, int) {
+      const float tangent = modifiers.softcap.quick_tangent(score, modifiers.scale);
+      score = weight(tangent, modifiers.softcap.cap, r) * Softcap::derivative(tangent);
+    });
+  } else {
+    scores.for_each([&](float& score, int r, int) { score = weight(score, modifiers.scale, r); });
+  }
+}
+
 template <typename Element, typename Shared>
 ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& parameters, int warp) {
   const int group = warp / kGroupWarps;
   constexpr int kKeys = Shared::kKeys;
   const ScoreModifiers& modifiers = parameters.inputs.modifiers;
+  const bool drops = Shared::kNonlinear && modifiers.dropout_seed != nullptr;
   uint32_t step = 0;
   uint32_t bias_step = 0;
   for (uint32_t round = 0;; ++round) {
@@ -29,8 +66,8 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
     int tiles_left = warp_uniform(work.steps);
     if (tiles_left == 0) return;
     const RowTerms terms(parameters.inputs, work.rows_of(group));
-    RowDropout dropout;
-    if constexpr (Shared::kNonlinear) dropout.begin(modifiers, work.rows_of(group));
+    const QueryDropout dropout =
+        drops ? QueryDropout(modifiers, work.rows_of(group)) : QueryDropout();
     Accumulator<Shared::kKeyFeatures> grad_q;
     grad_q.clear();
     shared.row_rings[group].wait(round);
@@ -45,36 +82,21 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
                              shared.values[shared.value_ring.wait(step)].over_columns());
 
       const KeyHeader header = shared.headers[slot].for_warp(warp);
+      KeptWeights kept;
+      if (drops) kept.draw(modifiers.dropout, dropout, header.first_key);
       weights.template finish<1>();
-      SoftcapTile<kKeys> softcap;
-      float gain = modifiers.scale * kLog2E;
-      const bool edge = header.is_edge() ||
-                        __any_sync(kWholeWarp, terms.reference[0] != 0 || terms.reference[1] != 0);
-      if (Shared::kModified || edge) {
-        weights.for_each(
-            [&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
-        gain = kLog2E;
-        if constexpr (Shared::kModified) {
-          shared.template modify<Element>(weights, softcap, parameters.inputs, work, header, group,
-                                          bias_step);
-        }
-        if (edge) {
-          weights.for_each([&](float& logit, int r, int) { logit -= terms.reference[r]; });
-          Shared::shown_keys(parameters.inputs.geometry, work, header, group).hide_others(weights);
-        }
-      }
-      weights.for_each(
-          [&](float& score, int r, int) { score = fast_exp2(fmaf(score, gain, terms.shift[r])); });
+      weigh<Element>(weights, shared, parameters.inputs, work, header, terms, group, bias_step);
       hold_back_wait(weights, shared.value_ring, step);
 
       grad_scores.finish();
       shared.value_ring.release(step);
       if (tiles_left == 1) shared.row_rings[group].release(round);
-      if constexpr (Shared::kNonlinear) dropout.apply(grad_scores, modifiers, header.first_key);
+      if constexpr (Shared::kNonlinear) {
+        if (drops) kept.apply(grad_scores, modifiers.dropout.gain);
+      }
       grad_scores.for_each([&](float& gradient, int r, int column) {
         gradient = weights.at(r, column) * (gradient - terms.delta[r]);
       });
-      if constexpr (Shared::kNonlinear) softcap.differentiate(grad_scores, modifiers);
       Fragments<Element, kKeys> rounded;
       rounded.round_from(grad_scores);
       start_product<Element>(grad_q, Into::add, rounded, shared.keys[slot].over_rows());

@@ -14,8 +14,8 @@ using namespace hopper_tiles;
 int score_features_needed(const AttentionProblem& problem) {
   const bool folds = problem.pass == Pass::backward || scale_folds(problem.scale);
   return (!folds || problem.layouts.alibi_slopes.present() ? kScales : 0) |
-         (problem.layouts.bias.present() ? kAddsBias : 0) |
-         (problem.softcap > 0 ? kSoftcap : 0) | (problem.dropout_p > 0 ? kDropout : 0);
+         (problem.layouts.bias.present() ? kAddsBias : 0) | (problem.softcap > 0 ? kSoftcap : 0) |
+         (problem.dropout_p > 0 ? kDropout : 0);
 }
 
 // Whether whole rows would overfill the registers, or with a bias the shared memory.
@@ -61,10 +61,6 @@ class Planner {
     }
     if (wants_dq) plan.query_gradient = query_major(kQueryGradientTiles);
     if (wants_dk || wants_dv) plan.key_major[0] = key_major(kDKV);
-    if (plan.key_major[0]) return plan;
-    // The general tier has registers for only one large gradient at a time.
-    if (wants_dk) plan.key_major[0] = key_major(kDK);
-    if (wants_dv) plan.key_major[1] = key_major(kDV);
     return plan;
   }
 
@@ -259,9 +255,8 @@ std::string describe_schedule(const HopperLaunch& launch) {
 
 std::string describe(const HopperLaunch& launch, ScoreFeatures score_features, int queries,
                      int keys, int features) {
-  return concatenate(name_of_tier(score_features), " tier, tiles of ",
-                     queries, " queries x ", keys, " keys x ", features, " features; ",
-                     describe_schedule(launch), "\n");
+  return concatenate(name_of_tier(score_features), " tier, tiles of ", queries, " queries x ", keys,
+                     " keys x ", features, " features; ", describe_schedule(launch), "\n");
 }
 
 std::string describe_panels(const char* result, const std::optional<HopperLaunch>& launch) {

@@ -71,6 +71,7 @@ inline constexpr auto kQueryGradientTiles = std::to_array<QueryMajorTiles>({
     {kPlain, 256, 256, 2, 64, 2, 1, 2},
     {kGeneral, 64, 64, 2, 64, 4, 4, 3},
     {kGeneral, 128, 128, 2, 64, 3, 2, 3},
+    {kUnbiased, 192, 192, 2, 64, 3, 2, 3},
     {kUnbiased, 256, 256, 2, 64, 2, 1, 2},
 });
 
@@ -108,8 +109,8 @@ inline constexpr auto kKeyMajorTiles = std::to_array<KeyMajorTiles>({
     {kGeneral, 64, kDKV, 64, 2, 4, 4},
     {kBiased, 128, kDKV, 64, 1, 3, 2},
     {kGeneral, 128, kDKV, 64, 1, 3, 2},
-    {kUnbiased, 256, kDK, 64, 1, 2, 1},
-    {kUnbiased, 256, kDV, 64, 1, 2, 3},
+    {kUnbiased, 192, kDKV, 64, 1, 3, 2},
+    {kUnbiased, 256, kDKV, 64, 1, 2, 2},
 });
 
 // The panel kernels take what no entry above does. They size their own rings.
