@@ -108,10 +108,12 @@ GpuLinearPlan plan_for(const LinearProblem& problem, const GpuTarget& target) {
   GpuLinearPlan plan;
   plan.hopper_objection = hopper_ruled_out(target);
   plan.problem = problem;
-  plan.tiling = {most_sweep_panels(problem.type(), plan.hopper()) * kPanelColumns, kPanelColumns,
+  plan.tiling = {most_sweep_panels(problem.type(), plan.hopper()) * kPanelColumns,
+                 kPanelColumns,
                  target.gpu.multiprocessors,
                  problem.type() == ElementType::float32 ? kLongestFloat32Segment : kLongestSegment,
-                 true};
+                 true,
+                 plan.hopper() && problem.type() == ElementType::bfloat16};
   plan_copies(plan);
   size_workspace(plan);
   return plan;

@@ -4,6 +4,7 @@
 
 #include "base/planning.hpp"
 #include "base/staging.hpp"
+#include "base/swizzle.hpp"
 
 namespace attentile {
 namespace {
@@ -14,6 +15,10 @@ constexpr int64_t kPartColumns = 8;
 bool has_vector_rows(Layout layout, const MatrixShape& shape) {
   WorkspaceLayout unused;
   return !stage_if_needed(layout, shape, Staging::Direction::out, unused).needed();
+}
+
+int64_t part_pitch(int64_t columns, bool fits) {
+  return columns == 1 && fits ? 1 : round_up(columns, kPartColumns);
 }
 
 // Where a step writes a result: the caller's tensor itself, or parts that are then summed into it.
@@ -58,7 +63,7 @@ class StepMaker {
     const bool traced = given_.grad_log_decay.present();
 
     Sweep queries = new_sweep(SweepKind::grad_q);
-    if (traced) queries.trace = first_of_group(new_trace(problem_.key_heads));
+    if (traced) queries.trace = first_of_group(new_trace(queries, problem_.key_heads));
     if (traced || given_.grad_q.present()) {
       find_starts(queries, initial_state(), {});
       produce(queries, given_.grad_q, heads_, problem_.queries);
@@ -68,7 +73,7 @@ class StepMaker {
     const Destination initial_k_sum = state_gradient(given_.grad_initial_k_sum, 1);
     const StateView initial{initial_kv.written, initial_k_sum.written};
     Sweep keys = new_sweep(SweepKind::grad_k);
-    if (traced) keys.trace = new_trace(heads_);
+    if (traced) keys.trace = new_trace(keys, heads_);
     if (traced || initial.present() || given_.grad_k.present() || given_.grad_v.present()) {
       const StateView final{given_.grad_final_kv, given_.grad_final_k_sum};
       find_starts(keys, first_of_group(final), initial);
@@ -131,8 +136,14 @@ class StepMaker {
     return state;
   }
 
-  int64_t chunks() const { return ceil_div<int64_t>(problem_.keys, kChunkTokens); }
-  StateView new_trace(int64_t heads) { return new_states(heads, chunks()); }
+  StateView new_trace(const Sweep& sweep, int64_t heads) {
+    const int64_t parts = sweep.trace_parts();
+    if (!sweep.compact_trace) return new_states(heads, parts);
+    const int64_t x_width = sweep.x_columns <= kPanelColumns ? kPanelColumns : tiling_.x_width;
+    return {new_buffer(heads, parts, sweep.x_slices * sweep.u_slices, x_width * tiling_.u_width,
+                       ElementType::bfloat16),
+            new_buffer(heads, parts, problem_.key_features, 1)};
+  }
 
   Sweep new_sweep(SweepKind kind) const {
     const MappedView q{given_.q, problem_.feature_map};
@@ -168,6 +179,7 @@ class StepMaker {
     sweep.factors = factors_;
     sweep.extras = extras_;
     sweep.scale = problem_.scale;
+    sweep.compact_trace = tiling_.compact_traces;
     choose_segments(sweep, tiling_);
     return sweep;
   }
@@ -246,11 +258,10 @@ class StepMaker {
     return sum;
   }
 
-  Destination destination_of(PartSum sum, bool fits) {
+  Destination destination_of(PartSum sum, bool fits, int64_t pitch) {
     if (!sum.target.present()) return {};
     if (fits && sum.summed.count() == 1 && sum.group == 1 && sum.count == 1)
       return {sum.target, {}};
-    const int64_t pitch = sum.columns == 1 && fits ? 1 : round_up(sum.columns, kPartColumns);
     sum.parts = new_buffer(heads_, sum.count, sum.rows, pitch);
     return {sum.parts, sum};
   }
@@ -261,8 +272,8 @@ class StepMaker {
   }
 
   Destination state_gradient(const HeadView& target, int64_t columns) {
-    return destination_of(new_sum(target, problem_.key_heads, problem_.key_features, columns),
-                          true);
+    return destination_of(new_sum(target, problem_.key_heads, problem_.key_features, columns), true,
+                          part_pitch(columns, true));
   }
 
   // Runs the sweep, for its result or only for the states that it leaves.
@@ -281,7 +292,7 @@ class StepMaker {
     }
     const bool fits = !tiling_.writes_vectors ||
                       has_vector_rows(target.layout, {sum.kept, sum.heads, rows, sum.columns});
-    const Destination destination = destination_of(sum, fits);
+    const Destination destination = destination_of(sum, fits, part_pitch(sum.columns, fits));
     sweep.result = destination.written;
     run_tasks(sweep);
     finish(destination);
@@ -302,12 +313,14 @@ class StepMaker {
     const HeadView& target = given_.grad_log_decay;
     const bool totals = target.layout.row == 0;
     PartSum sum = new_sum(target, problem_.key_heads, totals ? 1 : problem_.keys, 1);
-    sum.count = totals ? chunks() : 1;
-    sum.parts = new_buffer(heads_, sum.count, sum.rows, 1);
-    DecayGradient gradient{queries, later, sum.parts, totals};
+    DecayGradient gradient{queries, later, {}, totals};
+    sum.count = gradient.slices() * (totals ? gradient.stretches() : 1);
+    const bool fits = target.layout.type == wide_type(problem_.type()) && target.layout.row == 1;
+    const Destination destination = destination_of(sum, fits, 1);
+    gradient.result = destination.written;
     gradient.sweep.trace.matrix.first_only = gradient.sweep.trace.sum.first_only = false;
     run_tasks(gradient);
-    finish({sum.parts, sum});
+    finish(destination);
   }
 
   void find_row_factors() {

@@ -21,6 +21,7 @@ struct SweepTiling {
   int64_t workers = 1;
   int64_t longest_segment = kLongestSegment;  // in chunks
   bool writes_vectors = false;                // a result must have rows of whole, aligned vectors
+  bool compact_traces = false;
 };
 
 // As it stands it ignores every step, which is how planning sizes the workspace.

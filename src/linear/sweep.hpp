@@ -11,6 +11,9 @@ namespace attentile {
 // Segments start, and traces are taken, at multiples of this many tokens.
 inline constexpr int kChunkTokens = 64;
 
+// A compact trace has one state for each span of this many chunks.
+inline constexpr int kSpanChunks = 2;
+
 // Rows are tokens.
 struct MappedView {
   HeadView view;
@@ -82,11 +85,27 @@ struct Sweep {
   StateView trace;         // a part for each chunk: the state that time enters it with
   HeadView segment_decay;  // float64, written: the lasting_share() of each segment
 
+  // The trace has a part for each span instead, and its matrix is as gpu/compact_trace.cuh says.
+  bool compact_trace = false;
+
   ATTENTILE_HOST_DEVICE bool reversed() const { return kind >= SweepKind::grad_k; }
 
   // Whether u has the features of k, and x those of v. Otherwise it is the other way round.
   ATTENTILE_HOST_DEVICE bool u_is_key_sized() const {
     return kind == SweepKind::grad_q || kind == SweepKind::grad_k;
+  }
+
+  // Whether the state that time enters the chunk with goes into the trace, and into which part.
+  ATTENTILE_HOST_DEVICE bool traces(int64_t chunk) const {
+    if (!compact_trace) return true;
+    if (!reversed()) return chunk % kSpanChunks == 0;
+    return (chunk + 1) % kSpanChunks == 0 || (chunk + 1) * kChunkTokens >= tokens;
+  }
+  ATTENTILE_HOST_DEVICE int64_t trace_part(int64_t chunk) const {
+    return compact_trace ? chunk / kSpanChunks : chunk;
+  }
+  ATTENTILE_HOST_DEVICE int64_t trace_parts() const {
+    return ceil_div<int64_t>(keys, (compact_trace ? kSpanChunks : 1) * kChunkTokens);
   }
 
   ATTENTILE_HOST_DEVICE int64_t tasks() const {
@@ -170,13 +189,14 @@ struct DecayGradient {
   Sweep sweep;          // of grad_q, after it left its trace
   StateView later;      // the trace of grad_k's sweep
   HeadView result;      // of the wide type
-  bool totals = false;  // one row for each chunk, instead of each token
+  bool totals = false;  // one row for each task, instead of each token
 
-  ATTENTILE_HOST_DEVICE int64_t chunks() const {
-    return ceil_div<int64_t>(sweep.keys, kChunkTokens);
-  }
+  // A task takes the tokens of one part of the traces. With compact traces it also takes just one
+  // slice of x, and each slice gives a part of the result.
+  ATTENTILE_HOST_DEVICE int64_t stretches() const { return sweep.trace_parts(); }
+  ATTENTILE_HOST_DEVICE int64_t slices() const { return sweep.compact_trace ? sweep.x_slices : 1; }
   ATTENTILE_HOST_DEVICE int64_t tasks() const {
-    return sweep.batch.count() * sweep.heads * chunks();
+    return sweep.batch.count() * sweep.heads * stretches() * slices();
   }
 };
 

@@ -73,9 +73,9 @@ class RunSteps final : public StepRunner {
   void run(const DecayGradient& gradient) override {
     const Sweep& sweep = gradient.sweep;
     for_each(gradient.tasks(), [&](int64_t task, Scratch<Real> scratch) {
-      const int64_t index = task / gradient.chunks();
+      const int64_t index = task / gradient.stretches();
       const HeadId head_id{sweep.batch, index / sweep.heads, index % sweep.heads};
-      DecayWorker<Real>(gradient, head_id, task % gradient.chunks(), scratch).run();
+      DecayWorker<Real>(gradient, head_id, task % gradient.stretches(), scratch).run();
     });
   }
 

@@ -47,10 +47,15 @@ template <typename Element>
 class WeightMaker {
  public:
   ATTENTILE_DEVICE WeightMaker(const Sweep& sweep, const HeadId& head_id, int64_t visible_keys)
+      : WeightMaker(sweep, sweep.log_decay.offset(head_id), sweep.factors.offset(head_id),
+                    visible_keys) {}
+
+  ATTENTILE_DEVICE WeightMaker(const Sweep& sweep, int64_t decay_offset, int64_t factors_offset,
+                               int64_t visible_keys)
       : sweep_(sweep),
         visible_keys_(visible_keys),
-        decay_offset_(sweep.log_decay.offset(head_id)),
-        row_offset_(sweep.factors.offset(head_id)) {}
+        decay_offset_(decay_offset),
+        row_offset_(factors_offset) {}
 
   ATTENTILE_DEVICE void load(int64_t first) {
 #pragma unroll

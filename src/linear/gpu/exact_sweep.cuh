@@ -10,6 +10,7 @@
 
 #include "base/cuda/tile/numbers.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
+#include "linear/gpu/compact_trace.cuh"
 #include "linear/gpu/sweep_block.cuh"
 #include "linear/sweep_task.hpp"
 
@@ -51,8 +52,9 @@ class ExactSweep {
     if (sweep_.emits && sweep_.reversed()) clear_unused_keys();
 #pragma unroll
     for (double& value : state_) value = 0;
-    for_each_element(sweep_.start, block_.segment,
-                     [](double& value, const float* stored) { value = *stored; });
+    const auto read = [](double& value, const float* stored) { value = *stored; };
+    for_each_element(sweep_.start.matrix, block_.segment, read);
+    if (has_sum()) visit_sum(sweep_.start.sum, block_.segment, read);
 #pragma unroll 1
     for (int n = 0;; ++n) {
       // The fast route has left NaN wherever such a state reaches, and rightly.
@@ -60,10 +62,11 @@ class ExactSweep {
       const bool ended = n >= steps_;
       const int64_t first = first_token(n);
       const int64_t entry = sweep_.reversed() ? first + kStep : first;
-      if (ended || (block_.decays() && (n == 0 || entry % kChunkTokens == 0))) {
-        for_each_element(ended ? sweep_.end : sweep_.trace,
-                         ended ? block_.segment : first / kChunkTokens,
-                         [](double value, float* stored) { *stored = static_cast<float>(value); });
+      const int64_t chunk = first / kChunkTokens;
+      const bool enters = n == 0 || entry % kChunkTokens == 0;
+      if (ended || (block_.decays() && enters && sweep_.traces(chunk))) {
+        write_state(ended ? sweep_.end : sweep_.trace,
+                    ended ? block_.segment : sweep_.trace_part(chunk));
       }
       if (ended) return;
       load_step(first);
@@ -96,8 +99,8 @@ class ExactSweep {
 
   // Calls visit(held, address) for each of this thread's elements that the view has.
   template <typename Visit>
-  ATTENTILE_DEVICE void for_each_element(const StateView& view, int64_t part, Visit visit) {
-    const StateBlock<float> stored(sweep_, view.matrix, block_.head_id, part,
+  ATTENTILE_DEVICE void for_each_element(const HeadView& matrix, int64_t part, Visit visit) {
+    const StateBlock<float> stored(sweep_, matrix, block_.head_id, part,
                                    block_.first_x + first_held(), block_.first_u + column());
     const int count = stored.data != nullptr && has_column() ? features() - first_held() : 0;
     float* address = stored.data;
@@ -105,11 +108,36 @@ class ExactSweep {
     for (int i = 0; i < kHeld; ++i, address += stored.x_stride) {
       if (i < count) visit(state_[i], address);
     }
-    // Every block that holds the sum reads it, and one of them writes it.
-    if (!has_sum() || !(&view == &sweep_.start || block_.owns_sum(sweep_))) return;
-    float* const sum = view.sum.template find<float>(block_.head_id, part);
+  }
+
+  // Likewise for its element of the sum.
+  template <typename Visit>
+  ATTENTILE_DEVICE void visit_sum(const HeadView& view, int64_t part, Visit visit) {
+    float* const sum = view.find<float>(block_.head_id, part);
     const int index = thread_ + (block_.has_extra() ? block_.first_u : block_.first_x);
-    if (sum != nullptr) visit(sum_, sum + index * view.sum.layout.row);
+    if (sum != nullptr) visit(sum_, sum + index * view.layout.row);
+  }
+
+  ATTENTILE_DEVICE void write_state(const StateView& view, int64_t part) {
+    const auto write = [](double value, float* stored) { *stored = static_cast<float>(value); };
+    // Every block that holds the sum reads it, and one of them writes it.
+    if (has_sum() && block_.owns_sum(sweep_)) visit_sum(view.sum, part, write);
+    constexpr bool kMayBeCompact = Block::kGeneral && std::is_same_v<Element, BFloat16>;
+    if (kMayBeCompact && sweep_.compact_trace && &view == &sweep_.trace) return write_compact(part);
+    for_each_element(view.matrix, part, write);
+  }
+
+  // The fast route may have left NaN outside the state too.
+  ATTENTILE_DEVICE void write_compact(int64_t span) const {
+    const CompactState<Block::kPanels> stored(sweep_, block_);
+    if (!stored.present()) return;
+    const int count = has_column() ? features() - first_held() : 0;
+    const auto held = [&](int i) { return i < count ? static_cast<float>(state_[i]) : 0.0F; };
+    uint32_t* const first = stored.words(span) + stored.word_offset(column(), first_held());
+#pragma unroll
+    for (int i = 0; i < kHeld; i += 2) {
+      first[stored.word_offset(0, i)] = pack_pair<BFloat16>(held(i), held(i + 1));
+    }
   }
 
   ATTENTILE_DEVICE int group_minimum(int value) const {
@@ -333,15 +361,18 @@ class ExactSweep {
   double sum_ = 0;
 };
 
-// The scoring group calls this when it has written everything, and so does redo_if_flagged().
-ATTENTILE_DEVICE void fast_route_done() { named_barrier_sync(5, 2 * kGroupThreads); }
+// The other groups call this when they have written everything, and so does redo_if_flagged().
+template <int kBlockThreads>
+ATTENTILE_DEVICE void fast_route_done() {
+  named_barrier_sync(5, kBlockThreads);
+}
 
 // For the state group. The exact route takes the place of the fast one in shared memory.
-template <typename Element, typename Block, typename Shared>
+template <typename Element, typename Block, int kBlockThreads, typename Shared>
 ATTENTILE_DEVICE void redo_if_flagged(const Sweep& sweep, const Shared& shared) {
   using Exact = ExactSweep<Element, Block>;
   static_assert(sizeof(typename Exact::Shared) <= offsetof(Shared, non_finite));
-  fast_route_done();
+  fast_route_done<kBlockThreads>();
   if (shared.non_finite.raised) Exact(sweep).run();
 }
 

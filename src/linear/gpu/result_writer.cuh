@@ -32,9 +32,7 @@ class ResultWriter {
                               ResultTile& tile) const {
     Raw inputs = {};
     if (gated()) inputs.load(place_.gate, first, 0);
-    transposed.for_each([&](float value, int r, int token) {
-      tile[thread_first_column() + token][thread_row(r)] = value;
-    });
+    store_transposed(transposed, thread_row(0), tile);
     state_group_sync();
 
     float values[Raw::kPasses][Raw::kWidth];
@@ -64,28 +62,6 @@ class ResultWriter {
     } else {
       store_as(reinterpret_cast<Element*>(sweep_.result.data));
     }
-  }
-
-  ATTENTILE_DEVICE bool may_round_first() const {
-    return !gated() && sweep_.result.layout.type == ElementType::bfloat16;
-  }
-
-  // The same with half the bytes and a quarter of the instructions, on Hopper.
-  ATTENTILE_DEVICE void round_and_write(Square& transposed, int first, const float* factors,
-                                        SplitPanel<1>& tile) const {
-    transposed.for_each([&](float& value, int, int token) {
-      value *= Block::kGeneral ? column_entry(factors, token) : scale();
-    });
-    SplitFragments<1> rounded;
-    rounded.split(transposed);
-    rounded.store_transposed(tile);
-    state_group_sync();
-    Raw rows;
-    rows.load(tile);
-    for_each_row(first, [&](int pass, int64_t at) {
-      *reinterpret_cast<uint4*>(reinterpret_cast<Element*>(sweep_.result.data) + at) =
-          rows.vectors[pass];
-    });
   }
 
  private:

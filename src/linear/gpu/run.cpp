@@ -15,12 +15,17 @@ class LaunchSteps final : public StepRunner {
 
  private:
   void run(const Sweep& sweep) override {
-    (hopper_ ? launch_hopper_sweep : launch_portable_sweep)(sweep, stream_);
+    if (!hopper_) return launch_portable_sweep(sweep, stream_);
+    const bool is_bfloat16 = sweep.x.view.layout.type == ElementType::bfloat16;
+    (is_bfloat16 ? launch_ring_sweep : launch_group_sweep)(sweep, stream_);
   }
   void run(const SegmentScan& scan) override { launch(scan, stream_); }
   void run(const PartSum& sum) override { launch(sum, stream_); }
   void run(const RowFactors& factors) override { launch(factors, stream_); }
-  void run(const DecayGradient& gradient) override { launch(gradient, stream_); }
+  void run(const DecayGradient& gradient) override {
+    if (gradient.sweep.compact_trace) return launch_span_decay_gradient(gradient, stream_);
+    launch(gradient, stream_);
+  }
 
   bool hopper_;
   void* stream_;

@@ -1,7 +1,7 @@
-// The warpgroup that computes a sweep's weights, scores and denominators.
+// The warpgroup that computes a synchronous sweep's weights, scores and denominators.
 #pragma once
 
-#include "linear/gpu/sweep_block.cuh"
+#include "linear/gpu/scores.cuh"
 
 namespace attentile::cuda::linear_kernels {
 
@@ -52,7 +52,8 @@ class ScoringGroup {
             Products::multiply_shared(tiles.x(panel), tiles.y(panel), [&] { meanwhile(panel); });
         panel == 0 ? void(scores = part) : add(scores, part);
       }
-      weigh(scores, numbers.weights);
+      weigh_scores(block_, scores, numbers.weights);
+      hide_unreached(scores);
       if (block_.normalizes()) {
         scores.for_each([&](float value, int r, int) { totals[r] += value; });
       }
@@ -74,11 +75,7 @@ class ScoringGroup {
   ATTENTILE_DEVICE void finish() const {
     if (holds_sum_ && block_.owns_sum(sweep_)) write_sum();
     if (!block_.decays() || !sweep_.segment_decay.present()) return;
-    const bool resets = __any_sync(kWholeWarp, weight_maker_.has_met_reset());
-    if (group_thread() + block_.x_slice + block_.u_slice == 0) {
-      *sweep_.segment_decay.template find<double>(block_.head_id, block_.segment) =
-          lasting_share(exp2(log2_decay_), resets);
-    }
+    block_.write_segment_decay(log2_decay_, __any_sync(kWholeWarp, weight_maker_.has_met_reset()));
   }
 
  private:
@@ -98,19 +95,7 @@ class ScoringGroup {
     for (int r = 0; r < kThreadRows; ++r) totals[r] *= numbers.weights.from_state[thread_row(r)];
   }
 
-  ATTENTILE_DEVICE void weigh(Square& scores, const ChunkWeights& weights) const {
-    if (block_.has_extra()) {
-      scores.for_each([&](float& value, int r, int column) {
-        value = fmaf(weights.x_extra[thread_row(r)], column_entry(weights.y_extra, column), value);
-      });
-    }
-    if (block_.decays()) {
-      scores.for_each([&](float& value, int r, int column) { value *= weights.decay(r, column); });
-    }
-    if (block_.has_y_factors()) {
-      scores.for_each(
-          [&](float& value, int, int column) { value *= column_entry(weights.y_factor, column); });
-    }
+  ATTENTILE_DEVICE void hide_unreached(Square& scores) const {
     const int diagonal = thread_row(0) - thread_first_column();
     if (sweep_.reversed()) {
       scores.for_each(
@@ -124,15 +109,11 @@ class ScoringGroup {
   ATTENTILE_DEVICE void finish_row(int first, int row, float share_of_total, Numbers& numbers) {
     float factor = numbers.weights.x_factor[row];
     if (block_.normalizes()) {
-      float denominator = factor * row_total(share_of_total);
-      non_finite_.check(denominator);
-      if (sweep_.x_slices == 1) {
-        denominator += static_cast<float>(sweep_.eps);
-        factor = quotient_or_zero(factor, denominator);
-      }
+      const NormalizedRow normalized(sweep_, factor, row_total(share_of_total), non_finite_);
+      factor = normalized.factor;
       const HeadView& saved = sweep_.denominators;
       if (saved.present() && block_.u_slice + thread_first_column() == 0 && first + row < rows_) {
-        denominators_[(block_.begin + first + row) * saved.layout.row] = denominator;
+        denominators_[(block_.begin + first + row) * saved.layout.row] = normalized.denominator;
       }
     }
     if (thread_first_column() == 0) numbers.result_factor[row] = factor;

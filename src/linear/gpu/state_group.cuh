@@ -1,18 +1,17 @@
-// The warpgroup that holds a sweep's state and writes its result.
+// The warpgroup that holds a synchronous sweep's state and writes its result.
 #pragma once
 
 #include <cstdint>
 
+#include "linear/gpu/held_state.cuh"
 #include "linear/gpu/result_writer.cuh"
 
 namespace attentile::cuda::linear_kernels {
 
 // `Shared` is the block's shared memory, and says when each part of it may be touched:
 //
-//   await_tiles(n), await_scores()   before the n-th chunk's tiles and numbers, and its scores
-//   kLatePanels, release_y()         how many panels of y it holds until after await_scores()
-//   kScoresComeFirst                 whether the scores are ready with the tiles, of one piece
-//   release(n)                       after the last use of the chunk
+//   await_tiles(), await_scores()   before a chunk's tiles and numbers, and before its scores
+//   kLatePanels, release_y()        how many panels of y it holds until after await_scores()
 template <typename Products, typename Element, typename Block, typename Shared>
 class StateGroup {
   static constexpr int kPieces = pieces_of(kTypeOf<Element>);
@@ -35,24 +34,19 @@ class StateGroup {
       }
       if (ended) break;
 
-      const Tiles& tiles = shared_.await_tiles(n);
+      const Tiles& tiles = shared_.await_tiles();
       writer_.prefetch(first);
-      if constexpr (Shared::kScoresComeFirst) {
-        sweep_.emits&& sweep_.absorbs ? take_overlapped(n, first, tiles) : take(n, first, tiles);
-      } else {
-        take(n, first, tiles);
-      }
-      shared_.release(n);
+      take(first, tiles);
     }
     if (!sweep_.end.present() && !sweep_.trace.present()) return;
     // What is not finite never leaves the state, so one look at the end finds it.
-    for (const Square& panel : state_) shared_.non_finite.check(panel);
+    for (const Square& panel : state_.panels) shared_.non_finite.check(panel);
     for (const float value : sum_.values) shared_.non_finite.check(value);
   }
 
  private:
-  ATTENTILE_DEVICE void take(int n, int first, const Tiles& tiles) {
-    const ChunkNumbers<kPanels>& numbers = shared_.numbers_of(n);
+  ATTENTILE_DEVICE void take(int first, const Tiles& tiles) {
+    const ChunkNumbers<kPanels>& numbers = shared_.numbers;
     const ChunkWeights& weights = numbers.weights;
     // Whatever a branch leaves undefined would keep its registers all through the loop.
     Square result = sweep_.emits ? from_state(tiles, weights) : Square{};
@@ -71,63 +65,17 @@ class StateGroup {
     }
     if (!sweep_.emits) return;
     if (sweep_.absorbs) {
-      add(result, Products::template multiply<Over::columns>(u, shared_.scores_of(n)));
+      add(result, Products::template multiply<Over::columns>(u, shared_.published_scores()));
     }
     shared_.non_finite.check(result);
-    write(result, n, first, numbers.result_factor);
-  }
-
-  // Three groups of products run while the registers of the one before are worked on. With one
-  // piece, the result's rounding hides the bias of summing it in the tensor cores.
-  ATTENTILE_DEVICE void take_overlapped(int n, int first, const Tiles& tiles) {
-    const ChunkNumbers<kPanels>& numbers = shared_.numbers_of(n);
-    const ChunkWeights& weights = numbers.weights;
-    Square result;
-    SplitFragments<1> state[kPanels];
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) state[panel].split(state_[panel]);
-    Products::start_from_state(result, state, tiles);
-    SplitFragments<1> u;
-    u.load_transposed(tiles.u());
-    if constexpr (Block::kGeneral) {
-      result.finish();
-      weigh_from_state(result, weights);
-      weigh(u, weights);
-    }
-    start_product<Element>(result, Into::add, tiles.u().pieces[0].over_rows(),
-                           shared_.scores_of(n).pieces[0].over_columns());
-    Accumulator<kPanels * kSide> added;
-    // The other panels of y follow the first in memory.
-    start_product<Element>(added, Into::overwrite, u.pieces[0], tiles.y(0).pieces[0].over_rows());
-    result.template finish<1>();
-    shared_.non_finite.check(result);
-    const bool rounds = writer_.may_round_first();
-    if (rounds)
-      writer_.round_and_write(result, first, numbers.result_factor, shared_.rounded[n % 2]);
-    added.finish();
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      fade_and_add(state_[panel], added.values + panel * Square::kValues, weights);
-    }
-    if (!rounds) write(result, n, first, numbers.result_factor);
-  }
-
-  ATTENTILE_DEVICE void write(Square& result, int n, int first, const float* factors) {
-    if constexpr (Shared::kScoresComeFirst) {
-      if (writer_.may_round_first()) {
-        return writer_.round_and_write(result, first, factors, shared_.rounded[n % 2]);
-      }
-    }
     state_group_sync();  // the result takes the place of the scores, or of the result before
-    writer_.write(result, first, factors, shared_.result);
+    writer_.write(result, first, numbers.result_factor, shared_.result);
   }
 
   ATTENTILE_DEVICE void weigh(SplitFragments<kPieces>& u, const ChunkWeights& weights) {
     if (block_.has_extra()) sum_.absorb(u, weights);
-    if (weighted()) u.scale_columns(weights.to_state);
+    if (block_.weighs_u()) u.scale_columns(weights.to_state);
   }
-
-  ATTENTILE_DEVICE bool weighted() const { return block_.decays() || block_.has_y_factors(); }
 
   ATTENTILE_DEVICE Square from_state(const Tiles& tiles, const ChunkWeights& weights) {
     Square result;
@@ -136,7 +84,7 @@ class StateGroup {
       // Never true, but it keeps the compiler from splitting both panels at once, which spills.
       if (kPieces == 3 && panel > 0 && sweep_.x_columns <= kSide) break;
       SplitFragments<kPieces> state;
-      state.split(state_[panel]);
+      state.split(state_.panels[panel]);
       const Square part = Products::template multiply<Over::columns>(state, tiles.x(panel));
       panel == 0 ? void(result = part) : add(result, part);
     }
@@ -162,7 +110,7 @@ class StateGroup {
 #pragma unroll
     for (int panel = kFirst; panel < kEnd; ++panel) {
       const Square added = Products::template multiply<Over::rows>(u, tiles.y(panel));
-      fade_and_add(state_[panel], added.values, weights);
+      fade_and_add(state_.panels[panel], added.values, weights);
     }
   }
 
@@ -180,36 +128,8 @@ class StateGroup {
     }
   }
 
-  // Calls visit(value, address) for each of this thread's elements that the matrix has.
-  template <typename Visit>
-  ATTENTILE_DEVICE void for_each_element(const HeadView& matrix, int64_t part, Visit visit) {
-    const int first_x = unhoisted(block_.first_x + thread_first_column());
-    const int first_u = block_.first_u + thread_row(0);
-    const StateBlock<float> stored(sweep_, matrix, block_.head_id, part, first_x, first_u);
-    if (stored.data == nullptr) return;
-    const int64_t step = unhoisted(stored.x_stride);
-    const int x_count = static_cast<int>(sweep_.x_columns) - first_x;
-#pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) {
-      const int count = first_u + 8 * r < sweep_.u_columns ? x_count : 0;
-      float* address = stored.data + 8 * r * stored.u_stride;
-#pragma unroll
-      for (int x = 0; x < kPanels * kSide; x += 8, address += 8 * step) {
-        float* const pair = state_[x / kSide].values + x % kSide / 2 + 2 * r;
-        if (x < count) visit(pair[0], address);
-        if (x + 1 < count) visit(pair[1], address + step);
-      }
-    }
-  }
-
   ATTENTILE_DEVICE void read_state() {
-    for (Square& panel : state_) {
-      panel.for_each([&](float& value, int, int) { value = block_.fresh_state(); });
-    }
-    if (!block_.visible.spoiled) {
-      for_each_element(sweep_.start.matrix, block_.segment,
-                       [](float& value, const float* address) { value = *address; });
-    }
+    state_.read(block_);
     if (block_.has_extra()) {
       const HeadView& view = sweep_.start.sum;
       sum_.read(view.template find<const float>(block_.head_id, block_.segment), view.layout.row,
@@ -218,7 +138,7 @@ class StateGroup {
   }
 
   ATTENTILE_DEVICE void write_state(const StateView& state, int64_t part) {
-    for_each_element(state.matrix, part, [](float value, float* address) { *address = value; });
+    state_.write(block_, state.matrix, part);
     if (block_.has_extra()) {
       sum_.write(state.sum.template find<float>(block_.head_id, part), state.sum.layout.row,
                  block_.first_u, sweep_.u_columns);
@@ -229,7 +149,7 @@ class StateGroup {
   const Sweep& sweep_;
   Shared& shared_;
   ResultWriter<Element, Block> writer_;
-  Square state_[kPanels];
+  HeldState<Block> state_;
   SumPanel sum_ = {};
 };
 

@@ -39,6 +39,13 @@ struct ChunkNumbers {
 // With this pitch, a transposing store meets every bank once.
 using ResultTile = float[kSide][kSide + 4];
 
+// `row` is the thread's first.
+ATTENTILE_DEVICE void store_transposed(Square& transposed, int row, ResultTile& tile) {
+  transposed.for_each([&](float value, int r, int token) {
+    tile[thread_first_column() + token][row + 8 * r] = value;
+  });
+}
+
 // In shared memory, since the state group has no registers to spare for it.
 template <typename Element>
 struct ResultPlace {
@@ -99,6 +106,11 @@ struct SweepBlock : SweepTask {
     return (sweep.reversed() && n < chunks ? chunks - 1 - n : n) * kSide;
   }
 
+  // The same chunk's number in the sequence.
+  ATTENTILE_DEVICE int64_t chunk(int n) const {
+    return static_cast<uint64_t>(begin + first_row(n)) / kSide;
+  }
+
   // The segment's part of an operand that has `tokens` in all.
   template <typename Element>
   ATTENTILE_DEVICE GlobalSlice<Element> slice(const MappedView& operand, int64_t tokens,
@@ -124,7 +136,17 @@ struct SweepBlock : SweepTask {
     return kGeneral && sweep.reversed() && (sweep.factors.present() || sweep.scale != 1);
   }
 
+  // Whether the state absorbs u times `to_state`, and not u itself.
+  ATTENTILE_DEVICE bool weighs_u() const { return decays() || has_y_factors(); }
+
   ATTENTILE_DEVICE float fresh_state() const { return visible.spoiled ? NAN : 0; }
+
+  // For a warpgroup, whose first thread knows the segment's decay.
+  ATTENTILE_DEVICE void write_segment_decay(double log2_decay, bool resets) const {
+    if (group_thread() + x_slice + u_slice != 0) return;
+    *sweep.segment_decay.template find<double>(head_id, segment) =
+        lasting_share(exp2(log2_decay), resets);
+  }
 };
 
 // Calls run<Block>() with the kind of block that the sweep needs.

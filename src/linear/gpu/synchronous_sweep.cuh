@@ -32,7 +32,6 @@ struct SynchronousShared {
   // Splitting takes long, and these panels' products keep the tensor cores busy meanwhile. A
   // general sweep's would need the weights, which are being overwritten.
   static constexpr int kLatePanels = kPieces == 3 && !Block::kGeneral ? Block::kPanels - 1 : 0;
-  static constexpr bool kScoresComeFirst = false;
   using Tiles = ChunkTiles<kPieces, Block::kPanels>;
 
   Tiles tiles;
@@ -44,14 +43,13 @@ struct SynchronousShared {
   ResultPlace<Element> place;
   NonFiniteFlag non_finite;
 
-  ATTENTILE_DEVICE const Tiles& await_tiles(int /*n*/) const {
+  ATTENTILE_DEVICE const Tiles& await_tiles() const {
     tiles_ready();
     return tiles;
   }
-  ATTENTILE_DEVICE const auto& numbers_of(int /*n*/) const { return numbers; }
 
   static ATTENTILE_DEVICE void await_scores() { scores_ready(); }
-  ATTENTILE_DEVICE const auto& scores_of(int /*n*/) const {
+  ATTENTILE_DEVICE const auto& published_scores() const {
     Products::publish();  // here, as in the scoring group the fence would wait for its loads
     return scores;
   }
@@ -60,7 +58,6 @@ struct SynchronousShared {
   static ATTENTILE_DEVICE void await_y() {
     if (kLatePanels > 0) named_barrier_sync(4, kSynchronousThreads);
   }
-  static ATTENTILE_DEVICE void release(int /*n*/) {}
 };
 
 template <typename Products, typename Element, typename Block, typename Shared>
@@ -106,7 +103,7 @@ ATTENTILE_DEVICE void load_and_score(const Block& block, Shared& shared) {
   }
   if (block.chunks > 0) shared.await_y();
   scoring.finish();
-  fast_route_done();
+  fast_route_done<kSynchronousThreads>();
 }
 
 template <typename Products, typename Element, typename Block>
@@ -121,7 +118,7 @@ __global__ void __launch_bounds__(kSynchronousThreads, 1)
     load_and_score<Products, Element>(block, shared);
   } else {
     StateGroup<Products, Element, Block, Shared>(block, shared).run();
-    redo_if_flagged<Element, Block>(sweep, shared);
+    redo_if_flagged<Element, Block, kSynchronousThreads>(sweep, shared);
   }
 }
 

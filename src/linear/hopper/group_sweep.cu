@@ -1,8 +1,7 @@
-// Linear attention's sweep with wgmma, which reads the right operand once for all four warps.
+// The sweep for float16 and float32 with wgmma, which reads the right operand once for four warps.
 #include "base/cuda/ptx/wgmma.cuh"
 #include "linear/gpu/launches.hpp"
 #include "linear/gpu/synchronous_sweep.cuh"
-#include "linear/hopper/ring_sweep.cuh"
 
 namespace attentile::cuda::linear_kernels {
 namespace {
@@ -56,31 +55,13 @@ struct GroupProducts {
     result.finish();
     return result;
   }
-
-  // For the ring sweep, this only starts its product.
-  template <int kPanels>
-  static ATTENTILE_DEVICE void start_from_state(Square& result, SplitFragments<1> (&state)[kPanels],
-                                                const ChunkTiles<1, kPanels>& tiles) {
-#pragma unroll
-    for (auto& panel : state) panel.pieces[0].pin_all();
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < 4 * kPanels; ++step) {
-      Wgmma<kSide>::from_registers<BFloat16, false>(
-          result.values, state[step / 4].pieces[0].words + step % 4 * 4,
-          tiles.x(step / 4).pieces[0].over_columns().descriptor(step % 4), step > 0);
-    }
-    wgmma_commit();
-  }
 };
 
 }  // namespace
 
-void launch_hopper_sweep(const Sweep& sweep, void* stream) {
+void launch_group_sweep(const Sweep& sweep, void* stream) {
   with_any_element(sweep.x.view.layout.type, [&]<typename Element>() {
-    if constexpr (std::is_same_v<Element, BFloat16>) {
-      launch_ring_sweep<GroupProducts>(sweep, stream);
-    } else {
+    if constexpr (!std::is_same_v<Element, BFloat16>) {
       launch_synchronous_sweep<GroupProducts, Element>(sweep, stream);
     }
   });

@@ -1,11 +1,8 @@
-// The gradient of log_decay. A block takes one chunk of one head. The pairs of a key before token t
-// and a query from t on are of four kinds, by whether each lies in the chunk or outside it.
-// Pairs that a reset parts are left out of the sums, since their weight of 0 would not hide a NaN.
+// The gradient of log_decay, from traces in float32. A block takes one chunk of one head.
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
-#include "base/key_range.hpp"
-#include "linear/gpu/chunk_weights.cuh"
+#include "linear/gpu/decay_sums.cuh"
 #include "linear/gpu/global_panel.cuh"
 #include "linear/gpu/launches.hpp"
 #include "linear/portable/warp_products.cuh"
@@ -17,16 +14,11 @@ template <int kPieces>
 struct DecayShared {
   union {
     SplitPanel<kPieces> panels[2];
-    float pairs[kSide][kSide + 1];
+    PairTile pairs;
   };
-  ChunkWeights weights;
+  DecaySums sums;
   float state_sum[kSide];
-  float of_query[kSide];  // from the keys before the chunk
-  float of_key[kSide];    // to the queries after it
   float warp_sums[kGroupWarps];
-  // A bit for each token.
-  uint64_t resets;
-  uint64_t invalid_decays;
 };
 
 // A state in a trace.
@@ -62,14 +54,7 @@ class DecayBlock {
     if (threadIdx.x < kWarpThreads) {
       WeightMaker<Element> maker(sweep_, head_id_, visible_.keys);
       maker.load(first());
-      const uint64_t resets = token_bits(maker.resets(0), maker.resets(1));
-      // These would make the weights of the whole chunk NaN.
-      const uint64_t invalid = token_bits(maker.drop_invalid_decay(0), maker.drop_invalid_decay(1));
-      if (threadIdx.x == 0) {
-        shared_.resets = resets;
-        shared_.invalid_decays = invalid;
-      }
-      maker.make(shared_.weights);
+      shared_.sums.prepare(maker);
     }
     __syncthreads();
 #pragma unroll 1
@@ -83,13 +68,6 @@ class DecayBlock {
   ATTENTILE_DEVICE int64_t first() const { return chunk_ * kSide; }
   ATTENTILE_DEVICE int key_features() const { return static_cast<int>(sweep_.u_columns); }
   ATTENTILE_DEVICE int value_features() const { return static_cast<int>(sweep_.x_columns); }
-
-  // Each lane has two tokens.
-  static ATTENTILE_DEVICE uint64_t token_bits(bool even, bool odd) {
-    const uint64_t own = uint64_t{(even ? 1U : 0U) | (odd ? 2U : 0U)} << 2 * lane_index();
-    const uint64_t high = __reduce_or_sync(kWholeWarp, static_cast<uint32_t>(own >> 32));
-    return high << 32 | __reduce_or_sync(kWholeWarp, static_cast<uint32_t>(own));
-  }
 
   // q or k.
   ATTENTILE_DEVICE Operand key_sized(bool of_keys) const {
@@ -176,7 +154,7 @@ class DecayBlock {
         sums[i % 2] += pair.x * product.values[2 * i] + pair.y * product.values[2 * i + 1];
       }
     }
-    const ChunkWeights& weights = shared_.weights;
+    const ChunkWeights& weights = shared_.sums.weights;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       const int row = thread_row(r);
@@ -184,9 +162,9 @@ class DecayBlock {
       const float total = row_total(fmaf(extra, with_sum[r], sums[r]));
       if (thread_first_column() != 0) continue;
       if (of_keys) {
-        shared_.of_key[row] = total * weights.to_state[row];
+        shared_.sums.of_key[row] = total * weights.to_state[row];
       } else {
-        shared_.of_query[row] = total * weights.from_state[row] * weights.x_factor[row];
+        shared_.sums.of_query[row] = total * weights.from_state[row] * weights.x_factor[row];
       }
     }
   }
@@ -224,7 +202,7 @@ class DecayBlock {
 
   // Leaves in pairs[i][j] what key j gives query i.
   ATTENTILE_DEVICE void within_chunk() {
-    const ChunkWeights& weights = shared_.weights;
+    const ChunkWeights& weights = shared_.sums.weights;
     Square pairs;
     pairs.for_each([&](float& value, int r, int) { value = weights.x_factor[thread_row(r)]; });
 #pragma unroll 1
@@ -246,33 +224,13 @@ class DecayBlock {
 
   ATTENTILE_DEVICE void finish() {
     const int token = threadIdx.x;
-    // The token's document runs from `begin` to before `end`, and may go on outside the chunk.
-    const uint64_t so_far = ~uint64_t{0} >> (kSide - 1 - token % kSide);
-    const uint64_t earlier_resets = shared_.resets & so_far;
-    const uint64_t later_resets = shared_.resets & ~so_far;
-    const int begin = earlier_resets != 0 ? kSide - 1 - __clzll(earlier_resets) : 0;
-    const int end = later_resets != 0 ? __ffsll(later_resets) - 1 : kSide;
-    if (token < kSide) {  // pairs[i][t] becomes what all the keys before t give query i
-      float before = earlier_resets == 0 ? shared_.of_query[token] : 0;
-      for (int t = begin; t <= token; ++t) {
-        const float pair = shared_.pairs[token][t];
-        shared_.pairs[token][t] = before;
-        before += pair;
-      }
-    }
+    if (token < kSide) shared_.sums.sum_over_keys(shared_.pairs, token);
     __syncthreads();
     float gradient = 0;
     if (token < kSide && first() + token < visible_.keys) {
-      for (const float sum : shared_.warp_sums) gradient += sum;
-      gradient = shared_.resets == 0 ? shared_.weights.fading.apply(gradient, 0) : 0;
-      const Range<int> counted{later_resets == 0 ? begin : token, end};
-      for (int other = 0; other < kSide; ++other) {
-        const float term = other < token ? shared_.of_key[other] : shared_.pairs[other][token];
-        if (counted.covers(other, 1)) gradient += term;
-      }
-      const bool is_reset = (shared_.resets >> token & 1) != 0;
-      if (!is_reset && shared_.invalid_decays >> begin << (kSide - end + begin) != 0)
-        gradient = NAN;
+      float overlap = 0;
+      for (const float sum : shared_.warp_sums) overlap += sum;
+      gradient = shared_.sums.gradient(shared_.pairs, token, overlap);
     }
     if (!step_.totals) {
       if (token < kSide && first() + token < sweep_.keys) {
@@ -299,7 +257,7 @@ template <typename Element>
 __global__ void __launch_bounds__(kGroupThreads, 2)
     decay_gradient_kernel(const __grid_constant__ DecayGradient step) {
   uint32_t index = blockIdx.x;
-  const uint32_t chunk = next_digit(index, step.chunks());
+  const uint32_t chunk = next_digit(index, step.stretches());
   const uint32_t head = next_digit(index, step.sweep.heads);
   DecayBlock<Element>(step, HeadId{step.sweep.batch, index, head}, chunk).run();
 }

@@ -2,6 +2,7 @@
 #include "base/cuda/runtime/grid_loops.cuh"
 #include "linear/gpu/global_panel.cuh"
 #include "linear/gpu/launches.hpp"
+#include "linear/gpu/view_offsets.cuh"
 
 namespace attentile::cuda::linear_kernels {
 namespace {
@@ -117,39 +118,48 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ P
 }
 
 constexpr int kRowThreads = 4;
+constexpr int kBlockRows = kThreads / kRowThreads;
 
+// A block takes some rows of one head. The last rows come first: the next sweep starts with the
+// first ones, which are then still in the cache.
 template <typename Element>
 __global__ void __launch_bounds__(kThreads)
     factors_kernel(const __grid_constant__ RowFactors rows) {
-  for_each_index(
-      rows.batch, rows.heads, rows.rows * kRowThreads, [&](const HeadId& head_id, int64_t at) {
-        constexpr int kWidth = Vector<Element>::kWidth;
-        const int64_t row = at / kRowThreads;
-        const Element* const out =
-            rows.out.find<const Element>(head_id) + row * rows.out.layout.row;
-        const Element* const grad_out =
-            rows.grad_out.find<const Element>(head_id) + row * rows.grad_out.layout.row;
-        const float denominator =
-            rows.denominators.find<const float>(head_id)[row * rows.denominators.layout.row];
-        float product = 0;
+  constexpr int kWidth = Vector<Element>::kWidth;
+  const int64_t heads = rows.batch.count() * rows.heads;
+  for (int64_t task = heads * ceil_div<int64_t>(rows.rows, kBlockRows) - 1 - blockIdx.x; task >= 0;
+       task -= gridDim.x) {
+    const int64_t run = task / heads;
+    auto item = static_cast<uint32_t>(task - run * heads);
+    const uint32_t head = next_digit(item, rows.heads);
+    const HeadId head_id{rows.batch, item, head};
+    const ViewOffsets offsets(head_id, rows.out, rows.grad_out, rows.denominators, rows.factors);
+    const int64_t own_row = run * kBlockRows + threadIdx.x / kRowThreads;
+    const int64_t row = smaller(own_row, rows.rows - 1);
+    const Element* const out =
+        reinterpret_cast<const Element*>(rows.out.data) + offsets[0] + row * rows.out.layout.row;
+    const Element* const grad_out = reinterpret_cast<const Element*>(rows.grad_out.data) +
+                                    offsets[1] + row * rows.grad_out.layout.row;
+    const float denominator = reinterpret_cast<const float*>(
+        rows.denominators.data)[offsets[2] + row * rows.denominators.layout.row];
+    const int64_t at = offsets[3] + row;  // in the factors and the extras, which are laid out alike
+    float product = 0;
 #pragma unroll 4
-        for (int column = at % kRowThreads * kWidth; column < rows.columns;
-             column += kRowThreads * kWidth) {
-          float left[kWidth];
-          float right[kWidth];
-          unpack_vector<Element>(__ldg(reinterpret_cast<const uint4*>(out + column)), left);
-          unpack_vector<Element>(__ldg(reinterpret_cast<const uint4*>(grad_out + column)), right);
+    for (int column = threadIdx.x % kRowThreads * kWidth; column < rows.columns;
+         column += kRowThreads * kWidth) {
+      float left[kWidth];
+      float right[kWidth];
+      unpack_vector<Element>(__ldg(reinterpret_cast<const uint4*>(out + column)), left);
+      unpack_vector<Element>(__ldg(reinterpret_cast<const uint4*>(grad_out + column)), right);
 #pragma unroll
-          for (int i = 0; i < kWidth; ++i) product = fmaf(left[i], right[i], product);
-        }
-        const unsigned row_lanes = 0xfU << (lane_index() & ~(kRowThreads - 1));
-        product += __shfl_xor_sync(row_lanes, product, 1);
-        product += __shfl_xor_sync(row_lanes, product, 2);
-        if (at % kRowThreads != 0) return;
-        rows.extras.find<float>(head_id)[row] = -product;
-        rows.factors.find<float>(head_id)[row] =
-            quotient_or_zero(static_cast<float>(rows.scale), denominator);
-      });
+      for (int i = 0; i < kWidth; ++i) product = fmaf(left[i], right[i], product);
+    }
+    product = row_total(product);
+    if (threadIdx.x % kRowThreads != 0 || own_row != row) continue;
+    reinterpret_cast<float*>(rows.extras.data)[at] = -product;
+    reinterpret_cast<float*>(rows.factors.data)[at] =
+        quotient_or_zero(static_cast<float>(rows.scale), denominator);
+  }
 }
 
 }  // namespace
@@ -167,7 +177,8 @@ void launch(const PartSum& sum, void* stream) {
 }
 
 void launch(const RowFactors& factors, void* stream) {
-  const int64_t count = factors.batch.count() * factors.heads * factors.rows * kRowThreads;
+  const int64_t count = factors.batch.count() * factors.heads *
+                        round_up<int64_t>(factors.rows, kBlockRows) * kRowThreads;
   with_any_element(factors.out.layout.type, [&]<typename Element>() {
     launch_for<factors_kernel<Element>, kThreads, kThreads>(count, stream, factors);
   });

@@ -102,11 +102,25 @@ def test_a_state_in_slices(draw, dtype, name, value):
     check(tensors, NORMALIZED)
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "out", "log_decay"])
+@pytest.mark.parametrize(
+    ("token", "resets"),
+    [(150, [140, 300]), (200, [100, 230]), (40, [192]), (230, [128]), (290, [63, 191, 256])],
+    ids=str,
+)
+def test_nan_in_either_half_of_128_tokens(draw, name, token, resets):
+    """Hopper sums the decay's gradient over two chunks at a time."""
+    tensors = draw_tensors(draw, 310, resets, dtype=torch.bfloat16, heads=(1, 1), features=(9, 6))
+    spoil(tensors, name, token)
+    check(tensors, {})
+
+
 @pytest.mark.per_device
+@each_type((torch.float32, torch.bfloat16))
 @pytest.mark.parametrize("name", ["k", "log_decay", "out"])
-def test_segments(draw, name, set_threads):
+def test_segments(draw, dtype, name, set_threads):
     set_threads(16)
-    tensors = draw_tensors(draw, 1500, [300, 1100], dtype=torch.float32, heads=(1, 1))
+    tensors = draw_tensors(draw, 1500, [300, 1100], dtype=dtype, heads=(1, 1))
     q, k, v = (tensors[each] for each in "qkv")
     assert "scan over" in attentile.explain(attentile.linear_attention, q, k, v, causal=True)
     spoil(tensors, name, 310)

@@ -6,8 +6,18 @@ import pytest
 import torch
 
 import attentile
+from support.accuracy import assert_accurate
 from support.families import each_type
-from support.linear import TYPES, check, draw_decay, draw_state, every_option
+from support.linear import (
+    TYPES,
+    both_passes,
+    check,
+    draw_decay,
+    draw_state,
+    every_option,
+    oracle,
+    ours,
+)
 from support.tensors import LAYOUTS
 
 both_orders = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
@@ -60,10 +70,25 @@ def test_decay(draw, dtype, strength):
     check((q, k, v), wanted=["q", "k", "v", "log_decay", "kv"], causal=True, **options)
 
 
+def test_the_gradient_of_a_decay_is_accurate_beside_larger_tokens(draw):
+    """A running sum would carry the rounding errors of the large tokens over to the small ones."""
+    q, k, v = draw.qkv(450, 450, batch=(1,), heads=(1, 1), features=16, dtype=torch.bfloat16)
+    v[..., :30, :] *= 4096
+    v[..., -30:, :] *= 4096
+    options = {"causal": True, "log_decay": draw_decay(draw, 1, 1, 450, strength=1)}
+    found, expected = (
+        both_passes(function, (q, k, v), options, dtype, outputs=1)["gradient of log_decay"]
+        for function, dtype in ((ours, None), (oracle, torch.float64))
+    )
+    small = slice(70, 420)
+    assert_accurate("log_decay", found[..., small], expected[..., small], q.dtype, gradient=True)
+
+
+@each_type((torch.float32, torch.bfloat16))
 @pytest.mark.parametrize("shape", [(), (150,), (2, 1), (2, 1, 150), (1, 2, 150)], ids=str)
-def test_decay_broadcasts(draw, shape):
+def test_decay_broadcasts(draw, dtype, shape):
     # With inputs of one sign nothing cancels in the gradient's sum over the broadcast axes.
-    inputs = [each.abs() for each in draw.qkv(150, 150, features=16, dtype=torch.float32)]
+    inputs = [each.abs() for each in draw.qkv(150, 150, features=(16, 136), dtype=dtype)]
     check(inputs, causal=True, log_decay=draw_decay(draw, *shape))
 
 
@@ -73,9 +98,10 @@ def test_decay_in_the_inputs_type(draw, dtype):
     check(draw.qkv(100, 100, dtype=dtype), causal=True, log_decay=log_decay)
 
 
+@each_type((torch.float32, torch.bfloat16))
 @pytest.mark.parametrize("length", [1, 2, 15, 17, 63, 64, 65, 128, 129])
-def test_lengths(draw, length):
-    q, k, v = draw.qkv(length, length, features=24, dtype=torch.float32)
+def test_lengths(draw, dtype, length):
+    q, k, v = draw.qkv(length, length, features=24, dtype=dtype)
     check((q, k, v), **every_option(draw, k, v))
 
 
