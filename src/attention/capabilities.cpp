@@ -13,6 +13,7 @@
 #include "attention/cached/page_table.hpp"
 #include "attention/plans/hopper_tiles.hpp"
 #include "attention/plans/portable_tiles.hpp"
+#include "attention/plans/short_plan.hpp"
 #include "attention/query_block.hpp"
 #include "base/failure.hpp"
 
@@ -61,7 +62,7 @@ struct Limits {
   Types query_types;
   Types key_types = query_types;  // and those of the values
   int64_t features = kAny;        // of q, k and v
-  int64_t sequence_rows = kAny;  // queries in all heads
+  int64_t sequence_rows = kAny;   // queries in all heads
   double least_softcap = 0;
   double most_softcap = std::numeric_limits<double>::infinity();
 };
@@ -74,6 +75,12 @@ constexpr auto kLimits = std::to_array<Limits>({
      .cards = kHopperOnly,
      .query_types = kHalves,
      .features = hopper_tiles::kMostPanelFeatures,
+     .least_softcap = 1e-20,
+     .most_softcap = 256},
+    {.kernel = hopper_short,
+     .cards = kHopperOnly,
+     .query_types = kHalves,
+     .features = 128,
      .least_softcap = 1e-20,
      .most_softcap = 256},
     // The tiled kernels would copy the whole of a float32 cache.
@@ -94,64 +101,96 @@ struct Option {
   bool (*asked_for)(const Problem& p);
 };
 
-constexpr auto kOptions = std::to_array<Option>({
-    // ---- Passes and results ----
-    {"it is the backward pass",
-     {cpu, portable, hopper},
-     [](const Problem& p) { return p.pass == Pass::backward; }},
-    // Hopper's plan borrows the portable kernel that writes them.
-    {"the weights are returned",
-     {cpu, portable, hopper},
-     [](const Problem& p) { return p.layouts.weights.present(); }},
-    {"the returned weights have a gradient",
-     {cpu, portable},
-     [](const Problem& p) { return p.layouts.grad_weights.present(); }},
-    // The backward kernels round float32 logits unlike decode, which would show if those are huge.
-    {"float32 row_stats are returned",
-     {cpu, portable},
-     [](const Problem& p) { return p.layouts.row_stats.present() && p.type() == float32; }},
+constexpr auto
+    kOptions =
+        std::
+            to_array<Option>(
+                {
+                    // ---- Passes and results ----
+                    {"it is the backward pass",
+                     {cpu, portable, hopper, hopper_short},
+                     [](const Problem& p) { return p.pass == Pass::backward; }},
+                    // Hopper's plan borrows the portable kernel that writes them.
+                    {"the weights are returned",
+                     {cpu, portable, hopper, hopper_short},
+                     [](const Problem& p) { return p.layouts.weights.present(); }},
+                    {"the returned weights have a gradient",
+                     {cpu, portable},
+                     [](const Problem& p) { return p.layouts.grad_weights.present(); }},
+                    {"sinks or ALiBi's slopes have a gradient",
+                     {cpu, portable, hopper},
+                     [](const Problem& p) {
+                       return p.layouts.grad_sinks.present() ||
+                              p.layouts.grad_alibi_slopes.present();
+                     }},
+                    {"the bias's gradient is summed along other axes than the batch, or the batch "
+                     "and the heads",
+                     {cpu, portable, hopper},
+                     [](const Problem& p) {
+                       const Layout& gradient = p.layouts.grad_bias;
+                       return gradient.present() &&
+                              (p.batch.axes > 1 || (gradient.row == 0 && p.queries > 1) ||
+                               (gradient.head == 0 && p.query_heads > 1 && gradient.batch[0] != 0));
+                     }},
+                    // The backward kernels round float32 logits unlike decode, which would show if
+                    // those are huge.
+                    {"float32 row_stats are returned",
+                     {cpu, portable},
+                     [](const Problem& p) {
+                       return p.layouts.row_stats.present() && p.type() == float32;
+                     }},
 
-    // ---- Scores ----
-    {"the call has dropout",
-     {cpu, portable, hopper},
-     [](const Problem& p) { return p.dropout_p > 0; }},
-    {"the bias broadcasts over the keys",
-     {cpu, portable, decode},
-     [](const Problem& p) { return p.layouts.bias.present() && p.layouts.bias.column == 0; }},
-    // Prefill gives the lengths as key ranges, and would scan the whole of a mask or a bias.
-    {"the call has key_ranges, a mask or a bias",
-     {cpu, portable, hopper, decode},
-     [](const Problem& p) {
-       return p.layouts.key_ranges.present() || p.layouts.mask.present() ||
-              p.layouts.bias.present();
-     }},
-    {"the call places its queries",
-     {cpu, portable, hopper, decode},
-     [](const Problem& p) { return !p.aligns_ends; }},
-    {"the call is deterministic",
-     {cpu, portable, hopper},
-     [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
+                    // ---- Scores ----
+                    {"the call has dropout",
+                     {cpu, portable, hopper, hopper_short},
+                     [](const Problem& p) { return p.dropout_p > 0; }},
+                    {"the bias broadcasts over the keys",
+                     {cpu, portable, decode},
+                     [](const Problem& p) {
+                       return p.layouts.bias.present() && p.layouts.bias.column == 0;
+                     }},
+                    // Prefill gives the lengths as key ranges, and would scan the whole of a mask
+                    // or a bias.
+                    {"the call has key_ranges, a mask or a bias",
+                     {cpu, portable, hopper, hopper_short, decode},
+                     [](const Problem& p) {
+                       return p.layouts.key_ranges.present() || p.layouts.mask.present() ||
+                              p.layouts.bias.present();
+                     }},
+                    {"the call places its queries",
+                     {cpu, portable, hopper, hopper_short, decode},
+                     [](const Problem& p) { return !p.aligns_ends; }},
+                    {"the call is deterministic",
+                     {cpu, portable, hopper, hopper_short},
+                     [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
 
-    // ---- Layouts of queries and sources of keys ----
-    {"the batch axes do not merge into one",
-     {cpu, portable, hopper},
-     [](const Problem& p) { return p.batch.axes > 1; }},
-    {"the sequences are packed",
-     {cpu, portable, hopper},
-     [](const Problem& p) { return p.query_layout == QueryLayout::packed; }},
-    {"the keys are in a cache",
-     {cpu, portable, hopper, prefill, decode},
-     [](const Problem& p) { return p.key_source == KeySource::cache; }},
-    {"the keys are in pages",
-     {cpu, hopper, prefill, decode},
-     [](const Problem& p) { return p.key_source == KeySource::pages; }},
-    {"the copy engine cannot follow such pages",
-     {cpu, decode},
-     [](const Problem& p) {
-       return p.key_source == KeySource::pages &&
-              (p.page_size % PageTable::kLeastPageRows != 0 || p.pages == 0 || p.pages > INT32_MAX);
-     }},
-});
+                    // ---- Layouts of queries and sources of keys ----
+                    {"the batch axes do not merge into one",
+                     {cpu, portable, hopper, hopper_short},
+                     [](const Problem& p) { return p.batch.axes > 1; }},
+                    {"the sequences are packed",
+                     {cpu, portable, hopper, hopper_short},
+                     [](const Problem& p) { return p.query_layout == QueryLayout::packed; }},
+                    {"a sequence's keys do not fit in one block",
+                     {cpu, portable, hopper, prefill, decode},
+                     [](const Problem& p) { return !has_short_rows(p); }},
+                    {"a stride is negative or past 32 bits",
+                     {cpu, portable, hopper, prefill, decode},
+                     [](const Problem& p) { return !has_narrow_strides(p); }},
+                    {"the keys are in a cache",
+                     {cpu, portable, hopper, prefill, decode},
+                     [](const Problem& p) { return p.key_source == KeySource::cache; }},
+                    {"the keys are in pages",
+                     {cpu, hopper, prefill, decode},
+                     [](const Problem& p) { return p.key_source == KeySource::pages; }},
+                    {"the copy engine cannot follow such pages",
+                     {cpu, decode},
+                     [](const Problem& p) {
+                       return p.key_source == KeySource::pages &&
+                              (p.page_size % PageTable::kLeastPageRows != 0 || p.pages == 0 ||
+                               p.pages > INT32_MAX);
+                     }},
+                });
 
 const Limits& limits_of(Kernel kernel) { return kLimits[static_cast<size_t>(kernel)]; }
 

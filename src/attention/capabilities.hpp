@@ -15,10 +15,11 @@ namespace attentile {
 
 enum class Kernel : uint8_t {
   cpu,
-  portable,  // tiles of queries by keys, on every card since Ampere
-  hopper,    // the same with TMA and wgmma
-  prefill,   // either of the tiled families, over a cache
-  decode,    // few queries, with the keys split among blocks
+  portable,      // tiles of queries by keys, on every card since Ampere
+  hopper,        // the same with TMA and wgmma
+  hopper_short,  // those of Hopper's in which a block holds all the keys of a head
+  prefill,       // either of the tiled families, over a cache
+  decode,        // few queries, with the keys split among blocks
 };
 
 // A reason, or none. It keeps the parts of its text, and joins them only for someone who reads it.

@@ -54,7 +54,8 @@ bool plan_prefill(const AttentionProblem& problem, GpuTarget target, GpuCallPlan
 bool decodes(const AttentionProblem& problem, const GpuTarget& target) {
   return target.forced_family.empty() && problem.has_rows() &&
          !objection(Kernel::decode, problem, target) &&
-         (target.decode_asked || decoding_is_faster(problem, target.gpu));
+         (target.decode_asked ||
+          (decoding_is_faster(problem, target.gpu) && !takes_short_kernels(problem, target)));
 }
 
 void choose_kernels(const AttentionProblem& problem, const GpuTarget& target, GpuCallPlan& plan) {

@@ -6,6 +6,7 @@
 #include "attention/gpu/packed_rows.hpp"
 #include "attention/gpu/passes.hpp"
 #include "attention/hopper/dispatch.hpp"
+#include "attention/hopper/short/launches.hpp"
 #include "attention/packed/bind.hpp"
 #include "attention/plan.hpp"
 #include "attention/portable/dispatch.hpp"
@@ -57,7 +58,13 @@ void launch_kernels(const GpuAttentionPlan& plan, const CommonGpuPlan& common,
                 layout.batch_offset(outer, index) * size_of(layout.type);
     }
     launch_scans(args);
-    if (args.problem.pass == Pass::backward) launch_backward_preparation(args);
+    const bool backward = args.problem.pass == Pass::backward;
+    if (plan.short_rows) {
+      (backward ? hopper::short_rows::launch_backward : hopper::short_rows::launch_forward)(
+          args, *plan.short_rows);
+    } else if (backward) {
+      launch_backward_preparation(args);
+    }
     if (plan.hopper) hopper::run(args, *plan.hopper);
     if (plan.portable) portable::run(args, *plan.portable);
     if (common.sink_sums_offset) launch_sink_gradient(args);

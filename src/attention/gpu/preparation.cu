@@ -1,9 +1,7 @@
 // The pass before the backward kernels. A thread block prepares one QueryBlock.
-#include <cfloat>
-
 #include "attention/gpu/modifiers.cuh"
-#include "attention/gpu/online_softmax.cuh"
 #include "attention/gpu/passes.hpp"
+#include "attention/gpu/saved_row.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
@@ -28,8 +26,7 @@ struct PreparationParameters {
   uint4* query_sums;
   int sum_vectors_per_block;
   BlockNumbering numbering;
-  float largest_folded_reference;
-  float lowest_trusted_reference;
+  SavedRows saved;
 };
 
 // The first blocks go last, so that the next kernel finds what it needs first in the L2 cache.
@@ -58,38 +55,25 @@ ATTENTILE_DEVICE float partial_dot(const PreparationParameters& parameters, cons
   return dot;
 }
 
-// Whether the row's products may overflow to -inf, so that its weights would come out as zeros. A
-// reference as low as that is usually a bias that marks padding, and then it equals that bias.
-ATTENTILE_DEVICE bool may_lose_weights(const PreparationParameters& parameters, const RowSpan& rows,
-                                       int query, Range<int> keys, float reference) {
-  if (!(reference < parameters.lowest_trusted_reference) || keys.empty()) return false;
-  const Numbers& bias = parameters.modifiers.bias;
-  return !bias.present() ||
-         read_number(bias, bias.offset(rows.item, rows.head, query, keys.begin)) != reference;
-}
-
 template <typename Element>
 ATTENTILE_DEVICE void describe_query(QueryBlock& block, const PreparationParameters& parameters,
                                      const RowSpan& rows, int entry, int token, float dot,
                                      float reference, float log_sum) {
   const int query = rows.first + entry;
   Range<int> keys;
-  float shift = 0;
-  float unfolded = 0;
+  Exponent exponent;
   float delta = 0;
   if (log_sum != -kInfinity) {
     keys = parameters.geometry.keys_of(rows.item, rows.head, query);
-    unfolded = fabsf(reference) <= parameters.largest_folded_reference ? 0 : reference;
-    shift = -(reference - unfolded + log_sum) * kLog2E;
-    // NaN sends the row's gradients, and those of its keys, along the exact route.
-    if (may_lose_weights(parameters, rows, query, keys, reference)) shift = NAN;
+    exponent = parameters.saved.exponent(parameters.modifiers, rows.item, rows.head, query, keys,
+                                         reference, log_sum);
     const bool cancels =
         std::is_same_v<Element, float> && has_fixed_weight(parameters.modifiers, keys);
     delta = keys.empty() || cancels ? 0 : dot;
     if (parameters.grad_lse.present()) delta -= parameters.grad_lse.at(rows.item, rows.head, token);
   }
-  block.shift[entry] = shift;
-  block.reference[entry] = unfolded;
+  block.shift[entry] = exponent.shift;
+  block.reference[entry] = exponent.reference;
   block.delta[entry] = delta;
   block.key_begin[entry] = keys.begin;
   block.key_end[entry] = keys.end;
@@ -158,31 +142,25 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A sum that overflows on its way ends below -2^100, unless it leaves nothing but rounding. The
-// exact route cannot redo the statistics of partial rows, so it takes those only when it must.
-float lowest_trusted_reference(const AttentionProblem& problem) {
-  const double product = problem.partial_rows ? FLT_MAX : 0x1p100;
-  const double size = product * std::abs(problem.scale);
-  return size == 0 || size > FLT_MAX ? -kInfinity : static_cast<float>(-size);
-}
-
 }  // namespace
 
 void launch_backward_preparation(const LaunchArguments& args) {
   const AttentionProblem& problem = args.problem;
   const AttentionOperands<Layout>& layouts = problem.layouts;
   const PreparationParameters parameters{
-      args.geometry(), args.modifiers(),
+      args.geometry(),
+      args.modifiers(),
       args.rows(args.data.out, layouts.out, problem.value_features),
       args.rows(args.data.grad_out, layouts.grad_out, problem.value_features),
       args.view<const float>(args.data.row_stats, layouts.row_stats),
-      args.view<const float>(args.data.grad_lse, layouts.grad_lse), args.query_blocks(),
-      args.dropout_rows(), args.scratch<int>(args.plan.counters_offset),
+      args.view<const float>(args.data.grad_lse, layouts.grad_lse),
+      args.query_blocks(),
+      args.dropout_rows(),
+      args.scratch<int>(args.plan.counters_offset),
       args.scratch<uint4>(args.plan.query_sums_offset),
-      static_cast<int>(args.plan.query_sum_bytes_per_block / sizeof(uint4)), args.block_numbering(),
-      // float32 has no precision to spare for folding.
-      problem.type() == ElementType::float32 ? 0 : kLargestFoldedReference,
-      lowest_trusted_reference(problem)};
+      static_cast<int>(args.plan.query_sum_bytes_per_block / sizeof(uint4)),
+      args.block_numbering(),
+      SavedRows(problem)};
   with_any_element(problem.type(), [&]<typename Element>() {
     launch_kernel<attention_backward_preparation<Element>>(args.query_block_count(), kThreads,
                                                            args.stream, parameters);

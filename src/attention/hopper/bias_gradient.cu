@@ -42,9 +42,11 @@ struct BiasGradientParameters : KernelInputs {
   ATTENTILE_DEVICE void for_each_term(const Corner& tile, Visit visit) const {
     const Range<int> queries{tile.query, smaller(tile.query + kSide, geometry.queries)};
 #pragma unroll 1
-    for (int index = 0; index < launch.summed.items * launch.summed.heads; ++index) {
+    for (int index = tile.head % launch.parts; index < launch.summed.items * launch.summed.heads;
+         index += launch.parts) {
       const Corner term{tile.item + index / launch.summed.heads,
-                        tile.head + index % launch.summed.heads, tile.query, tile.key};
+                        tile.head / launch.parts + index % launch.summed.heads, tile.query,
+                        tile.key};
       const QueryBlock* const own = blocks_of(term);
       const Range<int> keys =
           own[0].seen.bounding_range(own[1].seen).intersect({tile.key, tile.key + kSide});
@@ -92,8 +94,9 @@ struct Shared {
   ATTENTILE_DEVICE void load_biases(const BiasGradientParameters& parameters) {
     parameters.for_each_tile([&](const Corner& at, uint32_t round) {
       bias_ring.acquire(round);
-      bias.load(parameters.maps.bias, parameters.modifiers, {at.item, at.head, at.query, kSide},
-                at.key, bias_ring, round);
+      bias.load(parameters.maps.bias, parameters.modifiers,
+                {at.item, at.head / parameters.launch.parts, at.query, kSide}, at.key, bias_ring,
+                round);
     });
   }
 };

@@ -104,9 +104,12 @@ CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuTarge
   plan.mask_scan = plan_scan(layouts.mask, problem, plan, workspace);
   plan.bias_scan = plan_scan(layouts.bias, problem, plan, workspace);
   plan_exact_route(problem, target.gpu, plan, workspace);
-  if (problem.pass == Pass::forward) return plan;
+  return plan;
+}
 
-  plan.head_groups = count_head_groups(problem, plan.items, target.gpu);
+void plan_backward_preparation(const AttentionProblem& problem, const GpuInfo& gpu,
+                               CommonGpuPlan& plan, WorkspaceLayout& workspace) {
+  plan.head_groups = count_head_groups(problem, plan.items, gpu);
   static_assert(kPackedTileRows == 2 * QueryBlock::kQueries);
   plan.blocks_per_head = 2 * count_tiles(problem, problem.queries, kPackedTileRows);
   const int64_t blocks = plan.items * problem.query_heads * plan.blocks_per_head;
@@ -116,10 +119,9 @@ CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuTarge
     plan.dropout_rows_offset =
         workspace.reserve({blocks, QueryBlock::kQueries, sizeof(DropoutRow<uint32_t>)});
   }
-  if (layouts.grad_sinks.present()) {
+  if (problem.layouts.grad_sinks.present()) {
     plan.sink_sums_offset = workspace.reserve({problem.query_heads, sizeof(float)});
   }
-  return plan;
 }
 
 void reserve_query_sums(const AttentionProblem& problem, int64_t query_bytes, CommonGpuPlan& plan,

@@ -21,6 +21,11 @@ class Planner {
     if (problem_.has_rows() && (!packed() || problem_.packed_sequences > 0)) {
       CommonGpuPlan& common =
           plan_.common.emplace(plan_common_passes(problem_, target_, workspace_));
+      if (takes_short_kernels(problem_, target_)) {
+        plan_.short_rows = plan_short_attention(plan_.staged, target_.gpu, common, workspace_);
+      } else if (problem_.pass == Pass::backward) {
+        plan_backward_preparation(problem_, target_.gpu, common, workspace_);
+      }
       if (problem_.pass == Pass::forward) {
         plan_forward(common);
       } else if (problem_.keys > 0) {
@@ -61,8 +66,11 @@ class Planner {
   void plan_backward(CommonGpuPlan& common) {
     for (const Operand* input : {&kQ, &kK, &kV, &kOut, &kGradOut}) stage(*input, Direction::in);
     stage(kGradQ, Direction::out);
-    stage(kGradK, Direction::out, common.head_groups / problem_.key_heads);
-    stage(kGradV, Direction::out, common.head_groups / problem_.value_heads);
+    const auto& short_rows = plan_.short_rows;
+    const int64_t parts =
+        short_rows ? int64_t{short_rows->head_groups} * short_rows->splits : common.head_groups;
+    stage(kGradK, Direction::out, parts / problem_.key_heads);
+    stage(kGradV, Direction::out, parts / problem_.value_heads);
     choose_family(common);
   }
 
@@ -74,11 +82,17 @@ class Planner {
 
   void choose_family(CommonGpuPlan& common) {
     const GpuInfo& gpu = target_.gpu;
+    if (plan_.short_rows) {
+      stage(kBias, Direction::in);
+      if (problem_.layouts.weights.present() && problem_.pass == Pass::forward)
+        plan_.portable = plan_portable_score_results(plan_.staged, gpu, common, workspace_);
+      return;
+    }
     plan_.hopper_declined = objection(Kernel::hopper, problem_, target_);
     if (!plan_.hopper_declined) {
       stage(kBias, Direction::in);
       plan_.hopper = plan_hopper_attention(plan_.staged, gpu, common, workspace_);
-      if (plan_.hopper->bias_gradient) return;
+      if (plan_.hopper->bias_gradient) return stage_parts(*plan_.hopper->bias_gradient);
       plan_.portable = plan_portable_score_results(plan_.staged, gpu, common, workspace_);
       return;
     }
@@ -89,11 +103,25 @@ class Planner {
     plan_.portable = plan_portable_attention(plan_.staged, gpu, common, workspace_);
   }
 
+  // The kernel sums along the axes that broadcast, so only its parts are left to add.
+  void stage_parts(const HopperBiasGradientLaunch& launch) {
+    if (launch.parts == 1) return;
+    MatrixShape shape = shape_of(kGradBias, problem_);
+    if (launch.owned.items == 1) shape.batch = {};
+    shape.heads = launch.owned.heads / launch.parts;
+    shape.parts_per_head = launch.parts;
+    stage(kGradBias, Direction::out, shape);
+  }
+
   void stage(const Operand& tensor, Direction direction, int64_t parts_per_head = 1) {
     MatrixShape shape = shape_of(tensor, problem_);
     shape.parts_per_head = parts_per_head;
     // The copy engine reads the bias too, but its rows may end anywhere.
-    shape.whole_vectors = &tensor != &kBias;
+    shape.whole_vectors = &tensor != &kBias || plan_.short_rows;
+    stage(tensor, direction, shape);
+  }
+
+  void stage(const Operand& tensor, Direction direction, const MatrixShape& shape) {
     const Staging staging =
         stage_if_needed(plan_.staged.layouts.*tensor.layout, shape, direction, workspace_);
     if (staging.needed()) plan_.copies.push_back({tensor.name, tensor.data, staging});
@@ -115,6 +143,11 @@ class Planner {
 
 }  // namespace
 
+bool takes_short_kernels(const AttentionProblem& problem, const GpuTarget& target) {
+  return target.forced_family.empty() && problem.keys > 0 &&
+         !objection(Kernel::hopper_short, problem, target) && short_is_faster(problem, target.gpu);
+}
+
 GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTarget& target) {
   GpuAttentionPlan plan(problem);
   Planner(problem, target, plan).plan();
@@ -123,8 +156,9 @@ GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTa
 
 std::string describe(const GpuAttentionPlan& plan) {
   std::string text = "kernel: none, as there are no scores\n";
-  if (plan.hopper) {
-    text = describe(*plan.hopper) + (plan.portable ? describe(*plan.portable) : "");
+  if (plan.hopper || plan.short_rows) {
+    text = plan.hopper ? describe(*plan.hopper) : describe(*plan.short_rows);
+    if (plan.portable) text += describe(*plan.portable);
   } else if (plan.portable) {
     text = concatenate("kernel: cuda sm80 (portable)\n", describe(*plan.portable),
                        "declined: sm90: ", plan.hopper_declined, "\n");

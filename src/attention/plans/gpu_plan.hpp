@@ -10,6 +10,7 @@
 #include "attention/plans/gpu_common_plan.hpp"
 #include "attention/plans/hopper_plan.hpp"
 #include "attention/plans/portable_plan.hpp"
+#include "attention/plans/short_plan.hpp"
 #include "attention/problem.hpp"
 #include "base/staging.hpp"
 
@@ -32,11 +33,19 @@ struct GpuAttentionPlan {
 
   std::optional<CommonGpuPlan> common;  // absent if the call has no query
   std::optional<HopperAttentionPlan> hopper;
+  std::optional<ShortPlan> short_rows;
   // All the kernels, or after Hopper's only those of plan_portable_score_results.
   std::optional<PortableAttentionPlan> portable;
   Objection hopper_declined;
   int64_t workspace_bytes = 0;
 };
+
+// The rest of a CommonGpuPlan, for the tiled backward kernels.
+void plan_backward_preparation(const AttentionProblem& problem, const GpuInfo& gpu,
+                               CommonGpuPlan& plan, WorkspaceLayout& workspace);
+
+// For a problem that has rows. A forced family keeps to its tiled kernels.
+bool takes_short_kernels(const AttentionProblem& problem, const GpuTarget& target);
 
 // For a problem within the GPU's limits. Throws, with the reason, if no family takes it.
 GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTarget& target);

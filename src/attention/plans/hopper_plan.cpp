@@ -99,7 +99,7 @@ class Planner {
            typical.size() > 4 * problem_.most_features();
   }
 
-  // The portable kernel takes sums over queries, over several launches, or too long for one block.
+  // The portable kernel takes sums over queries, or over several launches.
   std::optional<HopperBiasGradientLaunch> bias_gradient() const {
     const Layout& gradient = problem_.layouts.grad_bias;
     if (!gradient.present() || gradient.row == 0 || gradient.column == 0 ||
@@ -114,9 +114,12 @@ class Planner {
         static_cast<int>(problem_.query_heads);
     launch.owned.queries = ceil_div(static_cast<int>(problem_.queries), kBiasGradientSide);
     launch.owned.keys = ceil_div(static_cast<int>(problem_.keys), kBiasGradientSide);
+    constexpr int64_t kLeastTerms = 4;
+    launch.parts = static_cast<int>(
+        clamped<int64_t>(launch.summed.count() / kLeastTerms, 1,
+                         larger<int64_t>(gpu_.multiprocessors / launch.owned.count(), 1)));
+    launch.owned.heads *= launch.parts;
     launch.blocks = static_cast<int>(smaller<int64_t>(launch.owned.count(), gpu_.multiprocessors));
-    constexpr int64_t kFewTerms = 4;
-    if (launch.summed.count() > kFewTerms && 2 * launch.blocks < gpu_.multiprocessors) return {};
     return launch;
   }
 
@@ -309,7 +312,7 @@ std::string describe(const HopperAttentionPlan& plan) {
   }
   if (const auto& launch = plan.bias_gradient) {
     text += concatenate("dBias: ", launch->owned.count(), " tiles, each a sum of ",
-                        launch->summed.count(), " terms\n");
+                        ceil_div<int64_t>(launch->summed.count(), launch->parts), " terms\n");
   }
   return text;
 }

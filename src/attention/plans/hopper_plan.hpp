@@ -28,6 +28,7 @@ struct HopperLaunch {
 struct HopperBiasGradientLaunch {
   ScoreTiles owned;
   ScoreTiles summed;
+  int parts = 1;  // into which each sum is split, to fill the card; they count as owned heads
   int blocks = 0;
 };
 

@@ -127,13 +127,29 @@ TEST(Capabilities, BothTiledFamiliesReadPackedSequencesWhereTheyLie) {
   }
 }
 
+TEST(Capabilities, ShortRowsHaveTheirOwnKernelsOnHopper) {
+  constexpr const char* kShort = "kernel: cuda sm90 (short rows)";
+  constexpr const char* kTiled = "kernel: cuda sm90 (TMA";
+  for (const Pass pass : {forward, backward}) {
+    AttentionProblem problem = make_problem(pass, float16, 128, 128, 128);
+    EXPECT_SAYS(outcome(problem), kShort);
+    EXPECT_SAYS(outcome(packed(problem)), kShort);
+    EXPECT_SAYS(outcome(problem, {kH100, "sm90"}), kTiled);
+    EXPECT_SAYS(outcome(problem, {kA100, ""}), kPortable);
+    problem.layouts.k.row = int64_t{1} << 32;
+    EXPECT_SAYS(outcome(problem), kTiled);
+  }
+  EXPECT_SAYS(outcome(make_problem(backward, bfloat16, 256, 64, 64)), kShort);
+  EXPECT_SAYS(outcome(make_problem(backward, bfloat16, 257, 64, 64)), kTiled);
+}
+
 TEST(Capabilities, OneQueryDecodesUnlessItNeedsTheTiledKernels) {
   for (const ElementType type : {float32, bfloat16}) {
     AttentionProblem problem = with_every_option(make_problem(forward, type, 4096, 512, 512));
     problem.queries = 1;
     problem.batch = {};
     problem.layouts.weights = {};
-    EXPECT_SAYS(outcome(problem), kPortable);
+    EXPECT_SAYS(outcome(problem), type == float32 ? kPortable : kHopper);
     problem.dropout_p = 0;
     EXPECT_SAYS(outcome(problem), kDecode);
     problem.layouts.row_stats = contiguous(float32, 8, 1, 2);

@@ -26,13 +26,13 @@ def _decodes(*inputs, **keywords):
 
 @on_gpu
 def test_short_queries_take_the_decode_kernel(draw, monkeypatch):
-    inputs = draw.qkv(4, 100)
+    inputs = draw.qkv(4, 200)
     assert _decodes(*inputs)
     assert _decodes(*leaves(*inputs))
     assert _decodes(*draw.qkv(32, 8000, batch=(1,), heads=(1, 1)))
     assert not _decodes(*inputs, dropout_p=0.5)
     assert not _decodes(*inputs, return_weights=True)
-    assert not _decodes(*leaves(*draw.qkv(4, 100, dtype=torch.float32)))
+    assert not _decodes(*leaves(*draw.qkv(4, 200, dtype=torch.float32)))
     long = draw.qkv(256, 256)
     assert not _decodes(*long)
     monkeypatch.setenv("ATTENTILE_KERNEL", "decode")

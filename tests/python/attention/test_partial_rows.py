@@ -11,6 +11,8 @@ from support.accuracy import assert_accurate
 from support.check import results_and_gradients
 from support.oracle import formula
 
+pytestmark = pytest.mark.also_unforced
+
 
 @pytest.mark.parametrize("hidden", [0.0, math.nan])
 def test_shares_add_up_to_the_gradients(family, draw, hidden):

@@ -17,6 +17,8 @@ from support.tensors import LAYOUTS
 from support.varlen import check_packed, evaluate, offsets_of, packed, packed_formula
 from support.watchers import use_pytorchs_operators
 
+pytestmark = pytest.mark.also_unforced
+
 LENGTHS = (130, 0, 1, 200, 37)
 KEY_LENGTHS = (64, 9, 0, 260, 37)
 
