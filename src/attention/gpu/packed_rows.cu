@@ -66,7 +66,7 @@ ATTENTILE_DEVICE void find_owner(const MapParameters& parameters, bool of_keys, 
 }
 
 // Every block places all the sequences, and writes the same as the others. That spares a launch.
-__global__ void __launch_bounds__(kMapThreads)
+__global__ void __launch_bounds__(kMapThreads, 1)
     varlen_tile_map(const __grid_constant__ MapParameters parameters) {
   place_sequences(parameters);
   __syncthreads();
