@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
     parameters.counters[threadIdx.x] = 0;
   const RowSpan rows = parameters.numbering.rows_of(block_index());
   const int entry = threadIdx.x / kThreadsPerRow;
-  const int token = parameters.numbering.tokens_of(block_index()).first + entry;
+  const int token = parameters.geometry.query_tokens(rows.item).begin + rows.first + entry;
   // Asked for now, so that they arrive together with the rows.
   float reference = 0;
   float log_sum = -kInfinity;

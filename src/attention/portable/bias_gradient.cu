@@ -148,6 +148,12 @@ class LogitGradientSum {
         seen);
   }
 
+  ATTENTILE_DEVICE TileRows query_rows(const OperandTensor& tensor, const TilePlace& at) const {
+    return {inputs_.query_rows(tensor, at.item, at.head),
+            at.first_query,
+            {0, inputs_.geometry.query_tokens(at.item).size()}};
+  }
+
   // Each product depends on its own two rows alone, so garbage in a hidden one does no harm.
   ATTENTILE_DEVICE TileRows keys(const TilePlace& at) const {
     return {inputs_.keys(at.item, at.head), at.first_key, all_keys(at)};
@@ -161,11 +167,12 @@ class LogitGradientSum {
   }
 
   ATTENTILE_DEVICE void start_term(const TilePlace& at, int parity) {
-    shared_.panels.start(stage_, at.queries(inputs_), keys(at));
+    shared_.panels.start(stage_, query_rows(inputs_.q, at), keys(at));
     TermFacts& term = shared_.terms[parity];
-    load_query_blocks(term.facts, inputs_, {at.item, at.head, at.first_query, kQueries});
-    term.query_magnitudes.load(at.queries(inputs_));
-    term.grad_out_magnitudes.load(at.grad_out(inputs_));
+    load_query_blocks(term.facts, inputs_, {at.item, at.head, at.first_query, kQueries},
+                      inputs_.block_number(at.item, at.head, at.first_query));
+    term.query_magnitudes.load(query_rows(inputs_.q, at));
+    term.grad_out_magnitudes.load(query_rows(inputs_.grad_out, at));
     term.key_magnitudes.load(keys(at));
     term.value_magnitudes.load(values(at));
   }
@@ -202,8 +209,8 @@ class LogitGradientSum {
     const TermFacts& term = shared_.terms[parity];
     const Tile tile(inputs_, term.facts, at);
     Scores scores;
-    shared_.panels.multiply(scores, true, stage_, at.queries(inputs_), keys(at), [&] {
-      shared_.panels.start(stage_, at.grad_out(inputs_), values(at));
+    shared_.panels.multiply(scores, true, stage_, query_rows(inputs_.q, at), keys(at), [&] {
+      shared_.panels.start(stage_, query_rows(inputs_.grad_out, at), values(at));
     });
     restore_magnitudes<Element, Grid>(scores, term.query_magnitudes, term.key_magnitudes);
     if constexpr (kOfSlopes) {
@@ -216,9 +223,10 @@ class LogitGradientSum {
     KeptWeights<Element, Grid> weights(scores);
 
     Scores gradients;
-    shared_.panels.multiply(gradients, true, stage_, at.grad_out(inputs_), values(at), [&] {
-      if (next.flags != 0) start_term(next, parity ^ 1);
-    });
+    shared_.panels.multiply(gradients, true, stage_, query_rows(inputs_.grad_out, at), values(at),
+                            [&] {
+                              if (next.flags != 0) start_term(next, parity ^ 1);
+                            });
     restore_magnitudes<Element, Grid>(gradients, term.grad_out_magnitudes, term.value_magnitudes);
     tile.centre_gradients(gradients);
     if constexpr (kOfSlopes) {

@@ -19,28 +19,25 @@ struct Inputs : KernelInputs {
 
   Inputs(const LaunchArguments& args, const PortableAttentionPlan& plan);
 
-  // All of these take the query's head. Keys and values start at the item's first.
+  // All of these take the query's head, and give an item's rows from its first on.
   ATTENTILE_DEVICE OperandRows keys(int item, int head) const {
-    return of_item(k, item, head / heads_per_key_head);
+    return rows_from(k, item, head / heads_per_key_head, geometry.key_tokens(item).begin);
   }
   ATTENTILE_DEVICE OperandRows values(int item, int head) const {
-    return of_item(v, item, head / heads_per_value_head);
+    return rows_from(v, item, head / heads_per_value_head, geometry.key_tokens(item).begin);
   }
+  ATTENTILE_DEVICE OperandRows query_rows(const OperandTensor& tensor, int item, int head) const {
+    return rows_from(tensor, item, head, geometry.query_tokens(item).begin);
+  }
+
   ATTENTILE_DEVICE int block_number(int item, int head, unsigned query) const {
     return first_block(item, head) + query / QueryBlock::kQueries;
   }
 
-  // Of q or grad_out, from one of an item's queries on.
-  ATTENTILE_DEVICE TileRows query_rows(const OperandTensor& tensor, int item, int head,
-                                       int first) const {
-    const Range<int> tokens = geometry.query_tokens(item);
-    return {tensor.rows(item, head), tokens.begin + first, tokens};
-  }
-
  private:
-  ATTENTILE_DEVICE OperandRows of_item(const OperandTensor& tensor, int item, int head) const {
+  static ATTENTILE_DEVICE OperandRows rows_from(const OperandTensor& tensor, int item, int head,
+                                                int origin) {
     OperandRows rows = tensor.rows(item, head);
-    const int origin = geometry.key_tokens(item).begin;
     rows.data += origin * rows.stride;
     rows.magnitudes += origin;
     return rows;

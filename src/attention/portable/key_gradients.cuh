@@ -90,7 +90,7 @@ class KeyGradients {
     shared_.key_magnitudes.load(work_.keys(inputs_));
     shared_.value_magnitudes.load(work_.values(inputs_));
     if constexpr (Shape::kWide) {
-      shared_.kept.start(panel_stage_, work_.keys(inputs_), place.queries(inputs_));
+      shared_.kept.start(panel_stage_, work_.keys(inputs_), work_.queries(inputs_, place));
     } else {
       shared_.kept.keys.template load<kThreads>(work_.keys(inputs_));
       shared_.kept.values.template load<kThreads>(work_.values(inputs_));
@@ -100,12 +100,15 @@ class KeyGradients {
 
   ATTENTILE_DEVICE void load_stage(int stage, const TilePlace& place) {
     if (place.flags == 0) return;
-    shared_.queries[stage].template load<kThreads>(place.queries(inputs_), work_.first_column());
-    shared_.grad_out[stage].template load<kThreads>(place.grad_out(inputs_), work_.first_column());
+    shared_.queries[stage].template load<kThreads>(work_.queries(inputs_, place),
+                                                   work_.first_column());
+    shared_.grad_out[stage].template load<kThreads>(work_.grad_out(inputs_, place),
+                                                    work_.first_column());
     StageFacts& facts = shared_.stages[stage];
-    load_query_blocks(facts.facts, inputs_, {place.item, place.head, place.first_query, kQueries});
-    facts.query_magnitudes.load(place.queries(inputs_));
-    facts.grad_out_magnitudes.load(place.grad_out(inputs_));
+    load_query_blocks(facts.facts, inputs_, {place.item, place.head, place.first_query, kQueries},
+                      work_.block_number(inputs_, place.head, place.first_query));
+    facts.query_magnitudes.load(work_.queries(inputs_, place));
+    facts.grad_out_magnitudes.load(work_.grad_out(inputs_, place));
   }
 
   // Queries that see no key may be padding that holds NaN, which a weight of 0 would not silence.
@@ -124,14 +127,16 @@ class KeyGradients {
                                  const TilePlace& next) {
     if constexpr (Shape::kWide) {
       auto& panels = shared_.kept;
-      panels.multiply(scores, true, panel_stage_, work_.keys(inputs_), place.queries(inputs_), [&] {
-        panels.start(panel_stage_, work_.values(inputs_), place.grad_out(inputs_));
-        load_stage(0, place);
-      });
-      panels.multiply(gradients, true, panel_stage_, work_.values(inputs_), place.grad_out(inputs_),
-                      [&] {
+      panels.multiply(
+          scores, true, panel_stage_, work_.keys(inputs_), work_.queries(inputs_, place), [&] {
+            panels.start(panel_stage_, work_.values(inputs_), work_.grad_out(inputs_, place));
+            load_stage(0, place);
+          });
+      panels.multiply(gradients, true, panel_stage_, work_.values(inputs_),
+                      work_.grad_out(inputs_, place), [&] {
                         if (next.flags != 0)
-                          panels.start(panel_stage_, work_.keys(inputs_), next.queries(inputs_));
+                          panels.start(panel_stage_, work_.keys(inputs_),
+                                       work_.queries(inputs_, next));
                       });
       zero_blind_queries(place);
     } else {
@@ -198,9 +203,8 @@ class KeyGradients {
     MatrixOf<QueryGrid> grad_q;
     set_product<Element, kKeys>(grad_q, shared_.grad_scores.over_rows(QueryGrid::first_row()),
                                 shared_.kept.keys.over_rows(QueryGrid::first_column()));
-    const int64_t first_query =
-        int64_t{inputs_.block_number(place.item, place.head, 0)} * kFactQueries +
-        (place.first_query + QueryGrid::first_row());
+    const int64_t first_query = int64_t{work_.block_number(inputs_, place.head, 0)} * kFactQueries +
+                                (place.first_query + QueryGrid::first_row());
     parameters_.query_sums.add(grad_q, first_query >> 4, QueryGrid::first_column());
   }
 

@@ -26,10 +26,15 @@ class KeyTile {
     const int heads = inputs.query_heads / launch.schedule.heads_per_item;
     first_head_ = tile.head * heads;
 
+    queries_ = geometry.query_tokens(rows_.item).size();
+    q_ = inputs.query_rows(inputs.q, rows_.item, 0);
+    grad_out_ = inputs.query_rows(inputs.grad_out, rows_.item, 0);
+    first_block_ = inputs.first_block(rows_.item, 0);
+
     const int first = rows_.first;
     const int end = first + smaller(rows_.count, int{Shape::kKept});
-    const Range<int64_t> band = geometry.band.queries_of(
-        {first, end}, geometry.offset_of(rows_.item), geometry.query_tokens(rows_.item).size());
+    const Range<int64_t> band =
+        geometry.band.queries_of({first, end}, geometry.offset_of(rows_.item), queries_);
     if (end <= first || band.empty()) return;
     const Range<int> queries{static_cast<int>(band.begin), static_cast<int>(band.end)};
     first_tile_ = queries.begin / Shape::kPassing;
@@ -66,6 +71,16 @@ class KeyTile {
     return {inputs.values(rows_.item, first_head_), rows_.first, seen_};
   }
 
+  ATTENTILE_DEVICE TileRows queries(const Inputs& inputs, const TilePlace& at) const {
+    return passing(q_, inputs.q, at);
+  }
+  ATTENTILE_DEVICE TileRows grad_out(const Inputs& inputs, const TilePlace& at) const {
+    return passing(grad_out_, inputs.grad_out, at);
+  }
+  ATTENTILE_DEVICE int block_number(const Inputs& inputs, int head, unsigned query) const {
+    return first_block_ + head * inputs.blocks_per_head + query / QueryBlock::kQueries;
+  }
+
   // As they lie in the tensors. Their head is the group, and the tile map may have tiles of none.
   ATTENTILE_DEVICE RowSpan tokens() const {
     return {rows_.item, rows_.head, origin_ + rows_.first, rows_.count};
@@ -73,6 +88,15 @@ class KeyTile {
   ATTENTILE_DEVICE int first_column() const { return Shape::kWide ? first_column_ : 0; }
 
  private:
+  // The sizes come from the parameters, which take no register.
+  ATTENTILE_DEVICE TileRows passing(const OperandRows& first_head, const OperandTensor& tensor,
+                                    const TilePlace& at) const {
+    return {{first_head.data + at.head * tensor.strides.head, tensor.strides.row, tensor.columns,
+             first_head.magnitudes + at.head * tensor.magnitude_strides.head},
+            at.first_query,
+            {0, queries_}};
+  }
+
   ATTENTILE_DEVICE TilePlace place(Step step) const {
     const unsigned index = step.index;
     const int head = first_head_ + index / tiles_per_head_;
@@ -81,12 +105,15 @@ class KeyTile {
   }
 
   ATTENTILE_DEVICE Range<int> seen_by(const Inputs& inputs, const TilePlace& at) const {
-    return inputs.blocks[inputs.block_number(at.item, at.head, at.first_query)].seen.intersect(
-        seen_);
+    return inputs.blocks[block_number(inputs, at.head, at.first_query)].seen.intersect(seen_);
   }
 
   RowSpan rows_;
   int origin_;
+  int queries_;  // this and the next three are the item's
+  OperandRows q_;
+  OperandRows grad_out_;
+  int first_block_;
   int first_column_;  // of the results
   int first_head_;
   int first_tile_ = 0;

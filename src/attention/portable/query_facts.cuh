@@ -47,12 +47,11 @@ ATTENTILE_DEVICE void find_key_runs(Facts (&facts)[kCount], const Inputs& inputs
   draw_dropout_rows(facts, inputs, rows);
 }
 
-// Starts copying the QueryBlocks from the one that holds the first row on.
+// Starts copying the QueryBlocks from `first_block` on, which holds the first row.
 template <typename Facts, int kCount>
-ATTENTILE_DEVICE void load_query_blocks(Facts (&facts)[kCount], const Inputs& inputs,
-                                        RowSpan rows) {
-  const QueryBlock* const blocks =
-      inputs.blocks + inputs.block_number(rows.item, rows.head, rows.first);
+ATTENTILE_DEVICE void load_query_blocks(Facts (&facts)[kCount], const Inputs& inputs, RowSpan rows,
+                                        int first_block) {
+  const QueryBlock* const blocks = inputs.blocks + first_block;
   static_assert(sizeof(QueryBlock) / 16 <= kGroupThreads);
   if (threadIdx.x < sizeof(QueryBlock) / 16) {
 #pragma unroll

@@ -57,7 +57,8 @@ class QueryGradient {
     if (work.rows.count <= 0) return;
     const TileRows queries = work.own_rows(inputs_.q);
     const TileRows grad_out = work.own_rows(inputs_.grad_out);
-    load_query_blocks(shared_.facts, inputs_, work.rows);
+    load_query_blocks(shared_.facts, inputs_, work.rows,
+                      inputs_.block_number(work.rows.item, work.rows.head, work.rows.first));
     commit_copies();
     shared_.gradients().keep(grad_out);
     shared_.scores().keep(queries);

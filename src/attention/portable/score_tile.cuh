@@ -14,13 +14,6 @@ struct TilePlace {
   int first_query;
   int first_key;
   int flags;  // TileFlags
-
-  ATTENTILE_DEVICE TileRows queries(const Inputs& inputs) const {
-    return inputs.query_rows(inputs.q, item, head, first_query);
-  }
-  ATTENTILE_DEVICE TileRows grad_out(const Inputs& inputs) const {
-    return inputs.query_rows(inputs.grad_out, item, head, first_query);
-  }
 };
 
 // Rows are queries and columns keys, or the reverse if kTransposed. A warp's queries lie within one
