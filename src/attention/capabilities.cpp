@@ -14,6 +14,7 @@
 #include "attention/plans/hopper_tiles.hpp"
 #include "attention/plans/portable_tiles.hpp"
 #include "attention/plans/short_plan.hpp"
+#include "attention/plans/unfused_plan.hpp"
 #include "attention/query_block.hpp"
 #include "base/failure.hpp"
 
@@ -87,6 +88,7 @@ constexpr auto kLimits = std::to_array<Limits>({
     {.kernel = prefill, .query_types = kHalves},
     // It counts one sequence's rows and tasks in 32 bits.
     {.kernel = decode, .query_types = kGpuFloats, .features = 512, .sequence_rows = 1 << 29},
+    {.kernel = unfused, .query_types = kGpuFloats, .features = 512},
 });
 static_assert(std::ranges::is_sorted(kLimits, {}, &Limits::kernel),
               "limits_of() indexes by kernel");
@@ -108,14 +110,14 @@ constexpr auto
                 {
                     // ---- Passes and results ----
                     {"it is the backward pass",
-                     {cpu, portable, hopper, hopper_short},
+                     {cpu, portable, hopper, hopper_short, unfused},
                      [](const Problem& p) { return p.pass == Pass::backward; }},
                     // Hopper's plan borrows the portable kernel that writes them.
                     {"the weights are returned",
-                     {cpu, portable, hopper, hopper_short},
+                     {cpu, portable, hopper, hopper_short, unfused},
                      [](const Problem& p) { return p.layouts.weights.present(); }},
                     {"the returned weights have a gradient",
-                     {cpu, portable},
+                     {cpu, portable, unfused},
                      [](const Problem& p) { return p.layouts.grad_weights.present(); }},
                     {"sinks or ALiBi's slopes have a gradient",
                      {cpu, portable, hopper},
@@ -125,7 +127,7 @@ constexpr auto
                      }},
                     {"the bias's gradient is summed along other axes than the batch, or the batch "
                      "and the heads",
-                     {cpu, portable, hopper},
+                     {cpu, portable, hopper, unfused},
                      [](const Problem& p) {
                        const Layout& gradient = p.layouts.grad_bias;
                        return gradient.present() &&
@@ -135,47 +137,62 @@ constexpr auto
                     // The backward kernels round float32 logits unlike decode, which would show if
                     // those are huge.
                     {"float32 row_stats are returned",
-                     {cpu, portable},
+                     {cpu, portable, unfused},
                      [](const Problem& p) {
                        return p.layouts.row_stats.present() && p.type() == float32;
                      }},
 
                     // ---- Scores ----
+                    {"the call has sinks or ALiBi",
+                     {cpu, portable, hopper, hopper_short, prefill, decode},
+                     [](const Problem& p) {
+                       return p.layouts.sinks.present() || p.layouts.alibi_slopes.present();
+                     }},
+                    {"there are more than 2^28 scores",
+                     {cpu, portable, hopper, hopper_short, prefill, decode},
+                     [](const Problem& p) { return has_too_many_scores_to_hold(p); }},
                     {"the call has dropout",
-                     {cpu, portable, hopper, hopper_short},
+                     {cpu, portable, hopper, hopper_short, unfused},
                      [](const Problem& p) { return p.dropout_p > 0; }},
                     {"the bias broadcasts over the keys",
-                     {cpu, portable, decode},
+                     {cpu, portable, decode, unfused},
                      [](const Problem& p) {
                        return p.layouts.bias.present() && p.layouts.bias.column == 0;
                      }},
                     // Prefill gives the lengths as key ranges, and would scan the whole of a mask
                     // or a bias.
                     {"the call has key_ranges, a mask or a bias",
-                     {cpu, portable, hopper, hopper_short, decode},
+                     {cpu, portable, hopper, hopper_short, decode, unfused},
                      [](const Problem& p) {
                        return p.layouts.key_ranges.present() || p.layouts.mask.present() ||
                               p.layouts.bias.present();
                      }},
                     {"the call places its queries",
-                     {cpu, portable, hopper, hopper_short, decode},
+                     {cpu, portable, hopper, hopper_short, decode, unfused},
                      [](const Problem& p) { return !p.aligns_ends; }},
                     {"the call is deterministic",
-                     {cpu, portable, hopper, hopper_short},
+                     {cpu, portable, hopper, hopper_short, unfused},
                      [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
 
                     // ---- Layouts of queries and sources of keys ----
                     {"the batch axes do not merge into one",
-                     {cpu, portable, hopper, hopper_short},
+                     {cpu, portable, hopper, hopper_short, unfused},
                      [](const Problem& p) { return p.batch.axes > 1; }},
+                    // The unfused kernels would round it after each launch.
+                    {"a 16-bit bias has a gradient, and the batch axes do not merge into one",
+                     {cpu, portable, hopper},
+                     [](const Problem& p) {
+                       return p.batch.axes > 1 && p.layouts.grad_bias.present() &&
+                              p.layouts.grad_bias.type != float32;
+                     }},
                     {"the sequences are packed",
                      {cpu, portable, hopper, hopper_short},
                      [](const Problem& p) { return p.query_layout == QueryLayout::packed; }},
                     {"a sequence's keys do not fit in one block",
-                     {cpu, portable, hopper, prefill, decode},
+                     {cpu, portable, hopper, prefill, decode, unfused},
                      [](const Problem& p) { return !has_short_rows(p); }},
                     {"a stride is negative or past 32 bits",
-                     {cpu, portable, hopper, prefill, decode},
+                     {cpu, portable, hopper, prefill, decode, unfused},
                      [](const Problem& p) { return !has_narrow_strides(p); }},
                     {"the keys are in a cache",
                      {cpu, portable, hopper, prefill, decode},

@@ -20,6 +20,7 @@ enum class Kernel : uint8_t {
   hopper_short,  // those of Hopper's in which a block holds all the keys of a head
   prefill,       // either of the tiled families, over a cache
   decode,        // few queries, with the keys split among blocks
+  unfused,       // few scores, which pass through the workspace
 };
 
 // A reason, or none. It keeps the parts of its text, and joins them only for someone who reads it.

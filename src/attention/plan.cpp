@@ -29,7 +29,7 @@ void plan_packed(const AttentionProblem& problem, const GpuTarget& target, GpuCa
 bool plan_prefill(const AttentionProblem& problem, GpuTarget target, GpuCallPlan& plan) {
   constexpr int64_t kLeastQueries = 32;
   // A cache call is never refused for a family's sake: sm90 is only where it would be anyway.
-  if (target.forced_family == "sm90") target.forced_family = {};
+  if (target.forced_family != "sm80") target.forced_family = {};
   if (problem.queries < kLeastQueries || target.decode_asked || problem.keys == 0 ||
       objection(Kernel::prefill, problem, target) || decoding_is_faster(problem, target.gpu) ||
       (objection(Kernel::hopper, problem, target) &&
@@ -52,6 +52,10 @@ bool plan_prefill(const AttentionProblem& problem, GpuTarget target, GpuCallPlan
 }
 
 bool decodes(const AttentionProblem& problem, const GpuTarget& target) {
+  if (!target.decode_asked && unfused_beats_decoding(problem) && problem.has_rows() &&
+      takes_unfused_kernels(problem, target)) {
+    return false;
+  }
   return target.forced_family.empty() && problem.has_rows() &&
          !objection(Kernel::decode, problem, target) &&
          (target.decode_asked ||

@@ -10,6 +10,7 @@
 #include "attention/packed/bind.hpp"
 #include "attention/plan.hpp"
 #include "attention/portable/dispatch.hpp"
+#include "attention/portable/unfused/launches.hpp"
 #include "attention/validate.hpp"
 #include "attention/values.hpp"
 #include "base/cuda/runtime/host_copy.hpp"
@@ -58,6 +59,10 @@ void launch_kernels(const GpuAttentionPlan& plan, const CommonGpuPlan& common,
                 layout.batch_offset(outer, index) * size_of(layout.type);
     }
     launch_scans(args);
+    if (plan.unfused) {
+      unfused::run(args, *plan.unfused);
+      continue;
+    }
     const bool backward = args.problem.pass == Pass::backward;
     if (plan.short_rows) {
       (backward ? hopper::short_rows::launch_backward : hopper::short_rows::launch_forward)(

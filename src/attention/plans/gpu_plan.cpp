@@ -21,12 +21,15 @@ class Planner {
     if (problem_.has_rows() && (!packed() || problem_.packed_sequences > 0)) {
       CommonGpuPlan& common =
           plan_.common.emplace(plan_common_passes(problem_, target_, workspace_));
+      const bool unfused = takes_unfused_kernels(problem_, target_);
       if (takes_short_kernels(problem_, target_)) {
         plan_.short_rows = plan_short_attention(plan_.staged, target_.gpu, common, workspace_);
-      } else if (problem_.pass == Pass::backward) {
+      } else if (problem_.pass == Pass::backward && !unfused) {
         plan_backward_preparation(problem_, target_.gpu, common, workspace_);
       }
-      if (problem_.pass == Pass::forward) {
+      if (unfused) {
+        plan_unfused(common);
+      } else if (problem_.pass == Pass::forward) {
         plan_forward(common);
       } else if (problem_.keys > 0) {
         plan_backward(common);
@@ -72,6 +75,17 @@ class Planner {
     stage(kGradK, Direction::out, parts / problem_.key_heads);
     stage(kGradV, Direction::out, parts / problem_.value_heads);
     choose_family(common);
+  }
+
+  void plan_unfused(const CommonGpuPlan& common) {
+    const UnfusedPlan& unfused = plan_.unfused.emplace(
+        plan_unfused_attention(plan_.staged, common.items, target_.gpu, workspace_));
+    for (const Operand* input : {&kQ, &kK, &kV, &kGradOut}) stage(*input, Direction::in);
+    if (problem_.pass == Pass::forward) return stage(kOut, Direction::out, unfused.out.splits);
+    if (problem_.partial_rows) stage(kOut, Direction::in);
+    stage(kGradQ, Direction::out, unfused.grad_q.splits);
+    stage(kGradK, Direction::out, unfused.groups / problem_.key_heads * unfused.grad_k.splits);
+    stage(kGradV, Direction::out, unfused.groups / problem_.value_heads * unfused.grad_v.splits);
   }
 
   void zero_score_gradients() {
@@ -154,6 +168,17 @@ GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTa
   return plan;
 }
 
+bool takes_unfused_kernels(const AttentionProblem& problem, const GpuTarget& target) {
+  const bool forced = target.forced_family == "unfused";
+  if (problem.keys == 0 ||
+      !(forced || (target.forced_family.empty() && unfused_is_faster(problem, target.gpu))))
+    return false;
+  const Objection found = objection(Kernel::unfused, problem, target);
+  if (found && forced)
+    fail(Fault::unsupported, "ATTENTILE_KERNEL is unfused, which declines: ", found);
+  return !found && !takes_short_kernels(problem, target);
+}
+
 std::string describe(const GpuAttentionPlan& plan) {
   std::string text = "kernel: none, as there are no scores\n";
   if (plan.hopper || plan.short_rows) {
@@ -163,6 +188,7 @@ std::string describe(const GpuAttentionPlan& plan) {
     text = concatenate("kernel: cuda sm80 (portable)\n", describe(*plan.portable),
                        "declined: sm90: ", plan.hopper_declined, "\n");
   }
+  if (plan.unfused) text = describe(*plan.unfused);
   if (plan.common && plan.common->mask_scan) text += "scan: mask, to skip what it hides\n";
   if (plan.common && plan.common->bias_scan) text += "scan: bias, to skip where it is -inf or 0\n";
   for (const StagedOperand& operand : plan.copies) {

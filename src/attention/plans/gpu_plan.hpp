@@ -11,6 +11,7 @@
 #include "attention/plans/hopper_plan.hpp"
 #include "attention/plans/portable_plan.hpp"
 #include "attention/plans/short_plan.hpp"
+#include "attention/plans/unfused_plan.hpp"
 #include "attention/problem.hpp"
 #include "base/staging.hpp"
 
@@ -37,6 +38,7 @@ struct GpuAttentionPlan {
   // All the kernels, or after Hopper's only those of plan_portable_score_results.
   std::optional<PortableAttentionPlan> portable;
   Objection hopper_declined;
+  std::optional<UnfusedPlan> unfused;
   int64_t workspace_bytes = 0;
 };
 
@@ -49,6 +51,9 @@ bool takes_short_kernels(const AttentionProblem& problem, const GpuTarget& targe
 
 // For a problem within the GPU's limits. Throws, with the reason, if no family takes it.
 GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTarget& target);
+
+// Throws, with the reason, if they are forced and decline.
+bool takes_unfused_kernels(const AttentionProblem& problem, const GpuTarget& target);
 
 std::string describe(const GpuAttentionPlan& plan);
 

@@ -17,7 +17,7 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::array kCpuFamilies = {"baseline"sv, "avx2"sv, "avx512"sv, "neon"sv};
-constexpr std::array kGpuFamilies = {"sm90"sv, "sm80"sv};
+constexpr std::array kGpuFamilies = {"sm90"sv, "sm80"sv, "unfused"sv};
 
 constexpr const char* kBuiltWithoutCuda =
     ", but attentile was built without CUDA, so build it again with ATTENTILE_CUDA=ON";
@@ -43,7 +43,7 @@ ForcedFamilies forced_families() {
   }
   if (value == "decode"sv) return {.cpu = {}, .gpu = {}, .decode = true};
   fail(Fault::invalid_argument, "ATTENTILE_KERNEL is \"", value,
-       "\"; expected baseline, avx2, avx512, neon, sm90, sm80 or decode");
+       "\"; expected baseline, avx2, avx512, neon, sm90, sm80, unfused or decode");
 }
 
 const std::vector<InstructionSet>& instruction_sets() {

@@ -26,6 +26,7 @@ void add_shared_bias(AttentionProblem& problem) {
 PortableAttentionPlan plan_for(const AttentionProblem& problem, const GpuInfo& gpu) {
   WorkspaceLayout workspace;
   CommonGpuPlan common = plan_common_passes(problem, {gpu, ""}, workspace);
+  if (problem.pass == Pass::backward) plan_backward_preparation(problem, gpu, common, workspace);
   return plan_portable_attention(problem, gpu, common, workspace);
 }
 

@@ -44,7 +44,7 @@ class Family:
     def available(self):
         if not (_HAS_GPU or EMULATED if self.gpu else not EMULATED):
             return False
-        return self.kernel is None or self.kernel in _AVAILABLE
+        return self.kernel is None or self.kernel.replace("unfused", "sm80") in _AVAILABLE
 
     def declined(self, error):
         """Whether an error is the library's clear word that these kernels do not take the call."""
@@ -78,6 +78,7 @@ FORCED = [
     # These two have different first types, so that every test meets both of sm80's arithmetics.
     replace(_GPU, name="sm80", kernel="sm80", dtypes=(torch.float32, *HALF_TYPES)),
     replace(_GPU, name="sm80-99KB", kernel="sm80", shared_kilobytes=99),
+    replace(_GPU, name="unfused", kernel="unfused", dtypes=(torch.float32, *HALF_TYPES)),
 ]
 
 
