@@ -7,7 +7,7 @@ import torch
 pytest.register_assert_rewrite("support")
 
 from support.emulator import EMULATED  # noqa: E402
-from support.families import FORCED, UNFORCED  # noqa: E402
+from support.families import FORCED, UNFORCED, UNFUSED  # noqa: E402
 from support.tensors import Source  # noqa: E402
 
 
@@ -51,6 +51,7 @@ def pytest_generate_tests(metafunc):
 
     `per_device` leaves the choice to the library, on both devices or on those that it names.
     `also_unforced` adds the library's choice on the GPU, which may differ between the two passes.
+    `also_unfused` adds the GPU's unfused kernels.
     `gpu` leaves out the CPU's families.
     """
     if "family" not in metafunc.fixturenames:
@@ -62,6 +63,8 @@ def pytest_generate_tests(metafunc):
         families = [*FORCED, UNFORCED["cuda"]]
     elif metafunc.definition.get_closest_marker("gpu"):
         families = [family for family in FORCED if family.gpu]
+    if metafunc.definition.get_closest_marker("also_unfused"):
+        families = [*families, UNFUSED]
     metafunc.parametrize("family", [_parameter(family) for family in families], indirect=True)
 
 

@@ -6,7 +6,7 @@ import torch
 import attentile
 from support.check import check
 
-pytestmark = pytest.mark.also_unforced
+pytestmark = [pytest.mark.also_unforced, pytest.mark.also_unfused]
 
 
 def test_every_family_takes_the_usual_options_in_both_passes(family, draw):

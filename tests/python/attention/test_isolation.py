@@ -15,7 +15,7 @@ from support.options import NAMES, example
 from support.oracle import formula
 from support.varlen import evaluate, packed, packed_formula
 
-pytestmark = pytest.mark.also_unforced
+pytestmark = [pytest.mark.also_unforced, pytest.mark.also_unfused]
 
 
 def _visible(q, k, v, options):
@@ -164,7 +164,9 @@ def test_the_last_cached_token_reaches_only_the_last_query(draw, operand, querie
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0}], ids=str)
-def test_packed_tokens_do_not_see_later_ones(draw, options):
+def test_packed_tokens_do_not_see_later_ones(family, draw, options):
+    if family.kernel == "unfused":
+        pytest.skip("these kernels take no packed sequences")
     arguments = packed(draw, [30, 90, 40], slack=(3, 5), heads=(2, 1))
     options = {"window": (10, 0), "sinks": draw.normal(2), **options}
     expected = evaluate(packed_formula, *arguments, wide=True, **options)

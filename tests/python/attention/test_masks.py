@@ -86,6 +86,7 @@ def test_layouts(family, draw, layout):
 
 
 @pytest.mark.also_unforced
+@pytest.mark.also_unfused
 @pytest.mark.parametrize(("keys", "features"), [(1, 64), (131, 128), (257, 256)])
 @pytest.mark.parametrize("wide_bias", [False, True])
 @each_type(HALF_TYPES)

@@ -24,6 +24,7 @@ def test_option(family, name, dtype):
 
 
 @pytest.mark.also_unforced
+@pytest.mark.also_unfused
 @pytest.mark.parametrize("queries", [1, 3, 150])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_all_options_at_once(family, draw, queries, deterministic):

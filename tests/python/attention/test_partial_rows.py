@@ -11,7 +11,7 @@ from support.accuracy import assert_accurate
 from support.check import results_and_gradients
 from support.oracle import formula
 
-pytestmark = pytest.mark.also_unforced
+pytestmark = [pytest.mark.also_unforced, pytest.mark.also_unfused]
 
 
 @pytest.mark.parametrize("hidden", [0.0, math.nan])

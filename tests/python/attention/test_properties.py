@@ -71,6 +71,7 @@ def _random_call(family, seed):
 
 
 @pytest.mark.also_unforced
+@pytest.mark.also_unfused
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_call(family, seed):
     q, k, v, keywords = _random_call(family, seed)

@@ -11,7 +11,7 @@ from support.check import check, results_and_gradients
 from support.oracle import formula
 from support.tensors import Source
 
-pytestmark = pytest.mark.also_unforced
+pytestmark = [pytest.mark.also_unforced, pytest.mark.also_unfused]
 
 
 def _both(family, inputs, grad_out, **options):

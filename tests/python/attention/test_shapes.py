@@ -9,7 +9,7 @@ from support.emulator import EMULATED
 from support.families import HALF_TYPES, each_type
 from support.tensors import LAYOUTS, at_offset
 
-pytestmark = pytest.mark.also_unforced
+pytestmark = [pytest.mark.also_unforced, pytest.mark.also_unfused]
 
 LENGTHS = [(1, 1), (1, 700), (2, 129), (63, 65), (64, 64), (129, 127), (257, 3), (385, 513)]
 

@@ -72,6 +72,7 @@ def test_softcap_or_dropout_alone_over_many_tiles(family, window, option, featur
 @pytest.mark.parametrize(
     "shape", ["ABHLS", "A1HLS", "1BHLS", "HLS", "LS", "AB11S", "1BHL1", "A1111", "S"]
 )
+@pytest.mark.also_unfused
 def test_bias_gradient_sums_over_every_axis(family, shape, dtype):
     draw = Source(family.device, dtype)
     sizes = {"A": 2, "B": 3, "H": 4, "L": 264, "S": 392, "1": 1}

@@ -66,6 +66,11 @@ def test_a_bias_that_many_items_share(forced, draw, softcap):
     assert check(forced, *inputs, bias=draw.normal(5, 6, dtype=torch.float32), softcap=softcap)
 
 
+@pytest.mark.parametrize("shape", [(9, 1), (1, 37), (2, 1, 9, 37)], ids=str)
+def test_masks_that_broadcast(forced, draw, shape):
+    assert check(forced, *draw.qkv(9, 37, dtype=torch.float32), mask=draw.flags(*shape))
+
+
 def test_garbage_in_padding_changes_no_bit(forced, draw):
     q, k, v = draw.qkv(12, 20, dtype=torch.float32)
     call = functools.partial(attentile.attention, key_ranges=draw.int32([[2, 17]] * 11 + [[0, 0]]))

@@ -141,6 +141,7 @@ def test_products_past_the_top_of_float16(family, draw):
 
 
 @pytest.mark.also_unforced
+@pytest.mark.also_unfused
 @pytest.mark.parametrize("softcap", [0.01, 50.0, 256.0, 1e4])
 def test_softcap_far_from_the_logits(family, draw, softcap):
     # Measured in units of a tiny cap, the logits are large.

@@ -78,8 +78,10 @@ FORCED = [
     # These two have different first types, so that every test meets both of sm80's arithmetics.
     replace(_GPU, name="sm80", kernel="sm80", dtypes=(torch.float32, *HALF_TYPES)),
     replace(_GPU, name="sm80-99KB", kernel="sm80", shared_kilobytes=99),
-    replace(_GPU, name="unfused", kernel="unfused", dtypes=(torch.float32, *HALF_TYPES)),
 ]
+
+# These kernels take only dense softmax attention.
+UNFUSED = replace(_GPU, name="unfused", kernel="unfused", dtypes=(torch.float32, *HALF_TYPES))
 
 
 def type_name(dtype):

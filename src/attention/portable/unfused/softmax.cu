@@ -38,6 +38,7 @@ ATTENTILE_DEVICE Number team_total(Number value, int lanes) {
 
 struct SoftmaxParameters {
   Geometry geometry;
+  Strided<const uint8_t> mask;
   ScoreModifiers modifiers;
   Alarm alarm;
   float* scores;
@@ -126,13 +127,9 @@ class RowSoftmax {
   }
 
   ATTENTILE_DEVICE Terms terms_from(int first) const {
-    const Geometry& geometry = parameters_.geometry;
     const Four products = four(parameters_.scores, first);
     const Four given = kBackward ? four(parameters_.gradients, first) : Four{};
-    const uint32_t shown = geometry.mask_bits.present()
-                               ? geometry.mask_word(item_, head_, query_, first / 32) >> first % 32
-                               : ~0U;
-    const auto real_key = [&](int i) { return smaller(first + i, geometry.keys - 1); };
+    const auto real_key = [&](int i) { return smaller(first + i, parameters_.geometry.keys - 1); };
     Terms terms;
     for_each_key([&](int i) {
       // A product that overflows says nothing of its logit. NaN sends it along the exact route.
@@ -162,8 +159,14 @@ class RowSoftmax {
         terms.gradients[i] *= terms.gains[i];
       });
     }
+    if (parameters_.mask.present()) {
+      for_each_key([&](int i) {
+        if (parameters_.mask.at(item_, head_, query_, real_key(i)) == 0)
+          terms.logits[i] = -kInfinity;
+      });
+    }
     for_each_key([&](int i) {
-      if (!keys_.covers(first + i, 1) || (shown >> i & 1) == 0) terms.logits[i] = -kInfinity;
+      if (!keys_.covers(first + i, 1)) terms.logits[i] = -kInfinity;
     });
     return terms;
   }
@@ -329,6 +332,7 @@ void launch_softmax(const LaunchArguments& args, const UnfusedPlan& plan) {
   const int rows = args.items() * args.query_heads() * static_cast<int>(problem.queries);
   const SoftmaxParameters parameters{
       args.geometry(),
+      args.view<const uint8_t>(args.data.mask, layouts.mask),
       args.modifiers(),
       args.alarm(),
       args.scratch<float>(plan.scores_offset),
