@@ -68,7 +68,9 @@ void launch_kernels(const GpuAttentionPlan& plan, const CommonGpuPlan& common,
       (backward ? hopper::short_rows::launch_backward : hopper::short_rows::launch_forward)(
           args, *plan.short_rows);
     } else if (backward) {
-      launch_backward_preparation(args);
+      const bool key_major = plan.hopper && plan.hopper->key_major[0];
+      launch_backward_preparation(args,
+                                  key_major ? plan.hopper->key_major[0]->upkeep : std::nullopt);
     }
     if (plan.hopper) hopper::run(args, *plan.hopper);
     if (plan.portable) portable::run(args, *plan.portable);

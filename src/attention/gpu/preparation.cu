@@ -25,6 +25,8 @@ struct PreparationParameters {
   int* counters;
   uint4* query_sums;
   int sum_vectors_per_block;
+  int zeroed_blocks;
+  SumTally* tallies;  // may be null
   BlockNumbering numbering;
   SavedRows saved;
 };
@@ -129,7 +131,10 @@ __global__ void __launch_bounds__(kThreads)
 
   uint4* const sums =
       parameters.query_sums + int64_t{block_index()} * parameters.sum_vectors_per_block;
-  for (int i = threadIdx.x; i < parameters.sum_vectors_per_block; i += kThreads) sums[i] = {};
+  if (block_index() < parameters.zeroed_blocks) {
+    for (int i = threadIdx.x; i < parameters.sum_vectors_per_block; i += kThreads) sums[i] = {};
+  }
+  if (parameters.tallies != nullptr && threadIdx.x == 0) parameters.tallies[block_index()] = {};
 
   __syncthreads();
   if (threadIdx.x >= kWarpThreads) return;
@@ -144,7 +149,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_backward_preparation(const LaunchArguments& args) {
+void launch_backward_preparation(const LaunchArguments& args,
+                                 const std::optional<SumUpkeepPlan>& upkeep) {
   const AttentionProblem& problem = args.problem;
   const AttentionOperands<Layout>& layouts = problem.layouts;
   const PreparationParameters parameters{
@@ -159,6 +165,8 @@ void launch_backward_preparation(const LaunchArguments& args) {
       args.scratch<int>(args.plan.counters_offset),
       args.scratch<uint4>(args.plan.query_sums_offset),
       static_cast<int>(args.plan.query_sum_bytes_per_block / sizeof(uint4)),
+      upkeep ? upkeep->blocks_ahead : args.query_block_count(),
+      upkeep ? args.scratch<SumTally>(upkeep->tallies_offset) : nullptr,
       args.block_numbering(),
       SavedRows(problem)};
   with_any_element(problem.type(), [&]<typename Element>() {

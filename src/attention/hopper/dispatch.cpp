@@ -27,7 +27,7 @@ void run(const LaunchArguments& args, const HopperAttentionPlan& plan) {
   }
   if (plan.bias_gradient) launch_bias_gradient(args, *plan.bias_gradient);
   if (args.plan.query_sum_bytes_per_block > 0 && args.problem.layouts.grad_q.present())
-    launch_query_sum_conversion(args);
+    launch_query_sum_conversion(args, *plan.key_major[0]);
 }
 
 int* start_counter(const LaunchArguments& args, const HopperLaunch& launch) {

@@ -18,7 +18,7 @@ void launch_panel_query_gradient(const LaunchArguments& args, const HopperLaunch
 void launch_panel_key_gradient(const LaunchArguments& args, const HopperLaunch& planned);
 void launch_panel_value_gradient(const LaunchArguments& args, const HopperLaunch& planned);
 void launch_bias_gradient(const LaunchArguments& args, const HopperBiasGradientLaunch& launch);
-void launch_query_sum_conversion(const LaunchArguments& args);
+void launch_query_sum_conversion(const LaunchArguments& args, const HopperLaunch& key_major);
 
 // Returns the launch's counter, which will be zero when it starts; null if the launch has none.
 int* start_counter(const LaunchArguments& args, const HopperLaunch& launch);

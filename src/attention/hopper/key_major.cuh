@@ -2,6 +2,7 @@
 // streams past it the queries that see them, from every query head of a group.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "attention/hopper/key_work.cuh"
@@ -25,6 +26,11 @@ struct alignas(16) QueryHeader {
   int flags;  // TileFlags
 };
 
+// The rows of two neighbouring queries, which one load fetches.
+struct alignas(16) DropoutPair {
+  DropoutRow<uint32_t> of[2];
+};
+
 template <int kIndex>
 struct KeyMajorPipeline {
   static constexpr KeyMajorTiles kTiles = hopper_tiles::kKeyMajorTiles[kIndex];
@@ -33,12 +39,14 @@ struct KeyMajorPipeline {
   static constexpr bool kNonlinear =
       (kTiles.score_features & hopper_tiles::kSoftcapAndDropout) != 0;
   static constexpr bool kDQ = (kTiles.results & hopper_tiles::kDQ) != 0;
-  static constexpr bool kDK = (kTiles.results & hopper_tiles::kDK) != 0;
-  static constexpr bool kDV = (kTiles.results & hopper_tiles::kDV) != 0;
   static constexpr int kKeys = kTiles.keys();
   static constexpr int kQueries = kTiles.queries;
   static constexpr int kFeatures = kTiles.features;
   static constexpr int kBlocks = kQueries / QueryBlock::kQueries;
+  static constexpr bool kLoadsDropoutRows = kNonlinear && !kTiles.splits_roles();
+  // Where shared memory is full, dropout's rows take the place of each block's ranges of keys. The
+  // few tiles that need those read them from global memory.
+  static constexpr bool kRowsReplaceRanges = kLoadsDropoutRows && kDQ && kFeatures > kPanelColumns;
   using Roles = WarpRoles<KeyMajorTiles::kGroups>;
   using KeyTile = SharedTile<kKeys, kFeatures>;
   using QueryTile = SharedTile<kQueries, kFeatures>;
@@ -49,12 +57,15 @@ struct KeyMajorPipeline {
   KeyTile keys[kTiles.key_stages];
   QueryTile queries[kTiles.query_stages];
   GradientTile grad_out[kTiles.gradient_stages];
-  Slots<ValueTile, kDK ? 1 : 0> values;
+  ValueTile values[1];
   Slots<SharedTile<kKeys, kQueries>, kDQ ? 2 : 0> grad_scores;
   Slots<ParkedTile, kDQ ? 2 : 0> outgoing;
   Slots<ParkedTile, kTiles.splits_roles() ? 2 : 0> weights;
   Slots<BiasTile<kQueries, kKeys>, kBiased ? kBiasStages : 0> biases;
   QueryBlock blocks[kTiles.query_stages][kBlocks];  // these travel with the queries too
+  Slots<DropoutPair[kQueries / 2],
+        kLoadsDropoutRows && !kRowsReplaceRanges ? kTiles.query_stages : 0>
+      dropout;
   QueryHeader headers[kTiles.query_stages];
   Work works[2];
   Ring<kTiles.key_stages> key_ring;
@@ -62,9 +73,10 @@ struct KeyMajorPipeline {
   Ring<kTiles.query_stages> query_ring;
   Ring<kTiles.gradient_stages> grad_out_ring;
   Ring<kBiasStages> bias_ring;
-  Ring<2> exchange_ring;  // for grad_scores or weights
+  Ring<2> exchange_ring;  // for `outgoing` or `weights`
   Ring<2> work_ring;
-  Barrier nearly_done;  // the query loader asks for the next work
+  Barrier nearly_done;                  // the query loader asks for the next work
+  volatile uint32_t nearly_done_works;  // how often it has, for warps that cannot afford to wait
   Barrier keys_landed;
   Barrier values_landed;
 
@@ -73,21 +85,35 @@ struct KeyMajorPipeline {
     constexpr int kInRole = kTiles.splits_roles() ? kGroupWarps : kConsumers;
     key_ring.init(1, kInRole);
     value_ring.init(1, kInRole);
-    query_ring.init(1, kConsumers);
+    query_ring.init(1, kConsumers + kDQ);
     grad_out_ring.init(1, kConsumers);
     bias_ring.init(1, kConsumers);
-    exchange_ring.init(kInRole, kInRole);
-    work_ring.init(1, kConsumers + 2);
+    exchange_ring.init(kGroupWarps, kDQ ? 1 : kGroupWarps);
+    work_ring.init(1, kConsumers + 2 + kDQ);
     nearly_done.init(1);
+    nearly_done_works = 0;
     keys_landed.init(1);
     values_landed.init(1);
   }
 
-  ATTENTILE_DEVICE void load(const KeyMajorInputs& inputs, int warp) {
+  // Each group computes a half of a step's dQ: one of two QueryBlocks, or else one of two panels.
+  static ATTENTILE_DEVICE int summed_block(int group) { return kBlocks > 1 ? group : 0; }
+  static ATTENTILE_DEVICE int summed_panel(int group) { return kBlocks > 1 ? 0 : group; }
+
+  ATTENTILE_DEVICE DropoutPair* dropout_rows(int slot) {
+    if constexpr (kRowsReplaceRanges) {
+      return reinterpret_cast<DropoutPair*>(blocks[slot][0].key_begin);
+    } else {
+      return dropout[slot];
+    }
+  }
+
+  template <typename Chores = NoChores>
+  ATTENTILE_DEVICE void load(const KeyMajorInputs& inputs, int warp, Chores chores = {}) {
     if (warp == 0) {
-      pick_key_work(works, work_ring, nearly_done, inputs, kTiles.results);
+      pick_key_work(works, work_ring, nearly_done, inputs, kTiles.results, chores);
     } else if (warp == 1) {
-      load_keys_and_values(inputs);
+      load_keys_and_values(inputs, chores);
     } else if (warp == 2) {
       load_queries(inputs);
     }
@@ -99,11 +125,14 @@ struct KeyMajorPipeline {
     constexpr int kStepsOfNotice = 2;
     uint32_t step = 0;
     uint32_t bias_step = 0;
-    follow_work(works, work_ring, [&](const Work& work, uint32_t) {
+    follow_work(works, work_ring, [&](const Work& work, uint32_t round) {
       const uint32_t notice_step = step + larger(work.steps - kStepsOfNotice, 0);
       work.for_each_tile(inputs, [&](int head, int query, int flags) {
         if (elect_one()) {
-          if (step == notice_step) nearly_done.arrive();
+          if (step == notice_step) {
+            nearly_done_works = round + 1;
+            nearly_done.arrive();
+          }
           load_query_tile(inputs, work,
                           {head, query, inputs.block_of(work.item, head, query), flags}, step,
                           bias_step);
@@ -125,9 +154,7 @@ struct KeyMajorPipeline {
     }
     const int slot = query_ring.acquire(step);
     headers[slot] = header;
-    Barrier& done = query_ring.expect(step, sizeof(QueryTile) + sizeof(blocks[0]));
-    copy_bytes(blocks[slot], inputs.blocks + header.first_block, sizeof(blocks[0]), done);
-    queries[slot].load(inputs.maps.q, rows, done);
+    queries[slot].load(inputs.maps.q, rows, load_blocks(inputs, header.first_block, step));
     GradientTile& gradient = grad_out[grad_out_ring.acquire(step)];
     gradient.load(inputs.maps.grad_out, rows, grad_out_ring.expect(step, sizeof(gradient)));
     if constexpr (kBiased) {
@@ -137,7 +164,34 @@ struct KeyMajorPipeline {
     }
   }
 
-  ATTENTILE_DEVICE void load_keys_and_values(const KeyMajorInputs& inputs) {
+  // Returns the step's barrier, which expects the tile of queries as well.
+  ATTENTILE_DEVICE Barrier& load_blocks(const KeyMajorInputs& inputs, int first, uint32_t step) {
+    constexpr int kRowBytes = kQueries / 2 * sizeof(DropoutPair);
+    const int slot = query_ring.slot(step);
+    const bool drops = kLoadsDropoutRows && inputs.dropout_rows != nullptr;
+    Barrier& done = query_ring.expect(step, sizeof(QueryTile) + sizeof(blocks[0]) +
+                                                (drops && !kRowsReplaceRanges ? kRowBytes : 0));
+    const QueryBlock* const source = inputs.blocks + first;
+    if (drops && kRowsReplaceRanges) {
+      constexpr size_t kBefore = offsetof(QueryBlock, key_begin);
+      constexpr size_t kAfter = offsetof(QueryBlock, seen);
+      static_assert(!kRowsReplaceRanges || kAfter - kBefore == kRowBytes);
+      copy_bytes(blocks[slot], source, kBefore, done);
+      copy_bytes(&blocks[slot][0].seen, &source->seen, sizeof(QueryBlock) - kAfter, done);
+    } else {
+      copy_bytes(blocks[slot], source, sizeof(blocks[0]), done);
+    }
+    if constexpr (kLoadsDropoutRows) {
+      if (drops) {
+        copy_bytes(dropout_rows(slot), inputs.dropout_rows + int64_t{first} * QueryBlock::kQueries,
+                   kRowBytes, done);
+      }
+    }
+    return done;
+  }
+
+  template <typename Chores>
+  ATTENTILE_DEVICE void load_keys_and_values(const KeyMajorInputs& inputs, Chores chores) {
     TileLoader key_loader(inputs.maps.k, inputs.geometry.keys, keys_landed);
     TileLoader value_loader(inputs.maps.v, inputs.geometry.keys, values_landed);
     follow_work(works, work_ring, [&](const Work& work, uint32_t round) {
@@ -148,14 +202,13 @@ struct KeyMajorPipeline {
       // The slots may come free only at the last moment, so the rows should be waiting in L2.
       if (elect_one()) {
         KeyTile::prefetch(inputs.maps.k, rows(inputs.groups_per_key_head, work.key_origin));
-        if (kDK)
-          ValueTile::prefetch(inputs.maps.v, rows(inputs.groups_per_value_head, work.key_origin));
+        ValueTile::prefetch(inputs.maps.v, rows(inputs.groups_per_value_head, work.key_origin));
       }
       key_loader.load(keys[key_ring.acquire(round)], key_ring, round,
                       rows(inputs.groups_per_key_head), work.seen, work.key_origin);
-      if constexpr (kDK)
-        value_loader.load(values[value_ring.acquire(round)], value_ring, round,
-                          rows(inputs.groups_per_value_head), work.seen, work.key_origin);
+      value_loader.load(values[value_ring.acquire(round)], value_ring, round,
+                        rows(inputs.groups_per_value_head), work.seen, work.key_origin);
+      chores.after_loading_keys(round);
     });
   }
 };

@@ -17,6 +17,7 @@ struct KeyMajorInputs : KernelInputs {
   ResultRows grad_k;
   ResultRows grad_v;
   bool overlaps_query_gradient;
+  const DropoutRow<uint32_t>* dropout_rows;  // null without dropout
   int heads_per_group;
   int groups_per_key_head;
   int groups_per_value_head;
@@ -29,6 +30,7 @@ struct KeyMajorInputs : KernelInputs {
         grad_k(args.grad_k()),
         grad_v(args.grad_v()),
         overlaps_query_gradient(launch.overlaps_query_gradient),
+        dropout_rows(args.dropout_rows()),
         heads_per_group(static_cast<int>(query_heads / args.plan.head_groups)),
         groups_per_key_head(static_cast<int>(args.plan.head_groups / args.problem.key_heads)),
         groups_per_value_head(static_cast<int>(args.plan.head_groups / args.problem.value_heads)) {}

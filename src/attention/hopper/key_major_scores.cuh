@@ -25,11 +25,16 @@ struct KeyMajorScores {
   int item;
   int first_key;
 
-  ATTENTILE_DEVICE bool is_edge() const {
-    const Range<int> plain = blocks[0].plain.intersect(blocks[kLastBlock].plain);
-    return __any_sync(kWholeWarp,
-                      !plain.covers(first_key, kGroupRows) | ((header.flags & kTileMasked) != 0));
+  static ATTENTILE_DEVICE Range<int> plain_keys(const QueryBlock* blocks) {
+    return blocks[0].plain.intersect(blocks[kLastBlock].plain);
   }
+
+  ATTENTILE_DEVICE bool is_edge(Range<int> plain, int flags) const {
+    return __any_sync(kWholeWarp,
+                      !plain.covers(first_key, kGroupRows) | ((flags & kTileMasked) != 0));
+  }
+
+  ATTENTILE_DEVICE bool is_edge() const { return is_edge(plain_keys(blocks), header.flags); }
 
   // If kModified, modify() turns the scaled scores into logits.
   template <bool kModified, typename Modify>
@@ -41,7 +46,7 @@ struct KeyMajorScores {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
       gain = kLog2E;
       if constexpr (kModified) modify();
-      if (edge) hide_keys(scores, inputs.geometry);
+      if (edge) hide_keys(scores, inputs.geometry, blocks);
     }
     scores.for_each([&](float& score, int, int column) {
       score = fast_exp2(fmaf(score, gain, entry(&QueryBlock::shift, blocks, column)));
@@ -79,35 +84,74 @@ struct KeyMajorScores {
     });
   }
 
+  template <typename Element>
+  ATTENTILE_DEVICE void zero_blind_columns(Fragments<Element, kQueries>& scores) const {
+#pragma unroll
+    for (int i = 0; i < kQueries / 4; ++i) {
+      const int column = i / kThreadRows * 8;
+      const auto blind = static_cast<uint32_t>(blocks[column / kBlockQueries].blind >>
+                                               thread_first_column() >> column % kBlockQueries);
+      scores.words[i] &= ((blind & 1) != 0 ? 0 : 0xffffU) | ((blind & 2) != 0 ? 0 : 0xffff0000U);
+    }
+  }
+
+  // Also subtracts the references that could not be folded. `ranges` are the same blocks, or
+  // another copy of them.
+  ATTENTILE_DEVICE void hide_keys(Scores& logits, const Geometry& geometry,
+                                  const QueryBlock* ranges) const {
+    const unsigned lane = fresh_thread_index() % kWarpThreads;
+    uint32_t words[kLastBlock + 1];
+    bool unfolded = false;
+#pragma unroll
+    for (int block = 0; block <= kLastBlock; ++block) {
+      words[block] = shown_keys(geometry, ranges[block], block * kBlockQueries, lane);
+      const float2 references = reinterpret_cast<const float2*>(blocks[block].reference)[lane];
+      unfolded |= (references.x != 0) | (references.y != 0);
+    }
+    if (__any_sync(kWholeWarp, unfolded)) [[unlikely]] {
+      logits.for_each([&](float& logit, int, int column) {
+        logit -= entry(&QueryBlock::reference, blocks, column);
+      });
+    }
+#pragma unroll
+    for (int block = 0; block <= kLastBlock; ++block) {
+      // This thread's scores side by side, since bits turn into predicates a byte at a time.
+      uint32_t shown = 0;
+#pragma unroll
+      for (int i = 0; i < kBlockQueries / 8; ++i) {
+        const uint32_t all = __shfl_sync(kWholeWarp, words[block], 4 * i + lane % 4);
+        shown |= (all >> lane / 4 & 0x01010101U) << i;
+      }
+#pragma unroll
+      for (int bit = 0; bit < 32; ++bit) {
+        if ((shown & 1U << bit) == 0)
+          logits.at(bit / 8 % 2, block * kBlockQueries + bit % 8 * 8 + bit / 16) = -kInfinity;
+      }
+    }
+  }
+
  private:
   static constexpr int kBlockQueries = QueryBlock::kQueries;
   static constexpr int kLastBlock = kQueries / kBlockQueries - 1;
 
-  // Also subtracts the references that could not be folded.
-  ATTENTILE_DEVICE void hide_keys(Scores& logits, const Geometry& geometry) const {
-    const int key = first_key + thread_row(0);
-    logits.for_each([&](float& logit, int r, int column) {
-      const bool visible = (key + 8 * r >= entry(&QueryBlock::key_begin, blocks, column)) &
-                           (key + 8 * r < entry(&QueryBlock::key_end, blocks, column));
-      logit -= entry(&QueryBlock::reference, blocks, column);
-      logit = visible ? logit : -kInfinity;
-    });
-    if (__all_sync(kWholeWarp, (header.flags & kTileMasked) == 0)) return;
-    // A warp's 16 keys lie in one word. Each lane fetches one query's, and the others ask it.
-    uint32_t words[kQueries / kWarpThreads];
+  // Which of the warp's 16 keys two neighbouring queries of a block see, in one half-word each.
+  // Each lane works this out for one pair, and the others ask it.
+  ATTENTILE_DEVICE uint32_t shown_keys(const Geometry& geometry, const QueryBlock& block,
+                                       int first_column, unsigned pair) const {
+    constexpr int kWarpKeys = kGroupRows / kGroupWarps;
+    const int key = first_key + fresh_thread_index() % kGroupThreads / kWarpThreads * kWarpKeys;
+    const auto before = [&](int end) { return (1U << clamped(end - key, 0, kWarpKeys)) - 1; };
+    const int2 begins = reinterpret_cast<const int2*>(block.key_begin)[pair];
+    const int2 ends = reinterpret_cast<const int2*>(block.key_end)[pair];
+    uint32_t shown[2] = {before(ends.x) & ~before(begins.x), before(ends.y) & ~before(begins.y)};
+    if ((header.flags & kTileMasked) != 0) {
 #pragma unroll
-    for (int i = 0; i < kQueries / kWarpThreads; ++i) {
-      words[i] = geometry.mask_word(item, header.head,
-                                    header.first_query + i * kWarpThreads + lane_index(), key / 32);
+      for (int i = 0; i < 2; ++i) {
+        const int query = header.first_query + first_column + 2 * pair + i;
+        shown[i] &= geometry.mask_word(item, header.head, query, key / 32) >> key % 32;
+      }
     }
-    uint32_t bits[2];
-    logits.for_each([&](float& logit, int r, int column) {
-      if (r == 0)
-        bits[column % 2] =
-            __shfl_sync(kWholeWarp, words[column / kWarpThreads], thread_first_column() + column) >>
-            key % 32;
-      if ((bits[column % 2] >> 8 * r & 1) == 0) logit = -kInfinity;
-    });
+    return shown[0] | shown[1] << kWarpKeys;
   }
 };
 

@@ -21,14 +21,25 @@ struct KeyWork {
   Range<int> keys;
   Range<int> seen;   // those of the keys that any query may see
   Range<int> tiles;  // the query tiles that the band lets see them
+  // Blocks share their queries through the L2 cache only if they move in step. Under a causal mask,
+  // works that start together do so from the last query down. A block's next work is the longer the
+  // sooner it starts, so those end together, and move in step on their way up.
+  bool descends;
 
   ATTENTILE_DEVICE void describe(const KeyMajorInputs& inputs, int index) {
     const Geometry& geometry = inputs.geometry;
     const RowSpan rows = keys_at(inputs, index);
     const Range<int> own{rows.first, rows.first + smaller(rows.count, kKeys)};
     const Range<int> tokens = geometry.query_tokens(rows.item);
-    *this = {0,   rows.item, rows.head, tokens.begin, geometry.key_tokens(rows.item).begin,
-             own, {},        {}};
+    *this = {0,
+             rows.item,
+             rows.head,
+             tokens.begin,
+             geometry.key_tokens(rows.item).begin,
+             own,
+             {},
+             {},
+             index / gridDim.x % 2 == 0};
     const Range<int64_t> band = geometry.band.queries_of(
         {own.begin, own.end}, geometry.offset_of(rows.item), tokens.size());
     if (own.empty() || band.empty()) return;
@@ -49,9 +60,10 @@ struct KeyWork {
   // tile.
   template <typename Visit>
   ATTENTILE_DEVICE void for_each_tile(const KeyMajorInputs& inputs, Visit visit) const {
-    search(inputs, [&](int head, int first_tile, Range<int>, int own_flags) {
-      for_each_lane_with(own_flags != 0, [&](int lane) {
-        visit(head, (first_tile + lane) * kQueries, __shfl_sync(kWholeWarp, own_flags, lane));
+    search(inputs, [&](int head, int query, Range<int>, int flags) {
+      for_each_lane_with(flags != 0, [&](int lane) {
+        visit(__shfl_sync(kWholeWarp, head, lane), __shfl_sync(kWholeWarp, query, lane),
+              __shfl_sync(kWholeWarp, flags, lane));
       });
     });
   }
@@ -82,39 +94,48 @@ struct KeyWork {
     return {tile.item, tile.head, first, inputs.geometry.keys - first};
   }
 
-  // Calls visit(head, first_tile, seen, flags) for every 32 of the query tiles. Each lane gets the
-  // keys that tile first_tile + lane sees, and its TileFlags, which are 0 if it sees none.
+  // Calls visit(head, query, seen, flags) for every 32 of the query tiles, one in each lane, with
+  // the keys that the tile sees and its TileFlags, which are 0 if it sees none. A group's heads
+  // follow each other at every position, or works of different lengths would drift apart.
   template <typename Visit>
   ATTENTILE_DEVICE void search(const KeyMajorInputs& inputs, Visit visit) const {
     const Geometry& geometry = inputs.geometry;
+    const unsigned heads = inputs.heads_per_group;
+    const unsigned count = tiles.size() * heads;
 #pragma unroll 1
-    for (int member = 0; member < inputs.heads_per_group; ++member) {
-      const int head = head_group * inputs.heads_per_group + member;
-#pragma unroll 1
-      for (int first = tiles.begin; first < tiles.end; first += kWarpThreads) {
-        Range<int> sees = seen;
-        int flags = first + lane_index() < tiles.end ? kTileLive : 0;
-        if (flags != 0 && geometry.irregular()) {
-          const int query = (first + lane_index()) * kQueries;
-          const QueryBlock* const own = inputs.blocks + inputs.block_of(item, head, query);
-          sees = own[0].seen.intersect(sees).bounding_range(own[kLastBlock].seen.intersect(sees));
-          flags = sees.empty()
-                      ? 0
-                      : geometry.tile_flags(
-                            item, head, {query, smaller(query + kQueries, geometry.queries)}, sees);
-        }
-        visit(head, first, sees, flags);
+    for (unsigned first = 0; first < count; first += kWarpThreads) {
+      const unsigned index = first + lane_index();
+      const int head = head_group * heads + index % heads;
+      const int passed = index / heads;
+      const int query = (descends ? tiles.end - 1 - passed : tiles.begin + passed) * kQueries;
+      Range<int> sees = seen;
+      int flags = index < count ? kTileLive : 0;
+      if (flags != 0 && geometry.irregular()) {
+        const QueryBlock* const own = inputs.blocks + inputs.block_of(item, head, query);
+        sees = own[0].seen.intersect(sees).bounding_range(own[kLastBlock].seen.intersect(sees));
+        flags = sees.empty()
+                    ? 0
+                    : geometry.tile_flags(
+                          item, head, {query, smaller(query + kQueries, geometry.queries)}, sees);
       }
+      visit(head, query, sees, flags);
     }
   }
 };
 
+// What else a kernel's loading warps do around each work.
+struct NoChores {
+  ATTENTILE_DEVICE void before_work(const auto& /*work*/) {}
+  ATTENTILE_DEVICE void after_picking(const auto& /*work*/, uint32_t /*round*/) {}
+  ATTENTILE_DEVICE void after_loading_keys(uint32_t /*round*/) {}
+};
+
 // For the warp that picks a block's work, whenever a loader is `nearly_done` with the last. Keys
 // that no query sees get their `results` here, and never reach the other warps.
-template <typename Work, int kStages>
+template <typename Work, int kStages, typename Chores = NoChores>
 ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
                                     Barrier& nearly_done, const KeyMajorInputs& inputs,
-                                    hopper_tiles::Gradients results) {
+                                    hopper_tiles::Gradients results, Chores chores = {}) {
   // The other warps touch nothing in global memory until they get work.
   if (!inputs.overlaps_query_gradient) wait_for_earlier_kernels();
   uint32_t round = 0;
@@ -132,7 +153,9 @@ ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
     work.describe(inputs, index);
     __syncwarp();
     if (work.steps > 0) {
+      chores.before_work(work);
       ring.publish(round);
+      chores.after_picking(work, round);
       nearly_done.wait(round++ % 2);
     } else {
       if ((results & hopper_tiles::kDK) != 0) work.write_zeros(inputs.grad_k);

@@ -57,7 +57,10 @@ class Planner {
     plan.bias_gradient = bias_gradient();
     if (wants_dq && (wants_dk || wants_dv) && !problem_.deterministic && sums_pay()) {
       plan.key_major[0] = key_major(kDQKV);
-      if (plan.key_major[0]) return plan;
+      if (plan.key_major[0]) {
+        plan.key_major[0]->upkeep = sum_upkeep(*plan.key_major[0]);
+        return plan;
+      }
     }
     if (wants_dq) plan.query_gradient = query_major(kQueryGradientTiles);
     if (wants_dk || wants_dv) plan.key_major[0] = key_major(kDKV);
@@ -89,14 +92,41 @@ class Planner {
     return result;
   }
 
+  int64_t typical_keys() const {
+    return problem_.band.keys_of(problem_.query_offset + problem_.queries / 2, problem_.keys)
+        .size();
+  }
+
+  // One warp keeps up only if there are many steps for each block of sums, and it has time only in
+  // works of several steps. Ranges and masks may leave far fewer than the band does.
+  std::optional<SumUpkeepPlan> sum_upkeep(const HopperLaunch& launch) {
+    constexpr int kFewestSteps = 8;
+    const TileSchedule& schedule = launch.schedule;
+    const int fewest_tokens =
+        kFewestSteps * kKeyMajorTiles.at(static_cast<size_t>(launch.tiles)).queries;
+    const int streams = schedule.batch_items * schedule.heads_per_item;
+    const int streams_ahead =
+        schedule.heads_per_section + ceil_div(gpu_.multiprocessors, schedule.tiles_per_head);
+    if (streams <= streams_ahead || smaller(typical_keys(), problem_.queries) < fewest_tokens ||
+        problem_.packed_sequences > 0 || problem_.layouts.key_ranges.present() ||
+        problem_.layouts.query_offsets.present() || problem_.layouts.mask.present()) {
+      return {};
+    }
+    SumUpkeepPlan plan;
+    plan.stream_blocks =
+        static_cast<int>(problem_.query_heads / common_.head_groups * common_.blocks_per_head);
+    plan.blocks_ahead = streams_ahead * plan.stream_blocks;
+    plan.tallies_offset = workspace_.reserve({streams, plan.stream_blocks, sizeof(SumTally)});
+    plan.counter_offset = common_.counters_offset + counters_used_++ * int64_t{sizeof(int32_t)};
+    return plan;
+  }
+
   // Summing dQ in the key-major kernel saves two products of seven, but zeroing and converting the
   // sums costs as much as that when a query sees only a few hundred keys.
   bool sums_pay() const {
     if (problem_.packed_sequences > 0) return has_room_for_query_sums(problem_);
-    const Range<int64_t> typical =
-        problem_.band.keys_of(problem_.query_offset + problem_.queries / 2, problem_.keys);
     return problem_.layouts.query_offsets.present() ||
-           typical.size() > 4 * problem_.most_features();
+           typical_keys() > 4 * problem_.most_features();
   }
 
   // The portable kernel takes sums over queries, or over several launches.
@@ -278,7 +308,9 @@ std::string describe_query_major(const HopperLaunch& launch, const List& list) {
 std::string describe_key_major(const HopperLaunch& launch) {
   const KeyMajorTiles& tiles = kKeyMajorTiles.at(static_cast<size_t>(launch.tiles));
   std::string results;
-  if ((tiles.results & kDQ) != 0) results += ", dQ (atomic sums)";
+  if ((tiles.results & kDQ) != 0)
+    results +=
+        launch.upkeep ? ", dQ (atomic sums, zeroed and rounded on the way)" : ", dQ (atomic sums)";
   if ((tiles.results & kDK) != 0) results += ", dK";
   if ((tiles.results & kDV) != 0) results += ", dV";
   return results.substr(2) + ": " +

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "attention/plans/gpu_common_plan.hpp"
+#include "attention/plans/sum_upkeep.hpp"
 #include "attention/problem.hpp"
 #include "base/device_info.hpp"
 #include "base/tile_schedule.hpp"
@@ -20,6 +21,7 @@ struct HopperLaunch {
   TileSchedule schedule;
   int tile_queries = 0;  // if a block keeps queries; fewer than fit leave warpgroups idle
   std::optional<int64_t> counter_offset;  // in the workspace, if a counter hands out the tiles
+  std::optional<SumUpkeepPlan> upkeep;
   // It needs nothing from the dQ kernel before it, and so takes each multiprocessor as that leaves.
   bool overlaps_query_gradient = false;
 };

@@ -112,6 +112,38 @@ def test_query_gradients_summed_over_long_rows(family, features, dtype):
     check(family, q, k, v, causal=True, key_ranges=ranges)
 
 
+@each_type((torch.float16, torch.bfloat16))
+@pytest.mark.parametrize("features", [40, 96, 128])
+@pytest.mark.parametrize("names", ["softcap", "dropout", "alibi", "softcap dropout alibi"])
+def test_options_over_long_rows(family, names, features, dtype):
+    """Rows this long have their query gradients summed. The first queries see no key."""
+    draw = Source(family.device, dtype)
+    q, k, v = draw.qkv(150, 580, batch=(1,), heads=(2, 1), features=features)
+    ranges = (torch.arange(150, device=family.device)[:, None] >= 5) * draw.int32([0, 570])
+    chosen = {"key_ranges": ranges}
+    for name in names.split():
+        chosen |= options.example(name, draw, q, k)
+    check(family, q, k, v, **chosen)
+
+
+@pytest.mark.per_device("cuda")
+@pytest.mark.parametrize(
+    ("queries", "keys", "features", "group", "options"),
+    [
+        (520, 520, 72, 1, {}),
+        pytest.param(1150, 1030, 40, 2, {}, marks=pytest.mark.card),
+        pytest.param(1100, 1100, 128, 1, {"causal": True}, marks=pytest.mark.card),
+        pytest.param(1300, 1200, 96, 1, {"causal": True, "softcap": 5}, marks=pytest.mark.card),
+    ],
+)
+def test_query_sums_of_many_heads(family, queries, keys, features, group, options):
+    """With this many heads, Hopper's kernel zeroes and rounds most of the sums itself."""
+    heads = 4 if EMULATED else 96
+    draw = Source(family.device, torch.bfloat16)
+    q, k, v = draw.qkv(queries, keys, batch=(1,), heads=(heads * group, heads), features=features)
+    check(family, q, k, v, **options)
+
+
 def test_more_tiles_than_a_warp_searches_at_once(family, draw):
     q, k, v = draw.qkv(2200, 4300, batch=(1,), heads=(2, 1))
     blocks = draw.flags(9, 17, chance=0.4).repeat_interleave(256, 0).repeat_interleave(256, 1)
