@@ -61,10 +61,21 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
   const bool drops = Shared::kNonlinear && modifiers.dropout_seed != nullptr;
   uint32_t step = 0;
   uint32_t bias_step = 0;
+  const auto skip_tiles = [&](int count) {
+#pragma unroll 1
+    for (; count > 0; --count) {
+      shared.key_ring.wait(step);
+      shared.pass_over(step++, bias_step);
+    }
+  };
   for (uint32_t round = 0;; ++round) {
     const auto& work = shared.works[shared.work_ring.wait(round)];
-    int tiles_left = warp_uniform(work.steps);
-    if (tiles_left == 0) return;
+    const int tiles = warp_uniform(work.steps);
+    if (tiles == 0) return;
+    const Range<int> own = work.own_tiles[group];
+    const int tiles_after = tiles - warp_uniform(own.end);
+    int tiles_left = warp_uniform(own.end - own.begin);
+    skip_tiles(warp_uniform(own.begin));
     const RowTerms terms(parameters.inputs, work.rows_of(group));
     const QueryDropout dropout =
         drops ? QueryDropout(modifiers, work.rows_of(group)) : QueryDropout();
@@ -104,6 +115,7 @@ ATTENTILE_DEVICE void compute(Shared& shared, const QueryGradientParameters& par
       shared.key_ring.release(step);
     }
 
+    skip_tiles(tiles_after);
     const RowSpan rows = work.tokens_of(group);
     const Range<int>* const visible = work.visible + group * kGroupRows + thread_row(0);
     clear_rows(grad_q, visible[0].empty(), visible[8].empty());
