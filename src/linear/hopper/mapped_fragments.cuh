@@ -40,49 +40,17 @@ ATTENTILE_DEVICE void clear_outside(SplitFragments<1>& panel, int rows, int colu
   }
 }
 
-// How much of a panel lies inside its matrix. Either may be more than the panel has.
-struct PanelExtent {
-  int rows;
-  int columns;
-};
-
-// Applies elu + 1, or else ReLU. The zeros outside extent_of(panel) stay.
-template <int kPanels, typename ExtentOf>
-ATTENTILE_DEVICE void map_fragments(SplitFragments<1> (&panels)[kPanels], bool is_elu,
-                                    ExtentOf extent_of) {
-  const auto map_words = [&](auto map) {
-#pragma unroll
-    for (auto& panel : panels) {
-#pragma unroll
-      for (uint32_t& word : panel.pieces[0].words) word = map(word);
-    }
-  };
+// Applies elu + 1, or else ReLU, to the first `rows` and `columns`. The zeros outside them stay.
+ATTENTILE_DEVICE void map_fragments(SplitFragments<1>& panel, bool is_elu, int rows, int columns) {
+  auto& words = panel.pieces[0].words;
   if (is_elu) {
-    map_words([](uint32_t word) { return elu_plus_one_of_pair(word); });
-    int least = kSide;
 #pragma unroll
-    for (int i = 0; i < kPanels; ++i)
-      least = min(least, min(extent_of(i).rows, extent_of(i).columns));
-    if (least < kSide) {
-#pragma unroll
-      for (int i = 0; i < kPanels; ++i) {
-        const auto [rows, columns] = extent_of(i);
-        if (min(rows, columns) < kSide) clear_outside(panels[i], rows, columns);
-      }
-    }
+    for (uint32_t& word : words) word = elu_plus_one_of_pair(word);
+    if (min(rows, columns) < kSide) clear_outside(panel, rows, columns);
   } else {
-    map_words([](uint32_t word) { return raised_to<BFloat16>(word, 0); });
+#pragma unroll
+    for (uint32_t& word : words) word = raised_to<BFloat16>(word, 0);
   }
-}
-
-// The same in place. Each warp touches only its own 16 rows.
-ATTENTILE_DEVICE SplitFragments<1> map_panel(SplitPanel<1>& stored, bool is_elu,
-                                             PanelExtent extent) {
-  SplitFragments<1> panels[1];
-  panels[0].load(stored);
-  map_fragments(panels, is_elu, [&](int) { return extent; });
-  panels[0].pieces[0].store(stored.pieces[0], 0);
-  return panels[0];
 }
 
 }  // namespace attentile::cuda::linear_kernels

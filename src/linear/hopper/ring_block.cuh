@@ -1,6 +1,6 @@
 // The forms of the ring sweep's kernel.
 //
-// The loops of its four warpgroups must fit the 32 KB of a multiprocessor's instruction cache
+// The loops of its warpgroups must fit the 32 KB of a multiprocessor's instruction cache
 // together, and what is fetched past a branch counts too. A kernel that outgrows that takes twice
 // as long. So each form holds only the options that occur together.
 #pragma once
@@ -60,6 +60,9 @@ struct RingBlock : SweepBlock<kPanelCount, kForm == RingForm::plain> {
   ATTENTILE_DEVICE bool maps() const { return kForm != RingForm::weighted && has(kMaps); }
   ATTENTILE_DEVICE bool has_elu() const { return (kKeySized || kValueSized) && has(kHasElu); }
   ATTENTILE_DEVICE bool gated() const { return kKeySized && maps(); }
+
+  // Whether any group works on the chunks before the scoring group.
+  ATTENTILE_DEVICE bool prepares() const { return maps() || holds_sum(); }
 
   // Whether the result is of bfloat16, and not a part in float32.
   ATTENTILE_DEVICE bool rounds() const { return has(kRounds); }

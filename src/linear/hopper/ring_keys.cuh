@@ -1,5 +1,5 @@
-// Prepares the ring sweep's absorbed operand with the features of k, which is y or u: applies the
-// feature map in place, and holds the state's sum.
+// The ring sweep's warpgroups that prepare the operands with the features of k, which are x and y,
+// or else u. They apply the feature map in place, and hold the state's sum.
 #pragma once
 
 #include "linear/hopper/mapped_fragments.cuh"
@@ -7,102 +7,74 @@
 
 namespace attentile::cuda::linear_kernels {
 
-// For one warpgroup.
+// The panels of y and then of x are dealt to two groups, which run the same instructions. A group
+// with a panel of y or u holds that part of the sum.
 template <typename Block>
-class RingKeys {
+class KeyGroup {
   static constexpr bool kOfU = Block::kKeySized;
-  static constexpr int kCount = kOfU ? 1 : Block::kPanels;
-  static constexpr int kFirstPanel = (kOfU ? 2 : 1) * Block::kPanels;
-  using Shared = RingShared<Block::kPanels>;
+  static constexpr int kPanels = Block::kPanels;
+  static constexpr int kAbsorbedPanels = kOfU ? 1 : kPanels;
+  using Shared = RingShared<kPanels>;
 
  public:
-  // So many of x's first panels are mapped here too, which evens out the work of the groups.
-  static constexpr int kXPanels = kOfU ? 0 : Block::kPanels - 1;
+  static constexpr int kGroups = kOfU ? 1 : 2;
 
-  static ATTENTILE_DEVICE bool has_work(const Block& block) {
-    return (block.maps() && block.sweep.absorbs) || block.holds_sum();
-  }
-
-  ATTENTILE_DEVICE RingKeys(const Block& block, Shared& shared)
+  ATTENTILE_DEVICE KeyGroup(const Block& block, Shared& shared, int group)
       : block_(block),
         sweep_(block.sweep),
         shared_(shared),
-        first_(kOfU ? block.first_u : block.first_x),
+        panel_(group % kAbsorbedPanels),
+        first_(kOfU ? block.first_u : block.first_x + panel_ * kSide),
         features_(static_cast<int>(kOfU ? sweep_.u_columns : sweep_.x_columns)),
         tokens_(block.tokens_before(block.y_end)),
         x_tokens_(block.tokens_before(block.x_end)),
-        published_row_(thread_row(lane_index() / 2 % 2)) {
-    if (block.holds_sum()) read_sum();
-  }
+        published_row_(thread_row(lane_index() / 2 % 2)),
+        holds_sum_(block.holds_sum() && group < kAbsorbedPanels),
+        first_turn_(sweep_.absorbs && group < kAbsorbedPanels ? 0 : 1),
+        end_turn_(!kOfU && sweep_.emits && block.maps() && (kPanels == 2 || group == 1) ? 2 : 1) {}
 
-  // As a group of its own.
   ATTENTILE_DEVICE void run() {
-    const auto take_all = [&]<int kOfX>() {
-      for (int n = 0; n < block_.chunks; ++n) {
-        take<kOfX>(n, shared_.await_copies(n));
-        shared_.chunks.publish(n);
-      }
-    };
-    if (kXPanels > 0 && sweep_.emits && sweep_.absorbs) {
-      take_all.template operator()<kXPanels>();
-    } else {
-      take_all.template operator()<0>();
+    if (holds_sum_) read_sum();
+    for (int n = 0; n < block_.chunks; ++n) {
+      const int slot = shared_.await_copies(n);
+      if (holds_sum_) publish_sum(n, slot);
+#pragma unroll 1
+      for (int turn = first_turn_; turn < end_turn_; ++turn) take(n, slot, !kOfU && turn == 1);
+      shared_.chunks.publish(n);
     }
-    finish();
+    if (!holds_sum_ || !block_.owns_sum(sweep_)) return;
+    write_sum(sweep_.end.sum, block_.segment);
+    for (const float value : sum_.values) shared_.non_finite.check(value);
   }
 
-  // Takes the chunk's own panels, and the first kOfX of x.
-  template <int kOfX = 0>
-  ATTENTILE_DEVICE void take(int n, int slot) {
-    if (block_.holds_sum()) publish_sum(n, slot);
-    if (kOfX == 0 && !sweep_.absorbs) return;
-    SplitPanel<1>* const stored = shared_.tiles[slot].panels;
-    const auto place = [&](int i) { return i < kCount ? kFirstPanel + i : i - kCount; };
-    SplitFragments<1> panels[kCount + kOfX];  // with a column for each token
-#pragma unroll
-    for (int i = 0; i < kCount + kOfX; ++i) panels[i].load_transposed(stored[place(i)]);
+ private:
+  ATTENTILE_DEVICE void take(int n, int slot, bool of_x) {
+    SplitPanel<1>& stored =
+        shared_.tiles[slot].panels[kOfU ? 2 * kPanels : panel_ + (of_x ? 0 : kPanels)];
+    SplitFragments<1> panel;  // with a column for each token
+    panel.load_transposed(stored);
     // Shared memory is slow to answer beside the products, so these are asked for early.
     const VectorFragments to_sum = shared_.vectors[slot].to_sum.load();
     const Fading fading = shared_.numbers[slot].weights.fading;
     if (block_.maps()) {
-      map_fragments(panels, block_.has_elu(), [&](int i) {
-        return PanelExtent{features_ - first_ - i % kCount * kSide,
-                           (i < kCount ? tokens_ : x_tokens_) - block_.first_row(n)};
-      });
-#pragma unroll
-      for (int i = 0; i < kCount + kOfX; ++i) panels[i].store_transposed(stored[place(i)]);
+      map_fragments(panel, block_.has_elu(), features_ - first_,
+                    (of_x ? x_tokens_ : tokens_) - block_.first_row(n));
+      panel.store_transposed(stored);
     }
-    if (!block_.holds_sum()) return;
+    if (!holds_sum_ || of_x) return;
+    float added[kThreadRows] = {};
+    to_sum.add_product(panel, added);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      float added[kThreadRows] = {};
-      to_sum.add_product(panels[i], added);
-#pragma unroll
-      for (int r = 0; r < kThreadRows; ++r) {
-        sums_[i].values[r] = fading.apply(sums_[i].values[r], added[r]);
-      }
-    }
+    for (int r = 0; r < kThreadRows; ++r) sum_.values[r] = fading.apply(sum_.values[r], added[r]);
   }
 
-  ATTENTILE_DEVICE void finish() const {
-    if (!block_.holds_sum() || !block_.owns_sum(sweep_)) return;
-    write_sum(sweep_.end.sum, block_.segment);
-    for (const SumPanel& panel : sums_) {
-      for (const float value : panel.values) shared_.non_finite.check(value);
-    }
-  }
-
- private:
   // As it is before the chunk. The four threads that share two rows each write one piece of one.
   ATTENTILE_DEVICE void publish_sum(int n, int slot) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float value = lane_index() % 4 < 2 ? sums_[i].values[0] : sums_[i].values[1];
-      if constexpr (kOfU) {
-        if (lane_index() % 2 == 0) shared_.numbers[slot].key_sum[i][published_row_] = value;
-      } else {
-        shared_.vectors[slot].key_sum[i].set(published_row_, lane_index() % 2, value);
-      }
+    const float value = lane_index() % 4 < 2 ? sum_.values[0] : sum_.values[1];
+    if constexpr (kOfU) {
+      if (lane_index() % 2 == 0) shared_.numbers[slot].key_sum[0][published_row_] = value;
+    } else {
+      shared_.vectors[slot].key_sum[panel_].set(published_row_, lane_index() % 2, value);
     }
     if (block_.traces() && sweep_.traces(block_.chunk(n))) {
       write_sum(sweep_.trace.sum, sweep_.trace_part(block_.chunk(n)));
@@ -111,31 +83,29 @@ class RingKeys {
 
   ATTENTILE_DEVICE void read_sum() {
     const HeadView& view = sweep_.start.sum;
-    const float* const source = view.find<const float>(block_.head_id, block_.segment);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums_[i].read(source, view.layout.row, first_ + i * kSide, features_);
-      for (float& value : sums_[i].values) value += block_.fresh_state();
-    }
+    sum_.read(view.find<const float>(block_.head_id, block_.segment), view.layout.row, first_,
+              features_);
+    for (float& value : sum_.values) value += block_.fresh_state();
   }
 
   ATTENTILE_DEVICE void write_sum(const HeadView& view, int64_t part) const {
-    float* const target = view.find<float>(block_.head_id, part);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      sums_[i].write(target, view.layout.row, first_ + i * kSide, features_);
-    }
+    sum_.write(view.find<float>(block_.head_id, part), view.layout.row, first_, features_);
   }
 
   const Block& block_;
   const Sweep& sweep_;
   Shared& shared_;
+  int panel_;
   int first_;  // feature
   int features_;
-  int tokens_;  // that the operand has in the segment
+  int tokens_;  // that y and u have in the segment
   int x_tokens_;
   int published_row_;
-  SumPanel sums_[kCount] = {};
+  bool holds_sum_;
+  // Turn 0 is for its panel of y or u, and turn 1 for its panel of x.
+  int first_turn_;
+  int end_turn_;
+  SumPanel sum_ = {};
 };
 
 }  // namespace attentile::cuda::linear_kernels

@@ -1,10 +1,9 @@
-// The ring sweep's warpgroup that makes a chunk's scores and the factors of its rows. It first maps
-// its share of x, or else takes u.
+// The ring sweep's warpgroup that makes a chunk's scores and the factors of its rows.
 #pragma once
 
 #include "linear/gpu/scores.cuh"
 #include "linear/hopper/panel_product.cuh"
-#include "linear/hopper/ring_keys.cuh"
+#include "linear/hopper/ring_shared.cuh"
 
 namespace attentile::cuda::linear_kernels {
 
@@ -35,7 +34,6 @@ template <typename Block>
 class RingScoringGroup {
   static constexpr int kPanels = Block::kPanels;
   using Shared = RingShared<kPanels>;
-  using Keys = RingKeys<Block>;
   using Panels = SplitFragments<1>[kPanels];
 
  public:
@@ -44,51 +42,26 @@ class RingScoringGroup {
         sweep_(block.sweep),
         shared_(shared),
         mask_(sweep_.reversed()),
-        tokens_(block.tokens_before(block.x_end)),
-        divided_row_(thread_row(lane_index() % 2)),
-        keys_have_work_(Keys::has_work(block)) {}
+        divided_row_(thread_row(lane_index() % 2)) {}
 
   ATTENTILE_DEVICE void run() {
-    if constexpr (Block::kKeySized) {
-      Keys keys(block_, shared_);
-      take_all([&](int n, int slot) {
-        if (keys_have_work_) keys.take(n, slot);
-      });
-      keys.finish();
+    if (sweep_.emits && sweep_.absorbs) {
+      for (int n = 0; n < block_.chunks; ++n) score(n);
     } else {
-      take_all([&](int n, int) {
-        if (keys_have_work_) shared_.chunks.wait(n);
-      });
+      for (int n = 0; n < block_.chunks; ++n) pass_on(n);
     }
   }
 
  private:
-  // After ready_keys(n, slot), whatever RingKeys writes of the chunk is there.
-  template <typename ReadyKeys>
-  ATTENTILE_DEVICE void take_all(ReadyKeys ready_keys) {
-    if (sweep_.emits && sweep_.absorbs) {
-      for (int n = 0; n < block_.chunks; ++n) score(n, ready_keys);
-    } else {
-      for (int n = 0; n < block_.chunks; ++n) pass_on(n, ready_keys);
-    }
-  }
-
-  template <typename ReadyKeys>
-  ATTENTILE_DEVICE void score(int n, ReadyKeys ready_keys) {
-    const int slot = shared_.await_copies(n);
-    auto& tiles = shared_.tiles[slot];
-    constexpr int kLast = kPanels - 1;
+  ATTENTILE_DEVICE void score(int n) {
+    const int slot = await(n);
     Panels x;
-    if (maps_x()) x[kLast] = map_x(n, slot, kLast);
-    ready_keys(n, slot);
-    if (!maps_x()) x[kLast].load(tiles.x(kLast));
-    static_assert(Block::kKeySized || Keys::kXPanels == kLast);
-    if constexpr (kLast > 0) x[0].load(tiles.x(0));
+    load(x, slot);
     float totals[kThreadRows] = {};
     if (block_.normalizes()) add_earlier_keys(x, slot, totals);
-    fence_shared_writes();  // for the groups that wrote y
+    fence_shared_writes();  // for the groups that wrote the tiles
     Square scores;
-    start_panel_product(scores, Into::overwrite, x, &tiles.y(0));
+    start_panel_product(scores, Into::overwrite, x, &shared_.tiles[slot].y(0));
     SplitPanel<1>& stored = shared_.scores[shared_.scored.acquire(n)];
     scores.finish();
     weigh_scores(block_, scores, shared_.numbers[slot].weights);
@@ -104,19 +77,11 @@ class RingScoringGroup {
   }
 
   // For a sweep without scores.
-  template <typename ReadyKeys>
-  ATTENTILE_DEVICE void pass_on(int n, ReadyKeys ready_keys) {
-    const int slot = shared_.await_copies(n);
-    if (maps_x() && sweep_.emits) {
-#pragma unroll 1
-      for (int i = 0; i < kPanels; ++i) map_x(n, slot, i);
-      __syncwarp();
-    }
-    ready_keys(n, slot);
+  ATTENTILE_DEVICE void pass_on(int n) {
+    const int slot = await(n);
     if (block_.normalizes() && sweep_.emits) {
       Panels x;
-#pragma unroll
-      for (int i = 0; i < kPanels; ++i) x[i].load(shared_.tiles[slot].x(i));
+      load(x, slot);
       float totals[kThreadRows] = {};
       add_earlier_keys(x, slot, totals);
       normalize_rows(totals, slot);
@@ -125,12 +90,14 @@ class RingScoringGroup {
     publish(n);
   }
 
-  ATTENTILE_DEVICE bool maps_x() const { return !Block::kKeySized && block_.maps(); }
+  // Returns the chunk's slot. The key groups wait for the copies before they publish.
+  ATTENTILE_DEVICE int await(int n) {
+    return block_.prepares() ? shared_.chunks.wait(n) : shared_.await_copies(n);
+  }
 
-  ATTENTILE_DEVICE SplitFragments<1> map_x(int n, int slot, int panel) const {
-    const int columns = static_cast<int>(sweep_.x_columns) - block_.first_x - panel * kSide;
-    return map_panel(shared_.tiles[slot].panels[panel], block_.has_elu(),
-                     {tokens_ - block_.first_row(n), columns});
+  ATTENTILE_DEVICE void load(Panels& x, int slot) const {
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) x[i].load(shared_.tiles[slot].x(i));
   }
 
   ATTENTILE_DEVICE void publish(int n) {
@@ -162,9 +129,7 @@ class RingScoringGroup {
   const Sweep& sweep_;
   Shared& shared_;
   ScoreMask mask_;
-  int tokens_;  // that x has in the segment
   int divided_row_;
-  bool keys_have_work_;
 };
 
 }  // namespace attentile::cuda::linear_kernels

@@ -1,11 +1,14 @@
 // The sweep for bfloat16, whose chunks are small enough for several to be in shared memory. A chunk
-// passes through four warpgroups. Each works on a chunk of its own, so that none waits for
+// passes through five warpgroups. Each works on a chunk of its own, so that none waits for
 // another's latencies:
 //
 //   transfer group   copies the chunk in and makes its weights; later takes its result out
-//   second group     runs RingKeys, or takes the results out if they have the features of k
+//   two key groups   apply the feature map, and hold the state's sum
 //   scoring group    makes the scores and the factors of the rows
 //   state group      holds the state, and makes the result
+//
+// A result with the features of k leaves only u to map, and has a gate. The second key group then
+// takes the results out instead.
 //
 // The scoring group keeps away from global memory, since its fences would wait for each access.
 #pragma once
@@ -16,7 +19,7 @@
 
 namespace attentile::cuda::linear_kernels {
 
-inline constexpr int kRingThreads = 4 * kGroupThreads;
+inline constexpr int kRingThreads = 5 * kGroupThreads;
 
 // A result that needs no more arithmetic is rounded first, which halves its bytes.
 union RingResult {
@@ -46,15 +49,16 @@ struct RingShared {
   NonFiniteFlag non_finite;
 
   Barrier copied[kStages];
-  Ring<kStages> chunks;  // published by the key group, if it has work; released by the state group
+  Ring<kStages>
+      chunks;  // published by the key groups, if they have work; released by the state group
   Ring<kBriefStages> scored;
   Ring<kBriefStages> finished;
 
   // Each thread's copies arrive at `copied`, and so do the weights.
-  ATTENTILE_DEVICE void init(bool has_weights) {
+  ATTENTILE_DEVICE void init(bool has_weights, int key_groups) {
     non_finite = {};
     for (Barrier& barrier : copied) barrier.init(kGroupThreads + (has_weights ? 1 : 0));
-    chunks.init(kGroupWarps, kGroupWarps);
+    chunks.init(key_groups * kGroupWarps, kGroupWarps);
     scored.init(kGroupWarps, kGroupWarps);
     finished.init(kGroupWarps, kGroupWarps);
   }

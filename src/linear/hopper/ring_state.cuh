@@ -47,7 +47,7 @@ class RingStateGroup {
     shared_.scored.wait(n);
     const float factor = fading(n);
     Added added;
-    start_absorbing(added, n);
+    start_absorbing<0>(added, n);
     added.finish();
     fade_and_add(added, factor);
     release(n);
@@ -55,7 +55,7 @@ class RingStateGroup {
 
   ATTENTILE_DEVICE void emit(int n) {
     Square result;
-    start_from_state(result, n);
+    start_from_state(result, n, false);
     result.finish();
     hand_over(result, n);
     release(n);
@@ -66,9 +66,9 @@ class RingStateGroup {
   ATTENTILE_DEVICE void emit_and_absorb(int n) {
     Square result;
     Added added;
-    start_from_state(result, n);
+    start_from_state(result, n, false);
     start_from_scores(result, n);
-    start_absorbing(added, n);
+    start_absorbing<1>(added, n);
     result.template finish<1>();
     hand_over(result, n);
     added.finish();
@@ -79,10 +79,10 @@ class RingStateGroup {
   ATTENTILE_DEVICE void emit_and_absorb_decayed(int n) {
     Square result;
     Added added;
-    start_from_state(result, n);
+    start_from_state(result, n, traces(n));
     const float factor = fading(n);
-    start_absorbing(added, n);
-    result.template finish<1>();
+    start_absorbing<0>(added, n);
+    result.pin_all();
     scale_columns(result, numbers(n).weights.from_state);
     start_from_scores(result, n);
     added.template finish<1>();
@@ -95,6 +95,7 @@ class RingStateGroup {
   ATTENTILE_DEVICE Tiles& tiles(int n) const { return shared_.tiles[shared_.chunks.slot(n)]; }
   ATTENTILE_DEVICE Numbers& numbers(int n) const { return shared_.numbers[shared_.chunks.slot(n)]; }
 
+  // Only a sweep with a decay does.
   ATTENTILE_DEVICE bool traces(int n) const {
     return block_.traces() && trace_.present() && sweep_.traces(block_.chunk(n));
   }
@@ -104,14 +105,14 @@ class RingStateGroup {
     for (int i = 0; i < kPanels; ++i) rounded[i].split(state_.panels[i]);
   }
 
-  ATTENTILE_DEVICE void start_from_state(Square& result, int n) {
+  ATTENTILE_DEVICE void start_from_state(Square& result, int n, bool traced) {
     if constexpr (Block::kKeySized) {
       shared_.scored.wait(n);
       set_to_extra(result, n);
     }
     SplitFragments<1> rounded[kPanels];
     round_state(rounded);
-    if (traces(n)) trace_.store(sweep_.trace_part(block_.chunk(n)), rounded);
+    if (traced) trace_.store(sweep_.trace_part(block_.chunk(n)), rounded);
     if constexpr (!Block::kKeySized) shared_.scored.wait(n);
     start_panel_product(result, Block::kKeySized ? Into::add : Into::overwrite, rounded,
                         &tiles(n).x(0));
@@ -131,10 +132,13 @@ class RingStateGroup {
                             shared_.scores[shared_.scored.slot(n)].pieces[0].over_columns());
   }
 
+  // It needs the registers of the rounded state, so it waits for all but the latest products.
+  template <int kStillRunning>
   ATTENTILE_DEVICE void start_absorbing(Added& added, int n) const {
     SplitFragments<1> u;
     u.load_transposed(tiles(n).u());
     if (block_.weighs_u()) u.scale_columns(numbers(n).weights.to_state);
+    wgmma_wait<kStillRunning>();
     // The other panels of y follow the first in memory.
     start_product<BFloat16>(added, Into::overwrite, u.pieces[0],
                             tiles(n).y(0).pieces[0].over_rows());

@@ -13,41 +13,39 @@ namespace attentile::cuda::linear_kernels {
 namespace {
 
 template <typename Block>
-ATTENTILE_DEVICE void run_second_group(const Block& block, RingShared<Block::kPanels>& shared) {
-  const Sweep& sweep = block.sweep;
-  if constexpr (Block::kKeySized) {
-    if (!sweep.emits) return;
-    const ViewOffsets offsets(block.head_id, sweep.gate.view, sweep.result);
-    RingResultWriter<Block>(block, offsets[0], offsets[1]).run(shared);
-  } else {
-    if (RingKeys<Block>::has_work(block)) RingKeys<Block>(block, shared).run();
-  }
+ATTENTILE_DEVICE void write_results(const Block& block, RingShared<Block::kPanels>& shared) {
+  const ViewOffsets offsets(block.head_id, block.sweep.gate.view, block.sweep.result);
+  RingResultWriter<Block>(block, offsets[0], offsets[1]).run(shared);
 }
 
-template <typename Block>
+// With two panels, the state group is a few registers short.
+template <typename Block, typename = MaySpill>
 __global__ void __launch_bounds__(kRingThreads, 1)
     ring_sweep_kernel(const __grid_constant__ Sweep sweep) {
   auto& shared = dynamic_shared_memory<RingShared<Block::kPanels>>();
-  if (threadIdx.x == 0) shared.init(Block::kGeneral);
+  if (threadIdx.x == 0) shared.init(Block::kGeneral, KeyGroup<Block>::kGroups);
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  constexpr int kSecondRegisters = Block::kPanels == 2 ? 96 : 88;
+  // Every group starts with 96 registers, and the scoring group keeps those.
   const int group = warp_index() / kGroupWarps;
   if (group == 0) {
-    shrink_registers<176 - kSecondRegisters>();
+    shrink_registers<Block::kKeySized ? 64 : 72>();
     TransferGroup<Block>(Block(sweep), shared).run();
     fast_route_done<kRingThreads>();
-  } else if (group == 1) {
-    shrink_registers<kSecondRegisters>();
-    run_second_group(Block(sweep), shared);
+  } else if (group <= KeyGroup<Block>::kGroups) {
+    shrink_registers<Block::kKeySized ? 48 : 56>();
+    if (const Block block(sweep); block.prepares()) KeyGroup<Block>(block, shared, group - 1).run();
     fast_route_done<kRingThreads>();
-  } else if (group == 2) {
-    shrink_registers<104>();
+  } else if (Block::kKeySized && group == 2) {
+    shrink_registers<72>();
+    if (sweep.emits) write_results(Block(sweep), shared);
+    fast_route_done<kRingThreads>();
+  } else if (group == 3) {
     RingScoringGroup<Block>(Block(sweep), shared).run();
     fast_route_done<kRingThreads>();
   } else {
-    grow_registers<232>();
+    grow_registers<200>();
     RingStateGroup<Block>(Block(sweep), shared).run();
     redo_if_flagged<BFloat16, Block, kRingThreads>(sweep, shared);
   }

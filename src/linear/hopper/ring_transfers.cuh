@@ -29,7 +29,7 @@ class TransferGroup {
       if (writes && block_.normalizes()) save_denominators(done, shared_.denominators[slot]);
       if (n < block_.chunks) {
         start_copies(n, slot);
-        if (Block::kGeneral && n % kGroupWarps == warp_) make_weights(n, slot);
+        if (Block::kGeneral && n % kGroupWarps == warp_) publish_weights(n, slot);
       }
       if (writes) writer_.write(shared_, done);
     }
@@ -52,6 +52,9 @@ class TransferGroup {
         writer_(block, 0, offsets[kResult]),
         weight_maker_(sweep_, offsets[kDecay], offsets[kFactors], block.visible.keys),
         warp_(warp_index() % kGroupWarps) {
+    if (!sweep_.reversed() && !block.decays() && !sweep_.factors.present()) {
+      steady_chunks_ = block.tokens_before(block.visible.keys) / kSide;
+    }
     const HeadView& saved = sweep_.denominators;
     if (block.normalizes() && saved.present() && block.u_slice == 0) {
       denominators_ = reinterpret_cast<float*>(saved.data) + offsets[kDenominators] +
@@ -72,14 +75,26 @@ class TransferGroup {
     arrive_after_copies(shared_.copied[slot]);
   }
 
+  // Whether the chunk has the same weights as the one that was in its slot before.
+  ATTENTILE_DEVICE bool keeps_weights(int n) const {
+    return n >= Shared::kStages && n < steady_chunks_;
+  }
+
   ATTENTILE_DEVICE void load_weights(int n) {
-    if (Block::kGeneral && n < block_.chunks) {
+    if (Block::kGeneral && n < block_.chunks && !keeps_weights(n)) {
       weight_maker_.load(block_.begin + block_.first_row(n));
     }
   }
 
   // The warps take turns, which gives their loads four chunks of time.
-  ATTENTILE_DEVICE void make_weights(int n, int slot) {
+  ATTENTILE_DEVICE void publish_weights(int n, int slot) {
+    if (!keeps_weights(n)) make_weights(slot);
+    __syncwarp();
+    if (lane_index() == 0) shared_.copied[slot].arrive();
+    load_weights(n + kGroupWarps);
+  }
+
+  ATTENTILE_DEVICE void make_weights(int slot) {
     ChunkWeights& weights = shared_.numbers[slot].weights;
     log2_decay_ += weight_maker_.make(weights);
     if (block_.holds_sum()) {
@@ -89,9 +104,6 @@ class TransferGroup {
         shared_.vectors[slot].to_sum.set(token, i % 2, weights.to_sum[token]);
       }
     }
-    __syncwarp();
-    if (lane_index() == 0) shared_.copied[slot].arrive();
-    load_weights(n + kGroupWarps);
   }
 
   ATTENTILE_DEVICE void save_denominators(int n, const float* of_chunk) const {
@@ -124,6 +136,7 @@ class TransferGroup {
   RingResultWriter<Block> writer_;
   WeightMaker<BFloat16> weight_maker_;
   int warp_;
+  int steady_chunks_ = 0;  // so many of the first have equal weights
   double log2_decay_ = 0;
   float* denominators_ = nullptr;
 };

@@ -214,8 +214,11 @@ class SpanBlock {
 #pragma unroll 1
     for (int i = 0; i < kSides * kSpanChunks; ++i) {
       const int rows = tokens(i / kSpanChunks) - i % kSpanChunks * kSide;
-      map_panel(shared_.tiles.narrow[i / kSpanChunks][i % kSpanChunks],
-                sweep_.u.map == FeatureMap::elu_plus_one, {rows, columns});
+      SplitPanel<1>& tile = shared_.tiles.narrow[i / kSpanChunks][i % kSpanChunks];
+      SplitFragments<1> fragments;
+      fragments.load(tile);
+      map_fragments(fragments, sweep_.u.map == FeatureMap::elu_plus_one, rows, columns);
+      fragments.pieces[0].store(tile.pieces[0], 0);
     }
   }
 

@@ -118,7 +118,8 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ P
 }
 
 constexpr int kRowThreads = 4;
-constexpr int kBlockRows = kThreads / kRowThreads;
+constexpr int kPassRows = kThreads / kRowThreads;
+constexpr int kBlockRows = kThreads;
 
 // A block takes some rows of one head. The last rows come first: the next sweep starts with the
 // first ones, which are then still in the cache.
@@ -134,28 +135,43 @@ __global__ void __launch_bounds__(kThreads)
     const uint32_t head = next_digit(item, rows.heads);
     const HeadId head_id{rows.batch, item, head};
     const ViewOffsets offsets(head_id, rows.out, rows.grad_out, rows.denominators, rows.factors);
-    const int64_t own_row = run * kBlockRows + threadIdx.x / kRowThreads;
-    const int64_t row = smaller(own_row, rows.rows - 1);
-    const Element* const out =
-        reinterpret_cast<const Element*>(rows.out.data) + offsets[0] + row * rows.out.layout.row;
-    const Element* const grad_out = reinterpret_cast<const Element*>(rows.grad_out.data) +
-                                    offsets[1] + row * rows.grad_out.layout.row;
-    const float denominator = reinterpret_cast<const float*>(
-        rows.denominators.data)[offsets[2] + row * rows.denominators.layout.row];
-    const int64_t at = offsets[3] + row;  // in the factors and the extras, which are laid out alike
-    float product = 0;
-#pragma unroll 4
-    for (int column = threadIdx.x % kRowThreads * kWidth; column < rows.columns;
-         column += kRowThreads * kWidth) {
-      float left[kWidth];
-      float right[kWidth];
-      unpack_vector<Element>(__ldg(reinterpret_cast<const uint4*>(out + column)), left);
-      unpack_vector<Element>(__ldg(reinterpret_cast<const uint4*>(grad_out + column)), right);
+    const auto* const out = reinterpret_cast<const Element*>(rows.out.data) + offsets[0];
+    const auto* const grad_out = reinterpret_cast<const Element*>(rows.grad_out.data) + offsets[1];
+    const auto row_of = [&](int pass) {
+      return run * kBlockRows + pass * kPassRows + threadIdx.x / kRowThreads;
+    };
+    // Four threads share four rows, and each finishes one of them.
+    const int own = threadIdx.x % kRowThreads;
+    const int64_t saved =
+        offsets[2] + smaller(row_of(own), rows.rows - 1) * rows.denominators.layout.row;
+    const float denominator = reinterpret_cast<const float*>(rows.denominators.data)[saved];
+    const int64_t at =
+        offsets[3] + row_of(own);  // in the factors and the extras, which are laid out alike
+    float products[kRowThreads] = {};
+#pragma unroll 2
+    for (int column = own * kWidth; column < rows.columns; column += kRowThreads * kWidth) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) product = fmaf(left[i], right[i], product);
+      for (int pass = 0; pass < kRowThreads; ++pass) {
+        const int64_t row = smaller(row_of(pass), rows.rows - 1);
+        const auto read = [&](const Element* head, const HeadView& view, float(&values)[kWidth]) {
+          const Element* const source = head + row * view.layout.row + column;
+          unpack_vector<Element>(__ldg(reinterpret_cast<const uint4*>(source)), values);
+        };
+        float left[kWidth];
+        float right[kWidth];
+        read(out, rows.out, left);
+        read(grad_out, rows.grad_out, right);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) products[pass] = fmaf(left[i], right[i], products[pass]);
+      }
     }
-    product = row_total(product);
-    if (threadIdx.x % kRowThreads != 0 || own_row != row) continue;
+    float product = 0;
+#pragma unroll
+    for (int pass = 0; pass < kRowThreads; ++pass) {
+      const float total = row_total(products[pass]);
+      if (pass == own) product = total;
+    }
+    if (row_of(own) >= rows.rows) continue;
     reinterpret_cast<float*>(rows.extras.data)[at] = -product;
     reinterpret_cast<float*>(rows.factors.data)[at] =
         quotient_or_zero(static_cast<float>(rows.scale), denominator);
