@@ -63,7 +63,7 @@ def pytest_generate_tests(metafunc):
         families = [*FORCED, UNFORCED["cuda"]]
     elif metafunc.definition.get_closest_marker("gpu"):
         families = [family for family in FORCED if family.gpu]
-    if metafunc.definition.get_closest_marker("also_unfused"):
+    if not mark and metafunc.definition.get_closest_marker("also_unfused"):
         families = [*families, UNFUSED]
     metafunc.parametrize("family", [_parameter(family) for family in families], indirect=True)
 
