@@ -66,7 +66,7 @@ bool unfused_is_faster(const AttentionProblem& problem, const GpuInfo& gpu) {
   const int64_t keys = problem.keys;
   const int64_t heads = problem.batch.count() * problem.query_heads;
   if (problem.type() != ElementType::float32) {
-    return queries <= 16 && keys <= 32 && queries * keys <= 256 &&
+    return larger(queries, keys) <= 32 && queries * keys <= 256 &&
            heads >= int64_t{4} * gpu.multiprocessors;
   }
   // Only the tiled kernels skip hidden keys, and a tiny call gains from their fewer launches.
@@ -82,6 +82,9 @@ bool unfused_is_faster(const AttentionProblem& problem, const GpuInfo& gpu) {
   const bool tiles_waste_more = longer <= kTileRows || wide || problem.most_features() <= 32;
   if (shorter <= (tiles_waste_more ? 32 : 16)) return true;
   if (problem.pass == Pass::forward) return false;
+  if (longer <= kTileRows && problem.most_features() <= 32) return true;
+  // The tiled kernels compute the scores once more for the bias's gradient.
+  if (longer <= 2 * kTileRows && problem.layouts.grad_bias.present()) return true;
   // A tiled kernel gives each tile of keys a single block, however many queries see it.
   const bool leaves_card_idle = keys <= kFewKeys && queries >= 512 &&
                                 6 * heads * ceil_div(keys, kTileRows) <= gpu.multiprocessors;
