@@ -8,11 +8,6 @@
 namespace attentile::cuda::hopper {
 namespace {
 
-struct WideParameters {
-  KeyMajorInputs inputs;
-  const DropoutRow<uint32_t>* dropout_rows;
-};
-
 // The conditional operator, for operands of different types.
 template <bool kFirst, typename First, typename Second>
 ATTENTILE_DEVICE auto& either(First& first, Second& second) {
@@ -23,16 +18,13 @@ ATTENTILE_DEVICE auto& either(First& first, Second& second) {
   }
 }
 
-// The groups take turns at the tensor cores. In its turn a group adds one step to its gradient, and
-// starts the first product of the next step, which may belong to the next work.
+// In its turn at the tensor cores a group adds one step to its gradient, and starts the first
+// product of the next step, which may belong to the next work.
 template <typename Element, typename Shared, bool kForKeys>
 class WideConsumer {
  public:
-  ATTENTILE_DEVICE WideConsumer(Shared& shared, const WideParameters& parameters)
-      : shared_(shared),
-        inputs_(parameters.inputs),
-        dropout_rows_(parameters.dropout_rows),
-        turns_(kForKeys) {}
+  ATTENTILE_DEVICE WideConsumer(Shared& shared, const KeyMajorInputs& inputs)
+      : shared_(shared), inputs_(inputs), turns_(kForKeys) {}
 
   ATTENTILE_DEVICE void run() {
     begin_work();
@@ -73,7 +65,9 @@ class WideConsumer {
   using Scores = Accumulator<kQueries>;
 
   ATTENTILE_DEVICE const ScoreModifiers& modifiers() const { return inputs_.modifiers; }
-  ATTENTILE_DEVICE bool drops() const { return Shared::kNonlinear && dropout_rows_ != nullptr; }
+  ATTENTILE_DEVICE bool drops() const {
+    return Shared::kNonlinear && inputs_.dropout_rows != nullptr;
+  }
 
   // The first product takes K and Q, or else V and dO. The second takes the other streamed tile.
   ATTENTILE_DEVICE auto& kept_ring() { return kForKeys ? shared_.value_ring : shared_.key_ring; }
@@ -119,7 +113,7 @@ class WideConsumer {
 
   ATTENTILE_DEVICE void finish_scores() {
     if (!kForKeys && drops() && steps_left_ > 0) {
-      kept_weights_.draw(modifiers().dropout, dropout_rows_, scores().header.first_block,
+      kept_weights_.draw(modifiers().dropout, inputs_.dropout_rows, scores().header.first_block,
                          scores().first_key);
     }
     scores_.finish();
@@ -213,7 +207,6 @@ class WideConsumer {
 
   Shared& shared_;
   const KeyMajorInputs& inputs_;
-  const DropoutRow<uint32_t>* dropout_rows_;
   Turns<KeyMajorTiles::kGroups> turns_;
 
   uint32_t round_ = 0;  // work items before this one
@@ -228,16 +221,16 @@ class WideConsumer {
 
 template <typename Element, int kIndex, typename = SpillPolicy<KeyMajorPipeline<kIndex>::kModified>>
 __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
-    attention_key_major_wide(const __grid_constant__ WideParameters parameters) {
+    attention_key_major_wide(const __grid_constant__ KeyMajorInputs inputs) {
   using Shared = KeyMajorPipeline<kIndex>;
   Shared& shared = dynamic_shared_memory<Shared>();
   Shared::Roles::run(
-      shared, [&](int warp) { shared.load(parameters.inputs, warp); },
+      shared, [&](int warp) { shared.load(inputs, warp); },
       [&](int warp) {
         if (warp < kGroupWarps) {
-          WideConsumer<Element, Shared, false>(shared, parameters).run();
+          WideConsumer<Element, Shared, false>(shared, inputs).run();
         } else {
-          WideConsumer<Element, Shared, true>(shared, parameters).run();
+          WideConsumer<Element, Shared, true>(shared, inputs).run();
         }
       });
 }
@@ -245,15 +238,14 @@ __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
 }  // namespace
 
 void launch_key_major_wide(const LaunchArguments& args, const HopperLaunch& launch) {
-  const WideParameters parameters{{args, launch, hopper_tiles::kKeyMajorTiles[launch.tiles]},
-                                  args.dropout_rows()};
+  const KeyMajorInputs inputs(args, launch, hopper_tiles::kKeyMajorTiles[launch.tiles]);
   with_kernel<hopper_tiles::kKeyMajorTiles.size()>(
       args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = KeyMajorPipeline<kIndex>;
         if constexpr (Shared::kTiles.splits_roles()) {
           launch_kernel<attention_key_major_wide<Element, kIndex>, sizeof(Shared)>(
               {.blocks = launch.blocks, .threads = Shared::Roles::kThreads, .early = true},
-              args.stream, parameters);
+              args.stream, inputs);
         }
       });
 }

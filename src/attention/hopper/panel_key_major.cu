@@ -12,7 +12,6 @@ using hopper_tiles::Gradients;
 struct PanelKeyParameters {
   KeyMajorInputs inputs;
   PanelCounts panels;
-  const DropoutRow<uint32_t>* dropout_rows;
 };
 
 template <Gradients kResult>
@@ -142,10 +141,11 @@ class KeyScorer {
     const QueryBlock& block = shared_.blocks[slot];
     const int first_key = work().keys.begin;
     const KeyMajorScores<kGroupRows> tile{header, &block, work().item, first_key};
-    const bool drops = parameters_.dropout_rows != nullptr;
+    const bool drops = parameters_.inputs.dropout_rows != nullptr;
     KeptWeights kept;
     if (drops)
-      kept.draw(modifiers().dropout, parameters_.dropout_rows, header.first_block, first_key);
+      kept.draw(modifiers().dropout, parameters_.inputs.dropout_rows, header.first_block,
+                first_key);
 
     PanelScores weights;
     PanelScores gradients;
@@ -207,8 +207,8 @@ __global__ void __launch_bounds__(PanelKeyShared<kResult>::Pipeline::Roles::kThr
 
 template <Gradients kResult>
 void launch(const LaunchArguments& args, const HopperLaunch& launch) {
-  const PanelKeyParameters parameters{
-      {args, launch, hopper_tiles::kPanelKeyTiles}, PanelCounts(args.problem), args.dropout_rows()};
+  const PanelKeyParameters parameters{{args, launch, hopper_tiles::kPanelKeyTiles},
+                                      PanelCounts(args.problem)};
   using Shared = PanelKeyShared<kResult>;
   with_element(args.problem.type(), [&]<typename Element>() {
     launch_kernel<attention_panel_key_major<Element, kResult>, sizeof(Shared)>(

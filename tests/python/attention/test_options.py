@@ -63,7 +63,7 @@ def test_sinks_take_all_of_a_row_with_no_key(family, draw):
     check(family, *draw.qkv(), causal=True, query_offset=-30, sinks=sinks, return_lse=True)
 
 
-@pytest.mark.parametrize("features", [64, 128, 256])
+@pytest.mark.parametrize("features", [64, 128, 256, 264])
 @pytest.mark.parametrize(
     "wanted",
     [each for count in (0, 1, 2) for each in itertools.combinations("qkv", count)],

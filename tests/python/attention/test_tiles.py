@@ -167,6 +167,24 @@ def test_garbage_in_padded_queries_and_keys(family, features, garbage, dtype):
     assert_follows_formula(results, inputs, grad_out, key_ranges=ranges)
 
 
+@pytest.mark.per_device("cuda")
+@pytest.mark.parametrize("features", [192, 320])
+def test_a_softcap_on_wide_rows_ignores_nan_in_padding(family, features):
+    """The cap's derivative would carry the NaN past a weight of zero."""
+    draw = Source(family.device, torch.bfloat16)
+    inputs = draw.qkv(136, 136, batch=(1,), heads=(2, 1), features=features)
+    token = torch.arange(136, device=family.device)[:, None]
+    real = (token >= 37) & (token < 101)
+    chosen = {"key_ranges": real * draw.int32([37, 101]), "softcap": 2.0}
+    grad_out = draw.like(inputs[0])
+    *spoilt, spoilt_gradient = (each.masked_fill(~real, math.nan) for each in (*inputs, grad_out))
+    attend = functools.partial(attentile.attention, **chosen)
+    results = with_gradients(attend, spoilt, spoilt_gradient)
+    assert_follows_formula(results, inputs, grad_out, **chosen)
+    # The exact route would repair the results too, but not to the same bits.
+    assert_same_bits(results, with_gradients(attend, inputs, grad_out))
+
+
 @pytest.mark.parametrize("features", [64, 128, 320])
 @pytest.mark.parametrize(
     ("query_size", "value_size"),
