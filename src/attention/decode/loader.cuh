@@ -64,6 +64,15 @@ ATTENTILE_DEVICE void load_rows(const SharedRows& target, const char* address, i
         [&](uint32_t to, const char* row, int byte, bool present) {
           start_copy(to, row + byte, present);
         });
+  } else if constexpr (sizeof(Element) == 4) {
+    for_each_vector.template operator()<1, 1>(
+        [&](uint32_t to, const char* row, int byte, bool present) {
+#pragma unroll
+          for (int word = 0; word < 16; word += 4) {
+            copy_word(to + word, row + (byte + word) * source.column,
+                      present && byte + word < features * 4);
+          }
+        });
   } else {
     for_each_vector.template operator()<1, 1>(
         [&](uint32_t to, const char* row, int byte, bool present) {
