@@ -65,7 +65,7 @@ class TransferGroup {
   ATTENTILE_DEVICE void start_copies(int n, int slot) {
     const int first = block_.first_row(n);
     SplitPanel<1>* const panels = shared_.tiles[slot].panels;
-    // More chunks under way than this only slow memory down.
+    // More chunks under way than this gain nothing.
     if (n >= kMostUnderWay) shared_.await_copies(n - kMostUnderWay);
     if (sweep_.emits) x_.start_copies(first, panels);
     if (sweep_.absorbs) {

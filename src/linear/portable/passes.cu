@@ -1,5 +1,6 @@
 // The steps of linear attention that only move and add numbers.
 #include "base/cuda/runtime/grid_loops.cuh"
+#include "base/cuda/tile/warp_reductions.cuh"
 #include "linear/gpu/global_panel.cuh"
 #include "linear/gpu/launches.hpp"
 #include "linear/gpu/view_offsets.cuh"
@@ -117,12 +118,12 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ P
       });
 }
 
-constexpr int kRowThreads = 4;
+constexpr int kRowThreads = 8;  // so that each load takes whole cache lines
+constexpr int kPasses = 4;
 constexpr int kPassRows = kThreads / kRowThreads;
-constexpr int kBlockRows = kThreads;
+constexpr int kBlockRows = kPasses * kPassRows;
 
-// A block takes some rows of one head. The last rows come first: the next sweep starts with the
-// first ones, which are then still in the cache.
+// A block takes some rows of one head. The first rows come last, since the next sweep starts there.
 template <typename Element>
 __global__ void __launch_bounds__(kThreads)
     factors_kernel(const __grid_constant__ RowFactors rows) {
@@ -140,18 +141,18 @@ __global__ void __launch_bounds__(kThreads)
     const auto row_of = [&](int pass) {
       return run * kBlockRows + pass * kPassRows + threadIdx.x / kRowThreads;
     };
-    // Four threads share four rows, and each finishes one of them.
+    // The threads of a row share one for each pass, and the first of them each finish one.
     const int own = threadIdx.x % kRowThreads;
     const int64_t saved =
         offsets[2] + smaller(row_of(own), rows.rows - 1) * rows.denominators.layout.row;
     const float denominator = reinterpret_cast<const float*>(rows.denominators.data)[saved];
     const int64_t at =
         offsets[3] + row_of(own);  // in the factors and the extras, which are laid out alike
-    float products[kRowThreads] = {};
+    float products[kPasses] = {};
 #pragma unroll 2
     for (int column = own * kWidth; column < rows.columns; column += kRowThreads * kWidth) {
 #pragma unroll
-      for (int pass = 0; pass < kRowThreads; ++pass) {
+      for (int pass = 0; pass < kPasses; ++pass) {
         const int64_t row = smaller(row_of(pass), rows.rows - 1);
         const auto read = [&](const Element* head, const HeadView& view, float(&values)[kWidth]) {
           const Element* const source = head + row * view.layout.row + column;
@@ -167,11 +168,11 @@ __global__ void __launch_bounds__(kThreads)
     }
     float product = 0;
 #pragma unroll
-    for (int pass = 0; pass < kRowThreads; ++pass) {
-      const float total = row_total(products[pass]);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const float total = warp_total(products[pass], kRowThreads);
       if (pass == own) product = total;
     }
-    if (row_of(own) >= rows.rows) continue;
+    if (own >= kPasses || row_of(own) >= rows.rows) continue;
     reinterpret_cast<float*>(rows.extras.data)[at] = -product;
     reinterpret_cast<float*>(rows.factors.data)[at] =
         quotient_or_zero(static_cast<float>(rows.scale), denominator);
@@ -193,10 +194,10 @@ void launch(const PartSum& sum, void* stream) {
 }
 
 void launch(const RowFactors& factors, void* stream) {
-  const int64_t count = factors.batch.count() * factors.heads *
-                        round_up<int64_t>(factors.rows, kBlockRows) * kRowThreads;
+  const int64_t count =
+      factors.batch.count() * factors.heads * ceil_div<int64_t>(factors.rows, kBlockRows);
   with_any_element(factors.out.layout.type, [&]<typename Element>() {
-    launch_for<factors_kernel<Element>, kThreads, kThreads>(count, stream, factors);
+    launch_for<factors_kernel<Element>, 1, kThreads>(count, stream, factors);
   });
 }
 
