@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/hopper/key_major_inputs.cuh"
+#include "attention/hopper/tile_loader.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/tile/ring.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
@@ -143,9 +144,7 @@ ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
     const int index = inputs.source.claim(claims);
     Work& work = works[ring.acquire(round)];
     if (index >= inputs.source.schedule.size()) {
-      work.steps = 0;
-      ring.publish(round);
-      let_next_kernel_start();
+      end_work(work, ring, round);
       // Whatever follows waits only for this kernel.
       if (inputs.overlaps_query_gradient) wait_for_earlier_kernels();
       return;

@@ -12,7 +12,6 @@
 #include "attention/hopper/tensor_maps.hpp"
 #include "attention/hopper/tile_loader.cuh"
 #include "attention/plans/hopper_tiles.hpp"
-#include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::hopper {
@@ -54,12 +53,7 @@ ATTENTILE_DEVICE void pick_query_work(Work (&works)[kStages], Ring<kStages>& rin
   for (int claims = 0;; ++claims) {
     const int index = inputs.source.claim(claims);
     Work& work = works[ring.acquire(round)];
-    if (index >= inputs.source.schedule.size()) {
-      work.steps = 0;
-      ring.publish(round);
-      let_next_kernel_start();
-      return;
-    }
+    if (index >= inputs.source.schedule.size()) return end_work(work, ring, round);
     const RowSpan rows = rows_at(inputs, index);
     if (rows.count <= 0) continue;
     work.describe(inputs.geometry, rows.item, rows.head,

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/cached/page_table.hpp"
+#include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/tile/ring.cuh"
 #include "base/cuda/tile/shared_tile.cuh"
 #include "base/key_range.hpp"
@@ -77,6 +78,14 @@ class TileLoader {
   const PageTable* pages_;
   uint32_t parity_ = 0;
 };
+
+// For the warp that picks the work, once it has acquired the round's slot and none is left.
+template <typename Work, int kStages>
+ATTENTILE_DEVICE void end_work(Work& work, Ring<kStages>& ring, uint32_t round) {
+  work.steps = 0;
+  ring.publish(round);
+  let_next_kernel_start();
+}
 
 // For a loading warp: calls visit(work, round) for each work item that passes through the ring.
 template <typename Work, int kStages, typename Visit>

@@ -1,6 +1,7 @@
 #include "attention/plans/hopper_plan.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "attention/capabilities.hpp"
 #include "attention/plans/hopper_tiles.hpp"
@@ -92,10 +93,12 @@ class Planner {
     return result;
   }
 
-  int64_t typical_keys() const {
-    return problem_.band.keys_of(problem_.query_offset + problem_.queries / 2, problem_.keys)
-        .size();
+  // As far as the band tells.
+  int64_t keys_seen_by(int64_t query) const {
+    return problem_.band.keys_of(problem_.query_offset + query, problem_.keys).size();
   }
+
+  int64_t typical_keys() const { return keys_seen_by(problem_.queries / 2); }
 
   // One warp keeps up only if there are many steps for each block of sums, and it has time only in
   // works of several steps. Ranges and masks may leave far fewer than the band does.
@@ -167,8 +170,7 @@ class Planner {
     const size_t index = first_fit(list, [&](const QueryMajorTiles& tiles) {
       return problem_.key_features <= tiles.key_features &&
              problem_.value_features <= tiles.value_features &&
-             follows_tile_map(problem_, tiles.queries()) &&
-             (tiles.groups < kMostGroups || needed_ != kPlain || fills_largest_tiles());
+             follows_tile_map(problem_, tiles.queries()) && pays(tiles);
     });
     const int queries = tile_queries(list.at(index));
     const bool has_light_tile = problem_.pass == Pass::forward && problem_.queries > queries &&
@@ -183,6 +185,37 @@ class Planner {
     return result;
   }
 
+  // Some plain kernels come before another for the same features, which takes what they leave.
+  bool pays(const QueryMajorTiles& tiles) const {
+    if (tiles.score_features != kPlain) return true;
+    if (tiles.groups == kMostGroups) return fills_largest_tiles();
+    return tiles.groups != 3 || tiles.key_features != 128 || three_groups_pay();
+  }
+
+  // At 128 features, three warpgroups with tiles of 64 keys take as long for a score as two with
+  // 128. They lose less at the ends of rows, but their longer work items fill the card less evenly.
+  bool three_groups_pay() const {
+    // Sparse patterns mostly come in blocks of 128 queries, which tiles of 192 would straddle.
+    if (problem_.layouts.mask.row != 0 || problem_.layouts.key_ranges.row != 0) return false;
+    constexpr int64_t kLongRow = 2048;
+    int64_t keys = typical_keys();
+    if (problem_.layouts.query_offsets.present()) keys = problem_.keys;
+    if (problem_.packed_sequences > 0) keys = problem_.keys / problem_.packed_sequences;
+    const auto rounds = [&](int queries) {
+      const auto items = static_cast<double>(common_.items * problem_.query_heads *
+                                             count_tiles(problem_, problem_.queries, queries));
+      const double each = items / gpu_.multiprocessors;
+      return has_uneven_tiles(problem_) ? each : std::ceil(each);
+    };
+    // Beginning and ending a work item takes as long as `extra_keys` do, as measured on an H200.
+    const auto time = [&](int queries, int64_t tile_keys, int64_t extra_keys) {
+      return rounds(queries) * queries *
+             static_cast<double>(round_up(keys, tile_keys) + extra_keys);
+    };
+    return keys < kLongRow && rounds(2 * kGroupRows) > (has_uneven_tiles(problem_) ? 2 : 1) &&
+           time(3 * kGroupRows, 64, 140) < time(2 * kGroupRows, 128, 300);
+  }
+
   // Four warpgroups have short steps, which pay only if all four are at work and no block is idle.
   bool fills_largest_tiles() const {
     const int64_t smaller_tiles = common_.items * problem_.query_heads *
@@ -195,9 +228,15 @@ class Planner {
   int tile_queries(const QueryMajorTiles& tiles) const {
     if (problem_.pass == Pass::backward) return tiles.queries();
     const int64_t heads = common_.items * problem_.query_heads;
+    // Under a long causal mask, a block can take a long tile and a short one.
+    constexpr int64_t kLongRow = 1024;
+    const int64_t longest = keys_seen_by(problem_.queries - 1);
+    const bool pairs_up =
+        problem_.packed_sequences == 0 && longest >= kLongRow && 3 * typical_keys() <= 2 * longest;
+    const int64_t most_items = int64_t{pairs_up ? 2 : 1} * gpu_.multiprocessors;
     int queries = kGroupRows;
     while (queries < tiles.queries() &&
-           heads * count_tiles(problem_, problem_.queries, queries) > gpu_.multiprocessors) {
+           heads * count_tiles(problem_, problem_.queries, queries) > most_items) {
       queries += kGroupRows;
     }
     return queries;

@@ -44,10 +44,12 @@ struct QueryMajorTiles {
 };
 
 inline constexpr auto kForwardTiles = std::to_array<QueryMajorTiles>({
-    {kPlain, 64, 64, 4, 64, 8, 8, 4, 2},  // only for calls that fill it
+    {kPlain, 32, 32, 4, 64, 8, 8, 4, 2},  // these two only for calls that fill them
+    {kPlain, 64, 64, 4, 64, 8, 8, 4, 2},
     {kPlain, 64, 64, 3, 128, 4, 4, 4, 2},
     {kPlain, 80, 80, 3, 96, 3, 2, 4, 2},
     {kPlain, 96, 96, 3, 96, 3, 2, 4, 2},
+    {kPlain, 128, 128, 3, 64, 3, 3, 4, 2},  // only where it should beat the next
     {kPlain, 128, 128, 2, 128, 2, 2, 4, 2, true},
     {kPlain, 192, 128, 2, 96, 2, 2, 4, 2, true},
     {kPlain, 192, 192, 2, 96, 2, 2, 4, 1, true},

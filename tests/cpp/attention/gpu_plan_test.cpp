@@ -139,6 +139,14 @@ TEST(HopperPlan, SmallCallsGetSmallerTilesOfQueries) {
   }
 }
 
+TEST(HopperPlan, LongCausalRowsPairSmallerTilesUp) {
+  AttentionProblem problem = make_problem(Pass::forward, ElementType::bfloat16, 2048, 64, 64);
+  problem.batch.sizes[0] = 1;
+  EXPECT_EQ(on_hopper(problem).hopper.value().forward.value().tile_queries, 128);
+  problem.band.right = 0;
+  EXPECT_EQ(on_hopper(problem).hopper.value().forward.value().tile_queries, 64);
+}
+
 TEST(HopperPlan, OneKeyHeadIsSplitToFillTheCard) {
   AttentionProblem problem = problem_of(Pass::backward, 1024, 64, 64);
   problem.key_heads = problem.value_heads = 1;

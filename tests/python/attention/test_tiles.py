@@ -42,7 +42,7 @@ def test_each_modifier_on_wide_rows(family, name, features, dtype):
 
 
 @pytest.mark.per_device("cuda")
-@pytest.mark.parametrize("features", [64, 80, 128, 256, 320])
+@pytest.mark.parametrize("features", [24, 64, 80, 128, 256, 320])
 @pytest.mark.parametrize(
     "name", ["lse", "negative-offset", "window", "ranges-per-query", "mask", "everything"]
 )
@@ -53,6 +53,19 @@ def test_blocks_that_take_many_full_tiles(family, name, features):
     q, k, v = draw.qkv(460, 460, batch=(1,), heads=(heads, 2), features=features)
     chosen = options.example(name, draw, q, k) | {"return_weights": False}
     check(family, q, k, v, wanted=["q"], **chosen)
+
+
+@pytest.mark.per_device("cuda")
+@pytest.mark.parametrize(("features", "tiles"), [(24, "256 queries"), (128, "192 queries")])
+@pytest.mark.parametrize("name", ["lse", "window", "negative-offset"])
+def test_tiles_of_64_keys(family, name, features, tiles):
+    draw = Source(family.device, torch.bfloat16)
+    heads = 6 if EMULATED else 136
+    q, k, v = draw.qkv(530, 570, batch=(1,), heads=(heads, 2), features=features)
+    chosen = options.example(name, draw, q, k)
+    plan = attentile.explain(attentile.attention, q, k, v, **chosen)
+    assert "sm90" not in plan or f"{tiles} x 64 keys" in plan
+    check(family, q, k, v, wanted=[], **chosen)
 
 
 @pytest.mark.per_device("cuda")
