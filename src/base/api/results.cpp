@@ -57,7 +57,7 @@ Shape broadcast(std::initializer_list<Shape> shapes) {
 Shape batch_and_heads(const Argument& owner, std::initializer_list<Argument> tensors) {
   Shape batch;
   for (const Argument& each : tensors) batch = broadcast({batch, each.shape().without_last(3)});
-  const bool has_heads = std::ranges::max(tensors, {}, &Argument::rank).rank() > 2;
+  const bool has_heads = std::ranges::max_element(tensors, {}, &Argument::rank)->rank() > 2;
   return has_heads ? batch.followed_by({owner.size_from_end(2)}) : batch;
 }
 

@@ -89,7 +89,7 @@ std::string describe_gpus() {
   const std::string driver =
       version == 0 ? "driver: none\n" : "driver: CUDA " + cuda_version_text(version) + "\n";
   if constexpr (kWithCuda) return driver + "build: CPU and CUDA\n" + cuda::describe_devices();
-  const std::string text = driver + "build: CPU only, without CUDA\n";
+  std::string text = driver + "build: CPU only, without CUDA\n";
   if (version == 0) return text;
   return concatenate(text, "mismatch: this machine has an NVIDIA driver", kBuiltWithoutCuda, "\n");
 }
