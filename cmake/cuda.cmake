@@ -10,6 +10,9 @@ if(ATTENTILE_CUDA)
     "ATTENTILE_CUDA_CARDS=${ATTENTILE_CUDA_CARDS}" ${find_cuda} nvcc
     OUTPUT_VARIABLE nvcc OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_VARIABLE why RESULT_VARIABLE failed)
   if(failed)
+    if(ATTENTILE_CUDA STREQUAL "AUTO")
+      unset(ATTENTILE_CUDA CACHE)  # so that the next attempt reads the environment again
+    endif()
     message(FATAL_ERROR "${why}")
   endif()
 endif()
@@ -31,15 +34,14 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT chosen_cxx STREQUAL default_gxx
   set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
 endif()
 
-# NVIDIA's wheels lack the links lib64 and libcudart.so, which nvcc and CMake look for.
+# NVIDIA's wheels hold no links, and so no lib64, where their nvcc looks for the runtime.
 cmake_path(SET libraries NORMALIZE ${nvcc}/../../lib)
 if(EXISTS ${libraries}/libcudart_static.a AND NOT EXISTS ${libraries}/libcudart.so)
   set(ENV{LIBRARY_PATH} "${libraries}:$ENV{LIBRARY_PATH}")
-  set(CUDA_CUDART ${libraries}/libcudart_static.a CACHE FILEPATH "")
 endif()
 
 enable_language(CUDA)
-find_package(CUDAToolkit REQUIRED)
+# This links nvcc's own runtime. FindCUDAToolkit can find that of another toolkit first.
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)

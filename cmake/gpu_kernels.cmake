@@ -38,6 +38,10 @@ function(attentile_add_kernels name architecture code)
   if(ATTENTILE_WERROR)
     target_compile_options(${name} PRIVATE
       -Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Werror -Xptxas=-v)
+    # nvcc 12.9 calls a variable unused if only a discarded branch uses it.
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+      target_compile_options(${name} PRIVATE --diag-suppress=177)
+    endif()
   endif()
   if(ATTENTILE_WERROR OR NOT CMAKE_BUILD_TYPE STREQUAL "Debug")
     set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
@@ -53,10 +57,11 @@ if(cards MATCHES "90")
 else()
   set(gpu_code ${portable_code})
   target_compile_definitions(attentile_hopper_kernels PRIVATE ATTENTILE_WITHOUT_KERNELS)
+  target_compile_options(attentile_hopper_kernels PRIVATE -w)  # about all that is then unused
 endif()
 message(STATUS "attentile: building for ${gpu_code} with ${CMAKE_CUDA_COMPILER}")
 set_source_files_properties(${source_root}/base/cuda/runtime/device.cpp
   PROPERTIES COMPILE_DEFINITIONS ATTENTILE_GPU_CODE="${gpu_code}")
 
 target_sources(attentile_internal PRIVATE ${gpu_host_sources})
-target_link_libraries(attentile_internal PUBLIC CUDA::cudart_static)
+target_include_directories(attentile_internal SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

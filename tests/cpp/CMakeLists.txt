@@ -31,9 +31,6 @@ target_compile_options(attentile_tests PRIVATE -O0)
 # Reading these is most of the work of compiling a test.
 target_precompile_headers(attentile_tests PRIVATE <gtest/gtest.h>
   <algorithm> <array> <chrono> <cmath> <functional> <numeric> <random> <ranges> <span> <thread>)
-if(ATTENTILE_WITH_CUDA)
-  target_link_libraries(attentile_tests PRIVATE CUDA::cudart_static)
-endif()
 add_test(NAME googletest COMMAND attentile_tests --gtest_brief=1)
 
 add_test(NAME exported_symbols COMMAND ${CMAKE_COMMAND} -DLIBRARY=$<TARGET_FILE:attentile>

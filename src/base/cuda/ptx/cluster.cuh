@@ -15,7 +15,7 @@ ATTENTILE_DEVICE void sync_cluster() {
 
 // The same for writes to the block's own shared memory alone, which need no costly fence.
 ATTENTILE_DEVICE void share_in_cluster() {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if __CUDA_ARCH__ >= 900
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;"
       "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::

@@ -18,6 +18,14 @@ struct MaySpill;
 template <bool kGeneral>
 using SpillPolicy = std::conditional_t<kGeneral, MaySpill, void>;
 
+#ifdef ATTENTILE_WITHOUT_KERNELS
+// In a build for other cards, Hopper's files are compiled for their host code alone. No plan
+// reaches these, and since they do not instantiate `run`, they leave out its kernels.
+void with_element(ElementType /*type*/, auto /*run*/) {
+  fail(Fault::internal_error, "this build has no kernels for Hopper");
+}
+void with_any_element(ElementType type, auto run) { with_element(type, run); }
+#else
 // Calls run<Element>() with the type of a 16-bit tensor.
 template <typename Run>
 void with_element(ElementType type, Run run) {
@@ -35,6 +43,7 @@ void with_any_element(ElementType type, Run run) {
   if (type == ElementType::float32) return run.template operator()<float>();
   with_element(type, run);
 }
+#endif
 
 template <typename Run>
 void with_flag(bool flag, Run run) {
