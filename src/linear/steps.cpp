@@ -345,6 +345,9 @@ class StepMaker {
 
 }  // namespace
 
+// Not inline, or Clang would emit a copy beside the kernels of each instruction set.
+StepRunner::~StepRunner() = default;
+
 int64_t LinearSteps::visit(const LinearData& data, std::byte* workspace, StepRunner& runner) const {
   StepMaker maker(problem, tiling, data, {workspace, reserved}, runner);
   problem.backward ? maker.backward() : maker.forward();

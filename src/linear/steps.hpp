@@ -27,7 +27,7 @@ struct SweepTiling {
 // As it stands it ignores every step, which is how planning sizes the workspace.
 class StepRunner {
  public:
-  virtual ~StepRunner() = default;
+  virtual ~StepRunner();
   virtual void run(const Sweep& /*sweep*/) {}
   virtual void run(const SegmentScan& /*scan*/) {}
   virtual void run(const PartSum& /*sum*/) {}
