@@ -81,7 +81,7 @@ constexpr auto kLimits = std::to_array<Limits>({
     {.kernel = hopper_short,
      .cards = kHopperOnly,
      .query_types = kHalves,
-     .features = 128,
+     .features = kShortKernels.back().features,
      .least_softcap = 1e-20,
      .most_softcap = 256},
     // The tiled kernels would copy the whole of a float32 cache.

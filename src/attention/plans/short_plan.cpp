@@ -173,9 +173,9 @@ class Planner {
 
 bool has_short_rows(const AttentionProblem& problem) {
   const ShortKernel& kernel = kShortKernels[kernel_for(problem)];
-  return longest_keys(problem) <= (problem.pass == Pass::forward
-                                       ? kShortForwardTiles * kShortTile
-                                       : kernel.backward_groups * kShortTile);
+  const int tiles = tiles_of(longest_keys(problem));
+  if (problem.pass == Pass::backward) return tiles <= kernel.backward_groups;
+  return tiles <= kShortForwardTiles && kernel.forward_groups[tiles - 1] > 0;
 }
 
 bool has_narrow_strides(const AttentionProblem& problem) {

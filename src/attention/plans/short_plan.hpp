@@ -32,15 +32,16 @@ inline constexpr int kShortTiers = 4;
 // Going forward, a row's scores are all in registers at once. Those kernels have no biased tier.
 inline constexpr int kShortForwardTiles = 2;
 
-// The groups are the warpgroups that share a multiprocessor, which decides their registers.
+// The groups are the warpgroups that share a multiprocessor, which decides their registers. With
+// none there is no such kernel.
 struct ShortKernel {
   int features;
   int forward_groups[kShortForwardTiles];  // by the tiles of keys
   int backward_groups;                     // each tile of keys takes one
 };
 
-inline constexpr auto kShortKernels =
-    std::to_array<ShortKernel>({{32, {6, 4}, 4}, {64, {6, 4}, 4}, {128, {4, 4}, 2}});
+inline constexpr auto kShortKernels = std::to_array<ShortKernel>(
+    {{32, {6, 4}, 4}, {64, {6, 4}, 4}, {128, {4, 4}, 2}, {256, {2, 0}, 0}});
 
 // Where a block's buffers begin in its shared memory, in bytes. The keys and values come first.
 struct ShortSharedLayout {

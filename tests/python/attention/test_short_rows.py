@@ -58,6 +58,13 @@ def test_the_backward_pass_takes_more_keys(family, draw, name, keys, features):
     check_short(family, q, k, v, passes=1, **options.example(name, draw, q, k))
 
 
+@pytest.mark.parametrize("name", ["plain", "causal", "mask", "softcap"])
+@pytest.mark.parametrize(("keys", "features"), [(12, (32, 192)), (64, 256)], ids=str)
+def test_the_forward_pass_takes_more_features(family, draw, name, keys, features):
+    q, k, v = draw.qkv(150, keys, batch=(9,), features=features)
+    check_short(family, q, k, v, passes=1, **options.example(name, draw, q, k))
+
+
 @pytest.mark.parametrize("name", ["causal", "ranges-per-query", "dropout", "shared-float32-bias"])
 @pytest.mark.parametrize(("queries", "heads"), [(5, (7, 1)), (34, (6, 2)), (70, (6, 3, 1))])
 def test_grouped_heads_share_tiles(family, draw, name, queries, heads):

@@ -275,9 +275,11 @@ void launch_backward(const LaunchArguments& args, const ShortPlan& plan) {
       {args, plan}};
   with_short_kernel(problem.type(), plan, [&]<typename Element, int kIndex, ShortTier kTier>() {
     constexpr ShortKernel kKernel = kShortKernels[kIndex];
-    launch_kernel<
-        attention_short_backward<Element, kKernel.features, kKernel.backward_groups, kTier>>(
-        launch_config(plan), args.stream, parameters);
+    if constexpr (kKernel.backward_groups > 0) {
+      launch_kernel<
+          attention_short_backward<Element, kKernel.features, kKernel.backward_groups, kTier>>(
+          launch_config(plan), args.stream, parameters);
+    }
   });
   if (plan.bias_sums_offset) launch_bias_totals(args, plan);
 }

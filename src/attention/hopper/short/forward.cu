@@ -201,17 +201,19 @@ void launch_forward(const LaunchArguments& args, const ShortPlan& plan) {
   const RowStatistics statistics = args.statistics();
   const ForwardParameters parameters{
       {args, plan}, args.out(), statistics.lse, statistics.row_stats};
-  with_short_kernel(
-      args.problem.type(), plan, [&]<typename Element, int kIndex, ShortTier kTier>() {
-        with_index<kShortForwardTiles>(plan.key_tiles - 1, [&]<int kLastTile>() {
-          constexpr ShortKernel kKernel = kShortKernels[kIndex];
-          constexpr ShortTier kOwnTier = kTier == biased ? general : kTier;
-          constexpr int kGroups = kKernel.forward_groups[kLastTile];
-          launch_kernel<
-              attention_short_forward<Element, kKernel.features, kLastTile + 1, kGroups, kOwnTier>>(
-              launch_config(plan), args.stream, parameters);
-        });
-      });
+  with_short_kernel(args.problem.type(), plan,
+                    [&]<typename Element, int kIndex, ShortTier kTier>() {
+                      with_index<kShortForwardTiles>(plan.key_tiles - 1, [&]<int kLastTile>() {
+                        constexpr ShortKernel kKernel = kShortKernels[kIndex];
+                        constexpr ShortTier kOwnTier = kTier == biased ? general : kTier;
+                        constexpr int kGroups = kKernel.forward_groups[kLastTile];
+                        if constexpr (kGroups > 0) {
+                          launch_kernel<attention_short_forward<Element, kKernel.features,
+                                                                kLastTile + 1, kGroups, kOwnTier>>(
+                              launch_config(plan), args.stream, parameters);
+                        }
+                      });
+                    });
 }
 
 }  // namespace attentile::cuda::hopper::short_rows
