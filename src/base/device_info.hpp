@@ -5,10 +5,11 @@
 
 namespace attentile {
 
-enum class InstructionSet { baseline, avx2, avx512, neon };
+// The last two run the AVX-512 build, and add products of bfloat16 to it.
+enum class InstructionSet { baseline, avx2, avx512, neon, avx512_bf16, amx };
 
 constexpr const char* name_of(InstructionSet set) {
-  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "neon"};
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "neon", "avx512_bf16", "amx"};
   return kNames[static_cast<int>(set)];
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/cpu/block.hpp"
+#include "attention/cpu/factors.hpp"
 #include "attention/cpu/score_gradients.hpp"
 #include "base/cpu/runtime/float_mode.hpp"
 #include "base/cpu/simd/product.hpp"
@@ -18,42 +19,6 @@ struct BlockSums {
   AddTo<Real> grad_v;
 };
 
-// A block's rows of q or grad_out, which the gradients of k or v are combinations of.
-template <typename Real>
-class RowMatrix {
- public:
-  RowMatrix(Real* data, int64_t features, int64_t pitch)
-      : data_(data), features_(features), pitch_(pitch) {}
-
-  void read(const Block& block, const TensorRows& tensor, Real factor) {
-    for (int64_t row = 0; row < block.rows(); ++row) {
-      Real* const target = data_ + row * pitch_;
-      read_run(block.row_of(tensor, row), features_, target);
-      if (factor != 1) scale_row(target, features_, factor);
-    }
-    finite_ = all_finite(data_, block.rows(), features_, pitch_);
-  }
-
-  // sums[key] += the rows from that of `factors` up to `end_row`, each times its factor.
-  void combine_into(AddTo<Real> sums, Strip<Real> factors, int64_t end_row) const {
-    const LeftFactor<Real> left{factors.data, factors.pitch, 1};
-    const RightFactor<Real> right{data_ + factors.first_row * pitch_, pitch_};
-    const AddTo<Real> target = sums.at(factors.keys.begin, 0);
-    const int64_t depth = end_row - factors.first_row;
-    if (finite_) {
-      add_product<Gaps::none>(left, right, factors.keys.size(), depth, features_, target);
-    } else {
-      add_product<Gaps::left>(left, right, factors.keys.size(), depth, features_, target);
-    }
-  }
-
- private:
-  Real* data_;
-  int64_t features_;
-  int64_t pitch_;
-  bool finite_ = true;
-};
-
 template <typename Real>
 class BackwardBlock {
  public:
@@ -65,10 +30,11 @@ class BackwardBlock {
         gain_(gain),
         sums_(sums),
         scores_(block, {0, call_.problem.keys}, worker, GradientOf::scaled_products, gain),
-        queries_(scratch_at<Real>(call_, worker, plan_.scratch.query_rows), features_,
-                 plan_.key_pitch),
-        grad_out_(scratch_at<Real>(call_, worker, plan_.scratch.grad_out_rows),
-                  call_.problem.value_features, plan_.value_pitch),
+        queries_(sums.grad_k, features_, scratch_at<Real>(call_, worker, plan_.scratch.query_rows),
+                 scratch_at<Pair>(call_, worker, plan_.scratch.paired_gradients)),
+        grad_out_(sums.grad_v, call_.problem.value_features,
+                  scratch_at<Real>(call_, worker, plan_.scratch.grad_out_rows),
+                  scratch_at<Pair>(call_, worker, plan_.scratch.paired_weights)),
         grad_q_(scratch_at<Real>(call_, worker, plan_.scratch.sums)) {}
 
   // Key tiles are dealt to the parts in turn.
@@ -90,46 +56,25 @@ class BackwardBlock {
 
  private:
   // On a mask's edge the tile is cut into runs of this many keys, each with its own range of rows.
-  static constexpr int64_t kEdgeKeys = 24;
+  static constexpr int64_t kEdgeKeys = kVectorBytes == 64 ? 32 : 24;
 
   void run_tile() {
     const Span tile = scores_.tile_keys();
-    const bool keys_finite = measure_keys();
+    largest_key_ = larger(largest_key_, scores_.key_tile().measure());
     bool edge = false;
     for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
       const Span seen = scores_.compute_panel(row);
       seen_[row / kPanelRows<Real>] = seen;
       edge = edge || seen.size() < tile.size();
-      if (seen.empty() || sums_.grad_q.data == nullptr) continue;
-      keys_finite ? add_to_grad_q<Gaps::none>(row, seen) : add_to_grad_q<Gaps::right>(row, seen);
+      if (seen.empty()) continue;
+      grad_out_.keep(scores_.weights(row, seen));
+      queries_.keep(scores_.gradients(row, seen));
+      if (sums_.grad_q.data != nullptr) scores_.add_weighted_keys(row, seen, grad_q_);
     }
     const int64_t step = edge ? kEdgeKeys : kCpuTileKeys;
     for (int64_t key = tile.begin; key < tile.end; key += step) {
       add_to_grad_k_and_v(tile.intersect({key, key + step}));
     }
-  }
-
-  // Keeps largest_key_ up to date, and returns true only if the tile's keys are all finite.
-  bool measure_keys() {
-    const Span keys = scores_.tile_keys();
-    const Tile tile = scores_.key_tile();
-    Real sizes[kCpuTileKeys];
-    sum_magnitudes(keys.size(), features_, sizes,
-                   [&](int64_t index) { return tile.row<Real>(keys.begin + index); });
-    Vector<Real> largest = splat(largest_key_);
-    for (int64_t index = 0; index < keys.size(); index += kLanes<Real>) {
-      largest = at_least(largest, load(sizes + index));  // which passes over NaN
-    }
-    for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
-      largest_key_ = larger<Real>(largest_key_, largest[lane]);
-    }
-    return all_finite(sizes, 1, keys.size(), 0);
-  }
-
-  template <Gaps kGaps>
-  void add_to_grad_q(int64_t first_row, Span seen) const {
-    add_weighted_keys<kGaps>(scores_.key_tile(), scores_.gradients(first_row, seen), features_,
-                             grad_q_);
   }
 
   void add_to_grad_k_and_v(Span keys) const {
@@ -147,22 +92,15 @@ class BackwardBlock {
       mark_gaps(row, {seen.end, keys.end});
     }
     rows.end = smaller(rows.end, block_.rows());
-    if (sums_.grad_v.data != nullptr) {
-      grad_out_.combine_into(sums_.grad_v, scores_.weights(rows.begin, keys), rows.end);
-    }
-    if (sums_.grad_k.data != nullptr) {
-      queries_.combine_into(sums_.grad_k, scores_.gradients(rows.begin, keys), rows.end);
-    }
+    grad_out_.combine(scores_.weights(rows.begin, keys), rows.end);
+    queries_.combine(scores_.gradients(rows.begin, keys), rows.end);
   }
 
   // For keys that a panel skipped.
   void mark_gaps(int64_t first_row, Span keys) const {
     if (keys.empty()) return;
-    const auto gap = [](int64_t /*key*/, Vector<Real> /*old*/) { return -Vector<Real>{}; };
-    for (int64_t vector = 0; vector < kProductVectors; ++vector) {
-      scores_.weights(first_row, keys).beside(vector).transform(keys, gap);
-      scores_.gradients(first_row, keys).beside(vector).transform(keys, gap);
-    }
+    grad_out_.keep_gaps(scores_.weights(first_row, keys));
+    queries_.keep_gaps(scores_.gradients(first_row, keys));
   }
 
   void flush_grad_q() const {
@@ -179,8 +117,8 @@ class BackwardBlock {
   Real largest_key_ = 0;
   BlockSums<Real> sums_;
   ScoreGradients<Real> scores_;
-  RowMatrix<Real> queries_;
-  RowMatrix<Real> grad_out_;
+  RowFactor<Real> queries_;
+  RowFactor<Real> grad_out_;
   Real* grad_q_;                                    // as panels
   Span seen_[kCpuMaxBlockRows / kPanelRows<Real>];  // of the tile, by each panel
 };

@@ -160,6 +160,7 @@ void run_whole_groups(const AttentionCall& call, BackwardAttempt<Real>& attempt)
   const CpuAttentionPlan& plan = call.plan;
   for_each_item(call.threads, plan.threads, plan.gradient_group.count,
                 [&](int64_t worker, int64_t index) {
+                  const AmxScope amx(call);
                   const GradientGroup<Real> group(call, attempt, index, worker);
                   group.clear(0);
                   group.accumulate(worker, 0, 0);
@@ -185,6 +186,7 @@ void run_groups_in_rounds(const AttentionCall& call, BackwardAttempt<Real>& atte
   });
   for (int64_t round = 0; round < parts; ++round) {
     for_each_part([&](const GradientGroup<Real>& group, int64_t worker, int64_t part) {
+      const AmxScope amx(call);
       group.accumulate(worker, part, (part + round) % parts);
       if (round == parts - 1) group.correct(worker, part);
     });

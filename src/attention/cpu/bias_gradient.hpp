@@ -48,6 +48,7 @@ class BiasGradient {
 
  private:
   void run_patch(int64_t worker, int64_t patch) const {
+    const AmxScope amx(call_);
     const Span key_runs = key_runs_.take(patch);
     const Span query_blocks = query_blocks_.take(patch);
     const Span groups = groups_.take(patch);

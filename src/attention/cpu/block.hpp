@@ -12,6 +12,10 @@ namespace attentile::cpu::ATTENTILE_ISA {
 template <typename Real>
 inline constexpr int64_t kPanelRows = kProductVectors* kLanes<Real>;
 
+// Products of a single strip pay for their code only where a panel is this wide.
+template <typename Real>
+inline constexpr bool kMayTakeOneStrip = kPanelRows<Real> >= 32;
+
 static_assert(kCpuRowGranule % kPanelRows<float> == 0 && kPanelRows<double> >= kCpuMaxDecodeRows);
 static_assert(kCpuFeatureGranule % kLanes<float> == 0);
 
@@ -39,6 +43,16 @@ struct Strip {
     }
   }
 };
+
+// Of numbers that are not negative, and that fill whole vectors. It passes over NaN.
+template <typename Real>
+Real largest_of(const Real* sizes, int64_t count) {
+  Vector<Real> lanes{};
+  for (int64_t at = 0; at < count; at += kLanes<Real>) lanes = at_least(lanes, load(sizes + at));
+  Real largest = 0;
+  for (int64_t lane = 0; lane < kLanes<Real>; ++lane) largest = larger<Real>(largest, lanes[lane]);
+  return largest;
+}
 
 // Consecutive queries of heads that share a key head and a value head. The head varies fastest, so
 // that neighbouring rows see the same keys. A decoding block may hold several such groups, one
@@ -138,7 +152,8 @@ class Block {
   // Writes tensor * factor as [panel][feature][row of the panel].
   template <typename Real>
   void pack_panels(const TensorRows& tensor, int64_t features, Real factor, Real* target) const {
-    for (int64_t row = 0; row < round_up(rows_, kPanelRows<Real>); row += kLanes<Real>) {
+    const int64_t rows = round_up(rows_, kMayTakeOneStrip<Real> ? kLanes<Real> : kPanelRows<Real>);
+    for (int64_t row = 0; row < rows; row += kLanes<Real>) {
       Real* const strip = target + strip_offset<Real>(row, features);
       for_each_column_of<Real>(tensor, row, {0, features}, [=](int64_t feature, Vector<Real> x) {
         store(strip + feature * kPanelRows<Real>, x * factor);

@@ -3,6 +3,7 @@
 
 #include "attention/cpu/block.hpp"
 #include "attention/cpu/decode.hpp"
+#include "attention/cpu/factors.hpp"
 #include "attention/cpu/gain.hpp"
 #include "attention/cpu/kernels.hpp"
 #include "attention/cpu/logits.hpp"
@@ -26,14 +27,15 @@ class OnlineSoftmax {
 
   // Turns logits into weights times the gain. Returns what the rows' earlier weights must be
   // multiplied by.
-  template <bool kMarkGaps>
+  template <bool kMarkGaps, bool kRough = false>
   Vector<Real> update(Strip<Real> strip) {
     const Vector<Real> previous = load(maxima_ + strip.first_row);
     const Vector<Real> largest = largest_in(strip, previous);
     const Real gain = gain_;
     Vector<Real> sum{};
     strip.transform(strip.keys, [&](int64_t /*key*/, Vector<Real> logits) {
-      const Vector<Real> weights = exponential(logits - largest, gain);
+      const Vector<Real> x = logits - largest;
+      const Vector<Real> weights = kRough ? rough_exponential(x, gain) : exponential(x, gain);
       sum += weights;
       return kMarkGaps ? (logits == -kInfinity<Real> ? -Vector<Real>{} : weights) : weights;
     });
@@ -71,8 +73,8 @@ class ForwardBlock {
         visibility_(block, {0, call_.problem.keys}),
         logits_(block, visibility_, worker),
         dropout_(block),
-        key_reader_(block.key_reader<Real>(worker)),
-        value_reader_(block.value_reader<Real>(worker)),
+        keys_(TileFactor<Real>::of_keys(block, worker, TileUse::dots)),
+        values_(TileFactor<Real>::of_values(block, worker, TileUse::weighted_sums)),
         scores_(scratch_at<Real>(call_, worker, plan_.scratch.scores)),
         sums_(scratch_at<Real>(call_, worker, plan_.scratch.sums)),
         segment_totals_(block, scratch_at<Real>(call_, worker, plan_.scratch.segment_totals)) {
@@ -104,12 +106,12 @@ class ForwardBlock {
     for (int64_t tile = 0; tile * kCpuTileKeys < call_.problem.keys; ++tile) {
       const Span keys = keys_of_tiles({tile, tile + 1}).intersect({0, call_.problem.keys});
       const Span live = keys.intersect(visibility_.keys());
-      const Tile key_tile = live.empty() ? Tile{} : key_reader_.copy(live);
+      if (!live.empty()) keys_.read(live);
       for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
         fill_zeros(scores_, kCpuTileKeys * kPanelRows<Real>);
         const Strip<Real> whole{scores_, kPanelRows<Real>, row, keys};
         const Span seen = visibility_.keys_of_panel(row, keys);
-        if (!seen.empty()) weigh(softmax, key_tile, {whole.at(seen.begin), whole.pitch, row, seen});
+        if (!seen.empty()) weigh(softmax, {whole.at(seen.begin), whole.pitch, row, seen});
         block_.for_each_row_of(whole, [&](int64_t at, const Real* source) {
           write_run<Real>(source, keys.size(), 1, block_.row_of(weights, at, keys.begin));
         });
@@ -178,18 +180,20 @@ class ForwardBlock {
 
   template <bool kCareful>
   void attend_tile(Span keys, OnlineSoftmax<Real>& softmax) {
-    const Tile key_tile = key_reader_.copy(keys);
-    const Tile value_tile = value_reader_.copy(keys);
+    keys_.read(keys);
+    values_.read(keys);
     for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
       const Strip<Real> panel{scores_, kPanelRows<Real>, row, visibility_.keys_of_panel(row, keys)};
       if (panel.keys.empty()) continue;
-      logits_.compute(key_tile, panel);
-      Shrinks shrinks{};
+      logits_.compute(keys_, panel);
+      Shrinks<Real> shrinks{};
       for (int64_t vector = 0; vector < block_.strips_from<Real>(row); ++vector) {
-        shrinks.of[vector] = softmax.template update<kCareful>(panel.beside(vector));
+        shrinks.of[vector] = with_roughness<Real>(call_, [&]<bool kRough>() {
+          return softmax.template update<kCareful, kRough>(panel.beside(vector));
+        });
         if (dropout_.present()) dropout_.apply(panel.beside(vector));
       }
-      add_values<kCareful ? Gaps::right : Gaps::none>(panel, shrinks, value_tile);
+      values_.template add_weighted<kCareful ? Gaps::right : Gaps::none>(panel, shrinks, sums_);
     }
   }
 
@@ -202,14 +206,14 @@ class ForwardBlock {
       for (; !tiles.empty(); ++tiles.begin) {
         const Span seen = visibility_.keys_among(keys_of_tiles({tiles.begin, tiles.begin + 1}));
         if (seen.empty()) continue;
-        key_reader_.list(seen, keys);
+        keys_.reader().list(seen, keys);
         return true;
       }
       return false;
     };
     for (bool more = list_next_keys(); more;) {
       const Strip<Real> strips{scores_, decode_pitch(), 0, keys.keys};
-      value_reader_.list(strips.keys, values);
+      values_.reader().list(strips.keys, values);
       logits_.compute(keys, values, strips);
       for (int64_t vector = 0; vector * kLanes<Real> < block_.rows(); ++vector) {
         const Strip<Real> strip = strips.beside(vector);
@@ -223,11 +227,6 @@ class ForwardBlock {
     }
   }
 
-  // What OnlineSoftmax::update returned for each strip of a panel.
-  struct Shrinks {
-    Vector<Real> of[kProductVectors];
-  };
-
   void shrink_rows(Vector<Real> shrinks, int64_t first_row, AddTo<Real> rows) const {
     for (int64_t lane = 0; lane < smaller(kLanes<Real>, block_.rows() - first_row); ++lane) {
       const Real shrink = shrinks[lane];
@@ -235,21 +234,9 @@ class ForwardBlock {
     }
   }
 
-  template <Gaps kGaps>
-  void add_values(Strip<Real> weights, const Shrinks& shrinks, Tile values) {
-    Real* const sums = sums_ + weights.first_row * features_;
-    multiply_panel<kGaps>(LeftFactor<Real>{values.row<Real>(weights.keys.begin), 1, values.pitch},
-                          RightFactor<Real>{weights.data, weights.pitch}, features_,
-                          weights.keys.size(), [=](int64_t feature, int vector, Vector<Real> sum) {
-                            Real* const target =
-                                sums + feature * kPanelRows<Real> + vector * kLanes<Real>;
-                            store(target, multiply_add(load(target), shrinks.of[vector], sum));
-                          });
-  }
-
-  void weigh(const FinalSoftmax<Real>& softmax, Tile keys, Strip<Real> panel) const {
+  void weigh(const FinalSoftmax<Real>& softmax, Strip<Real> panel) const {
     const FloatMode mode(Denormals::flushed);
-    logits_.compute(keys, panel);
+    logits_.compute(keys_, panel);
     for (int64_t vector = 0; vector < block_.strips_from<Real>(panel.first_row); ++vector) {
       const Strip<Real> strip = panel.beside(vector);
       const auto weights = softmax.weights(strip.first_row);
@@ -266,8 +253,8 @@ class ForwardBlock {
   Visibility<Real> visibility_;
   Logits<Real> logits_;
   Dropout<Real> dropout_;
-  TileReader<Real> key_reader_;
-  TileReader<Real> value_reader_;
+  TileFactor<Real> keys_;
+  TileFactor<Real> values_;
   Real* scores_;
   Real* sums_;
   Totals<Real> segment_totals_;
@@ -276,6 +263,7 @@ class ForwardBlock {
 template <typename Real>
 void run_whole_blocks(const AttentionCall& call) {
   for_each_item(call.threads, call.plan.threads, call.plan.blocks, [&](int64_t worker, int64_t at) {
+    const AmxScope amx(call);
     const Block block = Block::numbered(call, at);
     const Totals<Real> totals(block, scratch_at<Real>(call, worker, call.plan.scratch.totals));
     ForwardBlock<Real> forward(block, worker);
@@ -296,6 +284,7 @@ void run_split_blocks(const AttentionCall& call) {
     return Totals<Real>(block, workspace_at<Real>(call, plan.split_totals) + item * size);
   };
   for_each_item(call.threads, plan.threads, plan.blocks * splits, [&](int64_t worker, int64_t at) {
+    const AmxScope amx(call);
     const Block block = Block::numbered(call, at / splits);
     ForwardBlock<Real>(block, worker).attend(at % splits, totals_of(block, at));
   });

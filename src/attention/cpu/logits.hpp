@@ -6,6 +6,7 @@
 
 #include "attention/cpu/block.hpp"
 #include "attention/cpu/decode.hpp"
+#include "attention/cpu/factors.hpp"
 #include "attention/cpu/modifiers.hpp"
 #include "attention/cpu/visibility.hpp"
 #include "base/cpu/simd/product.hpp"
@@ -34,31 +35,6 @@ struct SplitScale {
   }
 };
 
-// Long dot products are taken in pieces of this many features, which keeps their error down.
-inline constexpr int64_t kPiece = 128;
-
-// target[key][row] = factor * tile[key] . rows[row], for a panel of rows from Block::pack_panels.
-template <typename Real>
-void dot_with_panel(Tile tile, const Real* panels, int64_t features, Real factor,
-                    Strip<Real> target) {
-  const Real* const panel = panels + target.first_row * features;
-  const auto multiply_piece = [&](int64_t first, auto finish) {
-    multiply_panel(LeftFactor<Real>{tile.row<Real>(target.keys.begin) + first, tile.pitch, 1},
-                   RightFactor<Real>{panel + first * kPanelRows<Real>, kPanelRows<Real>},
-                   target.keys.size(), smaller(kPiece, features - first), finish);
-  };
-  Real* const data = target.data;
-  const int64_t pitch = target.pitch;
-  multiply_piece(0, [=](int64_t key, int vector, Vector<Real> sum) {
-    store(data + key * pitch + vector * kLanes<Real>, sum * factor);
-  });
-  for (int64_t first = kPiece; first < features; first += kPiece) {
-    multiply_piece(first, [=](int64_t key, int vector, Vector<Real> sum) {
-      AddTo<Real>{data, pitch}(key, vector, sum * factor);
-    });
-  }
-}
-
 template <typename Real>
 class Logits {
  public:
@@ -78,13 +54,13 @@ class Logits {
 
   // Fills a panel, from a copy of the keys; hidden keys get -inf. With a softcap, `cap_slopes`
   // receives the derivative of each logit by its scaled product, unless it is null.
-  void compute(Tile keys, Strip<Real> panel, Real* cap_slopes = nullptr) const {
+  void compute(const TileFactor<Real>& keys, Strip<Real> panel, Real* cap_slopes = nullptr) const {
     if (call_.plan.decode) {
       RowList list;
-      list.assign(keys, panel.keys);
+      list.assign(keys.wide(), panel.keys);
       multiply_rows(list, list, panel);
     } else {
-      dot_with_panel(keys, queries_, call_.problem.key_features, scale_.of_sums, panel);
+      panels_.dot(keys, scale_.of_sums, panel);
     }
     modify(panel, block_.strips_from<Real>(panel.first_row), cap_slopes);
   }
@@ -116,7 +92,7 @@ class Logits {
   void pack_queries() {
     const TensorRows q = ATTENTILE_OPERAND(call_, q, block_.item());
     const int64_t features = call_.problem.key_features;
-    if (!call_.plan.decode) return block_.pack_panels(q, features, scale_.of_queries, queries_);
+    if (!call_.plan.decode) return panels_.read(block_, q, features, scale_.of_queries, queries_);
     const int64_t pitch = call_.plan.key_pitch;
     const int64_t group_rows = block_.rows() / call_.plan.folded_groups;
     for (int64_t row = 0; row < block_.rows() - group_rows + padded_decode_rows(group_rows);
@@ -131,11 +107,23 @@ class Logits {
   const AttentionCall& call_;
   const Visibility<Real>& visibility_;
   Real* queries_;
+  PanelFactor<Real> panels_;  // unless decoding
   SplitScale<Real> scale_;
   Softcap<Real> softcap_;
   TensorRows bias_;
   Alibi<Real> alibi_;
 };
+
+// Calls visit.operator()<kRough>(). Weights that get rounded to pairs need only a rough
+// exponential.
+template <typename Real, typename Visit>
+ATTENTILE_INLINE auto with_roughness([[maybe_unused]] const AttentionCall& call,
+                                     const Visit& visit) {
+  if constexpr (kMayPair<Real>) {
+    if (in_pairs(call)) return visit.template operator()<true>();
+  }
+  return visit.template operator()<false>();
+}
 
 // The rows' saved statistics, which turn logits into weights without a second look at the row.
 template <typename Real>
@@ -149,10 +137,12 @@ class FinalSoftmax {
 
   // A function from logits to weights, for the vector of rows from `first_row`. A hidden key gets
   // -0, the mark of a gap, even in a row that is NaN.
+  template <bool kRough = false>
   auto weights(int64_t first_row) const {
     return [reference = load(references_ + first_row),
             log_sum = load(log_sums_ + first_row)](Vector<Real> logits) {
-      const Vector<Real> weight = exponential((logits - reference) - log_sum);
+      const Vector<Real> x = (logits - reference) - log_sum;
+      const Vector<Real> weight = kRough ? rough_exponential(x) : exponential(x);
       return logits == -kInfinity<Real> ? -Vector<Real>{} : weight;
     };
   }

@@ -122,8 +122,8 @@ class Alibi {
   }
 
   bool present_ = false;
-  int64_t positions_[kCpuMaxBlockRows] = {};
-  Real slopes_[kCpuMaxBlockRows] = {};
+  int64_t positions_[kCpuMaxBlockRows];
+  Real slopes_[kCpuMaxBlockRows];
 };
 
 template <typename Real>
@@ -183,8 +183,8 @@ class Dropout {
   bool present_;
   const varlen::Sequences& sequences_;
   Formula formula_;
-  uint32_t factors_[kCpuMaxBlockRows] = {};
-  uint32_t terms_[kCpuMaxBlockRows] = {};
+  uint32_t factors_[kCpuMaxBlockRows];
+  uint32_t terms_[kCpuMaxBlockRows];
 };
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

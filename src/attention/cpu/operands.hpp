@@ -77,6 +77,9 @@ struct RowList {
   }
 };
 
+// How far ahead of the row that it reads a copy prefetches.
+inline constexpr int64_t kRowsAhead = 16;
+
 // Makes tiles of one sequence and one head of k or v.
 template <typename Real>
 class TileReader {
@@ -92,9 +95,20 @@ class TileReader {
         buffer_(buffer),
         pitch_(pitch) {}
 
+  const Layout& layout() const { return layout_; }
+  int64_t features() const { return features_; }
+  Real* buffer() const { return buffer_; }
+  int64_t pitch() const { return pitch_; }
+
+  // Where each key's row starts.
+  template <typename Stored>
+  void locate(Span keys, const Stored** rows) const {
+    for_each_row(
+        keys, [&](int64_t index, int64_t offset) { rows[index] = first_.as<Stored>() + offset; });
+  }
+
   // Converted to Real, at a pitch that suits the processor's cache.
   Tile copy(Span keys) const {
-    constexpr int64_t kRowsAhead = 16;
     with_stored_type<Real>(first_.type, [&]<typename Stored>() {
       for_each_row(keys, [&](int64_t index, int64_t offset) {
         widen(first_.as<Stored>() + offset, first_.stride, features_, buffer_ + index * pitch_,

@@ -3,6 +3,7 @@
 // A row's term comes from the saved `out`, and so is not rounded as the products grad_out . value
 // are. That leaves a residual in the sum of the row's logit gradients, and residual * (the weighted
 // mean of the keys) in its gradient of q. It is negligible unless the keys have much in common.
+// Rounding the gradients to pairs of bfloat16 leaves an error of the same form.
 #pragma once
 
 #include <cstdint>
@@ -45,7 +46,10 @@ class ResidualCorrection {
       constexpr double kRoundingMargin = 1.001;
       const CpuRowSums& sums = row_sums_of(block, row);
       const int64_t query = block.query(row);
-      if (!shows(sums, sums.largest_key * kRoundingMargin, tolerated[row])) continue;
+      // The rounding counts in full, and the residual by the row's sum of weights, at most 1.
+      const double error =
+          larger(__builtin_fabs(sums.rounding), __builtin_fabs(sums.rounding + residual_of(sums)));
+      if (!shows(error, sums.largest_key * kRoundingMargin, tolerated[row])) continue;
       if (!suspects.empty() && query >= suspects.end + near) {
         correct(block.part(suspects));
         suspects = {};
@@ -56,9 +60,13 @@ class ResidualCorrection {
   }
 
  private:
+  static double residual_of(const CpuRowSums& sums) {
+    return sums.has_residual ? sums.residual : 0;
+  }
+
   // Sizes are sums of magnitudes.
-  static bool shows(const CpuRowSums& sums, double key_size, Real tolerated) {
-    return sums.has_residual && __builtin_fabs(sums.residual) * key_size > tolerated;
+  static bool shows(double error, double key_size, Real tolerated) {
+    return __builtin_fabs(error) * key_size > tolerated;
   }
 
   AddTo<Real> gradient_of(const Block& block, int64_t row) const {
@@ -72,7 +80,8 @@ class ResidualCorrection {
   }
 
   void correct(const Block& block) const {
-    const Real* const means = find_mean_keys(block);
+    Real weights[kCpuMaxBlockRows] = {};
+    const Real* const means = find_mean_keys(block, weights);
     const auto mean_of = [&](int64_t row) { return means + row * call_.plan.key_pitch; };
     Real sizes[kCpuMaxBlockRows] = {};
     Real tolerated[kCpuMaxBlockRows] = {};
@@ -80,26 +89,27 @@ class ResidualCorrection {
     find_tolerated_errors(block, tolerated);
     for (int64_t row = 0; row < block.rows(); ++row) {
       const CpuRowSums& sums = row_sums_of(block, row);
-      if (!shows(sums, sizes[row], tolerated[row])) continue;
-      const auto factor = static_cast<Real>(-sums.residual);
+      const double error =
+          residual_of(sums) + (weights[row] > 0 ? sums.rounding / weights[row] : 0);
+      if (!shows(error, sizes[row], tolerated[row])) continue;
+      const auto factor = static_cast<Real>(-error);
       for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
         gradient_of(block, row).at(0, feature)(0, 0, load(mean_of(row) + feature) * factor);
       }
     }
   }
 
-  // As [row][feature].
-  const Real* find_mean_keys(const Block& block) const {
+  // As [row][feature]. A row's weights, which are added to `weights`, may come to less than 1.
+  const Real* find_mean_keys(const Block& block, Real* weights) const {
     const CpuScratchLayout& scratch = call_.plan.scratch;
     Real* const panels = scratch_at<Real>(call_, worker_, scratch.sums);
     Real* const scores = scratch_at<Real>(call_, worker_, scratch.scores);
     fill_zeros(panels, round_up(block.rows(), kPanelRows<Real>) * features_);
-    const SavedWeights<Real> saved(block, {0, call_.problem.keys}, worker_);
-    saved.for_each_panel(block.rows(), scores, [&](Tile keys, Strip<Real> panel) {
-      weigh(saved, keys, panel, block.strips_from<Real>(panel.first_row));
-      all_finite(keys.row<Real>(panel.keys.begin), panel.keys.size(), features_, keys.pitch)
-          ? add_weighted_keys<Gaps::none>(keys, panel, features_, panels)
-          : add_weighted_keys<Gaps::right>(keys, panel, features_, panels);
+    SavedWeights<Real> saved(block, {0, call_.problem.keys}, worker_, TileUse::both);
+    saved.for_each_panel(block.rows(), scores, [&](Strip<Real> panel) {
+      weigh(saved, panel, block.strips_from<Real>(panel.first_row), weights);
+      saved.key_tile.measure();
+      saved.key_tile.add_weighted(panel, panels, nullptr);
     });
     Real* const means = scratch_at<Real>(call_, worker_, scratch.query_rows);
     block.unpack_panels(panels, features_, [&](int64_t row, int64_t feature, Vector<Real> x) {
@@ -109,15 +119,18 @@ class ResidualCorrection {
   }
 
   // With the softcap's derivative, which the gradient of q has too.
-  void weigh(const SavedWeights<Real>& saved, Tile keys, Strip<Real> panel, int64_t strips) const {
+  void weigh(const SavedWeights<Real>& saved, Strip<Real> panel, int64_t strips, Real* sums) const {
     Real* const cap_slopes = scratch_at<Real>(call_, worker_, call_.plan.scratch.cap_slopes);
-    saved.logits.compute(keys, panel, cap_slopes);
+    saved.logits.compute(saved.key_tile, panel, cap_slopes);
     for (int64_t vector = 0; vector < strips; ++vector) {
       const Strip<Real> strip = panel.beside(vector);
       saved.softmax.weigh(strip);
       if (call_.problem.softcap != 0) {
         Softcap<Real>::differentiate(strip, cap_slopes + vector * kLanes<Real>);
       }
+      Vector<Real> sum{};
+      for (int64_t key = strip.keys.begin; key < strip.keys.end; ++key) sum += load(strip.at(key));
+      AddTo<Real>{sums + strip.first_row, 0}(0, 0, sum);
     }
   }
 

@@ -16,7 +16,7 @@ template <typename Real>
 void add_weight_terms(const Block& block, int64_t worker, Real gain, Real* sums) {
   const AttentionCall& call = block.call();
   const TensorRows grad_weights = ATTENTILE_OPERAND(call, grad_weights, block.item());
-  const SavedWeights<Real> saved(block, {0, call.problem.keys}, worker);
+  SavedWeights<Real> saved(block, {0, call.problem.keys}, worker, TileUse::dots);
   Real* const scores = scratch_at<Real>(call, worker, call.plan.scratch.scores);
   const auto add_strip = [&](Strip<Real> strip) {
     saved.softmax.weigh(strip);
@@ -28,18 +28,43 @@ void add_weight_terms(const Block& block, int64_t worker, Real gain, Real* sums)
         });
     store(sums + strip.first_row, load(sums + strip.first_row) + sum);
   };
-  saved.for_each_panel(block.rows(), scores, [&](Tile keys, Strip<Real> panel) {
-    saved.logits.compute(keys, panel);
+  saved.for_each_panel(block.rows(), scores, [&](Strip<Real> panel) {
+    saved.logits.compute(saved.key_tile, panel);
     for (int64_t vector = 0; vector < block.strips_from<Real>(panel.first_row); ++vector) {
       add_strip(panel.beside(vector));
     }
   });
 }
 
-// sums[row] += grad_out . out, which is the weighted sum of grad_out . value. It adds in the order
-// of dot_with_panel, so that where one key has all the weight the two cancel exactly.
+// As add_output_terms below, from the diagonal of the very product that gives grad_out . value.
 template <typename Real>
-void add_output_terms(const Block& block, Real gain, Real* sums) {
+void add_paired_output_terms(const Block& block, int64_t worker, Real gain, Real* sums) {
+  const AttentionCall& call = block.call();
+  const CpuScratchLayout& scratch = call.plan.scratch;
+  const int64_t features = call.problem.value_features;
+  PairPanels grad_out;
+  grad_out.read(block, ATTENTILE_OPERAND(call, grad_out, block.item()), features, gain,
+                scratch_at<Pair>(call, worker, scratch.grad_out));
+  PairTile out;
+  out.use(call.plan.pairs, scratch_at<Pair>(call, worker, scratch.values), nullptr,
+          call.plan.value_pitch);
+  for (int64_t row = 0; row < block.rows(); row += kLanes<Real>) {
+    const int64_t rows = smaller(kLanes<Real>, block.rows() - row);
+    const Strip<Real> products{
+        scratch_at<Real>(call, worker, scratch.scores), kLanes<Real>, row, {0, rows}};
+    out.read(block, ATTENTILE_OPERAND(call, out, block.item()), features, {row, row + rows});
+    grad_out.dot(out, 1, products, 1);
+    for (int64_t index = 0; index < rows; ++index) sums[row + index] += products.at(index)[index];
+  }
+}
+
+// sums[row] += grad_out . out, which is the weighted sum of grad_out . value. It adds in the order
+// of PanelFactor::dot, so that where one key has all the weight the two cancel exactly.
+template <typename Real>
+void add_output_terms(const Block& block, [[maybe_unused]] int64_t worker, Real gain, Real* sums) {
+  if constexpr (kMayPair<Real>) {
+    if (in_pairs(block.call())) return add_paired_output_terms(block, worker, gain, sums);
+  }
   const TensorRows out = ATTENTILE_OPERAND(block.call(), out, block.item());
   const TensorRows grad_out = ATTENTILE_OPERAND(block.call(), grad_out, block.item());
   const int64_t features = block.call().problem.value_features;
@@ -71,12 +96,13 @@ Real sink_weight(Real sink, Run stats) {
 template <typename Real>
 void find_row_terms(const AttentionCall& call, Real gain) {
   for_each_item(call.threads, call.plan.threads, call.plan.blocks, [&](int64_t worker, int64_t at) {
+    const AmxScope amx(call);
     const Block block = Block::numbered(call, at);
     const TensorRows grad_lse = ATTENTILE_OPERAND(call, grad_lse, block.item());
     const TensorRows row_stats = ATTENTILE_OPERAND(call, row_stats, block.item());
     const TensorRows sinks = ATTENTILE_OPERAND(call, sinks, block.item());
     Real terms[kCpuMaxBlockRows] = {};
-    add_output_terms(block, gain, terms);
+    add_output_terms(block, worker, gain, terms);
     if (call.problem.layouts.grad_weights.present()) add_weight_terms(block, worker, gain, terms);
     for (int64_t row = 0; row < block.rows(); ++row) {
       const Real of_lse = grad_lse.present() ? *block.row_of(grad_lse, row).as<Real>() * gain : 0;

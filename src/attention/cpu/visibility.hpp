@@ -70,8 +70,10 @@ class Visibility {
       keys = keys.intersect(window);
       if (mask_.present()) keys = trim_mask(block.row_of(mask_, row), keys);
       if (bias.present()) keys = trim_bias(block.row_of(bias, row), keys);
-      add_row(row, keys, mask_.present() && hides_any(block.row_of(mask_, row), keys));
+      begins_[row] = keys.begin;
+      ends_[row] = keys.end;
     }
+    for (int64_t row = 0; row < block.rows(); row += kPanelRows<Real>) add_panel(row);
   }
 
   // The shortest range that holds every key that the block sees.
@@ -128,14 +130,26 @@ class Visibility {
     return smaller(first_row + rows, block_.rows());
   }
 
-  void add_row(int64_t row, Span keys, bool holes) {
-    begins_[row] = keys.begin;
-    ends_[row] = keys.end;
-    Panel& panel = panels_[row / kPanelRows<Real>];
-    panel.any = panel.any.bounding_range(keys);
-    panel.all = row % kPanelRows<Real> == 0 ? keys : panel.all.intersect(keys);
-    panel.holes = panel.holes || holes;
-    keys_ = keys_.bounding_range(keys);
+  void add_panel(int64_t first_row) {
+    // As plain numbers, of which the compiler makes much faster code than of ranges.
+    int64_t any_begin = INT64_MAX;
+    int64_t any_end = 0;
+    int64_t all_begin = 0;
+    int64_t all_end = INT64_MAX;
+    const int64_t end_row = end_of(first_row, kPanelRows<Real>);
+    for (int64_t row = first_row; row < end_row; ++row) {
+      all_begin = larger(all_begin, begins_[row]);
+      all_end = smaller(all_end, ends_[row]);
+      if (ends_[row] <= begins_[row]) continue;
+      any_begin = smaller(any_begin, begins_[row]);
+      any_end = larger(any_end, ends_[row]);
+    }
+    Panel& panel = panels_[first_row / kPanelRows<Real>];
+    panel = {.any = {smaller(any_begin, any_end), any_end}, .all = {all_begin, all_end}};
+    for (int64_t row = first_row; mask_.present() && !panel.holes && row < end_row; ++row) {
+      panel.holes = hides_any(block_.row_of(mask_, row), keys_of(row));
+    }
+    keys_ = keys_.bounding_range(panel.any);
   }
 
   void hide_outside_runs(Strip<Real> strip, Span inner) const {
@@ -174,8 +188,8 @@ class Visibility {
   const Block& block_;
   TensorRows mask_;
   Span keys_;
-  int64_t begins_[kCpuMaxBlockRows] = {};
-  int64_t ends_[kCpuMaxBlockRows] = {};
+  int64_t begins_[kCpuMaxBlockRows];
+  int64_t ends_[kCpuMaxBlockRows];
   Panel panels_[kCpuMaxBlockRows / kPanelRows<Real>];
 };
 

@@ -55,6 +55,18 @@ int64_t groups_to_fold(const AttentionProblem& problem, int64_t group) {
   return groups;
 }
 
+// The same in both passes, which must round the logits alike.
+PairProduct choose_pairs(const AttentionProblem& problem, const CpuAttentionPlan& plan) {
+  // A scale of 0 is no power of two, and so cannot be folded into the queries' exponents.
+  const bool possible = problem.type() == ElementType::bfloat16 && !plan.decode &&
+                        problem.scale != 0 && problem.key_features > 0 &&
+                        problem.value_features > 0;
+  if (possible && plan.instruction_set == InstructionSet::amx) return PairProduct::amx;
+  if (possible && plan.instruction_set == InstructionSet::avx512_bf16)
+    return PairProduct::avx512_bf16;
+  return PairProduct::none;
+}
+
 // `keys` is what a sequence has on average.
 int64_t useful_threads(const AttentionProblem& problem, const CpuAttentionPlan& plan, double keys,
                        int64_t available) {
@@ -74,6 +86,8 @@ void choose_blocks(const AttentionProblem& problem, CpuAttentionPlan& plan) {
   const int64_t features = std::max<int64_t>(problem.key_features + problem.value_features, 1);
   int64_t rows = std::clamp(kBlockBytes / copies / wide_bytes(problem) / features,
                             2 * kCpuRowGranule, kCpuMaxBlockRows / copies);
+  // Pairs are smaller, and the processors that multiply them have at least twice that cache.
+  if (plan.pairs != PairProduct::none) rows = std::min(2 * rows, kCpuMaxBlockRows);
   // Whole vectors of rows where the head count allows it.
   const int64_t step = kCpuRowGranule / std::gcd(kCpuRowGranule, plan.folded_heads);
   do {
@@ -166,7 +180,9 @@ void form_groups(const AttentionProblem& problem, CpuAttentionPlan& plan) {
 CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, const CpuAttentionPlan& plan) {
   const int64_t element = wide_bytes(problem);
   const int64_t rows = round_up(plan.block_queries * plan.folded_heads, kCpuRowGranule);
-  const int64_t keys = std::min(problem.keys, kCpuTileKeys);
+  const bool paired = plan.pairs != PairProduct::none;
+  // AMX reads 16 rows at a time, from any key on.
+  const int64_t keys = paired ? kCpuTileKeys + 16 : std::min(problem.keys, kCpuTileKeys);
   WorkspaceLayout buffers;
   CpuScratchLayout scratch;
   scratch.queries = buffers.reserve({rows, plan.key_pitch, element});
@@ -189,6 +205,14 @@ CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, const CpuAtten
     scratch.bias_sums =
         buffers.reserve({problem.layouts.grad_bias.present() ? rows : 0, kCpuBiasKeys, 8});
   }
+  if (paired) {
+    scratch.paired_keys =
+        buffers.reserve({kCpuTileKeys / 2, std::max(plan.key_pitch, plan.value_pitch), 4});
+  }
+  if (paired && problem.pass == Pass::backward) {
+    scratch.paired_weights = buffers.reserve({keys, kCpuKeptPitch, 4});
+    scratch.paired_gradients = buffers.reserve({keys, kCpuKeptPitch, 4});
+  }
   scratch.bytes = buffers.bytes();
   return scratch;
 }
@@ -208,6 +232,7 @@ CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuIn
     plan.folded_groups = groups_to_fold(problem, plan.folded_heads);
     plan.folded_heads *= plan.folded_groups;
   }
+  plan.pairs = choose_pairs(problem, plan);
   plan.key_pitch = pitch_for(problem.key_features);
   plan.value_pitch = pitch_for(problem.value_features);
   plan.threads = useful_threads(problem, plan, static_cast<double>(problem.keys), cpu.threads);
@@ -266,7 +291,8 @@ std::string describe(const CpuAttentionPlan& plan) {
                      forward ? forward_kernel : "backward", "\ntiles: ", plan.block_queries,
                      " queries x ", plan.folded_heads, " heads x ", kCpuTileKeys,
                      " keys\nsplits: ", forward ? plan.key_splits : plan.gradient_group.parts,
-                     "\nthreads: ", plan.threads, '\n');
+                     "\nthreads: ", plan.threads, '\n',
+                     plan.pairs == PairProduct::none ? "" : "products: pairs of bfloat16\n");
 }
 
 }  // namespace attentile

@@ -18,6 +18,11 @@ inline constexpr int64_t kCpuBiasKeys = 4 * kCpuTileKeys;
 // Buffers are padded to these, which suit the vectors of every instruction set.
 inline constexpr int64_t kCpuRowGranule = 32;
 inline constexpr int64_t kCpuFeatureGranule = 16;
+// Between the keys of a tile's factors, as pairs of rows: an odd number of cache lines.
+inline constexpr int64_t kCpuKeptPitch = kCpuMaxBlockRows / 2 + kCpuFeatureGranule;
+
+// What multiplies bfloat16 factors without widening them, if anything does. See cpu/pairs.hpp.
+enum class PairProduct : uint8_t { none, avx512_bf16, amx };
 
 // The rows of one key head are padded to a power of two when decoding.
 ATTENTILE_HOST_DEVICE int64_t padded_decode_rows(int64_t rows) {
@@ -44,12 +49,18 @@ struct CpuScratchLayout {
   int64_t cap_slopes = 0;
   int64_t bias_sums = 0;  // float64
 
+  // With pairs only, which also take the place of the wide type in the factors' buffers above.
+  int64_t paired_keys = 0;  // a tile of v going forward, and of k going backward
+  int64_t paired_weights = 0;
+  int64_t paired_gradients = 0;
+
   int64_t bytes = 0;
 };
 
 // What the backward pass adds up over the keys of a row.
 struct CpuRowSums {
   double residual;       // the logits' gradients, less what they should add up to
+  double rounding;       // what rounding them to pairs added, in the gradient of q
   double slope;          // the gradient of ALiBi's slope
   double mean_distance;  // from the query, by the weights
   double largest_key;    // no key's magnitudes add up to more
@@ -76,6 +87,7 @@ struct GradientGroupLayout {
 struct CpuAttentionPlan {
   Pass pass = Pass::forward;
   InstructionSet instruction_set = InstructionSet::baseline;
+  PairProduct pairs = PairProduct::none;
   int64_t threads = 1;
 
   bool decode = false;        // a block has too few rows to fill vectors with

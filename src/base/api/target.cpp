@@ -16,7 +16,8 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr std::array kCpuFamilies = {"baseline"sv, "avx2"sv, "avx512"sv, "neon"sv};
+constexpr std::array kCpuFamilies = {"baseline"sv,    "avx2"sv, "avx512"sv,
+                                     "avx512_bf16"sv, "amx"sv,  "neon"sv};
 constexpr std::array kGpuFamilies = {"sm90"sv, "sm80"sv, "unfused"sv};
 
 constexpr const char* kBuiltWithoutCuda =
@@ -42,8 +43,9 @@ ForcedFamilies forced_families() {
     if (family == value) return {.cpu = {}, .gpu = family};
   }
   if (value == "decode"sv) return {.cpu = {}, .gpu = {}, .decode = true};
-  fail(Fault::invalid_argument, "ATTENTILE_KERNEL is \"", value,
-       "\"; expected baseline, avx2, avx512, neon, sm90, sm80, unfused or decode");
+  fail(
+      Fault::invalid_argument, "ATTENTILE_KERNEL is \"", value,
+      "\"; expected baseline, avx2, avx512, avx512_bf16, amx, neon, sm90, sm80, unfused or decode");
 }
 
 const std::vector<InstructionSet>& instruction_sets() {

@@ -80,6 +80,20 @@ TEST_P(CpuAttention, GradientsSharedByTheBatchInAnyNumberOfParts) {
   expect_right_and_repeatable(call);
 }
 
+// Pairs of bfloat16 leave parts of their buffers unwritten, which here hold NaN.
+TEST_P(CpuAttention, BFloat16OfOddSizesInAnyNumberOfParts) {
+  AttentionCase call(ATTENTILE_BFLOAT16, {.batch = {1},
+                                          .query_heads = 3,
+                                          .key_heads = 1,
+                                          .value_heads = 1,
+                                          .queries = 91,
+                                          .keys = 801,
+                                          .key_features = 21,
+                                          .value_features = 35});
+  call.args.causal = 1;
+  expect_right_and_repeatable(call);
+}
+
 // Enough work for the plan to use them, with splits that see no key at all.
 TEST_P(CpuAttention, ManyThreadsUnderAMaskOfBlocks) {
   AttentionCase call(ATTENTILE_FLOAT32, {.batch = {1},

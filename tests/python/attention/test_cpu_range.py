@@ -10,13 +10,15 @@ import attentile
 from attentile import sparse
 from support.accuracy import assert_accurate
 from support.check import assert_same_bits, with_gradients
-from support.families import FORCED, each_type
+from support.families import FORCED, PAIRED, each_type
 from support.oracle import formula
 
 pytestmark = pytest.mark.per_device("cpu")
 
 
-@pytest.fixture(autouse=True, params=[x for x in FORCED if not x.gpu], ids=lambda x: x.name)
+@pytest.fixture(
+    autouse=True, params=[x for x in FORCED if not x.gpu and x not in PAIRED], ids=lambda x: x.name
+)
 def _each_instruction_set(request, family, monkeypatch):
     if not request.param.available:
         pytest.skip(f"no {request.param.name} kernels in this build or machine")

@@ -65,6 +65,9 @@ _AVAILABLE = library.kernel_families()
 _HAS_GPU = library.has_gpu()
 _VECTOR_SETS = ("neon",) if platform.machine() == "aarch64" else ("avx2", "avx512")
 
+# These differ from avx512 in softmax attention on bfloat16 alone.
+PAIRED = [Family(name, "cpu", name, dtypes=(torch.bfloat16,)) for name in ("avx512_bf16", "amx")]
+
 _GPU = Family(
     "cuda", "cpu" if EMULATED else "cuda", None, gpu=True, dtypes=(*HALF_TYPES, torch.float32)
 )
@@ -73,6 +76,7 @@ _GPU = Family(
 UNFORCED = {"cpu": Family("cpu", "cpu", None), "cuda": _GPU}
 
 FORCED = [
+    *PAIRED,
     *(Family(name, "cpu", name) for name in ("baseline", *_VECTOR_SETS)),
     replace(_GPU, name="sm90", kernel="sm90", dtypes=HALF_TYPES),
     # These two have different first types, so that every test meets both of sm80's arithmetics.

@@ -15,10 +15,10 @@
   }
 
 #if defined(__x86_64__)
-#define ATTENTILE_BUILD_FOR(set, kernel)                  \
-  ((set) == InstructionSet::avx512 ? &cpu::avx512::kernel \
-   : (set) == InstructionSet::avx2 ? &cpu::avx2::kernel   \
-                                   : &cpu::baseline::kernel)
+#define ATTENTILE_BUILD_FOR(set, kernel)                      \
+  ((set) == InstructionSet::baseline ? &cpu::baseline::kernel \
+   : (set) == InstructionSet::avx2   ? &cpu::avx2::kernel     \
+                                     : &cpu::avx512::kernel)
 #else
 // NEON is part of the baseline wherever it exists.
 #define ATTENTILE_BUILD_FOR(set, kernel) (static_cast<void>(set), &cpu::baseline::kernel)

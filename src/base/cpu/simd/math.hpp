@@ -64,6 +64,23 @@ ATTENTILE_INLINE V exponential(V x, ScalarOf<V> gain = 1) {
   }
 }
 
+// As `exponential`, in two thirds of the instructions with AVX-512. Near 0 it is off by 3e-6, which
+// suits a result that will be rounded to 16 bits.
+template <typename V>
+ATTENTILE_INLINE V rough_exponential(V x, ScalarOf<V> gain = 1) {
+#if defined(__AVX512DQ__) && ATTENTILE_VECTOR_BYTES == 64
+  if constexpr (sizeof(ScalarOf<V>) == 4) {
+    const V power = x * 1.44269502F;
+    // What lies above the floor of the power, or 0 for an infinity. Scaling takes the floor itself.
+    const V fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const V mantissa = polynomial(fraction, gain, gain * 0.693044841F, gain * 0.241280213F,
+                                  gain * 0.0522424616F, gain * 0.0134266922F);
+    return _mm512_maskz_scalef_ps(0xffff, mantissa, power);
+  }
+#endif
+  return exponential(x, gain);
+}
+
 template <typename V>
 ATTENTILE_INLINE V hyperbolic_tangent(V x) {
   using Real = ScalarOf<V>;

@@ -55,6 +55,16 @@ ATTENTILE_INLINE auto with_bits(ElementType type, const Visit& visit) {
   return size_of(type) == 4 ? visit(uint32_t{0x7f800000}) : visit(uint64_t{0x7ff} << 52);
 }
 
+#if defined(__AVX512BW__) && ATTENTILE_VECTOR_BYTES == 64
+// The bytes of the first `count` elements, of at most a vector of Real.
+template <typename Real, typename Stored>
+ATTENTILE_INLINE __mmask64 mask_of_first(int64_t count) {
+  static_assert(sizeof(Stored) <= sizeof(Real));
+  const int64_t bytes = clamped<int64_t>(count, 0, kLanes<Real>) * int64_t{sizeof(Stored)};
+  return bytes == 64 ? ~__mmask64{0} : (__mmask64{1} << bytes) - 1;
+}
+#endif
+
 template <typename Real, typename Stored>
 Vector<Real> gather(const Stored* source, int64_t stride, int64_t count) {
   Stored lanes[kLanes<Real>] = {};
@@ -64,12 +74,38 @@ Vector<Real> gather(const Stored* source, int64_t stride, int64_t count) {
   return load_widened<Real>(lanes);
 }
 
+// The reverse, for at most a vector of elements.
+template <typename Real, typename Stored>
+ATTENTILE_INLINE void scatter(Vector<Real> value, Stored* target, int64_t stride, int64_t count) {
+  Stored lanes[kLanes<Real>];
+  store_narrowed<Real>(lanes, value);
+#if defined(__AVX512BW__) && ATTENTILE_VECTOR_BYTES == 64
+  if (stride == 1) {
+    const __mmask64 mask = mask_of_first<Real, Stored>(count);
+    if constexpr (sizeof lanes == 64)
+      return _mm512_mask_storeu_epi8(target, mask, load_as<__m512i>(lanes));
+    if constexpr (sizeof lanes == 32)
+      return _mm256_mask_storeu_epi8(target, static_cast<__mmask32>(mask), load_as<__m256i>(lanes));
+  }
+#endif
+  for (int64_t lane = 0; lane < smaller(count, kLanes<Real>); ++lane) {
+    target[lane * stride] = lanes[lane];
+  }
+}
+
 // The first vector of `count` elements; lanes past them are zero.
 template <typename Real, typename Stored>
 ATTENTILE_INLINE Vector<Real> load_some(const Stored* source, int64_t stride, int64_t count) {
   if (stride == 1 && count >= kLanes<Real>) [[likely]] {
     return load_widened<Real>(source);
   }
+#if defined(__AVX512BW__) && ATTENTILE_VECTOR_BYTES == 64
+  // Gathering would stall: a load must wait until the lanes that were stored reach the cache.
+  if (stride == 1) [[likely]] {
+    const __m512i bytes = _mm512_maskz_loadu_epi8(mask_of_first<Real, Stored>(count), source);
+    return load_widened<Real>(static_cast<const Stored*>(static_cast<const void*>(&bytes)));
+  }
+#endif
   return gather<Real>(source, stride, count);
 }
 
@@ -101,7 +137,8 @@ ATTENTILE_INLINE void widen(const Stored* source, int64_t stride, int64_t count,
     store(target + index, load_widened<Real>(source + index));
   }
   for (; index < count; index += kLanes<Real>) {
-    store(target + index, gather<Real>(source + index * stride, stride, count - index));
+    prefetch<1>(source + ahead + index * stride);
+    store(target + index, load_some<Real>(source + index * stride, stride, count - index));
   }
 }
 
@@ -127,12 +164,8 @@ void write_run(const Real* source, int64_t count, Real factor, Run run) {
       const Vector<Real> value = load(source + index) * factor;
       if (run.stride == 1 && count - index >= kLanes<Real>) {
         store_narrowed<Real>(target + index, value);
-        continue;
-      }
-      Stored lanes[kLanes<Real>];
-      store_narrowed<Real>(lanes, value);
-      for (int64_t lane = 0; lane < smaller(count - index, kLanes<Real>); ++lane) {
-        target[(index + lane) * run.stride] = lanes[lane];
+      } else {
+        scatter<Real>(value, target + index * run.stride, run.stride, count - index);
       }
     }
   });
