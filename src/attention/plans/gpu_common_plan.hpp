@@ -79,6 +79,10 @@ bool has_uneven_tiles(const AttentionProblem& problem);
 CommonGpuPlan plan_common_passes(const AttentionProblem& problem, const GpuTarget& target,
                                  WorkspaceLayout& workspace);
 
+// The rest of a CommonGpuPlan, for the tiled backward kernels.
+void plan_backward_preparation(const AttentionProblem& problem, const GpuInfo& gpu,
+                               CommonGpuPlan& plan, WorkspaceLayout& workspace);
+
 // For a family that adds dQ up in global memory, with so many bytes for each query.
 void reserve_query_sums(const AttentionProblem& problem, int64_t query_bytes, CommonGpuPlan& plan,
                         WorkspaceLayout& workspace);

@@ -42,10 +42,6 @@ struct GpuAttentionPlan {
   int64_t workspace_bytes = 0;
 };
 
-// The rest of a CommonGpuPlan, for the tiled backward kernels.
-void plan_backward_preparation(const AttentionProblem& problem, const GpuInfo& gpu,
-                               CommonGpuPlan& plan, WorkspaceLayout& workspace);
-
 // For a problem that has rows. A forced family keeps to its tiled kernels.
 bool takes_short_kernels(const AttentionProblem& problem, const GpuTarget& target);
 
