@@ -181,11 +181,13 @@ __global__ void __launch_bounds__(KeyMajorPipeline<kIndex>::Roles::kThreads, 1)
       [&](int warp) {
         if constexpr (!Shared::kDQ) {
           shared.load(parameters.inputs, warp);
-        } else if (warp < kGroupWarps - 1) {
+        } else if (warp == kGroupWarps - 1) {
+          add_query_gradients(shared, parameters.query_sums, parameters.upkeep);
+        } else if constexpr (Shared::kTiles.has_upkeep()) {
           shared.load(parameters.inputs, warp,
                       SumChores<Element, Shared>{shared, parameters.upkeep});
         } else {
-          add_query_gradients(shared, parameters.query_sums, parameters.upkeep);
+          shared.load(parameters.inputs, warp);
         }
       },
       [&](int warp) {

@@ -105,8 +105,9 @@ class Planner {
   std::optional<SumUpkeepPlan> sum_upkeep(const HopperLaunch& launch) {
     constexpr int kFewestSteps = 8;
     const TileSchedule& schedule = launch.schedule;
-    const int fewest_tokens =
-        kFewestSteps * kKeyMajorTiles.at(static_cast<size_t>(launch.tiles)).queries;
+    const KeyMajorTiles& tiles = kKeyMajorTiles.at(static_cast<size_t>(launch.tiles));
+    if (!tiles.has_upkeep()) return {};
+    const int fewest_tokens = kFewestSteps * tiles.queries;
     const int streams = schedule.batch_items * schedule.heads_per_item;
     const int streams_ahead =
         schedule.heads_per_section + ceil_div(gpu_.multiprocessors, schedule.tiles_per_head);

@@ -92,6 +92,13 @@ struct KeyMajorTiles {
 
   static constexpr int kGroups = 2;
 
+  // Whether the loaders can zero and round dQ's sums. Beside softcap and dropout on 128 queries,
+  // that code makes ptxas spill the consumers' registers, which halves their speed.
+  constexpr bool has_upkeep() const {
+    return results == kDQKV &&
+           ((score_features & kSoftcapAndDropout) == 0 || queries <= kGroupRows);
+  }
+
   // One warpgroup has dV and the other dK, of the same keys.
   constexpr bool splits_roles() const { return results == kDKV && features > 128; }
   constexpr int keys() const { return splits_roles() ? kGroupRows : kGroups * kGroupRows; }

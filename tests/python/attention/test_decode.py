@@ -65,9 +65,10 @@ def test_both_schedules(family, draw, monkeypatch, keys, blocks, features, queri
 @pytest.mark.card
 @pytest.mark.parametrize("keys", [123, 251, 507])
 @each_type((torch.float16, torch.float32))
-def test_clusters(family, draw, keys, dtype):
+def test_clusters(family, draw, monkeypatch, keys, dtype):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper has them")
+    monkeypatch.setenv("ATTENTILE_KERNEL", "decode")
     q, k, v = draw.qkv(3, keys, batch=(1,), features=40, dtype=dtype)
     assert int(re.findall(r"(\d+) to each task", _plan(q, k, v))[0]) > 1
     check(family, q, k, v, wanted=[], causal=True, query_offset=70, return_lse=True)
