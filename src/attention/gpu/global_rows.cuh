@@ -17,13 +17,13 @@ ATTENTILE_DEVICE void exchange(uint32_t& low, uint32_t& high, unsigned thread, i
   high = has_bit ? high : received;
 }
 
-// Stores factors[r] times each of the first `rows.count` rows, from `first_column` on. In 16 bits
-// the four threads of a row trade words first, so that each writes 16 bytes at a time. In float32
-// they fill a sector of 32 bytes as they are.
-template <typename Element, int kColumns>
-ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
-                                 const Accumulator<kColumns>& source,
-                                 const float (&factors)[kThreadRows], int first_column = 0) {
+// Stores factors[r] times each of the first `count` rows, from `first_column` on, where
+// place_of(row) says that the row begins. In 16 bits the four threads of a row trade words first,
+// so that each writes 16 bytes at a time. In float32 they fill a sector of 32 bytes as they are.
+template <typename Element, int kColumns, typename PlaceOf>
+ATTENTILE_DEVICE void scatter_rows(const ResultRows& target, int count, PlaceOf place_of,
+                                   const Accumulator<kColumns>& source,
+                                   const float (&factors)[kThreadRows], int first_column = 0) {
   constexpr int kThreadColumns = sizeof(Element) == 2 ? 8 : 2;
   static_assert(kColumns % (4 * kThreadColumns) == 0);
   // Read anew, or its bits would be kept in registers all through a persistent kernel.
@@ -32,9 +32,8 @@ ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
   FiniteCheck<Element> check;
 #pragma unroll
   for (int r = 0; r < kThreadRows; ++r) {
-    Element* const row =
-        target.row<Element>(rows.item, rows.head, rows.first + thread_row(r)) + own_column;
-    const int columns_left = thread_row(r) < rows.count ? target.columns - own_column : 0;
+    Element* const row = place_of(thread_row(r)) + own_column;
+    const int columns_left = thread_row(r) < count ? target.columns - own_column : 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 4 * kThreadColumns) {
       const auto value = [&](int offset) { return source.at(r, column + offset) * factors[r]; };
@@ -59,6 +58,17 @@ ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
     }
   }
   if (check.failed()) raise_alarm(target.alarm);
+}
+
+// The same for neighbouring rows of one head.
+template <typename Element, int kColumns>
+ATTENTILE_DEVICE void store_rows(const ResultRows& target, const RowSpan& rows,
+                                 const Accumulator<kColumns>& source,
+                                 const float (&factors)[kThreadRows], int first_column = 0) {
+  scatter_rows<Element>(
+      target, rows.count,
+      [&](int row) { return target.row<Element>(rows.item, rows.head, rows.first + row); }, source,
+      factors, first_column);
 }
 
 // For results that leave by way of shared memory.

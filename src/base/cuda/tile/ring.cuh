@@ -38,6 +38,9 @@ class Ring {
     if (lane_index() == 0) full_[slot(item)].arrive();
   }
 
+  // For writers whose threads each arrive by themselves.
+  ATTENTILE_DEVICE Barrier& ready(uint32_t item) { return full_[slot(item)]; }
+
   // Waits until the item is ready, and returns its slot.
   ATTENTILE_DEVICE int wait(uint32_t item) {
     full_[slot(item)].wait(parity(item));
