@@ -15,6 +15,17 @@ namespace attentile::cuda::delta_kernels {
 
 inline constexpr int kBlockSide = 16;
 
+// A thread's place in its warpgroup. A loop that is short of registers makes one in each turn, so
+// that what is derived from the lane is not computed ahead and held.
+struct Place {
+  int warp = warp_index() % kGroupWarps;
+  int lane = fresh_thread_index() % kWarpThreads;
+
+  // Of an accumulator.
+  ATTENTILE_DEVICE int row(int r) const { return warp * kBlockSide + lane / 4 + 8 * r; }
+  ATTENTILE_DEVICE int first_column() const { return lane % 4 * 2; }
+};
+
 struct InverseScratch {
   union Diagonal {
     float4 negated[kBlockSide][kBlockSide / 4];  // at first, the rows of -A_ii
@@ -30,9 +41,8 @@ struct InverseScratch {
 // The first half of start_inverse, after which `products` is no longer needed.
 template <typename Piece>
 ATTENTILE_DEVICE void share_blocks(InverseScratch& scratch, const Accumulator<64>& products,
-                                   const float (&row_factors)[kThreadRows]) {
-  const int warp = warp_index() % kGroupWarps;
-  const int lane = lane_index();
+                                   const float (&row_factors)[kThreadRows], Place place) {
+  const auto [warp, lane] = place;
 #pragma unroll
   for (int k = 0; k < kGroupWarps; ++k) {
     if (k > warp) continue;
@@ -60,14 +70,16 @@ ATTENTILE_DEVICE void share_blocks(InverseScratch& scratch, const Accumulator<64
 
 // The second half. A lane solves for one column, and each half of the warp stores one piece.
 template <typename Piece>
-ATTENTILE_DEVICE void invert_diagonal_block(InverseScratch& scratch) {
-  InverseScratch::Diagonal& block = scratch.diagonal[warp_index() % kGroupWarps];
-  const int column = lane_index() % kBlockSide;
-  const int piece = lane_index() / kBlockSide;
+ATTENTILE_DEVICE void invert_diagonal_block(InverseScratch& scratch, Place place) {
+  InverseScratch::Diagonal& block = scratch.diagonal[place.warp];
+  const int column = place.lane % kBlockSide;
+  const int piece = place.lane / kBlockSide;
   __syncwarp();
   float x[kBlockSide];
 #pragma unroll
   for (int i = 0; i < kBlockSide; ++i) {
+    // Otherwise ptxas loads the whole block ahead, and runs out of registers.
+    if (i == 9 || i == 12 || i == 14) __syncwarp();
     x[i] = i == column ? 1.0F : 0.0F;
 #pragma unroll
     for (int first = 0; first < i; first += 4) {
@@ -92,9 +104,9 @@ ATTENTILE_DEVICE void invert_diagonal_block(InverseScratch& scratch) {
 // of the warpgroup must come between this and finish_inverse.
 template <typename Piece>
 ATTENTILE_DEVICE void start_inverse(InverseScratch& scratch, const Accumulator<64>& products,
-                                    const float (&row_factors)[kThreadRows]) {
-  share_blocks<Piece>(scratch, products, row_factors);
-  invert_diagonal_block<Piece>(scratch);
+                                    const float (&row_factors)[kThreadRows], Place place = {}) {
+  share_blocks<Piece>(scratch, products, row_factors, place);
+  invert_diagonal_block<Piece>(scratch, place);
 }
 
 // sums += a b, for blocks in two pieces. The product of the low pieces is too small to matter.
@@ -111,9 +123,8 @@ ATTENTILE_DEVICE void add_block_product(float* sums, const uint32_t* a_high, con
 
 // Returns the transpose of the inverse.
 template <typename Piece>
-ATTENTILE_DEVICE TwoPieces<Piece> finish_inverse(const InverseScratch& scratch) {
-  const int warp = warp_index() % kGroupWarps;
-  const int lane = lane_index();
+ATTENTILE_DEVICE TwoPieces<Piece> finish_inverse(const InverseScratch& scratch, Place place = {}) {
+  const auto [warp, lane] = place;
   TwoPieces<Piece> x;
 #pragma unroll
   for (int i = 0; i < kGroupWarps; ++i) {
