@@ -51,7 +51,9 @@ Returns read_options(Call& call, Struct& args) {
     args.dropout_p = dropout_p;
     args.deterministic = deterministic;
   }
-  return {call.flag("return_lse"), call.flag("return_weights")};
+  const Returns returns{call.flag("return_lse"), call.flag("return_weights")};
+  args.batch_invariant = call.flag("batch_invariant");
+  return returns;
 }
 
 // What both passes of dense and of packed attention read.
@@ -162,6 +164,7 @@ void read_cache(Call& call, attentile_attention_with_cache_args& args, bool appe
   call.optional_input("k", args.k);
   call.optional_input("v", args.v);
   call.optional_input("page_table", args.page_table);
+  call.optional_input("cu_seqlens_q", args.cu_seqlens_q);
 }
 
 void plain_with_cache(Call& call) {
@@ -169,6 +172,7 @@ void plain_with_cache(Call& call) {
   read_cache(call, args, /*appends=*/true);
   args.has_scale = call.optional_real("scale", args.scale);
   args.causal = call.flag("causal");
+  args.max_seqlen_q = call.integer("max_seqlen_q");
   call.result("out", args.out);
   call.run(ATTENTILE_FORWARD(attentile_attention_with_cache, args));
 }
@@ -184,7 +188,12 @@ void with_cache(Call& call) {
   call.optional_input("bias", args.bias);
   call.optional_input("alibi_slopes", args.alibi_slopes);
   call.optional_input("sinks", args.sinks);
+  call.optional_input("k_scale", args.k_scale);
+  call.optional_input("v_scale", args.v_scale);
   const Returns returns = read_options(call, args);
+  args.max_seqlen_q = call.integer("max_seqlen_q");
+  args.has_uniform_k_scale = call.optional_real("uniform_k_scale", args.uniform_k_scale);
+  args.has_uniform_v_scale = call.optional_real("uniform_v_scale", args.uniform_v_scale);
   call.result("out", args.out);
   call.result("lse", args.lse, returns.lse);
   call.run(ATTENTILE_FORWARD(attentile_attention_with_cache, args));

@@ -56,6 +56,7 @@ inline constexpr uint64_t kAbiVersion = uint64_t{2} << 56 | uint64_t{10} << 48;
   X(aoti_torch_dtype_float16, void)                                                       \
   X(aoti_torch_dtype_bfloat16, void)                                                      \
   X(aoti_torch_dtype_float64, void)                                                       \
+  X(aoti_torch_dtype_float8_e4m3fn, void)                                                 \
   X(aoti_torch_dtype_bool, void)                                                          \
   X(aoti_torch_dtype_int32, void)                                                         \
   X(aoti_torch_dtype_int64, void)                                                         \

@@ -15,13 +15,14 @@ thread_local std::string failure_message;
 thread_local int failure_status = ATTENTILE_OK;
 
 // By attentile_dtype.
-constexpr std::array<int64_t, 8> kElementBytes = {1, 4, 2, 2, 8, 1, 4, 8};
-const std::array<int32_t, 8>& torch_types() {
+constexpr std::array<int64_t, 9> kElementBytes = {1, 4, 2, 2, 8, 1, 4, 8, 1};
+const std::array<int32_t, 9>& torch_types() {
   static const std::array types = {
-      libtorch.aoti_torch_dtype_uint8(),   libtorch.aoti_torch_dtype_float32(),
-      libtorch.aoti_torch_dtype_float16(), libtorch.aoti_torch_dtype_bfloat16(),
-      libtorch.aoti_torch_dtype_float64(), libtorch.aoti_torch_dtype_bool(),
-      libtorch.aoti_torch_dtype_int32(),   libtorch.aoti_torch_dtype_int64()};
+      libtorch.aoti_torch_dtype_uint8(),        libtorch.aoti_torch_dtype_float32(),
+      libtorch.aoti_torch_dtype_float16(),      libtorch.aoti_torch_dtype_bfloat16(),
+      libtorch.aoti_torch_dtype_float64(),      libtorch.aoti_torch_dtype_bool(),
+      libtorch.aoti_torch_dtype_int32(),        libtorch.aoti_torch_dtype_int64(),
+      libtorch.aoti_torch_dtype_float8_e4m3fn()};
   return types;
 }
 

@@ -18,7 +18,16 @@ MAX_RANK = 8
 MATRICES = ("...", "rows", "columns")
 HEADS_OF_TOKENS = ("...", "heads", "tokens", "features")
 _INT64_LIMIT = 1 << 63
-_TYPE_NAMES = ("float32", "float16", "bfloat16", "float64", "bool", "int32", "int64")
+_TYPE_NAMES = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "float64",
+    "bool",
+    "int32",
+    "int64",
+    "float8_e4m3fn",
+)
 _TYPES = tuple(getattr(torch, name) for name in _TYPE_NAMES)
 
 

@@ -7,6 +7,15 @@
 #include "base/api/results.hpp"
 
 namespace attentile::api {
+namespace {
+
+attentile_tensor packed_out(const Argument& q, const Argument& v) {
+  return in_order_of(q, {q.size_from_end(2), q.size_from_end(1), v.size_from_end(0)});
+}
+
+Shape packed_rows(const Argument& q) { return {q.size_from_end(1), q.size_from_end(2)}; }
+
+}  // namespace
 
 using Attention = Operation<ValidatedAttention>;
 using Args = attentile_attention_args;
@@ -41,11 +50,10 @@ ATTENTILE_API attentile_status attentile_attention_varlen_result(attentile_atten
                                                                  attentile_tensor* result) {
   return describe_result("attention_varlen", args, result, [&](const auto& known) {
     const Argument q = input("q", known.q), v = input("v", known.v);
-    const int64_t tokens = q.size_from_end(2), heads = q.size_from_end(1);
-    if (result == &args->out) return in_order_of(q, {tokens, heads, v.size_from_end(0)});
-    if (result == &args->lse) return row_major(q, {heads, tokens}, wide_type(q.type()));
+    if (result == &args->out) return packed_out(q, v);
+    if (result == &args->lse) return row_major(q, packed_rows(q), wide_type(q.type()));
     if (result != &args->row_stats) refuse_result();
-    return row_major(q, {heads, tokens, 2}, wide_type(q.type()));
+    return row_major(q, packed_rows(q).followed_by({2}), wide_type(q.type()));
   });
 }
 
@@ -53,6 +61,11 @@ ATTENTILE_API attentile_status attentile_attention_with_cache_result(
     attentile_attention_with_cache_args* args, attentile_tensor* result) {
   return describe_result("attention_with_cache", args, result, [&](const auto& known) {
     const Argument q = input("q", known.q), v = input("v_cache", known.v_cache);
+    if (known.cu_seqlens_q.dtype != ATTENTILE_ABSENT) {
+      if (result != &args->out && result != &args->lse) refuse_result();
+      return result == &args->out ? packed_out(q, v)
+                                  : row_major(q, packed_rows(q), wide_type(q.type()));
+    }
     const int64_t sequences = known.page_table.dtype == ATTENTILE_ABSENT
                                   ? input("k_cache", known.k_cache).size_from_end(3)
                                   : input("page_table", known.page_table).size_from_end(1);

@@ -25,6 +25,12 @@ constexpr StructFormat kArgsFormat = {.name = "args",
                                       .least_bytes = offsetof(Struct, lse),
                                       .tensors_begin = offsetof(Struct, q),
                                       .tensors_end = offsetof(Struct, scale)};
+constexpr StructFormat kCacheArgsFormat = [] {
+  StructFormat format = kArgsFormat<CacheArgs>;
+  format.later_tensors_begin = offsetof(CacheArgs, cu_seqlens_q);
+  format.later_tensors_end = offsetof(CacheArgs, uniform_k_scale);
+  return format;
+}();
 constexpr StructFormat kGradientsFormat = {.name = "gradients",
                                            .least_bytes = offsetof(Gradients, lse),
                                            .tensors_begin = offsetof(Gradients, out),
@@ -113,7 +119,7 @@ void ValidatedAttention::take(const attentile_sequences* given) {
 }
 
 ValidatedAttention::ValidatedAttention(const CacheArgs* given) {
-  const CacheArgs& args = whole(given, cache_args_, kArgsFormat<CacheArgs>);
+  const CacheArgs& args = whole(given, cache_args_, kCacheArgsFormat);
   const Access of_caches = args.k.dtype != ATTENTILE_ABSENT ? Access::write : Access::read;
   take_required(kQ, args.q);
   take_required(kK, args.k_cache, of_caches, "k_cache");
@@ -125,7 +131,12 @@ ValidatedAttention::ValidatedAttention(const CacheArgs* given) {
   take(kNewV, args.v);
   take_required(kCacheLengths, args.cache_lengths);
   take(kPageTable, args.page_table);
+  take(kCuSeqlensQ, args.cu_seqlens_q);
+  take(kKeyScale, args.k_scale);
+  take(kValueScale, args.v_scale);
   problem_.key_source = KeySource::cache;
+  if (args.cu_seqlens_q.dtype != ATTENTILE_ABSENT) problem_.query_layout = QueryLayout::packed;
+  problem_.longest_queries = args.max_seqlen_q;
   check_tensors();
   read_options(args, problem_);
   lay_out_tensors();

@@ -43,6 +43,7 @@ struct Types {
 };
 
 constexpr Types kAnyFloat = {{float32, float16, bfloat16, float64}, "a floating-point type"};
+constexpr Types kAnyKeys = {{float32, float16, bfloat16, float64, float8}, "a floating-point type"};
 constexpr Types kGpuFloats = {{float32, float16, bfloat16}, "float32, float16 or bfloat16"};
 constexpr Types kHalves = {{float16, bfloat16}, "float16 or bfloat16"};
 
@@ -69,7 +70,7 @@ struct Limits {
 };
 
 constexpr auto kLimits = std::to_array<Limits>({
-    {.kernel = cpu, .query_types = kAnyFloat},
+    {.kernel = cpu, .query_types = kAnyFloat, .key_types = kAnyKeys},
     {.kernel = portable, .query_types = kGpuFloats, .features = 512},
     // The error of these kernels' tanh grows with the logit, which only the cap bounds.
     {.kernel = hopper,
@@ -103,111 +104,109 @@ struct Option {
   bool (*asked_for)(const Problem& p);
 };
 
-constexpr auto
-    kOptions =
-        std::
-            to_array<Option>(
-                {
-                    // ---- Passes and results ----
-                    {"it is the backward pass",
-                     {cpu, portable, hopper, hopper_short, unfused},
-                     [](const Problem& p) { return p.pass == Pass::backward; }},
-                    // Hopper's plan borrows the portable kernel that writes them.
-                    {"the weights are returned",
-                     {cpu, portable, hopper, hopper_short, unfused},
-                     [](const Problem& p) { return p.layouts.weights.present(); }},
-                    {"the returned weights have a gradient",
-                     {cpu, portable, unfused},
-                     [](const Problem& p) { return p.layouts.grad_weights.present(); }},
-                    {"sinks or ALiBi's slopes have a gradient",
-                     {cpu, portable, hopper},
-                     [](const Problem& p) {
-                       return p.layouts.grad_sinks.present() ||
-                              p.layouts.grad_alibi_slopes.present();
-                     }},
-                    {"the bias's gradient is summed along other axes than the batch, or the batch "
-                     "and the heads",
-                     {cpu, portable, hopper, unfused},
-                     [](const Problem& p) {
-                       const Layout& gradient = p.layouts.grad_bias;
-                       return gradient.present() &&
-                              (p.batch.axes > 1 || (gradient.row == 0 && p.queries > 1) ||
-                               (gradient.head == 0 && p.query_heads > 1 && gradient.batch[0] != 0));
-                     }},
-                    // The backward kernels round float32 logits unlike decode, which would show if
-                    // those are huge.
-                    {"float32 row_stats are returned",
-                     {cpu, portable, unfused},
-                     [](const Problem& p) {
-                       return p.layouts.row_stats.present() && p.type() == float32;
-                     }},
+// NOLINTNEXTLINE(modernize-avoid-c-arrays): clang-format indents std::to_array's list very deeply
+constexpr Option kOptions[] = {
+    // ---- Passes and results ----
+    {"it is the backward pass",
+     {cpu, portable, hopper, hopper_short, unfused},
+     [](const Problem& p) { return p.pass == Pass::backward; }},
+    // Hopper's plan borrows the portable kernel that writes them.
+    {"the weights are returned",
+     {cpu, portable, hopper, hopper_short, unfused},
+     [](const Problem& p) { return p.layouts.weights.present(); }},
+    {"the returned weights have a gradient",
+     {cpu, portable, unfused},
+     [](const Problem& p) { return p.layouts.grad_weights.present(); }},
+    {"sinks or ALiBi's slopes have a gradient",
+     {cpu, portable, hopper},
+     [](const Problem& p) {
+       return p.layouts.grad_sinks.present() || p.layouts.grad_alibi_slopes.present();
+     }},
+    {"the bias's gradient is summed along other axes than the batch, or the batch "
+     "and the heads",
+     {cpu, portable, hopper, unfused},
+     [](const Problem& p) {
+       const Layout& gradient = p.layouts.grad_bias;
+       return gradient.present() &&
+              (p.batch.axes > 1 || (gradient.row == 0 && p.queries > 1) ||
+               (gradient.head == 0 && p.query_heads > 1 && gradient.batch[0] != 0));
+     }},
+    // The backward kernels round float32 logits unlike decode, which would show if
+    // those are huge.
+    {"float32 row_stats are returned",
+     {cpu, portable, unfused},
+     [](const Problem& p) { return p.layouts.row_stats.present() && p.type() == float32; }},
 
-                    // ---- Scores ----
-                    {"the call has sinks or ALiBi",
-                     {cpu, portable, hopper, hopper_short, prefill, decode},
-                     [](const Problem& p) {
-                       return p.layouts.sinks.present() || p.layouts.alibi_slopes.present();
-                     }},
-                    {"there are more than 2^28 scores",
-                     {cpu, portable, hopper, hopper_short, prefill, decode},
-                     [](const Problem& p) { return has_too_many_scores_to_hold(p); }},
-                    {"the call has dropout",
-                     {cpu, portable, hopper, hopper_short, unfused},
-                     [](const Problem& p) { return p.dropout_p > 0; }},
-                    {"the bias broadcasts over the keys",
-                     {cpu, portable, decode, unfused},
-                     [](const Problem& p) {
-                       return p.layouts.bias.present() && p.layouts.bias.column == 0;
-                     }},
-                    // Prefill gives the lengths as key ranges, and would scan the whole of a mask
-                    // or a bias.
-                    {"the call has key_ranges, a mask or a bias",
-                     {cpu, portable, hopper, hopper_short, decode, unfused},
-                     [](const Problem& p) {
-                       return p.layouts.key_ranges.present() || p.layouts.mask.present() ||
-                              p.layouts.bias.present();
-                     }},
-                    {"the call places its queries",
-                     {cpu, portable, hopper, hopper_short, decode, unfused},
-                     [](const Problem& p) { return !p.aligns_ends; }},
-                    {"the call is deterministic",
-                     {cpu, portable, hopper, hopper_short, unfused},
-                     [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
+    // ---- Scores ----
+    {"the call has sinks or ALiBi",
+     {cpu, portable, hopper, hopper_short, prefill, decode},
+     [](const Problem& p) {
+       return p.layouts.sinks.present() || p.layouts.alibi_slopes.present();
+     }},
+    {"there are more than 2^28 scores",
+     {cpu, portable, hopper, hopper_short, prefill, decode},
+     [](const Problem& p) { return has_too_many_scores_to_hold(p); }},
+    {"the call has dropout",
+     {cpu, portable, hopper, hopper_short, unfused},
+     [](const Problem& p) { return p.dropout_p > 0; }},
+    {"the bias broadcasts over the keys",
+     {cpu, portable, decode, unfused},
+     [](const Problem& p) { return p.layouts.bias.present() && p.layouts.bias.column == 0; }},
+    // Prefill gives the lengths as key ranges, and would scan the whole of a mask
+    // or a bias.
+    {"the call has key_ranges, a mask or a bias",
+     {cpu, portable, hopper, hopper_short, decode, unfused},
+     [](const Problem& p) {
+       return p.layouts.key_ranges.present() || p.layouts.mask.present() ||
+              p.layouts.bias.present();
+     }},
+    {"the call places its queries",
+     {cpu, portable, hopper, hopper_short, decode, unfused},
+     [](const Problem& p) { return !p.aligns_ends; }},
+    {"the call is deterministic",
+     {cpu, portable, hopper, hopper_short, unfused},
+     [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
 
-                    // ---- Layouts of queries and sources of keys ----
-                    {"the batch axes do not merge into one",
-                     {cpu, portable, hopper, hopper_short, unfused},
-                     [](const Problem& p) { return p.batch.axes > 1; }},
-                    // The unfused kernels would round it after each launch.
-                    {"a 16-bit bias has a gradient, and the batch axes do not merge into one",
-                     {cpu, portable, hopper},
-                     [](const Problem& p) {
-                       return p.batch.axes > 1 && p.layouts.grad_bias.present() &&
-                              p.layouts.grad_bias.type != float32;
-                     }},
-                    {"the sequences are packed",
-                     {cpu, portable, hopper, hopper_short},
-                     [](const Problem& p) { return p.query_layout == QueryLayout::packed; }},
-                    {"a sequence's keys do not fit in one block",
-                     {cpu, portable, hopper, prefill, decode, unfused},
-                     [](const Problem& p) { return !has_short_rows(p); }},
-                    {"a stride is negative or past 32 bits",
-                     {cpu, portable, hopper, prefill, decode, unfused},
-                     [](const Problem& p) { return !has_narrow_strides(p); }},
-                    {"the keys are in a cache",
-                     {cpu, portable, hopper, prefill, decode},
-                     [](const Problem& p) { return p.key_source == KeySource::cache; }},
-                    {"the keys are in pages",
-                     {cpu, hopper, prefill, decode},
-                     [](const Problem& p) { return p.key_source == KeySource::pages; }},
-                    {"the copy engine cannot follow such pages",
-                     {cpu, decode},
-                     [](const Problem& p) {
-                       return p.key_source == KeySource::pages &&
-                              (p.page_size % PageTable::kLeastPageRows != 0 || p.pages == 0 ||
-                               p.pages > INT32_MAX);
-                     }},
-                });
+    {"the call is batch_invariant",
+     {cpu},
+     [](const Problem& p) { return p.batch_invariant && p.has_cache(); }},
+
+    // ---- Layouts of queries and sources of keys ----
+    {"the batch axes do not merge into one",
+     {cpu, portable, hopper, hopper_short, unfused},
+     [](const Problem& p) { return p.batch.axes > 1; }},
+    // The unfused kernels would round it after each launch.
+    {"a 16-bit bias has a gradient, and the batch axes do not merge into one",
+     {cpu, portable, hopper},
+     [](const Problem& p) {
+       return p.batch.axes > 1 && p.layouts.grad_bias.present() &&
+              p.layouts.grad_bias.type != float32;
+     }},
+    {"the sequences are packed",
+     {cpu, portable, hopper, hopper_short},
+     [](const Problem& p) { return p.key_source == KeySource::packed; }},
+    {"the queries over a cache are packed",
+     {cpu},
+     [](const Problem& p) { return p.has_cache() && p.query_layout == QueryLayout::packed; }},
+    {"a sequence's keys do not fit in one block",
+     {cpu, portable, hopper, prefill, decode, unfused},
+     [](const Problem& p) { return !has_short_rows(p); }},
+    {"a stride is negative or past 32 bits",
+     {cpu, portable, hopper, prefill, decode, unfused},
+     [](const Problem& p) { return !has_narrow_strides(p); }},
+    {"the keys are in a cache",
+     {cpu, portable, hopper, prefill, decode},
+     [](const Problem& p) { return p.key_source == KeySource::cache; }},
+    {"the keys are in pages",
+     {cpu, hopper, prefill, decode},
+     [](const Problem& p) { return p.key_source == KeySource::pages; }},
+    {"the copy engine cannot follow such pages",
+     {cpu, decode},
+     [](const Problem& p) {
+       return p.key_source == KeySource::pages &&
+              (p.page_size % PageTable::kLeastPageRows != 0 || p.pages == 0 || p.pages > INT32_MAX);
+     }},
+};
 
 const Limits& limits_of(Kernel kernel) { return kLimits[static_cast<size_t>(kernel)]; }
 

@@ -29,6 +29,8 @@ struct Operand {
     of_q,
     wide,
     of_q_or_float32,
+    of_keys,  // q's, or in a cache float8
+    float32,
     boolean,
     int32,
     int64,
@@ -72,8 +74,8 @@ inline constexpr std::array kHeads = {query_heads, none, none};
   ATTENTILE_OPERAND(constant, field, "the gradient of " name, (of).axes, (of).types, exact, &(of))
 
 ATTENTILE_OPERAND(kQ, q, "q", kQueries, floating, sets_sizes);
-ATTENTILE_OPERAND(kK, k, "k", kKeys, of_q, sets_sizes);
-ATTENTILE_OPERAND(kV, v, "v", kValues, of_q, sets_sizes);
+ATTENTILE_OPERAND(kK, k, "k", kKeys, of_keys, sets_sizes);
+ATTENTILE_OPERAND(kV, v, "v", kValues, of_keys, sets_sizes);
 ATTENTILE_OPERAND(kOut, out, "out", kOutputs);
 ATTENTILE_OPERAND(kLse, lse, "lse", kRows, wide);
 ATTENTILE_OPERAND(kRowStats, row_stats, "row_stats", kPairs, wide);
@@ -99,10 +101,12 @@ ATTENTILE_GRADIENT(kZeroGradBias, zero_grad_bias, "bias (zeros)", kBias);
 
 ATTENTILE_OPERAND(kCuSeqlensQ, cu_seqlens_q, "cu_seqlens_q", {one}, int32_or_int64, sets_sizes);
 ATTENTILE_OPERAND(kCuSeqlensK, cu_seqlens_k, "cu_seqlens_k", {one}, int32_or_int64, sets_sizes);
-ATTENTILE_OPERAND(kCacheLengths, cache_lengths, "cache_lengths", {}, int32, broadcasts);
-ATTENTILE_OPERAND(kPageTable, page_table, "page_table", {one}, int32, sets_sizes);
+ATTENTILE_OPERAND(kCacheLengths, cache_lengths, "cache_lengths", {}, int32_or_int64, broadcasts);
+ATTENTILE_OPERAND(kPageTable, page_table, "page_table", {one}, int32_or_int64, sets_sizes);
 ATTENTILE_OPERAND(kNewK, new_k, "k", {key_heads, new_keys, key_features}, of_q, broadcasts);
 ATTENTILE_OPERAND(kNewV, new_v, "v", {value_heads, new_keys, value_features}, of_q, broadcasts);
+ATTENTILE_OPERAND(kKeyScale, k_scale, "k_scale", {key_heads}, float32, without_batch);
+ATTENTILE_OPERAND(kValueScale, v_scale, "v_scale", {value_heads}, float32, without_batch);
 
 #undef ATTENTILE_GRADIENT
 #undef ATTENTILE_OPERAND

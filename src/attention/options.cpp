@@ -2,6 +2,7 @@
 #include "base/validation/options.hpp"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "attention/validate.hpp"
@@ -18,6 +19,23 @@ void read_scale_and_softcap(const auto& args, AttentionProblem& problem) {
   require_option(std::isfinite(args.softcap) && args.softcap >= 0, "softcap", args.softcap,
                  "a finite number above 0");
   problem.softcap = args.softcap;
+}
+
+float read_cache_scale(const char* name, const attentile_tensor& cache,
+                       const attentile_tensor& of_heads, int32_t has_uniform, double uniform) {
+  if (has_uniform == 0 && !is_given(of_heads)) return 1;
+  if (const auto type = static_cast<ElementType>(cache.dtype); type != ElementType::float8) {
+    fail(Fault::invalid_argument, name, " is given and the cache has type ", name_of(type),
+         "; expected a scale only for float8_e4m3fn");
+  }
+  if (has_uniform == 0) return 1;
+  if (is_given(of_heads)) {
+    fail(Fault::invalid_argument, "uniform_", name, " is ", uniform, " and ", name,
+         " is given too; expected at most one of them");
+  }
+  require_option(uniform >= FLT_TRUE_MIN && uniform <= FLT_MAX, name, uniform,
+                 "a finite float32 above 0");
+  return static_cast<float>(uniform);
 }
 
 // One side of the band, after the offset has moved `inward` towards that side.
@@ -78,6 +96,7 @@ void read_options(const attentile_attention_args& args, AttentionProblem& proble
   }
   problem.dropout_p = args.dropout_p;
   problem.deterministic = args.deterministic != 0;
+  problem.batch_invariant = args.batch_invariant != 0;
   read_positions(args, problem);
 }
 
@@ -86,6 +105,11 @@ void read_options(const attentile_attention_with_cache_args& args, AttentionProb
     fail(Fault::unsupported, "reserved is ", args.reserved, "; this release expects 0");
   }
   read_scale_and_softcap(args, problem);
+  problem.k_scale = read_cache_scale("k_scale", args.k_cache, args.k_scale,
+                                     args.has_uniform_k_scale, args.uniform_k_scale);
+  problem.v_scale = read_cache_scale("v_scale", args.v_cache, args.v_scale,
+                                     args.has_uniform_v_scale, args.uniform_v_scale);
+  problem.batch_invariant = args.batch_invariant != 0;
   read_positions(args, problem);
 }
 

@@ -64,7 +64,7 @@ bool decodes(const AttentionProblem& problem, const GpuTarget& target) {
 
 void choose_kernels(const AttentionProblem& problem, const GpuTarget& target, GpuCallPlan& plan) {
   require_gpu_limits(problem);
-  if (problem.query_layout == QueryLayout::packed) return plan_packed(problem, target, plan);
+  if (problem.key_source == KeySource::packed) return plan_packed(problem, target, plan);
   if (problem.has_cache()) {
     if (plan_prefill(problem, target, plan)) return;
     require_kernel_takes(Kernel::decode, problem, target);
@@ -97,6 +97,7 @@ std::string describe_options(const AttentionProblem& problem) {
   if (uses_positions && !own_offsets) text << ", query_offset " << problem.query_offset;
   if (problem.dropout_p > 0) text << ", dropout_p " << problem.dropout_p;
   if (problem.deterministic) text << ", deterministic";
+  if (problem.batch_invariant) text << ", batch_invariant";
   return text.str();
 }
 
@@ -110,7 +111,7 @@ std::string describe_tensors(const AttentionProblem& problem) {
 }
 
 std::string describe_sequences(const AttentionProblem& problem) {
-  if (problem.query_layout == QueryLayout::packed) {
+  if (problem.key_source == KeySource::packed) {
     return concatenate("sequences: ", problem.packed_sequences, ", of at most ",
                        problem.longest_queries, " queries and ", problem.longest_keys, " keys\n");
   }
@@ -118,8 +119,14 @@ std::string describe_sequences(const AttentionProblem& problem) {
   const std::string kind = problem.key_source == KeySource::pages
                                ? concatenate(problem.pages, " pages of ", problem.page_size)
                                : "contiguous";
-  return concatenate("cache: ", kind, ", capacity ", problem.keys, ", appending ", problem.new_keys,
-                     "\n");
+  const std::string packing =
+      problem.query_layout == QueryLayout::packed
+          ? concatenate("sequences: packed, of at most ", problem.longest_queries, " queries\n")
+          : "";
+  return concatenate(packing, "cache: ", kind, ", capacity ", problem.keys, ", appending ",
+                     problem.new_keys,
+                     problem.layouts.k.type == ElementType::float8 ? ", float8" : "",
+                     problem.values_in_keys ? ", values in the keys\n" : "\n");
 }
 
 }  // namespace
@@ -127,7 +134,7 @@ std::string describe_sequences(const AttentionProblem& problem) {
 CpuCallPlan plan_for(const AttentionProblem& problem, const CpuInfo& cpu) {
   require_cpu_takes(problem);
   CpuCallPlan plan;
-  if (problem.query_layout == QueryLayout::packed)
+  if (problem.key_source == KeySource::packed)
     plan.kernels_offset = plan.packed.emplace(plan_packed_rows(problem)).bytes;
   plan.kernels = plan_cpu_attention(plan.packed ? plan.packed->dense : problem, cpu);
   plan.workspace_bytes = plan.kernels_offset + plan.kernels.workspace_bytes;
@@ -136,9 +143,14 @@ CpuCallPlan plan_for(const AttentionProblem& problem, const CpuInfo& cpu) {
 
 GpuCallPlan plan_for(const AttentionProblem& problem, const GpuTarget& target) {
   GpuCallPlan plan;
-  choose_kernels(problem, target, plan);
+  plan.prologue = plan_cache_prologue(problem);
+  if (plan.prologue.copies_any()) {
+    choose_kernels(plan.prologue.narrowed(problem), target, plan);
+  } else {
+    choose_kernels(problem, target, plan);
+  }
   plan.workspace_bytes =
-      plan.kernels_offset +
+      plan.prologue.bytes + plan.kernels_offset +
       std::visit([](const auto& kernels) { return kernels.workspace_bytes; }, plan.kernels);
   return plan;
 }

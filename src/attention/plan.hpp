@@ -5,6 +5,7 @@
 #include <optional>
 #include <variant>
 
+#include "attention/cached/prologue.hpp"
 #include "attention/packed/plan.hpp"
 #include "attention/plans/cpu_plan.hpp"
 #include "attention/plans/decode_plan.hpp"
@@ -25,6 +26,7 @@ struct CpuCallPlan {
 // sequence of a cache: the tiled kernels run many queries over one as a dense problem, in which key
 // ranges stand for the lengths.
 struct GpuCallPlan {
+  CachePrologue prologue;  // all below is planned for its narrowed problem, and after its bytes
   std::optional<TileMapPlan> tile_map;
   std::optional<AttentionProblem> dense;  // absent if the kernels run the call's own problem
   std::variant<GpuDecodePlan, GpuAttentionPlan> kernels;

@@ -49,7 +49,9 @@ struct AttentionOperands {
   T cache_lengths{};  // batch axis
   T page_table{};     // page
   T new_k{};          // key head, token, feature
-  T new_v{};          // value head, token, feature
+  T new_v{};          // value head, token, feature; absent if the values lie in the keys
+  T k_scale{};        // key head
+  T v_scale{};        // value head
 };
 
 using AttentionLayouts = AttentionOperands<Layout>;
@@ -59,7 +61,8 @@ enum class Pass { forward, backward };
 
 // Packed tokens are those of all sequences, one after another, as a single batch item. The band is
 // then each sequence's own, and the batch strides of the query offsets, the slopes and the slopes'
-// gradient lead from one sequence to the next.
+// gradient lead from one sequence to the next. Over a cache the sequences stay the batch items, and
+// the tensors that have a row for each token have a batch stride of 0.
 enum class QueryLayout { dense, packed };
 
 // Over a cache or pages there is one batch axis, and as many keys as a sequence has room for. k and
@@ -83,13 +86,17 @@ struct AttentionProblem {
 
   // Of packed tokens. A GPU kernel that is given such sequences follows their tile map.
   int64_t packed_sequences = 0;
-  int64_t longest_queries = 0;
+  int64_t longest_queries = 0;  // over a cache this one is always set, and the other two are not
   int64_t longest_keys = 0;
 
   // Of a cache.
-  int64_t new_keys = 0;  // that each sequence appends
+  int64_t new_keys = 0;  // that each sequence appends, or all together if they are packed
   int64_t page_size = 0;
   int64_t pages = 0;
+  float k_scale = 1;  // of float8, unless each head has its own
+  float v_scale = 1;
+
+  bool values_in_keys = false;  // v is a view of k's first features
 
   double scale = 1;
   double softcap = 0;  // 0: none
@@ -99,6 +106,8 @@ struct AttentionProblem {
   // The caller gave no offset, so each sequence's last query sits at its last key.
   bool aligns_ends = true;
   bool deterministic = false;
+  // A sequence's kernel, tiles and order of sums may depend on nothing but its own lengths.
+  bool batch_invariant = false;
   // Backward only: out and row_stats are those of rows that have more keys than this call.
   bool partial_rows = false;
 
@@ -108,7 +117,9 @@ struct AttentionProblem {
   ElementType type() const { return layouts.q.type; }
   int64_t most_features() const { return larger(key_features, value_features); }
   // Of a key and its value.
-  int64_t key_bytes() const { return (key_features + value_features) * size_of(layouts.k.type); }
+  int64_t key_bytes() const {
+    return (key_features + (values_in_keys ? 0 : value_features)) * size_of(layouts.k.type);
+  }
   // How many neighbouring query heads share both their keys and their values, if there are heads.
   int64_t group_heads() const {
     return std::gcd(query_heads / key_heads, query_heads / value_heads);

@@ -14,9 +14,11 @@ namespace {
 using namespace operand;
 
 constexpr Shape kNoBatch;
+constexpr const char* kPackedTokens = "[tokens, heads, features]";
 constexpr const char* kBatchOfTokens = "4 axes, as in [batch, heads, tokens, features]";
 
-void check_type(const Operand& operand, const Argument& argument, const Argument& q) {
+void check_type(const Operand& operand, const Argument& argument, const Argument& q,
+                const Argument& k, const AttentionProblem& problem) {
   using Type = ElementType;
   switch (operand.types) {
     case floating:
@@ -27,6 +29,10 @@ void check_type(const Operand& operand, const Argument& argument, const Argument
       return require_type(argument, {wide_type(q.type())});
     case of_q_or_float32:
       return require_type(argument, {q.type(), Type::float32});
+    case of_keys:
+      return require_type_of(argument, problem.has_cache() && k.type() == Type::float8 ? k : q);
+    case float32:
+      return require_type(argument, {Type::float32});
     case boolean:
       return require_type(argument, {Type::boolean});
     case int32:
@@ -63,7 +69,7 @@ void read_sizes(const ValidatedAttention& given, AttentionProblem& problem) {
   for (const Operand* operand : {&kQ, &kK, &kV}) {
     const Argument argument = given[*operand];
     if (is_packed(*operand, problem)) {
-      require_axes(argument, 3, "[tokens, heads, features]");
+      require_axes(argument, 3, kPackedTokens);
     } else if (problem.has_cache()) {
       require_axes(argument, 4,
                    operand == &kQ ? kBatchOfTokens
@@ -107,7 +113,8 @@ void bound_length(const char* name, int64_t& longest, int64_t tokens) {
   longest = longest == 0 ? tokens : std::min(longest, tokens);
 }
 
-void read_packed_sizes(const ValidatedAttention& given, AttentionProblem& problem) {
+// Returns how many sequences there are.
+int64_t read_packed_sizes(const ValidatedAttention& given, AttentionProblem& problem) {
   const Argument query_offsets = given[kCuSeqlensQ];
   for (const Argument& offsets : {query_offsets, given[kCuSeqlensK]}) {
     if (offsets.present() && (offsets.rank() != 1 || offsets.empty())) {
@@ -116,52 +123,92 @@ void read_packed_sizes(const ValidatedAttention& given, AttentionProblem& proble
     }
     require_shape(offsets, query_offsets.shape());
   }
-  problem.packed_sequences = query_offsets.size_from_end(0) - 1;
+  const int64_t sequences = query_offsets.size_from_end(0) - 1;
+  const int64_t key_tokens = problem.has_cache() ? 0 : problem.keys;
   bound_length("max_seqlen_q", problem.longest_queries, problem.queries);
-  bound_length("max_seqlen_k", problem.longest_keys, problem.keys);
+  bound_length("max_seqlen_k", problem.longest_keys, key_tokens);
 
   constexpr int64_t kMaxCount = int64_t{1} << 30;
   const int64_t row = most_heads(problem) * std::max<int64_t>(problem.most_features(), 2);
-  for (const auto& [count, what] : {std::pair{problem.packed_sequences, " sequences"},
-                                    {std::max(problem.queries, problem.keys), " tokens"},
+  for (const auto& [count, what] : {std::pair{sequences, " sequences"},
+                                    {std::max(problem.queries, key_tokens), " tokens"},
                                     {row, " elements in a token"}}) {
     if (count > kMaxCount) {
       fail(Fault::unsupported, "there are ", count, what, "; the limit is 2^30");
     }
   }
+  return sequences;
+}
+
+bool views_first_features(const Argument& v, const Argument& k) {
+  if (k.address() != v.address() || k.rank() != v.rank() ||
+      v.size_from_end(0) > k.size_from_end(0)) {
+    return false;
+  }
+  for (int axis = 1; axis < k.rank(); ++axis) {
+    if (k.size_from_end(axis) != v.size_from_end(axis) ||
+        k.stride_from_end(axis) != v.stride_from_end(axis)) {
+      return false;
+    }
+  }
+  return v.size_from_end(0) <= 1 || k.stride_from_end(0) == v.stride_from_end(0);
+}
+
+bool values_lie_in_keys(const ValidatedAttention& given) {
+  const Argument k = given[kK];
+  const Argument v = given[kV];
+  if (!views_first_features(v, k)) return false;
+  const Argument new_v = given[kNewV];
+  if (new_v.present() && !views_first_features(new_v, given[kNewK])) return false;
+  // A call that only plans may have null data. Its shapes and its append then have to tell.
+  return k.address() != 0 || v.size_from_end(0) < k.size_from_end(0) ||
+         (given[kNewK].present() && !new_v.present());
 }
 
 void read_new_tokens(const ValidatedAttention& given, AttentionProblem& problem) {
   const Argument k = given[kNewK];
   const Argument v = given[kNewV];
-  if (k.present() != v.present()) {
+  if (k.present() != v.present() && !(k.present() && problem.values_in_keys)) {
     fail(Fault::invalid_argument, k.present() ? "k is given and v" : "v is given and k",
-         " is not; expected both or neither");
+         " is not; expected both or neither, or k alone if v_cache is k_cache[..., :Dv]");
   }
   if (!k.present()) return;
-  for (const Argument& tokens : {k, v}) require_axes(tokens, 4, kBatchOfTokens);
-  problem.new_keys = common_size(k, v, 1, "tokens");
+  const int axis = token_axis(kNewK, problem);
+  const bool packed = problem.query_layout == QueryLayout::packed;
   for (const auto& [tokens, cache] : {std::pair{k, given[kK]}, {v, given[kV]}}) {
-    common_size(cache, tokens, 2, "heads");
+    if (!tokens.present()) continue;
+    require_axes(tokens, packed ? 3 : 4, packed ? kPackedTokens : kBatchOfTokens);
+    problem.new_keys = common_size(packed ? given[kQ] : k, tokens, axis, "tokens");
+    if (const int64_t heads = tokens.size_from_end(3 - axis); heads != cache.size_from_end(2)) {
+      fail(Fault::invalid_argument, cache.name(), " has ", cache.size_from_end(2), " heads and ",
+           tokens.name(), " has ", heads, "; they must have the same number");
+    }
     common_size(cache, tokens, 0, "features");
   }
 }
 
-// What the first axes of q and of the tensor that tells the sequences' memory apart broadcast to.
-int64_t count_sequences(const ValidatedAttention& given, const Argument& owner) {
+// What the sequences of q and of the tensor that tells their memory apart broadcast to.
+int64_t count_sequences(const ValidatedAttention& given, const Argument& owner,
+                        AttentionProblem& problem) {
+  const bool packed = problem.query_layout == QueryLayout::packed;
   const int64_t owners = owner.size_from_end(owner.rank() - 1);
-  const int64_t askers = given[kQ].size_from_end(3);
-  if (askers == 1) return owners;
+  const int64_t askers = packed ? read_packed_sizes(given, problem) : given[kQ].size_from_end(3);
+  if (askers == 1 && !packed) return owners;
   if (askers == owners || (owners == 1 && !given[kNewK].present())) return askers;
-  fail(Fault::invalid_argument, "q has ", askers, " sequences and ", owner.name(), " has ", owners,
-       "; they must have the same number");
+  fail(Fault::invalid_argument, packed ? "cu_seqlens_q" : "q", " has ", askers, " sequences and ",
+       owner.name(), " has ", owners, "; they must have the same number");
 }
 
 // So far the problem's keys are those of one page.
 void read_cache_sizes(const ValidatedAttention& given, AttentionProblem& problem) {
   const Argument table = given[kPageTable];
   require_axes(table, 2, "2 axes, as in [batch, pages]");
-  problem.batch.sizes[0] = count_sequences(given, table.present() ? table : given[kK]);
+  if (problem.query_layout == QueryLayout::dense) {
+    require_option(problem.longest_queries == 0, "max_seqlen_q", problem.longest_queries,
+                   "it only with cu_seqlens_q");
+    problem.longest_queries = problem.queries;
+  }
+  problem.batch.sizes[0] = count_sequences(given, table.present() ? table : given[kK], problem);
   const int64_t pages =
       common_size(given[kK], given[kV], 3, table.present() ? "pages" : "sequences");
   const int64_t runs = table.size_from_end(0);
@@ -175,8 +222,9 @@ void read_cache_sizes(const ValidatedAttention& given, AttentionProblem& problem
   problem.keys *= runs;
 }
 
-// Of packed sequences, only an operand without rows has an axis for them.
+// Of packed sequences, only a cache and an operand without rows have an axis for them.
 bool has_batch_axes(const Operand& operand, const AttentionProblem& problem) {
+  if (operand.axes[1] == keys) return problem.key_source != KeySource::packed;
   return operand.fit != without_batch &&
          (problem.query_layout == QueryLayout::dense || operand.axes[1] == none);
 }
@@ -212,10 +260,11 @@ void ValidatedAttention::check_tensors() {
   const Argument k = call[kK];
   const Argument v = call[kV];
   for (const auto& [operand, name, view, access] : given()) {
-    if (operand->gradient_of == nullptr) check_type(*operand, {name, view}, q);
+    if (operand->gradient_of == nullptr) check_type(*operand, {name, view}, q, k, problem_);
   }
 
   read_sizes(call, problem_);
+  problem_.values_in_keys = values_lie_in_keys(call);
   if (problem_.has_cache()) {
     read_cache_sizes(call, problem_);
     batch_ = {problem_.batch.sizes[0]};
@@ -223,8 +272,8 @@ void ValidatedAttention::check_tensors() {
     batch_ = broadcast_batch({q, k, v});
     check_call_size("q, k and v", batch_.followed_by({most_heads(problem_)}), problem_);
   }
-  if (problem_.query_layout == QueryLayout::packed) {
-    read_packed_sizes(call, problem_);
+  if (problem_.key_source == KeySource::packed) {
+    problem_.packed_sequences = read_packed_sizes(call, problem_);
     batch_ = {problem_.packed_sequences};
   }
 
@@ -251,7 +300,8 @@ void ValidatedAttention::lay_out_tensors() {
     const Argument argument(name, view);
     // An empty gradient's strides say nothing of which axes it is summed over.
     if (operand->gradient_of != nullptr && argument.empty()) continue;
-    memory_.add(argument, access);
+    if (operand == &kNewV && problem_.values_in_keys) continue;  // appending k does it
+    if (operand != &kV || !problem_.values_in_keys) memory_.add(argument, access);
     const auto inner_axes = static_cast<int>(3 - std::ranges::count(operand->axes, none));
     Layout& layout = problem_.layouts.*operand->layout;
     // In place: copying one that was just filled field by field would stall the processor.

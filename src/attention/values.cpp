@@ -1,10 +1,11 @@
 #include "attention/values.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <compare>
 #include <vector>
 
-#include "attention/cached/cache_index.hpp"
+#include "attention/cached/cache_scales.hpp"
 #include "attention/packed/bind.hpp"
 #include "base/failure.hpp"
 
@@ -15,7 +16,8 @@ namespace {
 void check_offsets(const AttentionProblem& problem, const AttentionData& data,
                    const Operand& tensor, const char* side, int64_t tokens, int64_t longest) {
   const varlen::Offsets offsets = offsets_in(tensor, problem, data);
-  for (int64_t index = 0; index <= problem.packed_sequences; ++index) {
+  const int64_t sequences = problem.has_cache() ? problem.batch.count() : problem.packed_sequences;
+  for (int64_t index = 0; index <= sequences; ++index) {
     const int64_t before = index == 0 ? 0 : offsets[index - 1];
     const int64_t offset = offsets[index];
     if (offset < before || offset > tokens) {
@@ -29,7 +31,7 @@ void check_offsets(const AttentionProblem& problem, const AttentionData& data,
   }
 }
 
-void check_length(const CacheIndex& index, int64_t item) {
+void check_length(const GivenCacheIndex& index, int64_t item) {
   if (index.fits(item)) return;
   const int64_t length = index.length(item);
   if (length < 0 || length > index.capacity) {
@@ -37,11 +39,11 @@ void check_length(const CacheIndex& index, int64_t item) {
          index.capacity, ", the capacity");
   }
   fail(Fault::invalid_argument, "the cache is full: cache_lengths[", item, "] is ", length,
-       " and k has ", index.appended, " tokens; expected at most ", index.capacity,
+       " and k has ", index.appended(item), " tokens; expected at most ", index.capacity,
        ", the capacity, in all");
 }
 
-void check_pages(const CacheIndex& index, int64_t item, Range<int64_t> keys) {
+void check_pages(const GivenCacheIndex& index, int64_t item, Range<int64_t> keys) {
   if (!index.paged() || keys.empty()) return;
   const int64_t end = ceil_div(keys.end, index.page_size);
   for (int64_t at = keys.begin / index.page_size; at < end; ++at) {
@@ -62,8 +64,8 @@ struct Append {
 };
 
 // For lengths and pages that are valid. A contiguous cache has rows of its own for each sequence.
-void check_appends_differ(const CacheIndex& index, int64_t sequences) {
-  if (!index.paged() || index.appended == 0) return;
+void check_appends_differ(const GivenCacheIndex& index, int64_t sequences) {
+  if (!index.paged() || index.new_keys == 0) return;
   std::vector<Append> appends;
   appends.reserve(static_cast<size_t>(sequences));
   for (int64_t item = 0; item < sequences; ++item) {
@@ -85,34 +87,43 @@ void check_appends_differ(const CacheIndex& index, int64_t sequences) {
        later.page, "; expected a slot for each token");
 }
 
-KeysInSight check_cache(const AttentionProblem& problem, const AttentionData& data) {
-  const CacheIndex index = cache_index(problem, data);
-  if (!index.present()) return {};
-  const auto* const query_offsets = static_cast<const int32_t*>(data.query_offsets);
-  KeysInSight sight;
+void check_scales(const char* name, const CacheScale& scale, int64_t heads) {
+  for (int64_t head = 0; scale.of_heads != nullptr && head < heads; ++head) {
+    if (!std::isnan(scale.at(head))) continue;
+    fail(Fault::invalid_argument, name, "[", head, "] is ", scale.given(head),
+         "; expected a finite number above 0");
+  }
+}
+
+void check_cache(const AttentionProblem& problem, const AttentionData& data) {
+  const auto index = cache_index<GivenCacheIndex>(problem, data);
+  if (!index.present()) return;
+  const CacheScales scales = cache_scales(problem, data);
+  check_scales("k_scale", scales.k, problem.key_heads);
+  check_scales("v_scale", scales.v, problem.value_heads);
   for (int64_t item = 0; item < problem.batch.sizes[0]; ++item) {
     check_length(index, item);
-    const int64_t keys = index.keys(item);
-    check_pages(index, item, {index.length(item), keys});
-    if (problem.queries == 0) continue;
-
-    int64_t offset = index.places_queries ? keys - problem.queries : problem.query_offset;
-    if (query_offsets != nullptr) {
-      offset = query_offsets[item * problem.layouts.query_offsets.batch[0]];
-    }
-    const Range<int64_t> seen = {problem.band.keys_of(offset, keys).begin,
-                                 problem.band.keys_of(offset + problem.queries - 1, keys).end};
-    check_pages(index, item, seen);
-    sight.longest = larger(sight.longest, seen.size());
-    sight.total += static_cast<double>(seen.size());
+    check_pages(index, item, {index.length(item), index.keys(item)});
+    check_pages(index, item, keys_in_sight(problem, data, index, item));
   }
   check_appends_differ(index, problem.batch.sizes[0]);
-  return sight;
 }
 
 }  // namespace
 
-KeysInSight check_values(const AttentionProblem& problem, const AttentionData& data) {
+Range<int64_t> keys_in_sight(const AttentionProblem& problem, const AttentionData& data,
+                             const GivenCacheIndex& index, int64_t item) {
+  const int64_t queries = index.query_tokens(item).size();
+  const int64_t keys = index.keys(item);
+  if (queries == 0) return {};
+  int64_t offset = index.places_queries ? keys - queries : problem.query_offset;
+  if (const auto* const own = static_cast<const int32_t*>(data.query_offsets))
+    offset = own[item * problem.layouts.query_offsets.batch[0]];
+  return {problem.band.keys_of(offset, keys).begin,
+          problem.band.keys_of(offset + queries - 1, keys).end};
+}
+
+void check_values(const AttentionProblem& problem, const AttentionData& data) {
   if (problem.query_layout == QueryLayout::packed) {
     check_offsets(problem, data, operand::kCuSeqlensQ, "q", problem.queries,
                   problem.longest_queries);
@@ -120,7 +131,7 @@ KeysInSight check_values(const AttentionProblem& problem, const AttentionData& d
   if (problem.key_source == KeySource::packed) {
     check_offsets(problem, data, offsets_of_keys(problem), "k", problem.keys, problem.longest_keys);
   }
-  return check_cache(problem, data);
+  check_cache(problem, data);
 }
 
 }  // namespace attentile

@@ -15,7 +15,8 @@ enum class ElementType : int32_t {
   float64,
   boolean,
   int32,
-  int64
+  int64,
+  float8  // e4m3fn, and only in a cache
 };
 
 ATTENTILE_HOST_DEVICE constexpr int64_t size_of(ElementType type) {
@@ -23,6 +24,7 @@ ATTENTILE_HOST_DEVICE constexpr int64_t size_of(ElementType type) {
     case ElementType::absent:
       return 0;
     case ElementType::boolean:
+    case ElementType::float8:
       return 1;
     case ElementType::float16:
     case ElementType::bfloat16:
@@ -43,8 +45,8 @@ ATTENTILE_HOST_DEVICE constexpr ElementType wide_type(ElementType type) {
 }
 
 constexpr const char* name_of(ElementType type) {
-  constexpr const char* kNames[] = {"absent",  "float32", "float16", "bfloat16",
-                                    "float64", "bool",    "int32",   "int64"};
+  constexpr const char* kNames[] = {"absent", "float32", "float16", "bfloat16",     "float64",
+                                    "bool",   "int32",   "int64",   "float8_e4m3fn"};
   return kNames[static_cast<int>(type)];
 }
 

@@ -43,6 +43,9 @@ typedef struct attentile_attention_args {
   int32_t has_window_right;
   int32_t causal;        /* keeps j <= p */
   int32_t deterministic; /* the backward pass gives the same bits on every run, as forward does */
+
+  /* Not 0: a sequence's results have the same bits alone and in any batch. */
+  int64_t batch_invariant;
 } attentile_attention_args;
 
 ATTENTILE_DECLARE_PASS(attentile_attention, const attentile_attention_args* args);

@@ -44,6 +44,7 @@ struct AttentionOptions {
   std::optional<TensorView> sinks{};
   std::optional<Dropout> dropout{};
   bool deterministic = false;
+  bool batch_invariant = false;
 };
 
 namespace detail {
@@ -63,6 +64,7 @@ void store_score_options(const Options& options, Args& args) {
   store(options.window.left, args.window_left, args.has_window_left);
   store(options.window.right, args.window_right, args.has_window_right);
   args.causal = options.causal ? 1 : 0;
+  args.batch_invariant = options.batch_invariant ? 1 : 0;
 }
 
 }  // namespace detail

@@ -49,7 +49,8 @@ typedef enum attentile_dtype {
   ATTENTILE_FLOAT64 = 4,
   ATTENTILE_BOOL = 5, /* one byte; any value but 0 is true */
   ATTENTILE_INT32 = 6,
-  ATTENTILE_INT64 = 7
+  ATTENTILE_INT64 = 7,
+  ATTENTILE_FLOAT8_E4M3FN = 8 /* only for the caches of attentile_attention_with_cache */
 } attentile_dtype;
 
 typedef enum attentile_device_type { ATTENTILE_CPU = 0, ATTENTILE_CUDA = 1 } attentile_device_type;

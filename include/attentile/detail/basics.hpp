@@ -63,6 +63,7 @@ enum class DType : int32_t {
   boolean = ATTENTILE_BOOL,
   int32 = ATTENTILE_INT32,
   int64 = ATTENTILE_INT64,
+  float8_e4m3fn = ATTENTILE_FLOAT8_E4M3FN,
 };
 
 // The DType of a C++ type. C++20 has no 16-bit floats, so name yours once:

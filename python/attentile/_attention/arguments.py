@@ -35,16 +35,22 @@ class CachedInputs(NamedTuple):
     k: Tensor | None = None
     v: Tensor | None = None
     page_table: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
     query_offsets: Tensor | None = None
     key_ranges: Tensor | None = None
     mask: Tensor | None = None
     bias: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
 
 class Options(NamedTuple):
-    """A packed call has max_seqlen_q and max_seqlen_k after these."""
+    """A packed call has max_seqlen_q and max_seqlen_k after these.
+
+    One over a cache has max_seqlen_q, and then k_scale and v_scale if those are numbers.
+    """
 
     scale: float | None
     dropout_p: float
@@ -56,6 +62,7 @@ class Options(NamedTuple):
     deterministic: bool | None = None
     return_lse: bool = False
     return_weights: bool = False
+    batch_invariant: bool = False
 
 
 DROPOUT_P, DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS = (
@@ -76,6 +83,7 @@ def read_options(
     deterministic: bool | None = None,
     return_lse: bool = False,
     return_weights: bool = False,
+    batch_invariant: bool = False,
     **unknown: object,
 ) -> tuple[Tensor | None, tuple[Any, ...]]:
     """The query offset if it is a tensor, and the fields of Options, which is slow to build."""
@@ -96,7 +104,17 @@ def read_options(
         None if deterministic is None else bool(deterministic),
         bool(return_lse),
         bool(return_weights),
+        bool(batch_invariant),
     )
+
+
+def length_limit(operation: str, name: str, value: Any) -> int:
+    """A bound such as max_seqlen_q, with 0 for none."""
+    # Code written for flash-attn often passes lengths.max() as it is.
+    if isinstance(value, Tensor) and value.dim() == 0 and value.dtype in (torch.int32, torch.int64):
+        # It needs no range check, which a compiler could not make without knowing the value.
+        return value.item()  # type: ignore[return-value]
+    return 0 if value is None else integer(operation, name, value)
 
 
 def draw_seed(q: object) -> Tensor | None:

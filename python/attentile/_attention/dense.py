@@ -27,6 +27,7 @@ def attention(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     return_lse: bool = False,
     return_weights: bool = False,
 ) -> Any:
@@ -52,6 +53,7 @@ def attention(
         dropout_p: the chance that a weight is dropped; seeded from PyTorch's generator.
         deterministic: whether gradients have the same bits on every run. None follows
             `torch.use_deterministic_algorithms`.
+        batch_invariant: gives each sequence's results the same bits alone and in any batch.
         return_lse: also return the natural log of each denominator, `[..., Hq, L]`.
         return_weights: also return the weights after dropout, `[..., Hq, L, S]`.
 
@@ -66,7 +68,7 @@ def attention(
         and softcap is None
         and deterministic is None
         and type(dropout_p) is float
-        and not (dropout_p or return_lse or return_weights)
+        and not (dropout_p or return_lse or return_weights or batch_invariant)
     ):
         scale = None if scale is None else real("attention", "scale", scale)
         return plain.attend(q, k, v, key_ranges, mask, scale, bool(causal), top_left=False)
@@ -81,6 +83,7 @@ def attention(
         deterministic,
         return_lse,
         return_weights,
+        batch_invariant,
     )
     if bias is not None:  # a CausalBias would pass for a tensor
         check_tensors("attention", ["bias"], [bias], required=0)

@@ -2,11 +2,16 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from attentile._arguments import check_tensors, integer
-from attentile._attention.arguments import DROPOUT_P, RETURN_LSE, draw_seed, read_options
+from attentile._arguments import check_tensors
+from attentile._attention.arguments import (
+    DROPOUT_P,
+    RETURN_LSE,
+    draw_seed,
+    length_limit,
+    read_options,
+)
 from attentile._attention.operations import PACKED
 from attentile._errors import ArgumentError
 
@@ -56,14 +61,10 @@ def attention_varlen(
     key_offsets = None if cu_seqlens_k is cu_seqlens_q else cu_seqlens_k
     results = PACKED(
         (q, k, v, None, sinks, offsets, None, None, slopes, seed, cu_seqlens_q, key_offsets),
-        (*shared, _limit("max_seqlen_q", max_seqlen_q), _limit("max_seqlen_k", max_seqlen_k)),
+        (
+            *shared,
+            length_limit(_NAME, "max_seqlen_q", max_seqlen_q),
+            length_limit(_NAME, "max_seqlen_k", max_seqlen_k),
+        ),
     )
     return results[:2] if shared[RETURN_LSE] else results[0]
-
-
-def _limit(name: str, value: Any) -> int:
-    # Code written for flash-attn often passes lengths.max() as it is.
-    if isinstance(value, Tensor) and value.dim() == 0 and value.dtype in (torch.int32, torch.int64):
-        # It needs no range check, which a compiler could not make without knowing the value.
-        return value.item()  # type: ignore[return-value]
-    return 0 if value is None else integer(_NAME, name, value)

@@ -49,15 +49,17 @@ def attend(
     return out
 
 
-def try_with_cache(tensors: Tensors, scale: float | None, causal: bool) -> Tensor | None:
-    """Takes the tensors up to the page table. Returns None if the full operator is needed."""
+def try_with_cache(
+    tensors: Tensors, scale: float | None, causal: bool, max_seqlen_q: int
+) -> Tensor | None:
+    """Takes the tensors up to cu_seqlens_q. Returns None if the full operator is needed."""
     try:
         device = ordinary_device(tensors[0])
         if device is None or _is_autocast_enabled(device):
             return None
         if _is_grad_enabled() and needs_gradient(tensors):
             return None
-        return _with_cache(*tensors, scale, causal)  # type: ignore[no-any-return]
+        return _with_cache(*tensors, scale, causal, max_seqlen_q)  # type: ignore[no-any-return]
     except FAILURES:
         return None
 
@@ -68,7 +70,7 @@ def _in_full(*arguments: Any) -> tuple[Tensors, Options]:
     offset = 0 if diagonal == 2 else None
     return (
         (q, k, v, None, None, None, key_ranges, mask, None, None),
-        (scale, 0.0, diagonal > 0, offset, None, None, 0.0, None, False, False),
+        (scale, 0.0, diagonal > 0, offset, None, None, 0.0, None, False, False, False),
     )
 
 

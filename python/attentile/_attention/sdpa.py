@@ -100,7 +100,7 @@ def _attend(
         return plain.attend(q, k, v, None, mask, scale, causal, top_left=True)
     out: Tensor = DENSE(
         (q, k, v, bias, None, None, None, mask, None, draw_seed(q) if dropout_p else None),
-        (scale, dropout_p, causal, offset, None, None, 0.0, None, False, False),
+        (scale, dropout_p, causal, offset, None, None, 0.0, None, False, False, False),
     )[0]
     return out if batch is None else out.view(*batch, *out.shape[1:])
 

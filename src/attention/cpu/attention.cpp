@@ -58,11 +58,24 @@ void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
     if (!without_strides) without_strides = problem;
     without_strides->layouts.*each->layout = {.type = type};
   }
-  const auto kernel = problem.pass == Pass::forward
-                          ? ATTENTILE_BUILD_FOR(plan.instruction_set, attention_forward)
-                          : ATTENTILE_BUILD_FOR(plan.instruction_set, attention_backward);
-  kernel({without_strides ? *without_strides : problem, plan, data, workspace, threads,
-          cache_index(problem, data), sequences});
+  const auto cache = cache_index<GivenCacheIndex>(problem, data);
+  const CacheScales scales = cache_scales(problem, data);
+  const AttentionCall call{without_strides ? *without_strides : problem,
+                           plan,
+                           data,
+                           workspace,
+                           threads,
+                           cache,
+                           sequences,
+                           scales};
+  if (problem.pass == Pass::backward)
+    return ATTENTILE_BUILD_FOR(plan.instruction_set, attention_backward)(call);
+  const std::span plans = plan.sequence_plans
+                              ? plan_sequences(problem, plan, data, sequences, workspace)
+                              : std::span(&plan, 1);
+  if (plans.empty()) return;
+  ATTENTILE_BUILD_FOR(plan.instruction_set, attention_forward)
+  (call, plans.data(), std::ssize(plans));
 }
 
 }  // namespace
@@ -72,15 +85,17 @@ void run(const ValidatedAttention& call, const CpuCallPlan& plan, std::byte* wor
   const AttentionProblem& problem = call.problem();
   const AttentionData& data = call.data();
   const CpuAttentionPlan& kernels = plan.kernels;
-  const KeysInSight sight = check_values(problem, data);
+  check_values(problem, data);
   if (const auto& packed = plan.packed) {
     run_kernels(packed->dense, kernels, describe_packed_rows(problem, data, *packed, workspace),
                 workspace + plan.kernels_offset, threads, sequences_of(problem, data));
     finish_packed_results(problem, data, *packed, workspace);
   } else if (problem.has_cache()) {
     append_to_cache(problem, data);
-    run_kernels(problem, fit_to_lengths(kernels, problem, sight.longest, sight.total), data,
-                workspace, threads);
+    run_kernels(problem, kernels, data, workspace, threads);
+    if (problem.query_layout == QueryLayout::dense) return;
+    const varlen::SpareRows spare = spare_rows_of(problem, data);
+    spare.fill(spare.sequences.count, {});
   } else {
     run_kernels(problem, kernels, data, workspace, threads);
   }

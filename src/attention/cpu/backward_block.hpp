@@ -44,9 +44,9 @@ class BackwardBlock {
     queries_.read(block_, ATTENTILE_OPERAND(call_, q, block_.item()), 1);
     grad_out_.read(block_, ATTENTILE_OPERAND(call_, grad_out, block_.item()), gain_);
     const FloatMode mode(Denormals::flushed);
-    for (int64_t first = tiles.begin; first < tiles.end; first += kTilesPerSegment) {
+    for (int64_t first = tiles.begin; first < tiles.end; first += kCpuSegmentTiles) {
       fill_zeros(grad_q_, round_up(block_.rows(), kPanelRows<Real>) * features_);
-      for (int64_t tile = first; tile < smaller(first + kTilesPerSegment, tiles.end); ++tile) {
+      for (int64_t tile = first; tile < smaller(first + kCpuSegmentTiles, tiles.end); ++tile) {
         if (tile % plan_.gradient_group.parts == key_part && scores_.start_tile(tile)) run_tile();
       }
       if (sums_.grad_q.data != nullptr) flush_grad_q();

@@ -61,8 +61,9 @@ class Block {
  public:
   Block(const AttentionCall& call, int64_t item, int64_t first_head, int64_t query_block)
       : Block(call, item, first_head,
-              Span{query_block * call.plan.block_queries,
-                   smaller((query_block + 1) * call.plan.block_queries, call.problem.queries)}) {}
+              call.plan.queries.intersect(
+                  {call.plan.queries.begin + query_block * call.plan.block_queries,
+                   call.plan.queries.begin + (query_block + 1) * call.plan.block_queries})) {}
 
   Block(const AttentionCall& call, int64_t item, int64_t first_head, Span queries)
       : call_(call), item_(item), first_head_(first_head), queries_(queries) {
@@ -84,8 +85,8 @@ class Block {
   static Block numbered(const AttentionCall& call, int64_t index) {
     const CpuAttentionPlan& plan = call.plan;
     const int64_t head = index / plan.query_blocks * plan.folded_heads;
-    return {call, head / call.problem.query_heads, head % call.problem.query_heads,
-            plan.query_blocks - 1 - index % plan.query_blocks};
+    return {call, plan.first_item + head / call.problem.query_heads,
+            head % call.problem.query_heads, plan.query_blocks - 1 - index % plan.query_blocks};
   }
 
   Block part(Span some_queries) const { return {call_, item_, first_head_, some_queries}; }
@@ -105,6 +106,12 @@ class Block {
   // The head that serves this block's first group, among a tensor's `heads`.
   int64_t shared_head(int64_t heads) const {
     return first_head_ / (call_.problem.query_heads / heads);
+  }
+
+  // What a float8 cache's numbers are multiplied by, for one row. Among `heads` as above.
+  float cache_scale(const CacheScale& scale, int64_t heads, int64_t row) const {
+    if (scale.of_heads == nullptr) return scale.uniform;
+    return scale.given(head(row) / (call_.problem.query_heads / heads));
   }
 
   Run row_of(const TensorRows& tensor, int64_t row, int64_t first_column = 0) const {
@@ -178,16 +185,18 @@ class Block {
     return TileReader<Real>(call_, problem.layouts.k, call_.data.k, item_,
                             shared_head(problem.key_heads), problem.key_features,
                             scratch_at<Real>(call_, worker, call_.plan.scratch.keys),
-                            call_.plan.key_pitch);
+                            call_.plan.key_pitch,
+                            scratch_at<BFloat16>(call_, worker, call_.plan.scratch.bfloat16_keys));
   }
 
   template <typename Real>
   TileReader<Real> value_reader(int64_t worker) const {
     const AttentionProblem& problem = call_.problem;
-    return TileReader<Real>(call_, problem.layouts.v, call_.data.v, item_,
-                            shared_head(problem.value_heads), problem.value_features,
-                            scratch_at<Real>(call_, worker, call_.plan.scratch.values),
-                            call_.plan.value_pitch);
+    return TileReader<Real>(
+        call_, problem.layouts.v, call_.data.v, item_, shared_head(problem.value_heads),
+        problem.value_features, scratch_at<Real>(call_, worker, call_.plan.scratch.values),
+        call_.plan.value_pitch,
+        scratch_at<BFloat16>(call_, worker, call_.plan.scratch.bfloat16_values));
   }
 
  private:
@@ -217,9 +226,11 @@ inline int64_t key_count_of(const AttentionCall& call, int64_t item) {
 
 // What is added to a query's index to give its position.
 inline int64_t query_offset_of(const AttentionCall& call, int64_t item, int64_t query = 0) {
-  if (call.cache.places_queries) return call.cache.keys(item) - call.problem.queries;
+  if (call.cache.places_queries) return call.cache.keys(item) - call.plan.queries.end;
   const TensorRows offsets = ATTENTILE_OPERAND(call, query_offsets, item);
-  return call.problem.query_offset + (offsets.present() ? *offsets.row(0, query).as<int32_t>() : 0);
+  const int64_t first = call.cache.present() ? call.plan.queries.begin : 0;
+  return call.problem.query_offset - first +
+         (offsets.present() ? *offsets.row(0, query).as<int32_t>() : 0);
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

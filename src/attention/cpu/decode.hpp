@@ -56,11 +56,13 @@ struct DecodePass {
   int64_t groups;
   int64_t group_rows;
   int64_t features;
+  bool fixed_steps;  // their size decides how values are summed, which batch_invariant must not see
 
   static DecodePass of(const Block& block, const RowList& list, const RowList& next,
                        int64_t features) {
     const int64_t groups = block.call().plan.folded_groups;
-    return {list, next, groups, block.rows() / groups, features};
+    return {
+        list, next, groups, block.rows() / groups, features, block.call().problem.batch_invariant};
   }
 
   // Calls visit(step, lookahead). The groups take turns, so that heads that lie side by side are
@@ -71,7 +73,7 @@ struct DecodePass {
     const int64_t row_bytes = features * size_of(list.type);
     // Rows that hold every head lie far apart, and many of them would contend for one cache set.
     const bool interleaved = groups > 1 && list.head_bytes < kPageBytes;
-    const int64_t step = interleaved ? RowList::kStep / 2 : RowList::kStep;
+    const int64_t step = interleaved || fixed_steps ? RowList::kStep / 2 : RowList::kStep;
     for (int64_t first = 0; first < count; first += step) {
       const std::byte* const* const rows = list.rows + first;
       const int64_t keys = smaller(step, count - first);
@@ -114,7 +116,7 @@ template <typename Real>
 struct DecodeQueries {
   const Real* data;  // [row][feature], padded with zeros
   int64_t pitch;
-  Real scale;
+  const Real* scales;  // at the first row of each group
 };
 
 // Rows that pad a group's are written too, and then overwritten by the next group's.
@@ -124,6 +126,7 @@ template <int kRows, typename Real, typename Stored>
   constexpr int kKeys = smaller(kDecodeSums / kRows, 4);
   constexpr int kSums = round_up<int>(kKeys * kRows, kLanes<Real>);
   const Real* const first_query = queries.data + step.first_row * queries.pitch;
+  const Real scale = queries.scales[step.first_row];
   for (int64_t first = 0; first < step.keys; first += kKeys) {
     Vector<Real> sums[kSums] = {};
     for (int64_t feature = 0; feature < features; feature += kLanes<Real>) {
@@ -141,7 +144,7 @@ template <int kRows, typename Real, typename Stored>
     Real dots[kSums];
     ATTENTILE_UNROLL
     for (int at = 0; at < kSums; at += kLanes<Real>) {
-      store(dots + at, sum_each<Real>(sums + at) * queries.scale);
+      store(dots + at, sum_each<Real>(sums + at) * scale);
     }
     ATTENTILE_UNROLL
     for (int key = 0; key < kKeys; ++key) {
@@ -155,7 +158,7 @@ template <int kRows, typename Real, typename Stored>
 // Leaves the lanes past the padded rows as they were.
 template <typename Real>
 void decode_scores(const DecodePass& pass, DecodeQueries<Real> queries, Strip<Real> scores) {
-  with_stored_type<Real>(pass.list.type, [&]<typename Stored>() {
+  with_key_type<Real>(pass.list.type, [&]<typename Stored>() {
     const int64_t rows = padded_decode_rows(pass.group_rows);
     auto* score = score_step<8, Real, Stored>;
     if (rows == 4) score = score_step<4, Real, Stored>;
@@ -212,7 +215,7 @@ template <int kRows, Gaps kGaps, typename Real, typename Stored>
 // sums[row][feature] += the weighted values.
 template <Gaps kGaps, typename Real>
 void add_decode_values(const DecodePass& pass, Strip<Real> weights, AddTo<Real> sums) {
-  with_stored_type<Real>(pass.list.type, [&]<typename Stored>() {
+  with_key_type<Real>(pass.list.type, [&]<typename Stored>() {
     pass.for_each_step([&](DecodeStep step, const Lookahead& ahead) {
       const int64_t end = step.first_row + pass.group_rows;
       const auto add_by = [&]<int kRows>() {

@@ -85,18 +85,18 @@ class ForwardBlock {
 
   // Splits share out the keys that the block sees, which may be few of those in a cache.
   void attend(int64_t split, const Totals<Real>& totals) {
-    const Span all = tiles_of(visibility_.keys());
+    const Span all = tiles_of(visibility_.keys(), plan_.first_key);
+    const bool fixed = call_.problem.batch_invariant;
+    const int64_t step = plan_.segment_tiles;
     const auto boundary = [&](int64_t at) {
-      return all.begin + all.size() * at / plan_.key_splits;
+      if (!fixed) return all.begin + all.size() * at / plan_.key_splits;
+      return at == plan_.key_splits ? all.end : (all.begin / step + at) * step;
     };
-    const Span tiles{boundary(split), boundary(split + 1)};
-    const auto segment_from = [&](int64_t first) {
-      return tiles.intersect({first, first + kTilesPerSegment});
-    };
-    attend_segment(segment_from(tiles.begin), totals);
-    for (int64_t tile = tiles.begin + kTilesPerSegment; tile < tiles.end;
-         tile += kTilesPerSegment) {
-      attend_segment(segment_from(tile), segment_totals_);
+    const int64_t first = boundary(split);
+    const Span tiles = all.intersect({first, boundary(split + 1)});
+    attend_segment(tiles.intersect({first, first + step}), totals);
+    for (int64_t tile = first + step; tile < tiles.end; tile += step) {
+      attend_segment(tiles.intersect({tile, tile + step}), segment_totals_);
       totals.merge(segment_totals_);
     }
   }
@@ -104,7 +104,7 @@ class ForwardBlock {
   void write_weights(const FinalSoftmax<Real>& softmax) {
     const TensorRows weights = ATTENTILE_OPERAND(call_, weights, block_.item());
     for (int64_t tile = 0; tile * kCpuTileKeys < call_.problem.keys; ++tile) {
-      const Span keys = keys_of_tiles({tile, tile + 1}).intersect({0, call_.problem.keys});
+      const Span keys = keys_of_tile(tile).intersect({0, call_.problem.keys});
       const Span live = keys.intersect(visibility_.keys());
       if (!live.empty()) keys_.read(live);
       for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
@@ -120,6 +120,8 @@ class ForwardBlock {
   }
 
  private:
+  Span keys_of_tile(int64_t tile) const { return keys_of_tiles({tile, tile + 1}, plan_.first_key); }
+
   int64_t decode_pitch() const {
     return round_up(plan_.folded_groups * padded_decode_rows(block_.rows() / plan_.folded_groups),
                     kLanes<Real>);
@@ -143,7 +145,7 @@ class ForwardBlock {
     }
     fill_zeros(sums_, round_up(block_.rows(), kPanelRows<Real>) * features_);
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      const Span keys = keys_of_tiles({tile, tile + 1}).intersect(visibility_.keys());
+      const Span keys = keys_of_tile(tile).intersect(visibility_.keys());
       if (visibility_.sees_any(keys)) attend_tile<kCareful>(keys, softmax);
     }
   }
@@ -204,7 +206,7 @@ class ForwardBlock {
     RowList values;
     const auto list_next_keys = [&] {
       for (; !tiles.empty(); ++tiles.begin) {
-        const Span seen = visibility_.keys_among(keys_of_tiles({tiles.begin, tiles.begin + 1}));
+        const Span seen = visibility_.keys_among(keys_of_tile(tiles.begin));
         if (seen.empty()) continue;
         keys_.reader().list(seen, keys);
         return true;
@@ -261,50 +263,63 @@ class ForwardBlock {
 };
 
 template <typename Real>
-void run_whole_blocks(const AttentionCall& call) {
-  for_each_item(call.threads, call.plan.threads, call.plan.blocks, [&](int64_t worker, int64_t at) {
-    const AmxScope amx(call);
-    const Block block = Block::numbered(call, at);
-    const Totals<Real> totals(block, scratch_at<Real>(call, worker, call.plan.scratch.totals));
-    ForwardBlock<Real> forward(block, worker);
-    forward.attend(0, totals);
-    if (!call.problem.layouts.weights.present()) return totals.write(nullptr);
-    FinalSoftmax<Real> softmax;
-    totals.write(&softmax);
-    forward.write_weights(softmax);
-  });
+Totals<Real> split_totals(const Block& block, int64_t work) {
+  const CpuAttentionPlan& plan = block.call().plan;
+  const int64_t size = plan.block_queries * plan.folded_heads * Totals<Real>::pitch_in(plan);
+  return {block, workspace_at<Real>(block.call(), plan.split_totals) + work * size};
 }
 
 template <typename Real>
-void run_split_blocks(const AttentionCall& call) {
-  const CpuAttentionPlan& plan = call.plan;
-  const int64_t splits = plan.key_splits;
-  const auto totals_of = [&](const Block& block, int64_t item) {
-    const int64_t size = plan.block_queries * plan.folded_heads * Totals<Real>::pitch_in(plan);
-    return Totals<Real>(block, workspace_at<Real>(call, plan.split_totals) + item * size);
-  };
-  for_each_item(call.threads, plan.threads, plan.blocks * splits, [&](int64_t worker, int64_t at) {
-    const AmxScope amx(call);
-    const Block block = Block::numbered(call, at / splits);
-    ForwardBlock<Real>(block, worker).attend(at % splits, totals_of(block, at));
-  });
-  // Merging a few rows takes less time than waking the threads would.
-  const int64_t workers = plan.decode ? 1 : plan.threads;
-  for_each_item(call.threads, workers, plan.blocks, [&](int64_t /*worker*/, int64_t at) {
-    const Block block = Block::numbered(call, at);
-    const Totals<Real> totals = totals_of(block, at * splits);
-    for (int64_t split = 1; split < splits; ++split) {
-      totals.merge(totals_of(block, at * splits + split));
-    }
-    totals.write(nullptr);
-  });
+void attend(const AttentionCall& call, int64_t worker, int64_t work) {
+  const int64_t splits = call.plan.key_splits;
+  const AmxScope amx(call);
+  const Block block = Block::numbered(call, work / splits);
+  ForwardBlock<Real> forward(block, worker);
+  const Totals<Real> totals =
+      splits > 1 ? split_totals<Real>(block, work)
+                 : Totals<Real>(block, scratch_at<Real>(call, worker, call.plan.scratch.totals));
+  forward.attend(work % splits, totals);
+  if (splits > 1) return;
+  if (!call.problem.layouts.weights.present()) return totals.write(nullptr);
+  FinalSoftmax<Real> softmax;
+  totals.write(&softmax);
+  forward.write_weights(softmax);
+}
+
+template <typename Real>
+void merge_splits(const AttentionCall& call, int64_t /*worker*/, int64_t index) {
+  const int64_t splits = call.plan.key_splits;
+  const Block block = Block::numbered(call, index);
+  const Totals<Real> totals = split_totals<Real>(block, index * splits);
+  for (int64_t split = 1; split < splits; ++split)
+    totals.merge(split_totals<Real>(block, index * splits + split));
+  totals.write(nullptr);
 }
 
 }  // namespace
 
-void attention_forward(const AttentionCall& call) {
+// All sequences share one queue, so that prompts and decodes keep the same threads busy.
+void attention_forward(const AttentionCall& call, const CpuAttentionPlan* plans, int64_t count) {
+  const auto run = [&](int64_t workers, int64_t items, int64_t CpuAttentionPlan::*first,
+                       void (*step)(const AttentionCall&, int64_t, int64_t)) {
+    for_each_item(call.threads, smaller(workers, items), items, [&](int64_t worker, int64_t at) {
+      const CpuAttentionPlan* plan = plans;
+      for (int64_t left = count; left > 1; left -= left / 2) {
+        if (plan[left / 2].*first <= at) plan += left / 2;
+      }
+      step({call.problem, *plan, call.data, call.workspace, call.threads, call.cache,
+            call.sequences, call.scales},
+           worker, at - plan->*first);
+    });
+  };
+  const CpuAttentionPlan& last = plans[count - 1];
   with_wide_type(call.problem.layouts.q.type, [&]<typename Real>() {
-    call.plan.key_splits > 1 ? run_split_blocks<Real>(call) : run_whole_blocks<Real>(call);
+    run(last.threads, last.end_of_work(), &CpuAttentionPlan::first_work, attend<Real>);
+    if (last.end_of_merges() == 0) return;
+    // Merging a few rows takes less time than waking the threads would.
+    const bool few = plans->decode && !call.problem.batch_invariant;
+    run(few ? 1 : last.threads, last.end_of_merges(), &CpuAttentionPlan::first_merge,
+        merge_splits<Real>);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "attention/cached/cache_index.hpp"
+#include "attention/cached/cache_scales.hpp"
 #include "attention/packed/sequences.hpp"
 #include "attention/plans/cpu_plan.hpp"
 #include "attention/problem.hpp"
@@ -19,11 +20,14 @@ struct AttentionCall {
   const AttentionData& data;
   std::byte* workspace;
   const Threads& threads;
-  const CacheIndex& cache;             // absent, unless k and v are caches
+  const GivenCacheIndex& cache;        // absent, unless k and v are caches
   const varlen::Sequences& sequences;  // absent, unless the problem stands in for packed ones
+  const CacheScales& scales;
 };
 
-ATTENTILE_IN_EACH_BUILD(void attention_forward(const AttentionCall& call))
+// `plans` are those of the sequences, or just the call's own.
+ATTENTILE_IN_EACH_BUILD(void attention_forward(const AttentionCall& call,
+                                               const CpuAttentionPlan* plans, int64_t count))
 ATTENTILE_IN_EACH_BUILD(void attention_backward(const AttentionCall& call))
 
 }  // namespace attentile::cpu

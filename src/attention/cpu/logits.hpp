@@ -43,7 +43,7 @@ class Logits {
         call_(block.call()),
         visibility_(visibility),
         queries_(scratch_at<Real>(call_, worker, call_.plan.scratch.queries)),
-        scale_(call_.problem.scale),
+        scale_(scale_of(0)),
         softcap_(call_.problem.softcap),
         bias_(ATTENTILE_OPERAND(call_, bias, block.item())),
         alibi_(block) {
@@ -72,9 +72,15 @@ class Logits {
   }
 
  private:
+  SplitScale<Real> scale_of(int64_t row) const {
+    const AttentionProblem& problem = call_.problem;
+    return SplitScale<Real>(problem.scale *
+                            block_.cache_scale(call_.scales.k, problem.key_heads, row));
+  }
+
   void multiply_rows(const RowList& keys, const RowList& next, Strip<Real> strips) const {
     decode_scores<Real>(DecodePass::of(block_, keys, next, call_.problem.key_features),
-                        {queries_, call_.plan.key_pitch, scale_.of_sums}, strips);
+                        {queries_, call_.plan.key_pitch, decode_scales_}, strips);
   }
 
   void modify(Strip<Real> first, int64_t strips, Real* cap_slopes) const {
@@ -98,8 +104,10 @@ class Logits {
     for (int64_t row = 0; row < block_.rows() - group_rows + padded_decode_rows(group_rows);
          ++row) {
       Real* const target = queries_ + row * pitch;
+      const SplitScale<Real> scale = call_.scales.k.of_heads != nullptr ? scale_of(row) : scale_;
       read_run(block_.row_of(q, row), features, target);
-      scale_row(target, features, scale_.of_queries);
+      scale_row(target, features, scale.of_queries);
+      decode_scales_[row] = scale.of_sums;
     }
   }
 
@@ -109,6 +117,7 @@ class Logits {
   Real* queries_;
   PanelFactor<Real> panels_;  // unless decoding
   SplitScale<Real> scale_;
+  Real decode_scales_[kCpuRowGranule];  // for the sums; the key heads of a float8 cache differ
   Softcap<Real> softcap_;
   TensorRows bias_;
   Alibi<Real> alibi_;

@@ -76,7 +76,7 @@ void add_bias(const Block& block, const TensorRows& bias, Strip<Real> strip) {
 template <typename Real>
 class Alibi {
  public:
-  explicit Alibi(const Block& block) {
+  explicit Alibi(const Block& block) : first_key_(block.call().plan.first_key) {
     const TensorRows slopes = ATTENTILE_OPERAND(block.call(), alibi_slopes, block.item());
     present_ = slopes.present();
     if (!present_) return;
@@ -113,7 +113,7 @@ class Alibi {
   // A function from a key to its distances. They are measured from the tile, so that a long one
   // rounds the same way in every strip.
   auto distances(Strip<Real> strip) const {
-    const int64_t origin = strip.keys.begin / kCpuTileKeys * kCpuTileKeys;
+    const int64_t origin = start_of_tile(strip.keys.begin, first_key_);
     Vector<Real> positions{};
     for (int64_t lane = 0; lane < kLanes<Real>; ++lane) {
       positions[lane] = static_cast<Real>(positions_[strip.first_row + lane] - origin);
@@ -121,6 +121,7 @@ class Alibi {
     return [=](int64_t key) { return positions - static_cast<Real>(key - origin); };
   }
 
+  int64_t first_key_;
   bool present_ = false;
   int64_t positions_[kCpuMaxBlockRows];
   Real slopes_[kCpuMaxBlockRows];

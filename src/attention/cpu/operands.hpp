@@ -26,17 +26,25 @@ T* scratch_at(const AttentionCall& call, int64_t worker, int64_t offset) {
   return workspace_at<T>(call, worker * call.plan.scratch.bytes + offset);
 }
 
-// Running sums start afresh after this many tiles, so rounding errors stay small in long rows.
-inline constexpr int64_t kTilesPerSegment = 64;
-
 // Tiles start at multiples of their size, so a row's result does not depend on its block.
-inline Span tiles_of(Span keys) {
+inline Span tiles_of(Span keys, int64_t first_key = 0) {
   if (keys.empty()) return {};
-  return {keys.begin / kCpuTileKeys, ceil_div(keys.end, kCpuTileKeys)};
+  return {(keys.begin - first_key) / kCpuTileKeys, ceil_div(keys.end - first_key, kCpuTileKeys)};
 }
 
-inline Span keys_of_tiles(Span tiles) {
-  return {tiles.begin * kCpuTileKeys, tiles.end * kCpuTileKeys};
+inline Span keys_of_tiles(Span tiles, int64_t first_key = 0) {
+  return {first_key + tiles.begin * kCpuTileKeys, first_key + tiles.end * kCpuTileKeys};
+}
+
+inline int64_t start_of_tile(int64_t key, int64_t first_key) {
+  return key - (key - first_key) % kCpuTileKeys;
+}
+
+// As with_stored_type, for k or v, which may be a float8 cache.
+template <typename Real, typename Visit>
+ATTENTILE_INLINE void with_key_type(ElementType type, const Visit& visit) {
+  type == ElementType::float8 ? visit.template operator()<Float8>()
+                              : with_stored_type<Real>(type, visit);
 }
 
 // Consecutive rows of k or v, with contiguous features that fill whole vectors.
@@ -85,38 +93,60 @@ template <typename Real>
 class TileReader {
  public:
   TileReader(const AttentionCall& call, const Layout& layout, void* data, int64_t item,
-             int64_t head, int64_t features, Real* buffer, int64_t pitch)
+             int64_t head, int64_t features, Real* buffer, int64_t pitch, BFloat16* halves)
       : cache_(call.cache),
+        first_key_(call.plan.first_key),
         layout_(layout),
         item_(item),
         first_(
             TensorRows(layout, data, call.problem.batch, cache_.paged() ? 0 : item).row(head, 0)),
         features_(features),
         buffer_(buffer),
-        pitch_(pitch) {}
+        pitch_(pitch),
+        halves_(halves) {}
 
   const Layout& layout() const { return layout_; }
   int64_t features() const { return features_; }
   Real* buffer() const { return buffer_; }
   int64_t pitch() const { return pitch_; }
 
-  // Where each key's row starts.
-  template <typename Stored>
-  void locate(Span keys, const Stored** rows) const {
-    for_each_row(
-        keys, [&](int64_t index, int64_t offset) { rows[index] = first_.as<Stored>() + offset; });
+  int64_t first_key() const { return first_key_; }
+
+  // Where each key's row starts, as bfloat16. Returns the stride of its features.
+  int64_t locate(Span keys, const BFloat16** rows) const {
+    if (first_.type != ElementType::float8) {
+      for_each_row(keys, [&](int64_t index, int64_t offset) {
+        rows[index] = first_.as<BFloat16>() + offset;
+      });
+      return first_.stride;
+    }
+    for_each_row(keys, [&](int64_t index, int64_t offset) {
+      const Float8* const source = first_.as<Float8>() + offset;
+      rows[index] = halves_ + index * pitch_;
+      for (int64_t at = 0; at < features_; at += kLanes<float>) {
+        prefetch<1>(source + kRowsAhead * layout_.row + at * first_.stride);
+        const Vector<float> numbers =
+            load_some<float>(source + at * first_.stride, first_.stride, features_ - at);
+        // Dropping the low half rounds nothing.
+        const auto high = __builtin_convertvector(bits_of(numbers) >> 16, Halves);
+        __builtin_memcpy(halves_ + index * pitch_ + at, &high, sizeof high);
+      }
+    });
+    return 1;
   }
 
   // Converted to Real, at a pitch that suits the processor's cache.
   Tile copy(Span keys) const {
-    with_stored_type<Real>(first_.type, [&]<typename Stored>() {
+    with_key_type<Real>(first_.type, [&]<typename Stored>() {
       for_each_row(keys, [&](int64_t index, int64_t offset) {
         widen(first_.as<Stored>() + offset, first_.stride, features_, buffer_ + index * pitch_,
               kRowsAhead * layout_.row);
       });
     });
     auto* const bytes = static_cast<std::byte*>(static_cast<void*>(buffer_));
-    return {{bytes, wide_type(first_.type), 1}, pitch_, keys.begin};
+    return {{bytes, sizeof(Real) == 8 ? ElementType::float64 : ElementType::float32, 1},
+            pitch_,
+            keys.begin};
   }
 
   bool reads_in_place() const { return layout_.column == 1 && features_ % kLanes<Real> == 0; }
@@ -148,13 +178,15 @@ class TileReader {
     }
   }
 
-  const CacheIndex& cache_;
+  const GivenCacheIndex& cache_;
+  int64_t first_key_;
   const Layout& layout_;
   int64_t item_;
   Run first_;
   int64_t features_;
   Real* buffer_;
   int64_t pitch_;
+  BFloat16* halves_;  // a tile's room, if pairs are made of float8
 };
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

@@ -101,13 +101,12 @@ void PairTile::use(PairProduct product, Pair* along, Pair* across, int64_t pitch
 
 // A key's partner in a pair is fixed by its index, so a row's result does not depend on its block.
 void PairTile::read(const TileReader<float>& reader, Span keys) {
-  origin_ = keys.begin / kCpuTileKeys * kCpuTileKeys;
+  origin_ = start_of_tile(keys.begin, reader.first_key());
   source_.present = {keys.begin - origin_, keys.end - origin_};
   source_.features = reader.features();
-  source_.stride = reader.layout().column;
   source_.ahead = kRowsAhead * reader.layout().row;
   source_.exponent = 0;
-  reader.locate(keys, source_.rows + source_.present.begin);
+  source_.stride = reader.locate(keys, source_.rows + source_.present.begin);
   pack();
 }
 

@@ -48,6 +48,7 @@ class Totals {
 
   void merge(const Totals& other) const {
     for (int64_t row = 0; row < block_.rows(); ++row) {
+      if (other.sum(row) == 0) continue;
       const Real largest = larger(maximum(row), other.maximum(row));
       const Real ours = sum(row) * VectorMath<Real>::exp(maximum(row) - largest);
       const Real theirs = other.sum(row) * VectorMath<Real>::exp(other.maximum(row) - largest);
@@ -84,7 +85,9 @@ class Totals {
         of_keys *= joined.correction;
       }
       const bool empty = denominator == 0;
-      write_run(values(row), features_, empty ? 0 : of_keys / denominator, block_.row_of(out, row));
+      const Real scale = block_.cache_scale(call.scales.v, call.problem.value_heads, row);
+      write_run(values(row), features_, empty ? 0 : of_keys / denominator * scale,
+                block_.row_of(out, row));
       if (!lse.present() && !stats.present() && softmax == nullptr) continue;
 
       if (empty) reference = 0;

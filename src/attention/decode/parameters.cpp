@@ -36,7 +36,7 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
       .items = args.items(),
       .queries = static_cast<int>(problem.queries),
       .keys = static_cast<int>(problem.keys),
-      .longest = static_cast<int>(larger<int64_t>(problem.keys - cache.appended, -1)),
+      .longest = static_cast<int>(larger<int64_t>(problem.keys - cache.new_keys, -1)),
       .cluster = plan.cluster,
       .evicts_first = plan.evicts_first,
       .modified = problem.softcap > 0 || layouts.bias.present() || layouts.alibi_slopes.present() ||

@@ -14,7 +14,7 @@ class Sequence {
     const int length = cache.present() ? static_cast<int>(cache.length(item)) : call.keys;
     const int own_offset = call.query_offsets.present() ? call.query_offsets.at(item, 0, 0) : 0;
     spoiled_ = length < 0 || length > call.longest;
-    keys_ = spoiled_ ? 0 : length + static_cast<int>(cache.appended);
+    keys_ = spoiled_ ? 0 : length + static_cast<int>(cache.new_keys);
     query_offset_ = call.query_offset + (cache.places_queries ? keys_ : own_offset);
     const auto narrow = [&](int64_t key) {
       return static_cast<int>(clamped<int64_t>(key, -call.queries, keys_));

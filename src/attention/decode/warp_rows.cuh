@@ -77,7 +77,7 @@ class WarpRows {
     scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
     if (!call_.modified) [[likely]]
       return;
-    if (call_.hides_within_ranges()) {
+    if (call_.hides_within_ranges() || modifiers.alibi_slopes.present()) {
       // A row's range cannot tell checked_sum() whether it sees a key, so overflow turns NaN here.
       scores.for_each([](float& score, int, int) { score = fmaf(score, 0, score); });
     }

@@ -1,6 +1,7 @@
 // Enqueues a planned attention call on a GPU. Only under ATTENTILE_CHECK does it allocate or wait.
 
 #include "attention/decode/parameters.hpp"
+#include "attention/gpu/cache_prologue.hpp"
 #include "attention/gpu/cache_updates.hpp"
 #include "attention/gpu/exact/call.hpp"
 #include "attention/gpu/packed_rows.hpp"
@@ -25,8 +26,8 @@ using namespace operand;
 void check_values_on_host(const ValidatedAttention& call, const Queue& queue) {
   HostCopy copy(queue);
   AttentionData on_host;
-  for (const Operand* each :
-       {&kCuSeqlensQ, &kCuSeqlensK, &kCacheLengths, &kPageTable, &kQueryOffsets}) {
+  for (const Operand* each : {&kCuSeqlensQ, &kCuSeqlensK, &kCacheLengths, &kPageTable,
+                              &kQueryOffsets, &kKeyScale, &kValueScale}) {
     const Argument tensor = call[*each];
     if (!tensor.present() || tensor.empty()) continue;
     on_host.*each->data = const_cast<std::byte*>(copy(tensor));
@@ -124,17 +125,8 @@ void run_tiled(const AttentionProblem& problem, const GpuAttentionPlan& plan,
   }
 }
 
-}  // namespace
-
-void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* workspace,
-         const Queue& queue) {
-  const AttentionProblem& problem = call.problem();
-  const AttentionData& data = call.data();
-  if (problem.key_source != KeySource::dense && checks_asked_for(queue)) {
-    check_values_on_host(call, queue);
-  }
-  if (problem.has_cache()) cache::launch_append(problem, data, queue.stream);
-
+void run_kernels(const AttentionProblem& problem, const GpuCallPlan& plan,
+                 const AttentionData& data, std::byte* workspace, const Queue& queue) {
   const auto* const tiled = std::get_if<GpuAttentionPlan>(&plan.kernels);
   if (tiled == nullptr) {
     decode::launch(problem, std::get<GpuDecodePlan>(plan.kernels), data, workspace, queue.stream);
@@ -153,8 +145,24 @@ void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* wor
     run_tiled(*plan.dense, *tiled, dense, workspace + plan.kernels_offset, queue);
     cache::launch_spoil(problem, data, queue.stream);
   }
-  if (problem.query_layout == QueryLayout::packed)
+  if (problem.key_source == KeySource::packed)
     launch_spare_rows(spare_rows_of(problem, data), queue.stream);
+}
+
+}  // namespace
+
+void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* workspace,
+         const Queue& queue) {
+  const AttentionProblem& problem = call.problem();
+  const AttentionData& data = call.data();
+  if (problem.key_source != KeySource::dense && checks_asked_for(queue)) {
+    check_values_on_host(call, queue);
+  }
+  const CachePrologue& prologue = plan.prologue;
+  if (problem.has_cache()) cache::launch_prologue(problem, prologue, data, workspace, queue.stream);
+  if (!prologue.copies_any()) return run_kernels(problem, plan, data, workspace, queue);
+  run_kernels(prologue.narrowed(problem), plan, prologue.narrowed(data, workspace),
+              workspace + prologue.bytes, queue);
 }
 
 }  // namespace attentile

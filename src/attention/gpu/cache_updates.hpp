@@ -5,9 +5,6 @@
 
 namespace attentile::cuda::cache {
 
-// Leaves out the sequences with a bad length, and the tokens whose page does not exist.
-void launch_append(const AttentionProblem& problem, const AttentionData& data, void* stream);
-
 // Turns lengths into what the tiled kernels take. A sequence with a bad length gets no keys.
 void launch_prefill_sequences(const AttentionProblem& problem, const AttentionData& data,
                               PrefillSequence* sequences, void* stream);

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "attention/gpu/launch_arguments.hpp"
-#include "base/cuda/ptx/tanh.cuh"
+#include "base/cuda/ptx/arithmetic.cuh"
 #include "base/cuda/tile/numbers.cuh"
 
 namespace attentile::cuda {
@@ -52,6 +52,14 @@ ATTENTILE_DEVICE bool has_fixed_weight(const ScoreModifiers& modifiers, Range<in
 // row that has keys and no weight gets a sum of NaN, which sends it along the exact route.
 ATTENTILE_DEVICE float checked_sum(float sum, Range<int> keys) {
   return sum == 0 && !keys.empty() ? NAN : sum;
+}
+
+// Beside a bias such as finfo.min, the key whose product overflowed may have the largest logit even
+// though others are finite. So infinite scores become NaN, which also leads to the exact route.
+template <typename Scores>
+ATTENTILE_DEVICE void expose_overflow(Scores& scores, const ScoreModifiers& modifiers) {
+  if (!modifiers.bias.present() && !modifiers.alibi_slopes.present()) return;
+  scores.for_each([](float& score, auto...) { score = fmaf(score, 0, score); });
 }
 
 // A finished row, with its sink counted.

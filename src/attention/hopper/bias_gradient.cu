@@ -124,6 +124,7 @@ ATTENTILE_DEVICE void add_term(Scores& total, Shared<kFeatures>& shared,
   Scores weights;
   multiply(weights, step);
   weights.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
+  expose_overflow(weights, modifiers);
   shared.bias_ring.wait(round);
   shared.bias.template add_to<Element, false>(weights, group * kGroupRows, modifiers);
   ShownKeys<kSide> shown;

@@ -241,6 +241,7 @@ class ForwardConsumer {
   ATTENTILE_DEVICE float to_logits(Scores& scores, const KeyHeader& header, const Shown& shown) {
     if constexpr (Shared::kModified) {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers().scale); });
+      expose_overflow(scores, modifiers());
       SoftcapTile<Shared::kKeys> softcap;
       shared_.template modify<Element>(scores, softcap, parameters_.inputs, work(round_), header,
                                        group_, bias_step_);

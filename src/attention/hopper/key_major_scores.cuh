@@ -45,7 +45,10 @@ struct KeyMajorScores {
     if (kModified || edge) {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
       gain = kLog2E;
-      if constexpr (kModified) modify();
+      if constexpr (kModified) {
+        expose_overflow(scores, inputs.modifiers);
+        modify();
+      }
       if (edge) hide_keys(scores, inputs.geometry, blocks);
     }
     scores.for_each([&](float& score, int, int column) {

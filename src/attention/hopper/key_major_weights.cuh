@@ -114,7 +114,10 @@ class KeyMajorWeights {
     }
     if (!edge && !has_terms()) return factor;
     scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
-    if constexpr (Shared::kModified) add_terms(tile);
+    if constexpr (Shared::kModified) {
+      expose_overflow(scores, modifiers());
+      add_terms(tile);
+    }
     if (edge) {
       const bool replaced = Shared::kRowsReplaceRanges && drops();
       tile.hide_keys(scores, inputs_.geometry,

@@ -203,6 +203,7 @@ class QueryScorer {
   ATTENTILE_DEVICE void to_logits(PanelScores& scores, SoftcapTile<kGroupRows>& softcap,
                                   int first_key, int flags) {
     scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers().scale); });
+    expose_overflow(scores, modifiers());
     softcap.apply(scores, modifiers());
     if ((flags & kTileBiased) != 0)
       shared_.pipeline.template add_bias<Element, false>(scores, modifiers(), counts_);

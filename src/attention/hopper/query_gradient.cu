@@ -35,8 +35,10 @@ ATTENTILE_DEVICE void weigh(typename Shared::Scores& scores, Shared& shared,
   if (edge || adds_terms) {
     scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
     SoftcapTile<Shared::kKeys> softcap;
-    if constexpr (Shared::kModified)
+    if constexpr (Shared::kModified) {
+      expose_overflow(scores, modifiers);
       shared.template modify<Element>(scores, softcap, inputs, work, header, group, bias_step);
+    }
     if (edge) {
       scores.for_each([&](float& logit, int r, int) { logit -= terms.reference[r]; });
       Shared::shown_keys(inputs.geometry, work, header, group).hide_others(scores);

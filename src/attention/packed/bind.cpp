@@ -30,9 +30,15 @@ varlen::TokenRows token_rows(const Operand& tensor, const AttentionProblem& prob
 
 varlen::Sequences sequences_of(const AttentionProblem& problem, const AttentionData& data) {
   if (problem.query_layout != QueryLayout::packed) return {};
+  const varlen::Side queries{offsets_in(kCuSeqlensQ, problem, data),
+                             static_cast<int>(problem.queries),
+                             static_cast<int>(problem.longest_queries)};
+  varlen::Sequences over_cache;
+  over_cache.count = static_cast<int>(problem.batch.count());
+  over_cache.queries = over_cache.keys = queries;
+  if (problem.has_cache()) return over_cache;
   return {.count = static_cast<int>(problem.packed_sequences),
-          .queries = {offsets_in(kCuSeqlensQ, problem, data), static_cast<int>(problem.queries),
-                      static_cast<int>(problem.longest_queries)},
+          .queries = queries,
           .keys = {offsets_in(offsets_of_keys(problem), problem, data),
                    static_cast<int>(problem.keys), static_cast<int>(problem.longest_keys)},
           .aligns_ends = problem.aligns_ends,

@@ -17,7 +17,7 @@ inline varlen::Offsets offsets_in(const Operand& tensor, const AttentionProblem&
   return {data.*tensor.data, layout.head, layout.type == ElementType::int64};
 }
 
-// They are absent if the call is not packed.
+// They are absent if the call is not packed. Over a cache only their queries mean anything.
 varlen::Sequences sequences_of(const AttentionProblem& problem, const AttentionData& data);
 
 varlen::SpareRows spare_rows_of(const AttentionProblem& problem, const AttentionData& data);

@@ -51,7 +51,6 @@ PackedRowsPlan plan_packed_rows(const AttentionProblem& problem) {
   AttentionProblem& dense = plan.dense;
   dense.query_layout = QueryLayout::dense;
   dense.key_source = KeySource::dense;
-  dense.packed_sequences = 0;
   dense.band = {};
   dense.layouts.key_ranges = rows_of(ElementType::int32, 0, 2, 1);
 

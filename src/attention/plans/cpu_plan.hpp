@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "attention/problem.hpp"
@@ -13,6 +14,8 @@ namespace attentile {
 inline constexpr int64_t kCpuMaxBlockRows = 256;
 inline constexpr int64_t kCpuMaxDecodeRows = 8;
 inline constexpr int64_t kCpuTileKeys = 96;
+// Running sums start afresh after this many tiles, so rounding errors stay small in long rows.
+inline constexpr int64_t kCpuSegmentTiles = 64;
 // The keys of one work item of the bias gradient.
 inline constexpr int64_t kCpuBiasKeys = 4 * kCpuTileKeys;
 // Buffers are padded to these, which suit the vectors of every instruction set.
@@ -53,6 +56,8 @@ struct CpuScratchLayout {
   int64_t paired_keys = 0;  // a tile of v going forward, and of k going backward
   int64_t paired_weights = 0;
   int64_t paired_gradients = 0;
+  int64_t bfloat16_keys = 0;  // a tile of a float8 cache, to make pairs from
+  int64_t bfloat16_values = 0;
 
   int64_t bytes = 0;
 };
@@ -84,6 +89,8 @@ struct GradientGroupLayout {
   int64_t bytes = 0;
 };
 
+// A forward pass over a cache gives each sequence a plan of its own when it runs, as only then are
+// the lengths known. So does one of packed sequences under batch_invariant.
 struct CpuAttentionPlan {
   Pass pass = Pass::forward;
   InstructionSet instruction_set = InstructionSet::baseline;
@@ -97,26 +104,38 @@ struct CpuAttentionPlan {
   int64_t query_blocks = 0;  // for each batch item and group of folded heads
   int64_t blocks = 0;        // in all
   int64_t key_splits = 1;    // forward: the work items that share a block's keys
-  int64_t key_pitch = 0;     // the elements between rows of key features in a buffer
+  // Under batch_invariant segments start at multiples of this, and a split is one segment. They are
+  // merged in order, so it changes no bit whether one worker takes them all or many share them.
+  int64_t segment_tiles = kCpuSegmentTiles;
+  int64_t key_pitch = 0;  // the elements between rows of key features in a buffer
   int64_t value_pitch = 0;
+
+  // What the blocks cover, and their places among the work of all the call's plans.
+  int64_t first_item = 0;
+  Range<int64_t> queries;
+  int64_t first_key = 0;  // tiles are counted from it
+  int64_t first_work = 0;
+  int64_t first_merge = 0;
 
   CpuScratchLayout scratch;
   GradientGroupLayout gradient_group;
 
   // Offsets in the workspace, whose start holds each worker's scratch.
+  std::optional<int64_t> sequence_plans;
   int64_t split_totals = 0;
+  int64_t split_bytes = 0;  // their size
   int64_t row_terms = 0;
   int64_t row_sums = 0;
   int64_t group_sums = 0;
   int64_t workspace_bytes = 0;
+
+  ATTENTILE_HOST_DEVICE int64_t end_of_work() const { return first_work + blocks * key_splits; }
+  ATTENTILE_HOST_DEVICE int64_t end_of_merges() const {
+    return first_merge + (key_splits > 1 ? blocks : 0);
+  }
 };
 
 CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu);
-
-// A cache's plan with no more threads and splits than are of use, given how many keys the longest
-// sequence sees, and all of them together. It needs the same workspace.
-CpuAttentionPlan fit_to_lengths(CpuAttentionPlan plan, const AttentionProblem& problem,
-                                int64_t longest, double total);
 
 // Lines of "name: value", each ended by a newline.
 std::string describe(const CpuAttentionPlan& plan);

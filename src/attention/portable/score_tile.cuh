@@ -71,6 +71,7 @@ class ScoreTile {
     scores.for_each(
         [&](float& score, int, int, int) { score = __fmul_rn(score, modifiers_.scale); });
     if constexpr (Facts::kGeneral) {
+      expose_overflow(scores, modifiers_);
       const auto cap_with = [&](auto cap) {
         scores.for_each([&](float& score, int slab, int r, int column) {
           const Capped capped = cap(score);

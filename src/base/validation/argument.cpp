@@ -10,7 +10,7 @@ namespace {
 
 void check_codes(const Argument& argument) {
   const attentile_tensor& view = argument.view();
-  if (view.dtype < ATTENTILE_FLOAT32 || view.dtype > ATTENTILE_INT64) {
+  if (view.dtype < ATTENTILE_FLOAT32 || view.dtype > ATTENTILE_FLOAT8_E4M3FN) {
     fail(Fault::invalid_type, argument.name(), " has dtype ", view.dtype,
          "; expected an attentile_dtype");
   }

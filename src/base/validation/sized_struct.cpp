@@ -14,8 +14,11 @@ constexpr size_t kMostBytes = 1 << 14;
 
 bool is_possible_size(size_t size, const StructFormat& format) {
   if (size < format.least_bytes || size > kMostBytes || size % alignof(size_t) != 0) return false;
-  const bool among_tensors = size > format.tensors_begin && size < format.tensors_end;
-  return !among_tensors || (size - format.tensors_begin) % sizeof(attentile_tensor) == 0;
+  const auto cuts_a_tensor = [&](size_t begin, size_t end) {
+    return size > begin && size < end && (size - begin) % sizeof(attentile_tensor) != 0;
+  };
+  return !cuts_a_tensor(format.tensors_begin, format.tensors_end) &&
+         !cuts_a_tensor(format.later_tensors_begin, format.later_tensors_end);
 }
 
 }  // namespace

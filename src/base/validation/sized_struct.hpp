@@ -14,6 +14,8 @@ struct StructFormat {
   size_t least_bytes;    // up to the end of the last field that every call needs
   size_t tensors_begin;  // the offsets between which tensors lie, as none may be cut in two
   size_t tensors_end;
+  size_t later_tensors_begin = 0;  // likewise for those that were appended to the struct
+  size_t later_tensors_end = 0;
 };
 
 // Checks the pointer and the size, and that the caller set no field past `known_bytes`. Returns

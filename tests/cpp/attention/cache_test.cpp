@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
+#include "attention/cpu/passes.hpp"
 #include "attention/plan.hpp"
 #include "support/attention_problem.hpp"
 #include "support/failed_with.hpp"
@@ -189,9 +190,15 @@ TEST(DecodePlan, OneQueryFillsTheCardAndReadsEachKeyHeadOnce) {
 TEST(DecodePlan, ASequenceThatIsLongerThanTheRestIsSplitOnTheCpu) {
   AttentionProblem problem = decoding(ElementType::float32, 1, 128, 128);
   problem.batch.sizes[0] = 64;
+  problem.layouts.cache_lengths = {.type = ElementType::int32, .batch = {1}};
   const CpuAttentionPlan plan = plan_cpu_attention(problem, {.threads = 16});
-  EXPECT_GE(fit_to_lengths(plan, problem, 32768, 32768 + 63 * 512).key_splits, 4);
-  EXPECT_EQ(fit_to_lengths(plan, problem, 4096, 64 * 4096).key_splits, 1);
+  std::vector<std::byte> workspace(static_cast<size_t>(plan.workspace_bytes));
+  std::vector<int32_t> lengths(64, 512);
+  lengths[5] = 32768;
+  const AttentionData data{.cache_lengths = lengths.data()};
+  const auto plans = cpu::plan_sequences(problem, plan, data, {}, workspace.data());
+  ASSERT_EQ(plans.size(), lengths.size());
+  for (const CpuAttentionPlan& own : plans) EXPECT_EQ(own.key_splits >= 16, own.first_item == 5);
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ TEST(Abi, Enumerations) {
                     ATTENTILE_UNSUPPORTED, ATTENTILE_WORKSPACE_TOO_SMALL, ATTENTILE_OUT_OF_MEMORY,
                     ATTENTILE_DEVICE_ERROR, ATTENTILE_INTERNAL_ERROR});
   counts_from_zero({ATTENTILE_ABSENT, ATTENTILE_FLOAT32, ATTENTILE_FLOAT16, ATTENTILE_BFLOAT16,
-                    ATTENTILE_FLOAT64, ATTENTILE_BOOL, ATTENTILE_INT32, ATTENTILE_INT64});
+                    ATTENTILE_FLOAT64, ATTENTILE_BOOL, ATTENTILE_INT32, ATTENTILE_INT64,
+                    ATTENTILE_FLOAT8_E4M3FN});
   counts_from_zero({ATTENTILE_CPU, ATTENTILE_CUDA});
 }
 
@@ -58,8 +59,20 @@ TEST(Abi, AttentionArgsLayout) {
                offsetof(T, query_offset), offsetof(T, window_left), offsetof(T, window_right),
                offsetof(T, has_scale), offsetof(T, has_query_offset), offsetof(T, has_window_left),
                offsetof(T, has_window_right), offsetof(T, causal), offsetof(T, deterministic),
-               sizeof(T)}),
-      (Offsets{2136, 2144, 2152, 2160, 2168, 2176, 2184, 2188, 2192, 2196, 2200, 2204, 2208}));
+               offsetof(T, batch_invariant), sizeof(T)}),
+      (Offsets{2136, 2144, 2152, 2160, 2168, 2176, 2184, 2188, 2192, 2196, 2200, 2204, 2208,
+               2216}));
+}
+
+TEST(Abi, CacheArgsLayout) {
+  using T = attentile_attention_with_cache_args;
+  EXPECT_EQ(
+      (Offsets{offsetof(T, q), offsetof(T, sinks), offsetof(T, scale), offsetof(T, reserved),
+               offsetof(T, cu_seqlens_q), offsetof(T, k_scale), offsetof(T, v_scale),
+               offsetof(T, uniform_k_scale), offsetof(T, uniform_v_scale),
+               offsetof(T, has_uniform_k_scale), offsetof(T, has_uniform_v_scale),
+               offsetof(T, max_seqlen_q), offsetof(T, batch_invariant), sizeof(T)}),
+      (Offsets{8, 2136, 2288, 2348, 2352, 2504, 2656, 2808, 2816, 2824, 2828, 2832, 2840, 2848}));
 }
 
 TEST(Abi, AttentionGradientsLayout) {

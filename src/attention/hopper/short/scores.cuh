@@ -174,6 +174,7 @@ struct QueryPair {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
     }
     if constexpr (kTier >= biased) {
+      expose_overflow(scores, modifiers);
       bias.add_to(scores, inputs, sequence.item, head, query, first_key);
       if (kTier < general || !modifiers.alibi_slopes.present()) return;
       const Alibi alibi{alibi_slope(modifiers, sequence.item, head)};

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "base/cpu/simd/vector.hpp"
+#include "base/float8.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
@@ -74,6 +75,18 @@ ATTENTILE_INLINE Halves to_bfloat16(Vector<float> value) {
   return __builtin_convertvector((is_nan ? bits | 0x400000U : rounded) >> 16, Halves);
 }
 
+// Seven bits up, a float8 is the float16 of 1/256 its value. Its NaN carries into the bit that
+// completes float16's exponent.
+ATTENTILE_INLINE Vector<float> from_float8s(LanesOf<int8_t, float> codes) {
+#if defined(__AVX512F__) && ATTENTILE_VECTOR_BYTES == 64
+  const auto extended = reinterpret<Halves>(_mm256_cvtepi8_epi16(reinterpret<__m128i>(codes)));
+#else
+  const auto extended = __builtin_convertvector(codes, Halves);
+#endif
+  const Halves bits = extended << 7 & 0xbf80;
+  return from_float16(bits | ((bits + 0x80) & 0x4000)) * 256.0F;
+}
+
 // A Boolean becomes zero if it is false, and something else if it is true.
 template <typename Real, typename Stored>
 ATTENTILE_INLINE Vector<Real> load_widened(const Stored* source) {
@@ -81,6 +94,12 @@ ATTENTILE_INLINE Vector<Real> load_widened(const Stored* source) {
     return from_float16(load_as<Halves>(source));
   } else if constexpr (std::is_same_v<Stored, BFloat16>) {
     return reinterpret<Vector<float>>(zero_extend(load_as<Halves>(source)) << 16);
+  } else if constexpr (std::is_same_v<Stored, Float8> && std::is_same_v<Real, float>) {
+    return from_float8s(load_as<LanesOf<int8_t, float>>(source));
+  } else if constexpr (std::is_same_v<Stored, Float8>) {
+    Vector<Real> numbers{};
+    for (int lane = 0; lane < kLanes<Real>; ++lane) numbers[lane] = from_float8(source[lane]);
+    return numbers;
   } else if constexpr (std::is_same_v<Stored, Boolean>) {
     const auto bytes = load_as<LanesOf<uint8_t, Real>>(source);
     const auto halves = __builtin_convertvector(bytes, LanesOf<uint16_t, Real>);

@@ -21,6 +21,13 @@ ATTENTILE_DEVICE float fast_reciprocal(float x) {
   return result;
 }
 
+// PTX promises a relative error of at most 2^-11.
+ATTENTILE_DEVICE float fast_tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Unlike fmaxf, NaN if either is.
 ATTENTILE_DEVICE float max_or_nan(float a, float b) {
   float result;

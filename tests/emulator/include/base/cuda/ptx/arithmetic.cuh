@@ -19,6 +19,8 @@ inline float fast_exp2(float x) { return flushed(exp2f(x)); }
 
 inline float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
 
+inline float fast_tanh(float x) { return tanhf(x); }
+
 inline float max_or_nan(float a, float b) { return isnan(a) || isnan(b) ? NAN : fmaxf(a, b); }
 
 template <typename Element>
