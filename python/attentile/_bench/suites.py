@@ -24,6 +24,7 @@ from attentile._bench.products import (
     TriangularProduct,
     TriangularScores,
 )
+from attentile._bench.serving import StepCase
 from attentile._bench.varlen import VarlenCase
 from attentile._bench.vnm import ScoresCase, VnmCase
 
@@ -174,6 +175,53 @@ def _decode_on_cpu() -> Iterator[Case]:
     yield case((1,), _EAGER_PEERS, calls=1000, groups=("host",))
 
 
+def _steps(decoding: int, longest: int, shrink: int = 1) -> dict[str, list[tuple[int, int]]]:
+    """The queries and the keys of each sequence. The prompts are `shrink` times shorter."""
+
+    def prompts(*sizes: tuple[int, int]) -> list[tuple[int, int]]:
+        return [(queries // shrink, keys // shrink) for queries, keys in sizes]
+
+    # With this seed, 128 lengths have the mean of their range.
+    lengths = random.Random(1).choices(range(500, longest + 1), k=decoding)
+    decodes = [(1, length) for length in lengths]
+    return {
+        "decode": decodes,
+        "four queries": [(4, length) for length in lengths],
+        "mixed": decodes + prompts((1500, 3500), (420, 420)),
+        "prefill": prompts((2048, 8192), (1200, 1200), (700, 4700), (148, 148)),
+    }
+
+
+def _serving() -> Iterator[Case]:
+    peers = ("batch-invariant", "no-bound", "flash-attn-3")
+    for fp8 in (False, True):
+        for name, sequences in _steps(128, 8000).items():
+            yardsticks = ("unquantised",) if fp8 else () if name == "prefill" else ("read",)
+            for page_size in (16, 1):
+                options: Any = {"fp8": fp8, "groups": ("FP8" if fp8 else "bfloat16",)}
+                yield StepCase(bfloat16, name, sequences, page_size, peers + yardsticks, **options)
+
+
+def _serving_on_cpu() -> Iterator[Case]:
+    case = functools.partial(StepCase, name="mixed", sequences=_steps(16, 2000, 5)["mixed"])
+    for dtype in (float32, bfloat16):
+        for page_size in (16, 1):
+            yield case(dtype, page_size=page_size, peers=("parts", "batch-invariant"))
+    yield case(bfloat16, page_size=16, peers=("parts", "unquantised"), fp8=True)
+
+
+def _latent() -> Iterator[Case]:
+    peers = ("batch-invariant", "flash-attn-3", "read")
+    case = functools.partial(StepCase, bfloat16, key_heads=1, features=576, latent=512)
+    for batch, heads, queries, keys in [
+        (128, 16, 1, 8192),
+        (128, 128, 1, 4096),
+        (64, 128, 2, 8192),
+    ]:
+        name = f"B{batch} L{queries} S{keys}"
+        yield case(name, [(queries, keys)] * batch, 64, peers, heads=heads)
+
+
 _LINEAR = [
     LinearCase(bfloat16, 8, 16, 4096, 64),
     LinearCase(bfloat16, 4, 16, 4096, 128),
@@ -271,6 +319,8 @@ SUITES = [
     Suite("masks", "masks and bias", "cuda", [*_masks()]),
     Suite("packed", "packed sequences", "cuda", [*_packed()]),
     Suite("decode", "decode, one query", "cuda", [*_decode()]),
+    Suite("serving", "a server's step over a paged cache", "cuda", [*_serving()]),
+    Suite("latent", "latent attention over a paged cache", "cuda", [*_latent()]),
     Suite("linear", "causal linear attention", "cuda", _LINEAR),
     Suite("products", "products without a softmax", "cuda", _PRODUCTS),
     Suite("sparse", "sparse products", "cuda", _SPARSE),
@@ -279,6 +329,7 @@ SUITES = [
     _host_time("cpu"),
     Suite("cpu", "prefill, training, decoding and products on the CPU", "cpu", [*_on_cpu()]),
     Suite("decode-cpu", "decode on the CPU, one query", "cpu", [*_decode_on_cpu()]),
+    Suite("serving-cpu", "a server's step on the CPU", "cpu", [*_serving_on_cpu()]),
     Suite("sparse-cpu", "sparse products on the CPU", "cpu", _SPARSE_ON_CPU),
 ]
 

@@ -20,12 +20,15 @@ from attentile._bench.products import (
     TriangularProduct,
     TriangularScores,
 )
+from attentile._bench.serving import StepCase
 from attentile._bench.vnm import ScoresCase, VnmCase
 from attentile.sparse import bmm
 
 pytestmark = pytest.mark.per_device
 
 DECODE_PEERS = ("paged", "attention", "sdpa", "pytorch", "read")
+STEP_PEERS = ("batch-invariant", "no-bound", "parts", "read")
+MIXED = [(1, 40), (1, 7), (70, 90), (3, 3)]
 
 
 def rows_of(case, family, peers=None):
@@ -46,6 +49,9 @@ def assert_all_timed(case, family, peers):
         (DecodeCase(bfloat16, (20, 20), DECODE_PEERS), DECODE_PEERS),
         (DecodeCase(bfloat16, (20, 20), DECODE_PEERS, token_major=True), DECODE_PEERS),
         (DecodeCase(bfloat16, (20, 20), DECODE_PEERS, calls=2), DECODE_PEERS),
+        (StepCase(bfloat16, "mixed", MIXED, 16, STEP_PEERS, heads=4, key_heads=2), STEP_PEERS),
+        (StepCase(bfloat16, "mixed", MIXED, 1, ["unquantised"], fp8=True), ["unquantised"]),
+        (StepCase(bfloat16, "latent", [(2, 70)], 64, ["read"], False, 4, 1, 576, 512), ["read"]),
         (LinearCase(bfloat16, 1, 2, 600, 16, normalize=True), []),
         (LinearCase(bfloat16, 1, 2, 600, 16, normalize=True, elu=True), []),
         (LinearCase(bfloat16, 1, 2, 600, 16, decay="fixed"), []),
