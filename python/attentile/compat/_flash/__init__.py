@@ -1,0 +1,1 @@
+"""What the stand-ins for flash-attn 2 and FlashAttention-3 share."""
