@@ -71,7 +71,7 @@ def test_errors(draw):
         ({"rotary_cos": q}, TypeError, "no option rotary_cos"),
         ({"window": 3}, TypeError, "window is 3"),
         ({"cache_lengths": 3}, TypeError, "cache_lengths is of type int"),
-        ({"cache_lengths": lengths.long()}, TypeError, "cache_lengths has type int64"),
+        ({"cache_lengths": lengths.float()}, TypeError, "cache_lengths has type float32"),
         ({"cache_lengths": draw.int32([1, 2, 3])}, ValueError, r"cache_lengths has shape \[3\]"),
         ({"q": q[0]}, ValueError, r"q has shape \[4, 1, 64\]; expected 4 axes"),
         ({"q": q[:, :3]}, ValueError, "q has 3 heads and k_cache has 2"),
