@@ -14,6 +14,8 @@ void read_inputs(Call& call, Args& args) {
   call.optional_input("initial_kv", args.initial_kv);
   call.optional_input("initial_k_sum", args.initial_k_sum);
   call.optional_input("key_lengths", args.key_lengths);
+  call.optional_input("feature_log_decay", args.feature_log_decay);
+  call.optional_input("cu_seqlens", args.cu_seqlens);
 }
 
 // Returns whether the final state is wanted.
@@ -55,6 +57,7 @@ void backward(Call& call) {
   call.gradient(gradients.log_decay, args.log_decay);
   call.gradient(gradients.initial_kv, args.initial_kv);
   call.gradient(gradients.initial_k_sum, args.initial_k_sum);
+  call.gradient(gradients.feature_log_decay, args.feature_log_decay);
   call.run(ATTENTILE_BACKWARD(attentile_linear_attention, args), &gradients);
 }
 

@@ -12,6 +12,7 @@
 #include "attentile/detail/basics.h"
 #include "attentile/detail/cache.h"
 #include "attentile/detail/csr.h"
+#include "attentile/detail/delta_rule.h"
 #include "attentile/detail/linear_attention.h"
 #include "attentile/detail/merge.h"
 #include "attentile/detail/products.h"

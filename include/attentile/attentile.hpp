@@ -10,6 +10,7 @@
 #include "attentile/detail/basics.hpp"
 #include "attentile/detail/cache.hpp"
 #include "attentile/detail/csr.hpp"
+#include "attentile/detail/delta_rule.hpp"
 #include "attentile/detail/linear_attention.hpp"
 #include "attentile/detail/merge.hpp"
 #include "attentile/detail/products.hpp"

@@ -6,6 +6,7 @@ from attentile._attention.dense import attention
 from attentile._attention.merge import merge_attention
 from attentile._attention.packed import attention_varlen
 from attentile._attention.sdpa import scaled_dot_product_attention
+from attentile._delta.functions import delta_rule, delta_rule_with_states
 from attentile._explain import explain
 from attentile._linear.function import LinearState, causal_dot_product, linear_attention
 from attentile._native.library import version as _version
@@ -22,6 +23,8 @@ __all__ = [
     "batched_matmul",
     "causal_dot_product",
     "compat",
+    "delta_rule",
+    "delta_rule_with_states",
     "distributed",
     "explain",
     "linear_attention",

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/failure.hpp"
+#include "linear/as_delta.hpp"
 #include "linear/tiles.hpp"
 
 namespace attentile {
@@ -90,11 +91,21 @@ CpuLinearPlan plan_for(const LinearProblem& problem, const CpuInfo& cpu) {
   plan.problem = problem;
   plan.tiling = {kMostFeatures, kCpuSweepColumns, workers_for(work, kWorkOfOneThread, cpu.threads)};
   plan.instruction_set = cpu.instruction_set;
+  if (problem.layouts.feature_log_decay.present()) {
+    plan.workspace_bytes =
+        plan.by_feature.emplace(plan_for(as_delta(problem), cpu)).workspace_bytes;
+    return plan;
+  }
   plan.scratch_bytes =
       cpu_scratch_elements(std::max(problem.key_features, problem.value_features)) *
       size_of(wide_type(problem.type()));
   plan.reserved.reserve({plan.tiling.workers, plan.scratch_bytes});
   size_workspace(plan);
+  if (problem.packed() && plan.tiling.workers > 1) {
+    // On one thread, no sequence needs more than the longest possible.
+    const int64_t alone = plan_for(problem, CpuInfo{cpu.instruction_set, 1}).workspace_bytes;
+    plan.workspace_bytes = std::max(plan.workspace_bytes, alone);
+  }
   return plan;
 }
 
@@ -106,6 +117,12 @@ GpuLinearPlan plan_for(const LinearProblem& problem, const GpuTarget& target) {
     fail(Fault::unsupported, "ATTENTILE_KERNEL is sm90, and the GPU is sm", capability);
   }
   GpuLinearPlan plan;
+  if (problem.layouts.feature_log_decay.present()) {
+    plan.workspace_bytes =
+        plan.by_feature.emplace(plan_for(as_delta(problem), target)).workspace_bytes;
+    return plan;
+  }
+  if (problem.packed()) fail(Fault::unsupported, "no GPU kernel takes cu_seqlens");
   plan.hopper_objection = hopper_ruled_out(target);
   plan.problem = problem;
   plan.tiling = {most_sweep_panels(problem.type(), plan.hopper()) * kPanelColumns,
@@ -125,6 +142,7 @@ std::string describe(const LinearProblem& problem) {
       problem.query_heads, ", Hkv ", problem.key_heads, ", L ", problem.queries, ", S ",
       problem.keys, ", D ", problem.key_features, ", Dv ", problem.value_features,
       "\noptions: scale ", problem.scale, ", feature map ", name_of(problem.feature_map));
+  if (problem.packed()) text += concatenate(", packed sequences ", problem.sequences);
   if (problem.causal) text += ", causal";
   if (problem.normalize) text += concatenate(", normalize with eps ", problem.eps);
   const char* separator = "\ntensors: ";
@@ -137,11 +155,13 @@ std::string describe(const LinearProblem& problem) {
 }
 
 std::string describe(const CpuLinearPlan& plan) {
+  if (plan.by_feature) return describe(*plan.by_feature);
   return concatenate("kernel: ", name_of(plan.instruction_set), "\nthreads: ", plan.tiling.workers,
                      "\n", describe_steps(plan));
 }
 
 std::string describe(const GpuLinearPlan& plan) {
+  if (plan.by_feature) return describe(*plan.by_feature);
   std::string text = concatenate(describe_gpu_family(plan.hopper_objection),
                                  "tiles: ", kChunkTokens, " tokens, a state of up to ",
                                  plan.tiling.x_width, " x ", plan.tiling.u_width, "\n");

@@ -11,15 +11,17 @@ namespace attentile {
 // One T for each tensor of a call. The comments give what a Layout's head, row and column index.
 template <typename T>
 struct LinearOperands {
-  T q{};              // query head, query, feature
-  T k{};              // key head, key, feature
-  T v{};              // key head, key, feature
-  T log_decay{};      // key head, key
-  T key_lengths{};    // batch axes only
-  T initial_kv{};     // key head, key feature, value feature
-  T initial_k_sum{};  // key head, key feature
-  T out{};            // query head, query, feature
-  T denominators{};   // query head, query
+  T q{};                  // query head, query, feature
+  T k{};                  // key head, key, feature
+  T v{};                  // key head, key, feature
+  T log_decay{};          // key head, key
+  T feature_log_decay{};  // key head, key, feature
+  T key_lengths{};        // batch axes only
+  T cu_seqlens{};         // int32 or int64, along batch[0]
+  T initial_kv{};         // key head, key feature, value feature
+  T initial_k_sum{};      // key head, key feature
+  T out{};                // query head, query, feature
+  T denominators{};       // query head, query
   T final_kv{};
   T final_k_sum{};
 
@@ -31,6 +33,7 @@ struct LinearOperands {
   T grad_k{};
   T grad_v{};
   T grad_log_decay{};
+  T grad_feature_log_decay{};
   T grad_initial_kv{};
   T grad_initial_k_sum{};
 };
@@ -42,7 +45,9 @@ void for_each_linear_operand(Visit&& visit, Operands&... each) {
   visit("k", each.k...);
   visit("v", each.v...);
   visit("log_decay", each.log_decay...);
+  visit("feature_log_decay", each.feature_log_decay...);
   visit("key_lengths", each.key_lengths...);
+  visit("cu_seqlens", each.cu_seqlens...);
   visit("initial_kv", each.initial_kv...);
   visit("initial_k_sum", each.initial_k_sum...);
   visit("out", each.out...);
@@ -56,6 +61,7 @@ void for_each_linear_operand(Visit&& visit, Operands&... each) {
   visit("the gradient of k", each.grad_k...);
   visit("the gradient of v", each.grad_v...);
   visit("the gradient of log_decay", each.grad_log_decay...);
+  visit("the gradient of feature_log_decay", each.grad_feature_log_decay...);
   visit("the gradient of initial_kv", each.grad_initial_kv...);
   visit("the gradient of initial_k_sum", each.grad_initial_k_sum...);
 }
@@ -63,9 +69,14 @@ void for_each_linear_operand(Visit&& visit, Operands&... each) {
 using LinearData = LinearOperands<void*>;
 
 // Any size may be 0. The key heads divide the query heads, and are at least 1 if those are.
+//
+// A packed call has one batch item, no key lengths, and as many queries as keys. The first batch
+// stride of its states steps over the sequences. In such a call, or one with a decay for each
+// feature, a gradient is summed over batch axes alone.
 struct LinearProblem {
   bool backward = false;
   BatchShape batch;
+  int64_t sequences = 0;  // the batch's items, unless packed
   int64_t query_heads = 0;
   int64_t key_heads = 0;
   int64_t queries = 0;
@@ -82,6 +93,7 @@ struct LinearProblem {
   LinearOperands<Layout> layouts;
 
   ElementType type() const { return layouts.q.type; }
+  bool packed() const { return layouts.cu_seqlens.present(); }
 };
 
 }  // namespace attentile

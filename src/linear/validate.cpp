@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <limits>
 
 #include "base/validation/batch.hpp"
 #include "base/validation/options.hpp"
+#include "delta/checks.hpp"
+#include "linear/as_delta.hpp"
 
 namespace attentile {
 namespace {
@@ -17,6 +18,8 @@ using Arguments = LinearOperands<Argument>;
 
 constexpr StructFormat kArgsFormat = {"args", offsetof(Args, denominators), offsetof(Args, q),
                                       offsetof(Args, scale)};
+constexpr StructFormat kLaterTensorsFormat = {"args", offsetof(Args, denominators),
+                                              offsetof(Args, feature_log_decay), sizeof(Args)};
 constexpr StructFormat kGradientsFormat = {"gradients", offsetof(Gradients, final_kv),
                                            offsetof(Gradients, out), sizeof(Gradients)};
 constexpr double kDefaultEps = 1e-6;
@@ -26,7 +29,9 @@ LinearOperands<TensorUse> uses_of(bool backward, const Args& args, const Gradien
                                     .k = {&args.k, 3},
                                     .v = {&args.v, 3},
                                     .log_decay = {&args.log_decay, 2},
+                                    .feature_log_decay = {&args.feature_log_decay, 3},
                                     .key_lengths = {&args.key_lengths, 0},
+                                    .cu_seqlens = {&args.cu_seqlens, 0},
                                     .initial_kv = {&args.initial_kv, 3},
                                     .initial_k_sum = {&args.initial_k_sum, 2}};
   if (!backward) {
@@ -47,6 +52,7 @@ LinearOperands<TensorUse> uses_of(bool backward, const Args& args, const Gradien
   uses.grad_k = {&gradients.k, 3, Access::write};
   uses.grad_v = {&gradients.v, 3, Access::write};
   uses.grad_log_decay = {&gradients.log_decay, 2, Access::write};
+  uses.grad_feature_log_decay = {&gradients.feature_log_decay, 3, Access::write};
   uses.grad_initial_kv = {&gradients.initial_kv, 3, Access::write};
   uses.grad_initial_k_sum = {&gradients.initial_k_sum, 2, Access::write};
   return uses;
@@ -63,17 +69,6 @@ void read_options(const Args& args, LinearProblem& problem) {
                  "a finite number, at least 0");
 }
 
-// Rounded to the type of the sums, such a number would silently become 0 or an infinity.
-void require_within_sums(const char* name, double number, ElementType type) {
-  using Limits = std::numeric_limits<float>;
-  const double size = std::abs(number);
-  if (type == ElementType::float64 || size == 0) return;
-  if (size >= Limits::min() && size <= Limits::max()) return;
-  fail(Fault::unsupported, name, " is ", number,
-       "; unless q is float64 it must be 0 or of a size from ", Limits::min(), " to ",
-       Limits::max());
-}
-
 void check_presence(const Arguments& given, const LinearProblem& problem) {
   for (const Argument& argument : {given.q, given.k, given.v}) require_present(argument);
   if (!problem.backward || problem.normalize) require_present(given.out);
@@ -82,9 +77,14 @@ void check_presence(const Arguments& given, const LinearProblem& problem) {
   if (given.denominators.present() && !problem.normalize) {
     fail(Fault::invalid_argument, "denominators are asked for without normalize; expected both");
   }
-  if (given.log_decay.present() && !problem.causal) {
+  for (const Argument& decay : {given.log_decay, given.feature_log_decay}) {
+    if (!decay.present() || problem.causal) continue;
+    fail(Fault::invalid_argument, decay.name(),
+         " is given without causal; decay needs an order in time");
+  }
+  if (given.cu_seqlens.present() && given.key_lengths.present()) {
     fail(Fault::invalid_argument,
-         "log_decay is given without causal; decay needs an order in time");
+         "cu_seqlens and key_lengths are both given; expected at most one");
   }
 }
 
@@ -95,6 +95,7 @@ void check_types(const Arguments& given) {
     require_type_of(argument, given.q);
   }
   require_type(given.log_decay, {given.q.type(), float32});
+  require_type(given.feature_log_decay, {given.q.type(), float32});
   require_type(given.key_lengths, {int32, int64});
   for (const Argument& argument :
        {given.initial_kv, given.initial_k_sum, given.denominators, given.final_kv,
@@ -114,20 +115,14 @@ void read_sizes(const Arguments& given, LinearProblem& problem) {
   problem.key_features = common_size(given.q, given.k, 0, "features");
   problem.value_features = given.v.size_from_end(0);
   if (problem.causal) common_size(given.q, given.k, 1, "tokens", "with causal ");
+  if (given.cu_seqlens.present()) common_size(given.q, given.k, 1, "tokens", "with cu_seqlens ");
   require_grouped_heads(given.q, given.k);
-}
-
-// A state's batch axes and heads may broadcast, but features that did would hide a mistake.
-void require_state(const Argument& state, const Shape& full, int feature_axes) {
-  for (int axis = 0; state.present() && axis < feature_axes; ++axis) {
-    if (axis >= state.rank() || state.size_from_end(axis) != full.from_end(axis)) {
-      require_shape(state, full);
-    }
+  if (given.feature_log_decay.present()) {
+    delta::require_features(given.k, given.v, "with feature_log_decay, ");
   }
-  require_broadcasts_to(state, full);
 }
 
-void check_shapes(const Arguments& given, const Shape& batch, const LinearProblem& problem) {
+void count_sequences(const Arguments& given, const Shape& batch, LinearProblem& problem) {
   const int64_t features = std::max(problem.key_features, problem.value_features);
   const Shape largest =
       batch.followed_by({std::max(problem.query_heads, problem.key_heads),
@@ -136,17 +131,33 @@ void check_shapes(const Arguments& given, const Shape& batch, const LinearProble
     fail(Fault::invalid_argument, "q, k, v and the state together broadcast to ", largest,
          "; expected at most 2^58 elements");
   }
+  problem.sequences = delta::count_sequences(given.cu_seqlens, batch);
+}
+
+void check_shapes(const Arguments& given, const Shape& batch, const LinearProblem& problem) {
+  const bool packed = given.cu_seqlens.present();
   const bool has_heads = std::max({given.q.rank(), given.k.rank(), given.v.rank()}) > 2;
   const Shape key_heads = has_heads ? batch.followed_by({problem.key_heads}) : batch;
   const Shape query_heads = has_heads ? batch.followed_by({problem.query_heads}) : batch;
   const Shape rows = query_heads.followed_by({problem.queries});
-  const Shape k_sum = key_heads.followed_by({problem.key_features});
+  const Shape keys = key_heads.followed_by({problem.keys});
+  Shape k_sum = packed ? Shape{problem.sequences} : batch;
+  if (has_heads) k_sum.append(problem.key_heads);
+  k_sum.append(problem.key_features);
   const Shape kv = k_sum.followed_by({problem.value_features});
 
-  require_broadcasts_to(given.log_decay, key_heads.followed_by({problem.keys}));
+  const bool in_full = packed || given.feature_log_decay.present();
+  const int head_axes = in_full && has_heads ? 1 : 0;
+  delta::require_last_axes(given.log_decay, keys, in_full ? head_axes + 1 : 0);
+  delta::require_last_axes(given.feature_log_decay, keys.followed_by({problem.key_features}),
+                           head_axes + 2);
   require_broadcasts_to(given.key_lengths, batch);
-  require_state(given.initial_kv, kv, 2);
-  require_state(given.initial_k_sum, k_sum, 1);
+  delta::require_last_axes(given.initial_kv, kv, head_axes + 2);
+  delta::require_last_axes(given.initial_k_sum, k_sum, head_axes + 1);
+  if (packed) {
+    require_shape(given.initial_kv, kv);
+    require_shape(given.initial_k_sum, k_sum);
+  }
   for (const Argument& argument : {given.out, given.grad_out}) {
     require_shape(argument, rows.followed_by({problem.value_features}));
   }
@@ -159,14 +170,31 @@ void check_shapes(const Arguments& given, const Shape& batch, const LinearProble
   require_gradient_of(given.grad_k, given.k);
   require_gradient_of(given.grad_v, given.v);
   require_gradient_of(given.grad_log_decay, given.log_decay);
+  require_gradient_of(given.grad_feature_log_decay, given.feature_log_decay);
   require_gradient_of(given.grad_initial_kv, given.initial_kv);
   require_gradient_of(given.grad_initial_k_sum, given.initial_k_sum);
+}
+
+// In a packed call, the first axis of these counts the sequences.
+void list_by_sequence(const Arguments& given, const LinearOperands<TensorUse>& uses,
+                      LinearOperands<Layout>& layouts) {
+  const Argument* const listed[] = {
+      &given.cu_seqlens,       &given.initial_kv,      &given.initial_k_sum,
+      &given.final_kv,         &given.final_k_sum,     &given.grad_final_kv,
+      &given.grad_final_k_sum, &given.grad_initial_kv, &given.grad_initial_k_sum};
+  for_each_linear_operand(
+      [&](const char*, const TensorUse& use, const Argument& argument, Layout& layout) {
+        if (!layout.present() || std::ranges::find(listed, &argument) == std::end(listed)) return;
+        layout = delta::listed_layout(argument, use.inner_axes);
+      },
+      uses, given, layouts);
 }
 
 }  // namespace
 
 ValidatedLinear::ValidatedLinear(const Args* given_args, IfBackward<Gradients> given_gradients) {
   const Args args = read_sized_struct(given_args, kArgsFormat);
+  check_sized_struct(given_args, sizeof(Args), kLaterTensorsFormat);
   const Gradients gradients = read_sized_struct(given_gradients, kGradientsFormat);
   problem_.backward = given_gradients.has_value();
   const LinearOperands<TensorUse> uses = uses_of(problem_.backward, args, gradients);
@@ -177,12 +205,15 @@ ValidatedLinear::ValidatedLinear(const Args* given_args, IfBackward<Gradients> g
       },
       uses, given);
   log_decay_ = given.log_decay;
+  feature_log_decay_ = given.feature_log_decay;
   key_lengths_ = given.key_lengths;
+  cu_seqlens_ = given.cu_seqlens;
   read_options(args, problem_);
   check_presence(given, problem_);
   check_types(given);
   read_sizes(given, problem_);
   const Shape batch = broadcast_batch({given.q, given.k, given.v});
+  count_sequences(given, batch, problem_);
   check_shapes(given, batch, problem_);
 
   BatchLayouts layouts(batch);
@@ -195,7 +226,18 @@ ValidatedLinear::ValidatedLinear(const Args* given_args, IfBackward<Gradients> g
       },
       uses, given, problem_.layouts, data_);
   problem_.batch = layouts.merge();
-  require_within_sums("scale", problem_.scale, problem_.type());
+  if (problem_.packed()) list_by_sequence(given, uses, problem_.layouts);
+  delta::require_within_sums("scale", problem_.scale, problem_.type());
+  if (problem_.packed() || feature_log_decay_.present()) {
+    delta::require_within_limits(as_delta(problem_));
+  }
+}
+
+void ValidatedLinear::check_values(const OnHost& on_host) const {
+  delta::check_key_lengths(key_lengths_, on_host, problem_.keys);
+  delta::check_offsets(cu_seqlens_, on_host, problem_.keys);
+  delta::check_log_decay(log_decay_, on_host);
+  delta::check_log_decay(feature_log_decay_, on_host);
 }
 
 }  // namespace attentile

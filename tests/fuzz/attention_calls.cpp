@@ -1,4 +1,4 @@
-// Calls of each kind of attention.
+// Calls of each kind of softmax attention.
 #include <algorithm>
 
 #include "call.hpp"
@@ -154,49 +154,6 @@ void build_merge(Call& call) {
   ATTENTILE_ADD_PASS(call, attentile_merge_attention, args);
   call.add_results(attentile_merge_attention_result, args);
   ATTENTILE_ADD_PASS(call, attentile_merge_attention_backward, args, gradients);
-}
-
-void build_linear_attention(Call& call) {
-  auto& args = call.make<attentile_linear_attention_args>();
-  args.causal = call.choose.flag();
-  args.normalize = call.choose.flag();
-  args.feature_map = static_cast<int32_t>(call.choose.below(3));
-  const Sizes batch = call.batch();
-  const Heads heads(call);
-  const int64_t keys = call.size();
-  const int64_t features = call.size(1);
-  const int64_t values = call.size(1);
-  const Sizes rows = join(batch, {heads.queries, args.causal != 0 ? keys : call.size()});
-  const Sizes k_sum = join(batch, {heads.keys, features});
-  call.set(args.q, join(rows, {features}));
-  call.set(args.k, call.broadcast(join(batch, {heads.keys, keys, features}), 3));
-  call.set(args.v, call.broadcast(join(batch, {heads.keys, keys, values}), 3));
-  call.set(args.out, join(rows, {values}));
-  if (args.normalize != 0) call.set(args.denominators, rows, call.wide);
-  call.maybe(args.final_kv, join(k_sum, {values}), call.wide);
-  call.maybe(args.final_k_sum, k_sum, call.wide);
-  call.maybe(args.initial_kv, call.broadcast(join(k_sum, {values}), 2), call.wide);
-  call.maybe(args.initial_k_sum, call.broadcast(k_sum, 1), call.wide);
-  call.maybe(args.key_lengths, call.broadcast(batch), ATTENTILE_INT64);
-  call.fill(args.key_lengths, [&](int64_t index) { return keys - index % (keys + 1); });
-  if (args.causal != 0) {
-    call.maybe(args.log_decay, call.broadcast(join(batch, {heads.keys, keys})), call.type);
-    call.fill(args.log_decay,
-              [](int64_t index) { return -0.125 * static_cast<double>(index % 5); });
-  }
-  auto& gradients = call.make<attentile_linear_attention_gradients>();
-  call.set_like(gradients.out, args.out);
-  call.maybe_like(gradients.final_kv, args.final_kv);
-  call.maybe_like(gradients.final_k_sum, args.final_k_sum);
-  call.maybe_like(gradients.q, args.q);
-  call.maybe_like(gradients.k, args.k);
-  call.maybe_like(gradients.v, args.v);
-  call.maybe_like(gradients.log_decay, args.log_decay);
-  call.maybe_like(gradients.initial_kv, args.initial_kv);
-  call.maybe_like(gradients.initial_k_sum, args.initial_k_sum);
-  ATTENTILE_ADD_PASS(call, attentile_linear_attention, args);
-  call.add_results(attentile_linear_attention_result, args);
-  ATTENTILE_ADD_PASS(call, attentile_linear_attention_backward, args, gradients);
 }
 
 }  // namespace attentile::fuzz

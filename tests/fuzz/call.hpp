@@ -152,6 +152,8 @@ void build_varlen(Call& call);
 void build_cache(Call& call);
 void build_merge(Call& call);
 void build_linear_attention(Call& call);
+void build_delta_rule(Call& call);
+void build_delta_rule_with_states(Call& call);
 void build_scores(Call& call);
 void build_triangular_matmul(Call& call);
 void build_batched_matmul(Call& call);

@@ -43,6 +43,17 @@ typedef struct attentile_linear_attention_args {
   int32_t normalize;
   int32_t feature_map; /* attentile_feature_map */
   int32_t reserved;    /* 0 */
+
+  /* More optional inputs. With either, only the batch axes of the decays and the initial state may
+   * broadcast. */
+
+  /* [..., Hkv, S, D], as log_decay, to which it is added: one for each row of the state. D is then
+   * 1 to 256, and Dv is 1 to 512. */
+  attentile_tensor feature_log_decay;
+  /* [N + 1], int32 or int64; not with key_lengths. There is then one batch item, whose tokens from
+   * entry n up to entry n + 1 are sequence n, L equals S, and the states are [N, Hkv, ...]. Other
+   * tokens give zeros. */
+  attentile_tensor cu_seqlens;
 } attentile_linear_attention_args;
 
 ATTENTILE_DECLARE_PASS(attentile_linear_attention, const attentile_linear_attention_args* args);
@@ -64,6 +75,7 @@ typedef struct attentile_linear_attention_gradients {
   attentile_tensor log_decay;
   attentile_tensor initial_kv;
   attentile_tensor initial_k_sum;
+  attentile_tensor feature_log_decay;
 } attentile_linear_attention_gradients;
 
 /* `args` is the forward call's. With `normalize` it needs `out` and `denominators` as that call

@@ -34,6 +34,8 @@ struct LinearAttentionOptions {
   std::optional<TensorView> log_decay{};
   std::optional<TensorView> key_lengths{};
   LinearState<TensorView> initial_state{};
+  std::optional<TensorView> feature_log_decay{};
+  std::optional<TensorView> cu_seqlens{};
 };
 
 // A forward call, used as Attention is.
@@ -61,7 +63,9 @@ class LinearAttention : public ATTENTILE_PASS(attentile_linear_attention) {
               .causal = options.causal ? 1 : 0,
               .normalize = options.normalize ? 1 : 0,
               .feature_map = static_cast<int32_t>(options.feature_map),
-              .reserved = 0}) {}
+              .reserved = 0,
+              .feature_log_decay = detail::to_c(options.feature_log_decay),
+              .cu_seqlens = detail::to_c(options.cu_seqlens)}) {}
 };
 
 struct LinearAttentionResultGradients {
@@ -76,6 +80,7 @@ struct LinearAttentionInputGradients {
   std::optional<MutableTensorView> v{};
   std::optional<MutableTensorView> log_decay{};
   LinearState<MutableTensorView> initial_state{};
+  std::optional<MutableTensorView> feature_log_decay{};
 };
 
 // The backward pass of a call whose inputs are unchanged since; with `normalize`, its results too.
@@ -93,7 +98,8 @@ class LinearAttentionBackward : public ATTENTILE_PASS(attentile_linear_attention
                                 .v = detail::to_c(wanted.v),
                                 .log_decay = detail::to_c(wanted.log_decay),
                                 .initial_kv = detail::to_c(wanted.initial_state.kv),
-                                .initial_k_sum = detail::to_c(wanted.initial_state.k_sum)}) {}
+                                .initial_k_sum = detail::to_c(wanted.initial_state.k_sum),
+                                .feature_log_decay = detail::to_c(wanted.feature_log_decay)}) {}
 };
 
 }  // namespace v1

@@ -16,6 +16,8 @@ class Inputs(NamedTuple):
     initial_kv: Tensor | None
     initial_k_sum: Tensor | None
     key_lengths: Tensor | None
+    feature_log_decay: Tensor | None
+    cu_seqlens: Tensor | None
 
 
 class Options(NamedTuple):
@@ -32,7 +34,10 @@ def result_layouts(tensors: Sequence[Any], given: Sequence[Any]) -> list[Spec | 
     q, k, v = tensors[:3]
     options, wide = Options(*given), wide_type(q.dtype)
     rows = [*batch_and_heads(q, k, v), *q.shape[-2:-1]]
-    k_sum = [*batch_and_heads(k, q, v), *k.shape[-1:]]
+    heads, cu_seqlens = batch_and_heads(k, q, v), Inputs(*tensors).cu_seqlens
+    if cu_seqlens is not None:
+        heads = [max(cu_seqlens.numel() - 1, 0), *heads[-1:]]
+    k_sum = [*heads, *k.shape[-1:]]
     return [
         dense_like(q, [*rows, *v.shape[-1:]]),
         dense([*k_sum, *v.shape[-1:]], wide) if options.return_state else None,

@@ -1,6 +1,5 @@
 """Linear attention in PyTorch's own operators, for float64 on a GPU and other kinds of device."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from attentile._feature_map import mapped
 from attentile._layout import broadcast_shape, wide_type
 from attentile._linear.arguments import Inputs, Options, result_layouts
 from attentile._masked import masked_product
+from attentile._recurrence import decayed, joined, packed_spans, without_autocast
 
 _CHUNK = 64
 
@@ -18,9 +18,9 @@ _CHUNK = 64
 def run(tensors: Sequence[Any], given: Sequence[Any]) -> list[Tensor | None]:
     """Returns out, kv and k_sum."""
     inputs, options = Inputs(*tensors), Options(*given)
-    device = inputs.q.device.type
-    with contextlib.nullcontext() if device == "meta" else torch.autocast(device, enabled=False):
-        sums, state = _sums_and_state(inputs, options)
+    with without_autocast(inputs.q):
+        find = _sums_and_state if inputs.cu_seqlens is None else _packed_sums_and_states
+        sums, state = find(inputs, options)
     out, total = sums[..., :-1], sums[..., -1:]
     if options.normalize:
         total = total + options.eps
@@ -30,6 +30,32 @@ def run(tensors: Sequence[Any], given: Sequence[Any]) -> list[Tensor | None]:
         None if spec is None else results[i].to(spec.dtype).reshape(spec.shape)
         for i, spec in enumerate(result_layouts(inputs, options)[:3])
     ]
+
+
+def _packed_sums_and_states(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    assert inputs.cu_seqlens is not None
+    tokens = inputs.q.shape[-2]
+    spans = packed_spans("linear_attention", inputs.cu_seqlens, tokens)
+
+    def run_on(span: slice, index: int | None) -> tuple[Tensor, Tensor]:
+        def rows(x: Tensor | None) -> Any:
+            return None if x is None else x.reshape(x.shape[-3:])[..., span, :]
+
+        log_decay = None if inputs.log_decay is None else rows(inputs.log_decay[..., None])[..., 0]
+        kv, k_sum = (
+            None if x is None or index is None else x[index]
+            for x in (inputs.initial_kv, inputs.initial_k_sum)
+        )
+        q, k, v, by_feature = map(rows, (inputs.q, inputs.k, inputs.v, inputs.feature_log_decay))
+        sequence = Inputs(q, k, v, log_decay, kv, k_sum, None, by_feature, None)
+        return _sums_and_state(sequence, options)
+
+    # A sequence of nothing gives the shapes, even if there is no other.
+    sums, state = run_on(slice(0, 0), None)
+    results = [run_on(span, index) for index, span in enumerate(spans)]
+    zeros = sums.new_zeros(*sums.shape[:-2], tokens, sums.shape[-1])
+    states = torch.stack([state, *(each[1] for each in results)])[1:]
+    return joined([each[0] for each in results], spans, zeros), states
 
 
 def _sums_and_state(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
@@ -60,6 +86,13 @@ def _sums_and_state(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
     log_decay = k.new_zeros(()) if inputs.log_decay is None else inputs.log_decay.to(wide)
     log_decay = torch.where(visible, log_decay[..., None], 0)
     sums = []
+    if inputs.feature_log_decay is not None:
+        log_decay = log_decay + torch.where(visible, inputs.feature_log_decay, 0)
+        for token in range(keys):
+            query, key, value, log = (x[..., token, None, :] for x in (q, k, v, log_decay))
+            state = decayed(state, log.mT) + key.mT * value
+            sums.append(query @ state[..., None, :, :])
+        return torch.cat(sums, dim=-2), state
     for first in range(0, keys, _CHUNK):
         chunks = (x[..., first : first + _CHUNK, :] for x in (q, k, v, log_decay))
         chunk_sums, state = _causal_chunk(state, *chunks)

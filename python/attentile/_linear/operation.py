@@ -18,7 +18,8 @@ _BACKWARD = Backward("linear_attention")
 
 def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     q, k, v = (autocast(each, dtype) for each in tensors[:3])
-    return q, k, v, autocast(tensors[3], torch.float32), *tensors[4:]
+    log_decay, feature_log_decay = (autocast(tensors[i], torch.float32) for i in (3, 7))
+    return q, k, v, log_decay, *tensors[4:7], feature_log_decay, tensors[8]
 
 
 def _save(tensors: Tensors, options: Any, results: Any) -> Tensors:

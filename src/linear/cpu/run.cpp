@@ -4,6 +4,9 @@
 #include <vector>
 
 #include "base/cpu/simd/tensor_rows.hpp"
+#include "delta/cpu/clear_rows.hpp"
+#include "delta/sequences.hpp"
+#include "linear/as_delta.hpp"
 #include "linear/cpu/kernels.hpp"
 #include "linear/validate.hpp"
 
@@ -20,6 +23,7 @@ struct Extent {
   int64_t heads = 0;
   int64_t rows = 0;
   int64_t columns = 0;
+  bool is_state = false;
 };
 
 LinearOperands<Extent> extents_of(const LinearProblem& problem) {
@@ -30,7 +34,7 @@ LinearOperands<Extent> extents_of(const LinearProblem& problem) {
     return Extent{role, problem.key_heads, problem.keys, columns};
   };
   const auto of_state = [&](Role role, int64_t columns) {
-    return Extent{role, problem.key_heads, problem.key_features, columns};
+    return Extent{role, problem.key_heads, problem.key_features, columns, true};
   };
   const int64_t features = problem.key_features;
   const int64_t values = problem.value_features;
@@ -40,6 +44,7 @@ LinearOperands<Extent> extents_of(const LinearProblem& problem) {
           .k = of_keys(Role::input, features),
           .v = of_keys(Role::input, values),
           .log_decay = of_keys(Role::input, 1),
+          .feature_log_decay = of_keys(Role::input, features),
           .initial_kv = of_state(Role::input, values),
           .initial_k_sum = of_state(Role::input, 1),
           .out = of_queries(written, values),
@@ -53,6 +58,7 @@ LinearOperands<Extent> extents_of(const LinearProblem& problem) {
           .grad_k = of_keys(Role::result, features),
           .grad_v = of_keys(Role::result, values),
           .grad_log_decay = of_keys(Role::result, 1),
+          .grad_feature_log_decay = of_keys(Role::result, features),
           .grad_initial_kv = of_state(Role::result, values),
           .grad_initial_k_sum = of_state(Role::result, 1)};
 }
@@ -85,7 +91,7 @@ class Twin {
   // Calls visit(the original's element, the twin's).
   void for_each(const auto& visit) {
     double* value = values_.data();
-    const auto [role, heads, rows, columns] = extent_;
+    const auto [role, heads, rows, columns, is_state] = extent_;
     for (int64_t matrix = 0; matrix < batch_.count() * heads; ++matrix) {
       const TensorRows item(original_, data_, batch_, matrix / heads);
       for (int64_t index = 0; index < rows * columns; ++index) {
@@ -107,7 +113,7 @@ class Twin {
 template <typename Real>
 bool has_tiny_head(const Layout& layout, void* data, const BatchShape& batch,
                    const Extent& extent) {
-  const auto [role, heads, rows, columns] = extent;
+  const auto [role, heads, rows, columns, is_state] = extent;
   if (!layout.present() || layout.type == ElementType::float16 || rows * columns == 0) return false;
   constexpr auto kTiny = static_cast<Real>(sizeof(Real) == 4 ? 0x1p-80 : 0x1p-900);
   for (int64_t matrix = 0; matrix < batch.count() * heads; ++matrix) {
@@ -140,6 +146,9 @@ bool has_tiny_results(const LinearProblem& problem, const LinearData& data) {
 
 // Returns whether anything overflowed.
 bool run_steps(const LinearCall& call) {
+  if (const auto& by_feature = call.plan.by_feature) {
+    return run_delta(*by_feature, as_delta(call.data), call.workspace, call.threads);
+  }
   auto* const run_with = ATTENTILE_BUILD_FOR(call.plan.instruction_set, run_linear_steps);
   // A strong decay makes denormals of ordinary inputs.
   if (call.plan.problem.layouts.log_decay.present()) {
@@ -198,13 +207,71 @@ void rerun_in_float64(const LinearCall& call) {
       twins, extents);
 }
 
+// Calls visit(call) with each sequence of a packed call as a dense call of its own.
+void for_each_sequence(const LinearCall& call, const auto& visit) {
+  const LinearProblem& packed = call.plan.problem;
+  const LinearOperands<Extent> extents = extents_of(packed);
+  const delta::Integers offsets(packed.layouts.cu_seqlens, call.data.cu_seqlens);
+  for (int64_t index = 0; index < packed.sequences; ++index) {
+    LinearProblem problem = packed;
+    LinearData data = call.data;
+    problem.layouts.cu_seqlens = {};
+    problem.sequences = 1;
+    problem.queries = problem.keys = offsets[index + 1] - offsets[index];
+    for_each_linear_operand(
+        [&](const char*, const Extent& extent, Layout& layout, void*& address) {
+          if (address == nullptr || extent.role == Role::unused) return;
+          const int64_t offset =
+              extent.is_state ? index * layout.batch[0] : offsets[index] * layout.row;
+          address = static_cast<std::byte*>(address) + offset * size_of(layout.type);
+          layout.batch[0] = 0;
+          const bool is_gradient = problem.backward && extent.role == Role::result;
+          if (is_gradient && !extent.is_state && problem.keys == 0) layout = {};
+        },
+        extents, problem.layouts, data);
+    CpuLinearPlan plan =
+        plan_for(problem, CpuInfo{call.plan.instruction_set, call.plan.tiling.workers});
+    if (plan.workspace_bytes > call.plan.workspace_bytes) {
+      plan = plan_for(problem, CpuInfo{call.plan.instruction_set, 1});
+    }
+    visit(LinearCall{plan, data, call.workspace, call.threads});
+  }
+}
+
+// Packed tokens that lie outside every sequence get zeros.
+void clear_spare_tokens(const LinearProblem& problem, const LinearData& data) {
+  const delta::Integers offsets(problem.layouts.cu_seqlens, data.cu_seqlens);
+  const Range<int64_t> spares[] = {{0, offsets[0]}, {offsets[problem.sequences], problem.keys}};
+  const LinearOperands<Extent> extents = extents_of(problem);
+  for_each_linear_operand(
+      [&](const char*, const Extent& extent, const Layout& layout, void* address) {
+        if (extent.role != Role::result || extent.is_state || !layout.present()) return;
+        for (const auto [begin, end] : spares) {
+          clear_rows({layout, address, 0}, extent.heads, begin, end, extent.columns);
+        }
+      },
+      extents, problem.layouts, data);
+}
+
 }  // namespace
 
 void run(const ValidatedLinear& call, const CpuLinearPlan& plan, std::byte* workspace,
          const Threads& threads) {
   call.check_values(in_place);
   const LinearCall steps{plan, call.data(), workspace, threads};
-  if (run_steps(steps) && plan.problem.type() != ElementType::float64) rerun_in_float64(steps);
+  const auto overflows = [](const LinearCall& each) {
+    return run_steps(each) && each.plan.problem.type() != ElementType::float64;
+  };
+  const auto run_dense = [&](const LinearCall& each) {
+    if (overflows(each)) rerun_in_float64(each);
+  };
+  if (!plan.problem.packed()) return run_dense(steps);
+  if (!plan.by_feature) {
+    for_each_sequence(steps, run_dense);
+    clear_spare_tokens(plan.problem, call.data());
+  } else if (overflows(steps)) {
+    for_each_sequence(steps, rerun_in_float64);
+  }
 }
 
 }  // namespace attentile

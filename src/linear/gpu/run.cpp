@@ -1,5 +1,6 @@
 #include "base/cuda/runtime/host_copy.hpp"
 #include "base/cuda/staging/copy.hpp"
+#include "linear/as_delta.hpp"
 #include "linear/gpu/launches.hpp"
 #include "linear/plan.hpp"
 #include "linear/validate.hpp"
@@ -36,6 +37,7 @@ class LaunchSteps final : public StepRunner {
 void run(const ValidatedLinear& call, const GpuLinearPlan& plan, std::byte* workspace,
          const cuda::Queue& queue) {
   if (checks_asked_for(queue)) call.check_values(cuda::HostCopy(queue));
+  if (plan.by_feature) return run_delta(*plan.by_feature, as_delta(call.data()), workspace, queue);
   LinearData staged = call.data();
   for (const auto& [name, operand, staging] : plan.copies) {
     staged.*operand = workspace + staging.offset;

@@ -34,10 +34,19 @@ SIGNATURES = {
     ),
     "batched_matmul": "(x, y, *, contracting_dims=(-1, -2), batching_dims=None)",
     "causal_dot_product": "(Q, K, V)",
+    "delta_rule": (
+        "(q, k, v, beta, *, log_decay=None, feature_log_decay=None, scale=None, l2_norm=False, "
+        "cu_seqlens=None, initial_state=None, return_state=False)"
+    ),
+    "delta_rule_with_states": (
+        "(q, k, v, beta, states, state_indices, *, log_decay=None, feature_log_decay=None, "
+        "scale=None, l2_norm=False, cu_seqlens=None)"
+    ),
     "explain": "(fn, *args, **kwargs)",
     "linear_attention": (
         "(q, k, v, *, causal=False, feature_map=None, normalize=False, eps=1e-06, scale=1.0, "
-        "log_decay=None, key_lengths=None, initial_state=None, return_state=False)"
+        "log_decay=None, feature_log_decay=None, key_lengths=None, cu_seqlens=None, "
+        "initial_state=None, return_state=False)"
     ),
     "LinearState": "(kv, k_sum)",
     "merge_attention": "(outs, lses)",

@@ -66,7 +66,7 @@ def test_errors(draw, message):
     [
         ("key_lengths", [9, 10], "key_lengths holds 10; expected 0 to 9"),
         ("key_lengths", [9, -1], "key_lengths holds -1"),
-        ("log_decay", [[[0.0]], [[0.5]]], "log_decay holds a positive number"),
+        ("log_decay", [[[0.0]], [[0.5]]], "log_decay holds 0.5; expected at most 0"),
     ],
 )
 def test_bad_values(family, draw, monkeypatch, name, values, message):

@@ -34,10 +34,15 @@ def _vnm(values):
     return sparse.VNM.from_dense(pattern, 16, 2, 4).with_values(values)
 
 
-def _linear(kv, k_sum, log_decay, **qkv):
+def _linear(kv, k_sum, **tensors):
     options = {"causal": True, "feature_map": "elu+1", "normalize": True}
-    return attentile.linear_attention(
-        **qkv, **options, log_decay=log_decay, initial_state=(kv, k_sum)
+    return attentile.linear_attention(**tensors, **options, initial_state=(kv, k_sum))
+
+
+def _delta_with_states(states, **tensors):
+    indices = _lengths(states) - 1
+    return attentile.delta_rule_with_states(
+        **tensors, states=states, state_indices=indices, l2_norm=True
     )
 
 
@@ -46,7 +51,9 @@ def _recurrent(q, k, v, kv, k_sum):
 
 
 _STATE = {"kv": (2, 2, 16, 16), "k_sum": (2, 2, 16)}
-_FLOAT32 = {*_STATE, "first_lse", "second_lse"}
+_DECAYS = {"log_decay": (2, 2, 6), "feature_log_decay": (2, 2, 6, 16)}
+_GATED = {**_HEAD_MAJOR, **_DECAYS, "beta": (2, 2, 6)}
+_FLOAT32 = {*_STATE, "initial_state", "states", "first_lse", "second_lse"}
 
 # Each function returns one tensor.
 OPERATIONS = {
@@ -77,6 +84,12 @@ OPERATIONS = {
         {"first": (2, 6, 16), "second": (2, 6, 16), "first_lse": (2, 6), "second_lse": (2, 6)},
     ),
     "linear": (_linear, {**_HEAD_MAJOR, **_STATE, "log_decay": (2, 2, 6)}),
+    "linear-by-feature": (_linear, {**_HEAD_MAJOR, **_STATE, **_DECAYS}),
+    "delta": (
+        lambda **tensors: attentile.delta_rule(**tensors, l2_norm=True),
+        {**_GATED, "initial_state": _STATE["kv"]},
+    ),
+    "delta-states": (_delta_with_states, {**_GATED, "states": _STATE["kv"]}),
     "scores": (attentile.attention_scores, dict.fromkeys("qk", (2, 6, 16))),
     "triangular": (attentile.triangular_matmul, {"p": (2, 6, 6), "v": (2, 6, 16)}),
     "blas": (attentile.batched_matmul, {"x": (2, 6, 16), "y": (2, 16, 6)}),
@@ -116,7 +129,7 @@ OPERATIONS = {
     ),
     "recurrent": (_recurrent, {**dict.fromkeys("qkv", (2, 2, 16)), **_STATE}),
 }
-WITHOUT_BACKWARD = ("cache", "flash-cache")
+WITHOUT_BACKWARD = ("cache", "flash-cache", "delta-states")
 
 
 def arguments_of(operation, draw):
@@ -124,5 +137,6 @@ def arguments_of(operation, draw):
     tensors = {}
     for name, (first, *rest) in OPERATIONS[operation][1].items():
         tensor = draw.normal(first + 1, *rest, dtype=torch.float32 if name in _FLOAT32 else None)
-        tensors[name] = (-tensor.abs() if name == "log_decay" else tensor)[1:]
+        tensor = tensor.sigmoid() if name == "beta" else tensor
+        tensors[name] = (-tensor.abs() if name in _DECAYS else tensor)[1:]
     return tensors
