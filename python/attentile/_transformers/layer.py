@@ -13,6 +13,7 @@ from attentile._transformers.layer_code import only_forwards
 from attentile._transformers.lazy_mask import LazyMask
 from attentile._transformers.loading import place_of
 from attentile._transformers.packing import Packing
+from attentile._transformers.paged_step import PagedStep
 from attentile._transformers.selection import block_size_of, selected_keys
 from attentile._transformers.visibility import CAUSAL, UNBOUNDED, Visibility, read_mask
 
@@ -47,6 +48,7 @@ def layer_attention(
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     attentile_packing: Packing | None = None,
+    attentile_step: PagedStep | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     indices: Tensor | None = None,
@@ -60,6 +62,19 @@ def layer_attention(
         harmless = extra is None or isinstance(extra, bool) or name in _HARMLESS
         if not (harmless or only_forwards(type(module), name)):
             raise _unsupported(module, name)
+    options: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap,
+        "sinks": _readable(s_aux, query),
+    }
+    if attentile_step is not None:
+        others = {"sinks": sinks, "position_bias": position_bias, "indices": indices}
+        others["block_indices"] = block_indices
+        if attention_mask is not None and attention_mask.numel():
+            others["a mask of its own"] = attention_mask
+        for name in (name for name, each in others.items() if each is not None):
+            raise _unsupported(module, f"{name} in continuous batching")
+        return attentile_step.attend(module, query, key, value, **options), None
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ArgumentError("attentile: cu_seq_lens_q and cu_seq_lens_k must come together")
 
@@ -93,13 +108,7 @@ def layer_attention(
         size = block_size_of(module)
         visible = visible.among(selected_keys(block_indices, size, query.shape[1], keys))
 
-    options: dict[str, Any] = {
-        "scale": scaling,
-        "softcap": softcap,
-        "sinks": _readable(s_aux, query),
-        "dropout_p": dropout,
-        "deterministic": deterministic or None,
-    }
+    options |= {"dropout_p": dropout, "deterministic": deterministic or None}
     window, ranges, mask, bias, documents = visible
     if position_bias is None and sinks is None and not output_attentions:
         if documents is not None and all(documents.start_at(each) for each in offsets or ()):

@@ -22,11 +22,32 @@ def only_forwards(layer: type, keyword: str) -> bool:
     return calls_interface(layer) and keyword not in _keywords(layer)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def compresses_keys(model: type) -> bool:
+    """Whether the model groups its keys, to choose among the groups."""
+    return any(name == "create_compression_mask" for _, name in globals_named(model))
+
+
+@functools.cache
+def globals_named(layer: type) -> set[tuple[str, str]]:
+    """The module and the name of each global that the layer's own methods use."""
+    return {
+        (method.__globals__.get("__name__", ""), name)
+        for method in _own_methods(layer)
+        for name in _names(method)
+        if name in method.__globals__
+    }
+
+
+def _own_methods(layer: type) -> list[FunctionType]:
+    inherited = PreTrainedModel.__mro__
+    return [each for base in layer.__mro__ if base not in inherited for each in _methods(base)]
+
+
 @functools.cache
 def _callers(layer: type) -> list[FunctionType]:
     """The layer's methods, and the functions that they name, which look an implementation up."""
-    inherited = PreTrainedModel.__mro__
-    methods = [each for base in layer.__mro__ if base not in inherited for each in _methods(base)]
+    methods = _own_methods(layer)
     reached = methods + [helper for method in methods for helper in _helpers(method)]
     return [function for function in reached if _looks_up(function)]
 

@@ -16,9 +16,10 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from attentile._errors import UnsupportedError
-from attentile._transformers import NAME
+from attentile._transformers import NAMES
 from attentile._transformers.layer_code import calls_interface
 from attentile._transformers.packing import tell_layers_of_documents
+from attentile._transformers.recurrent import is_recurrent, route_to_attentile
 from attentile._transformers.selection import keep_masks_beside_blocks
 
 
@@ -55,8 +56,8 @@ def review_models_as_they_load() -> None:
     @functools.wraps(choose)
     def get_correct_attn_implementation(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
         chosen = choose(model, *args, **kwargs)
-        if chosen == NAME:
-            _complete_class_tables(type(model))
+        if chosen in NAMES:
+            _complete_class_tables(type(model), chosen)
         return chosen
 
     @functools.wraps(finish)
@@ -69,7 +70,7 @@ def review_models_as_they_load() -> None:
     def set_attn_implementation(
         model: PreTrainedModel, attn_implementation: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if _asks(attn_implementation) and not _uses_interface(model):
+        if _asks(attn_implementation) and not _would_call_us(model):
             raise _refusal(model)
         change(model, attn_implementation, *args, **kwargs)
         if _asks(attn_implementation) and _parts_that_ask(model):
@@ -79,18 +80,18 @@ def review_models_as_they_load() -> None:
         setattr(PreTrainedModel, wrapper.__name__, wrapper)
 
 
-def _complete_class_tables(model: type) -> None:
+def _complete_class_tables(model: type, name: str) -> None:
     """Some layers are looked up by the implementation's name. They keep their usual class."""
     for base in model.__mro__:
         for table in list(getattr(sys.modules.get(base.__module__), "__dict__", {}).values()):
             if type(table) is dict and isinstance(table.get("eager"), type):
-                table.setdefault(NAME, table.get("sdpa", table["eager"]))
+                table.setdefault(name, table.get("sdpa", table["eager"]))
 
 
 def _review(model: PreTrainedModel) -> None:
     parts = _parts_that_ask(model)
     idle = [part for part in parts if not _uses_interface(part)]
-    if len(idle) == len(parts):
+    if not any(map(_would_call_us, parts)):
         raise _refusal(parts[0])
 
     for part in parts:
@@ -98,9 +99,11 @@ def _review(model: PreTrainedModel) -> None:
         takes_bool = part._supports_sdpa and part not in idle
         _bool_masks[kind] = takes_bool and _bool_masks.get(kind, True)
     for layer, owner in _layers(model, model):
-        keep_masks_beside_blocks(layer)
-        layer.attentile_place = _place(owner, model)  # type: ignore[assignment]
-        if _takes_text(owner):
+        route_to_attentile(layer, owner.config)
+        if attends := calls_interface(type(layer)):
+            keep_masks_beside_blocks(layer)
+            layer.attentile_place = _place(owner, model)  # type: ignore[assignment]
+        if (attends or is_recurrent(type(layer))) and _takes_text(owner):
             tell_layers_of_documents(owner)
 
     if attending := [part for part in idle if _has_attention(part)]:
@@ -134,12 +137,12 @@ def _names(models: list[PreTrainedModel]) -> str:
 
 
 def _asks(request: object) -> bool:
-    return any(map(_asks, request.values())) if isinstance(request, dict) else request == NAME
+    return any(map(_asks, request.values())) if isinstance(request, dict) else request in NAMES
 
 
 def _parts_that_ask(model: PreTrainedModel) -> list[PreTrainedModel]:
     parts = (each for each in model.modules() if isinstance(each, PreTrainedModel))
-    return [part for part in parts if part.config._attn_implementation == NAME]
+    return [part for part in parts if part.config._attn_implementation in NAMES]
 
 
 def _is_part_of_another(model: PreTrainedModel) -> bool:
@@ -153,8 +156,13 @@ def _uses_interface(model: Module) -> bool:
     return any(calls_interface(type(each)) for each in model.modules())
 
 
+def _would_call_us(model: Module) -> bool:
+    return _uses_interface(model) or any(is_recurrent(type(each)) for each in model.modules())
+
+
 def _has_attention(model: Module) -> bool:
-    return any("Attention" in type(each).__name__ for each in model.modules())
+    kinds = {type(each) for each in model.modules()}
+    return any("Attention" in kind.__name__ and not is_recurrent(kind) for kind in kinds)
 
 
 def _takes_text(model: PreTrainedModel) -> bool:
@@ -162,9 +170,8 @@ def _takes_text(model: PreTrainedModel) -> bool:
 
 
 def _layers(module: Module, owner: PreTrainedModel) -> Iterator[tuple[Module, PreTrainedModel]]:
-    """Each layer that uses the interface, with the innermost model that holds it."""
+    """Each module, with the innermost model that holds it."""
     owner = module if isinstance(module, PreTrainedModel) else owner
-    if calls_interface(type(module)):
-        yield module, owner
+    yield module, owner
     for child in module.children():
         yield from _layers(child, owner)

@@ -13,8 +13,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from attentile._transformers import NAME
+from attentile._transformers import NAMES
 from attentile._transformers.documents import separate_at_starts, with_documents
+from attentile._transformers.layer_code import compresses_keys
 from attentile._transformers.visibility import Visibility
 
 
@@ -76,7 +77,7 @@ def _add_packing(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     mask = given.get("attention_mask")
     # Whoever makes a 4-D mask has decided who sees whom, as in a tree of drafts.
     only_padding = mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
-    if not only_padding or model.config._attn_implementation != NAME:
+    if not only_padding or model.config._attn_implementation not in NAMES:
         return None
     starts = document_starts(given.get("position_ids"), mask)
     if starts is None:
@@ -85,8 +86,19 @@ def _add_packing(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         # Some models make no mask unless they are given one. In a graph it would have to be dense.
         ones = None if is_tracing(starts) else starts.new_ones(_rows(given), starts.shape[1]).long()
         kwargs = kwargs | {"attention_mask": ones}
+    if compresses_keys(type(model)) and given.get("cu_seq_lens_q") is None:
+        kwargs = kwargs | _offsets(starts, mask, _rows(given))
     packing = Packing(starts, given.get("encoder_hidden_states") is not None)
     return args, kwargs | {"attentile_packing": packing}
+
+
+def _offsets(starts: Tensor, mask: Tensor | None, rows: int) -> dict[str, Tensor]:
+    """Only these keep a model's choice of keys to a document, and only in one unpadded row."""
+    if rows > 1 or is_tracing(starts) or not (mask is None or mask.all()):
+        return {}
+    bounds = torch.nn.functional.pad(starts[0, 1:], (1, 1), value=True)
+    offsets = bounds.nonzero().flatten().int()
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
 
 
 def _rows(given: dict[str, Any]) -> int:
@@ -103,7 +115,7 @@ def put_documents_in_masks() -> None:
     @functools.wraps(prepare)
     def prepare_with_documents(config: Any, *args: Any, **kwargs: Any) -> Any:
         prepared: Any = prepare(config, *args, **kwargs)
-        if config._attn_implementation != NAME or len(args) < 4:
+        if config._attn_implementation not in NAMES or len(args) < 4:
             return prepared
         finished, real, _, queries, keys, *offsets = prepared
         positions, has_looked = args[3], args[1] is None and args[2] is None

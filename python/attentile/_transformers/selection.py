@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attentile._errors import UnsupportedError
-from attentile._transformers import NAME
+from attentile._transformers import NAMES
 
 
 def selected_keys(indices: Tensor, block_size: int, heads: int, keys: int) -> Tensor:
@@ -52,7 +52,7 @@ class _SeenAsSdpa:
     @property
     def _attn_implementation(self) -> Any:
         name = self.viewed._attn_implementation
-        return "sdpa" if name == NAME else name
+        return "sdpa" if name in NAMES else name
 
     def __getattr__(self, name: str) -> Any:
         if name == "viewed" or name.startswith("__"):  # copy and pickle ask before __init__

@@ -44,6 +44,7 @@ _DEPTH = r"(.*_)?(num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers)|de
 
 # What no rule gives: chiefly, that one of two layers attends.
 _SETTINGS = {
+    "bailing_hybrid": {"num_expert_group": 1},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 150}},
     "dbrx": {
@@ -52,6 +53,7 @@ _SETTINGS = {
     },
     "falcon_h1": {"mamba_d_head": 16},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "mamba2": {"num_heads": 8},
     "mimi": {"upsample_groups": 64, "num_filters": 4, "codebook_dim": 16},
     "mobilebert": {"intra_bottleneck_size": 64, "true_hidden_size": 64},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -59,6 +61,12 @@ _SETTINGS = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "sam_vision_model": {"output_channels": 64, "num_pos_feats": 32, "window_size": 2},
     "xmod": {"default_language": "en_XX"},
+    "zamba2": {
+        "mamba_headdim": 16,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+        "hybrid_layer_ids": [1],
+    },
 }
 # For settings that a default config leaves empty, though its model needs them.
 _INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
