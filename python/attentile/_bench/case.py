@@ -66,6 +66,11 @@ class Case(ABC):
         return 0
 
     @property
+    def leniency(self) -> float:
+        """How many times the usual bounds on the error this operation's are."""
+        return 1
+
+    @property
     @abstractmethod
     def label(self) -> str: ...
 

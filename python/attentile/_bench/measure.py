@@ -79,7 +79,7 @@ def measure(
         differentiated = pass_name != FORWARD and inputs[0].requires_grad
         grad_out = case.gradient(inputs) if differentiated else None
         reference = case.reference(inputs, grad_out)
-        tolerance = _TOLERANCES[case.dtype] * (2 if differentiated else 1)
+        tolerance = _TOLERANCES[case.dtype] * case.leniency * (2 if differentiated else 1)
         outcomes, entrants = {}, {}
         for contender in case.contenders(pass_name):
             if peers is not None and contender.name not in (OURS, *peers):

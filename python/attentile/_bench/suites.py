@@ -14,6 +14,7 @@ from attentile._bench.calls import PACKAGES
 from attentile._bench.case import FORWARD, Case
 from attentile._bench.csr import CsrCase
 from attentile._bench.decode import DecodeCase
+from attentile._bench.delta import DeltaCase, DeltaStepCase
 from attentile._bench.floor import FLOOR
 from attentile._bench.host_time import HostCase
 from attentile._bench.linear import LinearCase, ReluCase
@@ -236,6 +237,17 @@ _LINEAR = [
     LinearCase(float32, 1, 4, 2048, 1024),
 ]
 
+_DELTA = [
+    *(DeltaCase(bfloat16, batch, 16, 32, 8192) for batch in (1, 4)),
+    *(DeltaCase(bfloat16, batch, 32, 32, 8192, per_feature=True) for batch in (1, 4)),
+    *(DeltaStepCase(bfloat16, batch, 16, 32, 1) for batch in (1, 128)),
+]
+# transformers' function for KDA holds a decay for every pair of tokens in a chunk and each feature.
+_DELTA_ON_CPU = [
+    *(DeltaCase(dtype, 1, 16, 16, 2048, peers=("transformers",)) for dtype in (float32, bfloat16)),
+    DeltaCase(float32, 1, 4, 4, 1024, per_feature=True, peers=("transformers",)),
+]
+
 _TRIANGULAR = [
     case(dtype, 8, 12, 1024, 64)
     for case in (TriangularScores, TriangularProduct)
@@ -322,6 +334,7 @@ SUITES = [
     Suite("serving", "a server's step over a paged cache", "cuda", [*_serving()]),
     Suite("latent", "latent attention over a paged cache", "cuda", [*_latent()]),
     Suite("linear", "causal linear attention", "cuda", _LINEAR),
+    Suite("delta", "the delta rule, with the L2 norm", "cuda", _DELTA),
     Suite("products", "products without a softmax", "cuda", _PRODUCTS),
     Suite("sparse", "sparse products", "cuda", _SPARSE),
     Suite("llama", "one step of a model in transformers", "cuda", _LLAMA, needs="transformers"),
@@ -330,6 +343,7 @@ SUITES = [
     Suite("cpu", "prefill, training, decoding and products on the CPU", "cpu", [*_on_cpu()]),
     Suite("decode-cpu", "decode on the CPU, one query", "cpu", [*_decode_on_cpu()]),
     Suite("serving-cpu", "a server's step on the CPU", "cpu", [*_serving_on_cpu()]),
+    Suite("delta-cpu", "the delta rule on the CPU", "cpu", _DELTA_ON_CPU),
     Suite("sparse-cpu", "sparse products on the CPU", "cpu", _SPARSE_ON_CPU),
 ]
 

@@ -10,6 +10,7 @@ import attentile
 from attentile.__main__ import main
 from attentile._bench import csr, report
 from attentile._bench.decode import DecodeCase
+from attentile._bench.delta import DeltaCase, DeltaStepCase
 from attentile._bench.host_time import HostCase
 from attentile._bench.linear import LinearCase, ReluCase
 from attentile._bench.llama import LlamaCase
@@ -56,6 +57,9 @@ def assert_all_timed(case, family, peers):
         (LinearCase(bfloat16, 1, 2, 600, 16, normalize=True, elu=True), []),
         (LinearCase(bfloat16, 1, 2, 600, 16, decay="fixed"), []),
         (LinearCase(bfloat16, 1, 2, 600, 16, decay="learned"), []),
+        (DeltaCase(bfloat16, 2, 2, 4, 200, 16), []),
+        (DeltaCase(float32, 1, 2, 2, 200, 16, per_feature=True), []),
+        (DeltaStepCase(bfloat16, 3, 2, 4, 1, 16), ["floor"]),
         (ReluCase(bfloat16, 1, 2, 600, 16), ["reassociated", "as-written"]),
         (TriangularScores(float32, 2, 2, 72, 16), ["permute-matmul", "matmul"]),
         (TriangularProduct(bfloat16, 2, 2, 72, 16), ["permute-matmul", "matmul"]),
@@ -73,6 +77,14 @@ def assert_all_timed(case, family, peers):
 )
 def test_every_contender_is_checked_and_timed(family, case, peers):
     assert_all_timed(case, family, peers)
+
+
+@pytest.mark.slow
+@pytest.mark.per_device("cpu")
+def test_the_delta_rule_beside_transformers_own_function(family):
+    pytest.importorskip("transformers")
+    case = DeltaCase(float32, 1, 2, 2, 70, 16, peers=["transformers"])
+    assert_all_timed(case, family, ["transformers.torch_chunk_gated_delta_rule"])
 
 
 def test_an_uneven_cache_is_compact(family):
