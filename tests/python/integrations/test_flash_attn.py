@@ -103,7 +103,10 @@ def test_stacked_inputs_give_what_separate_ones_do(draw):
 def _assert_follows_its_weights(inputs, out, weights, dropout_p, **options):
     """On one sequence, `[tokens, H, D]`. Returns the float64 result."""
     inputs = [each.double().transpose(0, 1) for each in inputs]
-    assert_accurate("weights", weights.abs(), formula(*inputs, **options)["weights"])
+    blocks = formula(*inputs, **options)["weights"].split(64, dim=-1)
+    largest = [torch.cat(blocks[i:], -1).amax(-1, keepdim=True) for i in range(len(blocks))]
+    scaled = torch.cat([a / b for a, b in zip(blocks, largest, strict=True)], dim=-1).nan_to_num()
+    assert_accurate("weights", weights.abs(), scaled)
     assert 0.5 * dropout_p < (weights < 0).sum() / (weights != 0).sum() < 1.5 * dropout_p
     expected = formula(*inputs, **options, dropout_gains=(weights >= 0) / (1 - dropout_p))["out"]
     assert_accurate("out", out, expected.transpose(0, 1))
@@ -111,7 +114,7 @@ def _assert_follows_its_weights(inputs, out, weights, dropout_p, **options):
 
 
 def test_the_signs_of_the_weights_say_what_dropout_dropped(draw):
-    inputs = [swapped(each) for each in draw.qkv(20, 30, batch=(1,))]
+    inputs = [swapped(each) for each in draw.qkv(20, 140, batch=(1,))]
     out, _, weights = flash_attn.flash_attn_func(*inputs, 0.25, None, True, return_attn_probs=True)
     _assert_follows_its_weights([x[0] for x in inputs], out[0], weights[0], 0.25, causal=True)
 

@@ -2,7 +2,7 @@
 
 As there, causal masks and windows align the last query with the last key, and a side of
 `window_size` below 0 is unbounded. With `return_attn_probs` a function returns its result, the LSE
-and, if there is dropout, the softmax's weights `[B, H, L, S]` with the dropped ones negated.
+and, if there is dropout, unnormalised weights `[B, H, L, S]` with the dropped ones negated.
 """
 
 from typing import Any
@@ -251,6 +251,19 @@ def _with_weights(
     )
     if not after:  # flash-attn then returns no weights either, and callers want just the LSE
         return out.transpose(1, 2), lse, None
-    with torch.no_grad():
-        weights = attention(*inputs, return_weights=True, **options)[1]
-    return out.transpose(1, 2), lse, torch.where(after[0] == 0, -weights, weights)
+    with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
+        q, k, v = (each.to(lse.dtype) for each in inputs)
+        slopes = options["alibi_slopes"]
+        options = options | {"alibi_slopes": None if slopes is None else slopes.to(lse.dtype)}
+        weights = _unnormalised(attention(q, k, v, return_weights=True, **options)[1], q.shape[-1])
+        weights = torch.where(after[0] == 0, -weights, weights).to(out.dtype)
+    return out.transpose(1, 2), lse, weights
+
+
+def _unnormalised(weights: Tensor, features: int) -> Tensor:
+    """flash-attn walks back through blocks of keys, and divides by the largest weight so far."""
+    keys, size = weights.shape[-1], 128 if features <= 32 else 32 if 96 < features <= 128 else 64
+    blocks = torch.nn.functional.pad(weights, (0, size - keys % size)).unflatten(-1, (-1, size))
+    largest = blocks.amax(-1).flip(-1).cummax(-1).values.flip(-1)[..., None]
+    scaled: Tensor = blocks / largest.masked_fill(largest == 0, 1)
+    return scaled.flatten(-2)[..., :keys]
