@@ -37,19 +37,21 @@ def serve_continuous_batching() -> None:
         if model.config._attn_implementation not in NAMES:
             start(self, model, generation_config, continuous_batching_config, workload_hints)
             return
-        _prepare(model)
+        if any(is_recurrent(type(each)) for each in model.modules()):
+            raise _refusal(model, "has recurrent layers, whose states are not kept")
         config = _with_graphs(continuous_batching_config, model)
-        pages = _pages_for_each_request(config, workload_hints, model)
         config.max_blocks_per_request = 0  # or it warns that only flash-attn takes a table of pages
         start(self, model, generation_config, config, workload_hints)
+        _prepare(model)
+        pages = _pages_for_each_request(continuous_batching_config, workload_hints, model)
         self.continuous_batching_config.max_blocks_per_request = pages
 
     @functools.wraps(switch)
     def switch_to_cb_friendly_attn(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config._attn_implementation in NAMES:
-            _prepare(model)
-        else:
+        if model.config._attn_implementation not in NAMES:
             switch(self, model, *args, **kwargs)
+        elif hasattr(self, "model"):  # a manager that was kept may have begun with another
+            _prepare(model)
 
     @functools.wraps(gather)
     def update(
@@ -78,22 +80,19 @@ def serve_continuous_batching() -> None:
 def _prepare(model: Any) -> None:
     if hasattr(model, "attentile_in_place"):
         return
-    if any(is_recurrent(type(each)) for each in model.modules()):
-        raise UnsupportedError(
-            f"attentile: {type(model).__name__} has recurrent layers, whose states transformers' "
-            "continuous batching does not keep; use generate"
-        )
     probe, token = _Probe(), torch.zeros(1, 1, dtype=torch.long, device=model.device)
     with torch.no_grad():
         given = {"input_ids": token, "position_ids": token, "cache": probe, "use_cache": False}
         model(**_with_step(given, probe))
     if not probe.unchanged:
-        raise UnsupportedError(
-            f"attentile: {type(model).__name__} does not hand its keywords on to its attention "
-            "function, which continuous batching needs; use generate"
-        )
+        raise _refusal(model, "does not hand its keywords on to its attention function")
     model.attentile_in_place = all(probe.unchanged) or not probe.updated
     model.register_forward_pre_hook(_begin_step, with_kwargs=True)
+
+
+def _refusal(model: Any, reason: str) -> UnsupportedError:
+    name = type(model).__name__
+    return UnsupportedError(f"attentile: {name} {reason} in continuous batching; use generate")
 
 
 class _Probe:

@@ -255,6 +255,17 @@ def test_a_latent_cache_is_read_in_place(draw):
     assert arguments[1].data_ptr() == arguments[2].data_ptr() == cache.data_ptr()
 
 
+@pytest.mark.slow
+def test_a_call_with_a_cache_compiles_into_one_graph(draw):
+    q, k, v = draw.normal(3, 8, 2, 16)
+    caches, table, offsets = draw.normal(2, 2, 16, 2, 16), draw.normal(16, 4), draw.int32([0, 3, 8])
+    arguments = (q, *caches, k, v, None, table, table, draw.int32([2, 5]))
+    options = {"cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets, "attention_chunk": 4}
+    compiled = torch.compile(fa3.flash_attn_with_kvcache, backend="eager", fullgraph=True)
+    found = compiled(*arguments, **options)
+    assert torch.equal(found, fa3.flash_attn_with_kvcache(*arguments, **options))
+
+
 def test_combine(draw):
     q, k, v = draw.normal(3, 1, 12, 2, 16)
     parts = [

@@ -61,7 +61,7 @@ class Descales:
                 )
         self.q, self.k, self.v = given
 
-    def __bool__(self) -> bool:
+    def any(self) -> bool:
         return not (self.q is self.k is self.v is None)
 
     def take_for_cache(self) -> dict[str, Any]:

@@ -86,14 +86,14 @@ def flash_attn_with_kvcache(
     longest = None if max_seqlen_q is None else whole_number(_NAME, "max_seqlen_q", max_seqlen_q)
     descales = Descales(_NAME, batch, cache.k.shape[1], q_descale, k_descale, v_descale)
     # The kernel would divide new tokens by its scales, and these are already in the cache's units.
-    appends_apart = bool(descales) or cu_seqlens_k_new is not cu_seqlens_q
+    appends_apart = descales.any() or cu_seqlens_k_new is not cu_seqlens_q
     if cache.k.dtype == FP8 and qv is None:
         options |= descales.take_for_cache()
 
     rotates = rotary_cos is not None or rotary_sin is not None
     ranged = bool(chunk) or cache_leftpad is not None
     queries = None
-    if cu_seqlens_q is not None and (rotates or ranged or descales):
+    if cu_seqlens_q is not None and (rotates or ranged or descales.any()):
         queries = Sequences(_NAME, "cu_seqlens_q", cu_seqlens_q, len(q))
     q = widened(q)
     k, v, qv = (widened(each, q.dtype) for each in (k, v, qv))

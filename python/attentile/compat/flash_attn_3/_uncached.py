@@ -147,7 +147,9 @@ def flash_attn_varlen_func(
     check_axes(name, ["batch + 1"], cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     descales = Descales(name, len(cu_seqlens_q) - 1, k.shape[1], q_descale, k_descale, v_descale)
     ranged = bool(chunk) or seqused_q is not None or seqused_k is not None
-    queries = Sequences(name, "cu_seqlens_q", cu_seqlens_q, len(q)) if ranged or descales else None
+    queries = None
+    if ranged or descales.any():
+        queries = Sequences(name, "cu_seqlens_q", cu_seqlens_q, len(q))
     q, k, v = _inputs(name, q, k, v, qv, descales, queries)
 
     if ranged and queries is not None:
