@@ -1,0 +1,15 @@
+// The kernels that every GPU shares, whichever family takes the chunks.
+#pragma once
+
+#include "delta/gpu/call.hpp"
+
+namespace attentile::cuda::delta_kernels {
+
+// Fills the table and zeroes the flags and counters, where the call has them.
+void launch_setup(const Call& call, void* stream);
+
+// In a call with flags they take what has no chunks or is flagged, and otherwise everything.
+void launch_token_forward(const Call& call, int64_t blocks, void* stream);
+void launch_token_backward(const Call& call, int64_t blocks, void* scratch, void* stream);
+
+}  // namespace attentile::cuda::delta_kernels

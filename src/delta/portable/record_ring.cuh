@@ -1,0 +1,92 @@
+// Streams the records of a sequence's chunks through a ring of slots in shared memory.
+#pragma once
+
+#include "base/cuda/ptx/async_copy.cuh"
+#include "delta/portable/launches.hpp"
+#include "delta/portable/tiles.cuh"
+
+namespace attentile::cuda::delta_kernels::portable {
+
+// The parts of a record, each of which fits a slot, in the order in which a sweep uses them.
+struct RecordParts {
+  static constexpr int kMostParts = 25;
+  struct alignas(8) Part {
+    int offset;
+    int bytes;
+  };
+
+  int count = 0;
+  Part parts[kMostParts];
+
+  void add(int offset, int bytes) { parts[count++] = {offset, bytes}; }
+
+  void add_steps(int offset, int steps, int step_bytes, int slot_bytes) {
+    const int most = slot_bytes / step_bytes;
+    for (int first = 0; first < steps; first += most) {
+      add(offset + first * step_bytes, smaller(most, steps - first) * step_bytes);
+    }
+  }
+};
+
+template <int kSlotBytes>
+class RecordRing {
+ public:
+  // Each next record lies `stride` bytes further on.
+  ATTENTILE_DEVICE RecordRing(const RecordParts& parts, std::byte* slots, int slot_count,
+                              const std::byte* first_record, int stride, int records)
+      : parts_(parts),
+        slots_(slots),
+        slot_count_(slot_count),
+        record_(first_record + threadIdx.x * 16),
+        stride_(stride),
+        records_left_(records) {
+#pragma unroll 1
+    for (int slot = 0; slot < slot_count - 1; ++slot) fetch(slot);
+    in_use_ = slot_count - 1;
+  }
+
+  // The next part, which lasts until the next call. It is also a block barrier.
+  ATTENTILE_DEVICE const std::byte* next() {
+    wait<delta::kMostSlots>();
+    __syncthreads();
+    fetch(in_use_);
+    in_use_ = in_use_ + 1 == slot_count_ ? 0 : in_use_ + 1;
+    return slots_ + in_use_ * kSlotBytes;
+  }
+
+ private:
+  template <int kCount>
+  ATTENTILE_DEVICE void wait() const {
+    if constexpr (kCount > 2) {
+      if (slot_count_ != kCount) return wait<kCount - 1>();
+    }
+    wait_for_copies<kCount - 2>();
+  }
+
+  ATTENTILE_DEVICE void fetch(int slot) {
+    constexpr int kRoundBytes = kGroupThreads * 16;
+    const RecordParts::Part part = parts_.parts[part_];
+    const int bytes = records_left_ > 0 ? part.bytes - static_cast<int>(threadIdx.x) * 16 : 0;
+    const uint32_t target = shared_address(slots_) + slot * kSlotBytes + threadIdx.x * 16;
+#pragma unroll
+    for (int at = 0; at < kSlotBytes; at += kRoundBytes) {
+      if (at < bytes) copy_vector(target + at, record_ + part.offset + at);
+    }
+    commit_copies();
+    if (++part_ < parts_.count) return;
+    part_ = 0;
+    record_ += stride_;
+    --records_left_;
+  }
+
+  const RecordParts& parts_;
+  std::byte* slots_;
+  int slot_count_;
+  const std::byte* record_;
+  int stride_;
+  int records_left_;
+  int part_ = 0;
+  int in_use_ = 0;
+};
+
+}  // namespace attentile::cuda::delta_kernels::portable
