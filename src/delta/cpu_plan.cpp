@@ -17,6 +17,9 @@ constexpr int64_t kPadding = 16;
 // Every slice converts all of q and k, so narrower ones would mostly repeat work.
 constexpr int64_t kNarrowestSlice = 32;
 
+// With fewer, the products among the tokens cost more than the chunked form saves.
+constexpr int64_t kFewestChunkedFeatures = 48;
+
 // Past this, the backward pass sweeps a sequence once more, so as to keep fewer states.
 constexpr int64_t kChunkStatesBytes = 8 << 20;
 constexpr int64_t kFewestSegmentChunks = 32;
@@ -67,6 +70,7 @@ void lay_out_scratch(CpuDeltaPlan& plan) {
   place({&scratch.q, &scratch.k, &scratch.decay, &scratch.decayed_k}, tokens * scratch.key_pitch);
   place({&scratch.values}, plan.segment_chunks * tokens * scratch.value_pitch);
   place({&scratch.out}, tokens * scratch.value_pitch);
+  if (plan.chunked) place({&scratch.slab}, kCpuChunkTokens * larger(scratch.state_rows, columns));
   place({&scratch.state}, scratch.state_elements);
   if (problem.backward) {
     place({&scratch.grad_updates, &scratch.updates}, tokens * scratch.value_pitch);
@@ -150,6 +154,9 @@ CpuDeltaPlan plan_for(const DeltaProblem& problem, const CpuInfo& cpu) {
   plan.in_float64 = problem.type() == ElementType::float64 ||
                     (problem.type() == ElementType::float32 && !problem.corrects &&
                      problem.tokens > kLongestInFloat32);
+  plan.chunked = problem.corrects && !layouts.feature_log_decay.present() && !plan.in_float64 &&
+                 problem.tokens >= kCpuChunkTokens &&
+                 smaller(problem.key_features, problem.value_features) >= kFewestChunkedFeatures;
   plan.has_sum = problem.normalize || layouts.final_sum.present() ||
                  layouts.grad_final_sum.present() || layouts.grad_initial_sum.present();
   plan.heads = problem.value_heads * larger<int64_t>(problem.queries_per_state, 1);
@@ -165,7 +172,8 @@ CpuDeltaPlan plan_for(const DeltaProblem& problem, const CpuInfo& cpu) {
 std::string describe(const CpuDeltaPlan& plan) {
   std::string text = concatenate(
       "kernel: ", name_of(plan.instruction_set), "\nthreads: ", plan.workers,
-      "\nstep: the recurrence in ", plan.in_float64 ? "float64" : "float32", ", tasks ",
+      "\nstep: ", plan.chunked ? "the chunked form" : "the recurrence", " in ",
+      plan.in_float64 ? "float64" : "float32", ", tasks ",
       plan.problem.sequences * plan.heads * plan.slices, ", slices ", plan.slices, "\n");
   for (int index = 0; index < plan.summed_count; ++index) {
     const delta::GradientParts& parts = plan.summed[index];

@@ -25,11 +25,12 @@ struct CpuScratch {
   int64_t ones = 0;   // likewise
   int64_t spare = 0;  // likewise
   int64_t q = 0;
-  int64_t k = 0;
+  int64_t k = 0;  // right after q
   int64_t decay = 0;
   int64_t decayed_k = 0;
   int64_t values = 0;  // for a whole segment, in the backward pass
   int64_t out = 0;     // or its gradient
+  int64_t slab = 0;    // transposed: a column for each token, and a row for each feature
   int64_t state = 0;
 
   // The backward pass alone has these.
@@ -68,6 +69,7 @@ struct CpuDeltaPlan {
   DeltaProblem problem;  // with the layouts of parts, where there are any
   InstructionSet instruction_set = InstructionSet::baseline;
   bool in_float64 = false;
+  bool chunked = false;  // whole chunks take the chunked form, in place of the recurrence
   bool has_sum = false;  // the state has one more column, for linear attention's sum of keys
   int64_t heads = 0;     // the value heads, or the query heads if those are more
   int64_t slices = 1;

@@ -4,6 +4,7 @@
 // before each chunk of the segment, and each token's error. The chunks are then undone one by one.
 #pragma once
 
+#include "delta/cpu/chunked/gradients.hpp"
 #include "delta/cpu/key_gradients.hpp"
 #include "delta/cpu/task.hpp"
 
@@ -12,9 +13,9 @@ namespace attentile::cpu::ATTENTILE_ISA::delta_kernels {
 template <typename Real>
 class BackwardTask : Task<Real> {
   using Base = Task<Real>;
-  using Base::chunk_, Base::columns_, Base::data_, Base::first_column_, Base::head_, Base::key_rows,
-      Base::layouts_, Base::plan_, Base::problem_, Base::sequence_, Base::state_at, Base::state_of,
-      Base::tokens_of, Base::value_head_, Base::value_rows, Base::width_;
+  using Base::ahead_, Base::chunk_, Base::columns_, Base::data_, Base::first_column_, Base::head_,
+      Base::key_rows, Base::layouts_, Base::plan_, Base::problem_, Base::sequence_, Base::state_at,
+      Base::state_of, Base::tokens_of, Base::value_head_, Base::value_rows, Base::width_;
 
  public:
   using Base::Base;
@@ -53,8 +54,11 @@ class BackwardTask : Task<Real> {
   }
 
  private:
+  static void copy(const Real* from, int64_t count, Real* to) {
+    __builtin_memcpy(to, from, static_cast<uint64_t>(count) * sizeof(Real));
+  }
   static void copy(const PanelState<Real>& from, const PanelState<Real>& to) {
-    __builtin_memcpy(to.data, from.data, static_cast<uint64_t>(from.elements()) * sizeof(Real));
+    copy(from.data, from.elements(), to.data);
   }
 
   int64_t first_token_of(int64_t chunk) const {
@@ -75,6 +79,8 @@ class BackwardTask : Task<Real> {
     const Rows<Real> errors = errors_of(chunk);
     this->read_chunk(first_token_of(chunk), state.decay_errors());
     this->read_values(first_token_of(chunk), errors);
+    const int64_t next = first_token_of(chunk + 1);
+    ahead_.add(this->given_v(), next, this->look_ahead_to(next), first_column_, columns_);
     this->template sweep<false>(state, errors, errors);
   }
 
@@ -93,23 +99,74 @@ class BackwardTask : Task<Real> {
     this->read_chunk(first, start.decay_errors());
     this->read_queries(first);
     read_grad_out(first, rows.grad_out);
+    look_back(chunk);
+    if constexpr (sizeof(Real) == sizeof(float)) {
+      if (this->is_chunked()) {
+        ChunkedGradients form(chunk_, gradient, this->slab(), ahead_);
+        return undo_with(form, first, errors, rows, start, gradient);
+      }
+    }
+    NotChunked form;
+    undo_with(form, first, errors, rows, start, gradient);
+  }
 
-    const PanelState<Real> end = state_at(scratch.grad_state, 1);
-    copy(gradient, end);
+  struct NotChunked {
+    bool sweep_back(auto... /*rows*/) const { return false; }
+    bool find(const auto&... /*arguments*/) const { return false; }
+  };
+
+  // The recurrence does whatever `form` gives up.
+  void undo_with(auto& form, int64_t first, Rows<Real> errors, const KeyGradients<Real>& rows,
+                 const PanelState<Real>& start, const PanelState<Real>& gradient) {
+    const PanelState<Real> end = state_at(plan_.scratch.grad_state, 1);
     for_each_panel<Real>(width_, [&]<int kVectors>(int64_t column) {
+      const Rows<Real> panel{gradient.panel(column), kVectors * kLanes<Real>};
+      const Rows<Real> grad_out = rows.grad_out.from(0, column);
+      const Rows<Real> grad_updates = rows.grad_predicted.from(0, column);
+      copy(panel.data, gradient.rows * panel.pitch, end.panel(column));
+      if (form.sweep_back(panel, grad_out, grad_updates)) return;
       auto* const run = problem_.corrects ? sweep_panel_back<kVectors, true, Real>
                                           : sweep_panel_back<kVectors, false, Real>;
-      run(chunk_, gradient.panel(column), rows.grad_out.from(0, column),
-          rows.grad_predicted.from(0, column));
+      run(chunk_, panel.data, grad_out, grad_updates, ahead_);
     });
     Base::drop_if_faded(gradient);
     finish_values(first, errors, rows);
 
-    if (layouts_.grad_q.present() || layouts_.grad_k.present() ||
-        layouts_.grad_log_decay.present() || layouts_.grad_feature_log_decay.present()) {
-      find_key_gradients(chunk_, problem_.corrects, start, end.data, rows);
-      finish_keys(first, rows);
+    if (!layouts_.grad_q.present() && !layouts_.grad_k.present() &&
+        !layouts_.grad_log_decay.present() && !layouts_.grad_feature_log_decay.present()) {
+      return;
     }
+    Real grad_log_decay[kChunkTokens] = {};
+    if (!form.find(start, end, rows, grad_log_decay)) {
+      find_key_gradients(chunk_, problem_.corrects, start, end.data, rows);
+      finish_feature_decays(first, rows.log_decay, grad_log_decay);
+    }
+    write_gates(grad_log_decay, first, layouts_.grad_log_decay, data_.grad_log_decay);
+    write_features({rows.q, chunk_.q, this->q_reciprocals_, this->scale_of_q_, chunk_.tokens},
+                   first, this->given_q(), part_of(layouts_.grad_q, data_.grad_q));
+    write_features({rows.k, chunk_.k, this->k_reciprocals_, 1, this->keys_in_chunk_}, first,
+                   this->given_k(), part_of(layouts_.grad_k, data_.grad_k));
+  }
+
+  // What the rest of this chunk's work needs, and then the inputs of the chunk before.
+  void look_back(int64_t chunk) {
+    const int64_t earlier = first_token_of(chunk - 1);
+    const int64_t count = this->look_ahead_to(earlier);
+    const int64_t first = first_token_of(chunk);
+    const int64_t tokens = chunk_.tokens;
+    const int64_t features = chunk_.features;
+    const int64_t pitch_bytes = plan_.scratch.value_pitch * static_cast<int64_t>(sizeof(Real));
+    ahead_.add(errors_of(chunk).data, pitch_bytes, pitch_bytes, tokens);
+    ahead_.add(part_of(layouts_.grad_q, data_.grad_q), first, tokens, 0, features);
+    ahead_.add(part_of(layouts_.grad_k, data_.grad_k), first, tokens, 0, features);
+    ahead_.add(part_of(layouts_.grad_feature_log_decay, data_.grad_feature_log_decay), first,
+               tokens, 0, features);
+    ahead_.add(tokens_of(layouts_.grad_v, data_.grad_v, head_), first, tokens, first_column_,
+               columns_);
+    if (!this->has_queries()) return;
+    ahead_.add(this->given_q(), earlier, count, 0, features);
+    ahead_.add(tokens_of(layouts_.grad_out, data_.grad_out, head_), earlier, count, first_column_,
+               columns_);
   }
 
   // With `normalize`, it is the gradient of the row before the division, and of its denominator.
@@ -120,7 +177,6 @@ class BackwardTask : Task<Real> {
     const TensorRows denominators = tokens_of(layouts_.denominators, data_.denominators, head_);
     for (int64_t token = 0; token < chunk_.tokens; ++token) {
       Real* const row = rows[token];
-      this->prefetch_row(grad_out, first + token, first_column_, columns_);
       this->read_columns(grad_out, first + token, 0, row);
       Real factor = this->scale_of_out_;
       if (problem_.normalize) {
@@ -166,41 +222,47 @@ class BackwardTask : Task<Real> {
     write_gates(grad_beta, first, layouts_.grad_beta, data_.grad_beta);
   }
 
-  void finish_keys(int64_t first, const KeyGradients<Real>& rows) const {
-    const int64_t keys = this->keys_in_chunk_;
-    write_features(rows.q, first, chunk_.tokens, static_cast<Real>(this->scale_of_q_),
-                   this->given_q(), part_of(layouts_.grad_q, data_.grad_q));
-    write_features(rows.k, first, keys, 1, this->given_k(), part_of(layouts_.grad_k, data_.grad_k));
-
+  // Writes the gradient of feature_log_decay, and sums each of its rows.
+  void finish_feature_decays(int64_t first, Rows<Real> rows, Real* of_tokens) const {
     const TensorRows of_features =
         part_of(layouts_.grad_feature_log_decay, data_.grad_feature_log_decay);
-    Real of_tokens[kChunkTokens] = {};
     for (int64_t token = 0; token < chunk_.tokens; ++token) {
-      Real* const row = rows.log_decay[token];
-      if (token >= keys) fill_zeros(row, chunk_.features);
+      Real* const row = rows[token];
+      if (token >= this->keys_in_chunk_) fill_zeros(row, chunk_.features);
       clear_padding(row, chunk_.features);
       of_tokens[token] = dot<Real>(row, chunk_.ones, chunk_.features);
       if (of_features.present()) {
         write_run<Real>(row, chunk_.features, 1, of_features.at(first + token));
       }
     }
-    write_gates(of_tokens, first, layouts_.grad_log_decay, data_.grad_log_decay);
   }
 
-  // Takes gradients back through the norm or the feature map. Those after `count` are zeros.
-  void write_features(Rows<Real> rows, int64_t first, int64_t count, Real scale,
-                      const TensorRows& input, const TensorRows& target) const {
+  // The chunk's q or k, as the recurrence sees it.
+  struct Features {
+    Rows<Real> gradients;
+    Rows<Real> rows;
+    const Real* reciprocal_norms;
+    Real scale;
+    int64_t count;  // the gradients of later rows are zeros
+  };
+
+  // Takes the gradients back through the norm or the feature map.
+  void write_features(const Features& of, int64_t first, const TensorRows& input,
+                      const TensorRows& target) const {
     if (!target.present()) return;
     const int64_t features = chunk_.features;
-    const bool mapped = problem_.feature_map != FeatureMap::none;
-    Real* const raw = this->spare_row();
-    for (int64_t token = 0; token < count; ++token) {
-      if (problem_.l2_norm || mapped) read_run(input.at(first + token), features, raw);
-      if (problem_.l2_norm) undo_norm(raw, rows[token], features);
-      if (mapped) apply_slope(problem_.feature_map, raw, rows[token], features);
-      write_run(rows[token], features, scale, target.at(first + token));
+    for (int64_t token = 0; token < of.count; ++token) {
+      Real* const gradient = of.gradients[token];
+      if (problem_.l2_norm) {
+        remove_along(of.rows[token], gradient, features);
+      } else if (problem_.feature_map != FeatureMap::none) {
+        read_run(input.at(first + token), features, this->spare_row());
+        apply_slope(problem_.feature_map, this->spare_row(), gradient, features);
+      }
+      write_run(gradient, features, problem_.l2_norm ? of.reciprocal_norms[token] : of.scale,
+                target.at(first + token));
     }
-    for (int64_t token = count; token < chunk_.tokens; ++token) {
+    for (int64_t token = of.count; token < chunk_.tokens; ++token) {
       write_run<Real>(chunk_.zeros, features, 1, target.at(first + token));
     }
   }

@@ -9,8 +9,8 @@ namespace attentile::cpu::ATTENTILE_ISA::delta_kernels {
 template <typename Real>
 class ForwardTask : Task<Real> {
   using Base = Task<Real>;
-  using Base::chunk_, Base::columns_, Base::data_, Base::first_column_, Base::head_, Base::layouts_,
-      Base::plan_, Base::problem_, Base::sequence_, Base::value_head_;
+  using Base::ahead_, Base::chunk_, Base::columns_, Base::data_, Base::first_column_, Base::head_,
+      Base::layouts_, Base::plan_, Base::problem_, Base::sequence_, Base::value_head_;
 
  public:
   using Base::Base;
@@ -28,6 +28,7 @@ class ForwardTask : Task<Real> {
     this->read_initial_state(state);
     for (int64_t first = begin; first < end; first += kChunkTokens) {
       read(first, state.decay_errors());
+      look_ahead(first);
       this->template sweep<true>(state, values(), results());
       write_results(first);
     }
@@ -44,6 +45,16 @@ class ForwardTask : Task<Real> {
     this->read_chunk(first, decay_errors);
     this->read_queries(first);
     this->read_values(first, values());
+  }
+
+  void look_ahead(int64_t first) {
+    const int64_t next = first + kChunkTokens;
+    const int64_t count = this->look_ahead_to(next);
+    ahead_.add(this->given_v(), next, count, first_column_, columns_);
+    if (!this->has_queries()) return;
+    ahead_.add(this->given_q(), next, count, 0, chunk_.features);
+    ahead_.add(this->tokens_of(layouts_.out, data_.out, head_), first, chunk_.tokens, first_column_,
+               columns_);
   }
 
   // Moving the state is most of a single token's time, so it is used where it lies if it can be.
@@ -63,7 +74,7 @@ class ForwardTask : Task<Real> {
     };
     const Rows<Real> before = rows_of(layouts_.initial_state, data_.initial_state);
     const Rows<Real> after = rows_of(layouts_.final_state, data_.final_state);
-    for_each_panel<Real, 2 * kPanelVectors>(columns_, [&]<int kVectors>(int64_t column) {
+    for_each_panel<Real, kVectorBytes == 64 ? 8 : 4>(columns_, [&]<int kVectors>(int64_t column) {
       step_panel<kVectors>(chunk_, before.from(0, column), after.from(0, column),
                            values()[0] + column, results()[0] + column);
     });

@@ -35,8 +35,7 @@ ATTENTILE_INLINE void add_to(Real* target, Vector<Real> term) {
 // `start` is the tile of the state before the chunk, and `end` that of its gradient after it.
 template <bool kCorrects, typename Real>
 [[gnu::noinline]] void add_tile(const Chunk<Real>& given_chunk, const KeyGradients<Real>& given,
-                                int64_t row, int64_t column, const Vector<Real>* start,
-                                const Vector<Real>* end) {
+                                int64_t row, int64_t column, const Real* start, const Real* end) {
   using V = Vector<Real>;
   constexpr int kColumns = kTileColumns<Real>;
   // Copies, which no store can change. All rows of one kind have one pitch.
@@ -46,7 +45,7 @@ template <bool kCorrects, typename Real>
   V tile[kColumns];
 
   ATTENTILE_UNROLL
-  for (int at = 0; at < kColumns; ++at) tile[at] = start[at];
+  for (int at = 0; at < kColumns; ++at) tile[at] = load(start + at * kLanes<Real>);
   for (int64_t token = 0; token < chunk.tokens;
        ++token, row += chunk.k.pitch, column += sums.updates.pitch) {
     const V decay = load(chunk.decay.data + row);
@@ -66,7 +65,7 @@ template <bool kCorrects, typename Real>
   }
 
   ATTENTILE_UNROLL
-  for (int at = 0; at < kColumns; ++at) tile[at] = end[at];
+  for (int at = 0; at < kColumns; ++at) tile[at] = load(end + at * kLanes<Real>);
   for (int64_t token = chunk.tokens - 1; token >= 0; --token) {
     row -= chunk.k.pitch;
     column -= sums.updates.pitch;
@@ -98,14 +97,15 @@ template <bool kCorrects, typename Real>
   }
 }
 
+// Of as many rows and columns as a vector has lanes.
 template <typename Real>
-void read_transposed(Rows<Real> rows, Vector<Real>* columns) {
+void transpose_square(Rows<Real> from, Rows<Real> to) {
   Vector<Real> square[kLanes<Real>];
   ATTENTILE_UNROLL
-  for (int lane = 0; lane < kLanes<Real>; ++lane) square[lane] = load(rows[lane]);
+  for (int lane = 0; lane < kLanes<Real>; ++lane) square[lane] = load(from[lane]);
   transpose<Real>(square);
   ATTENTILE_UNROLL
-  for (int lane = 0; lane < kLanes<Real>; ++lane) columns[lane] = square[lane];
+  for (int lane = 0; lane < kLanes<Real>; ++lane) store(to[lane], square[lane]);
 }
 
 // `start` is the state before the chunk, and `end` holds its gradient after it, laid out alike.
@@ -118,13 +118,14 @@ void find_key_gradients(const Chunk<Real>& chunk, bool corrects, const PanelStat
   auto* const add = corrects ? add_tile<true, Real> : add_tile<false, Real>;
   for (int64_t row = 0; row < chunk.features; row += kLanes<Real>) {
     start.for_each_vector([&](int64_t column, Rows<Real> rows) {
-      Vector<Real> state[kLanes<Real>];
-      Vector<Real> gradient[kLanes<Real>];
-      read_transposed(rows.from(row, 0), state);
-      read_transposed(Rows<Real>{end + (rows[row] - start.data), rows.pitch}, gradient);
+      alignas(kVectorBytes) Real state[kLanes<Real> * kLanes<Real>];
+      alignas(kVectorBytes) Real gradient[kLanes<Real> * kLanes<Real>];
+      transpose_square(rows.from(row, 0), {state, kLanes<Real>});
+      transpose_square<Real>({end + (rows[row] - start.data), rows.pitch},
+                             {gradient, kLanes<Real>});
       const int64_t count = smaller(kLanes<Real>, start.columns - column);
       for (int64_t at = 0; at < count; at += kTileColumns<Real>) {
-        add(chunk, sums, row, column + at, state + at, gradient + at);
+        add(chunk, sums, row, column + at, state + at * kLanes<Real>, gradient + at * kLanes<Real>);
       }
     });
   }

@@ -1,16 +1,21 @@
 // The recurrence itself, token by token, on a panel of a state that stays in the first-level cache.
 //
-// The columns of a state evolve apart from each other. A token costs four operations for each of
-// its elements, hardly more than the chunked form would, and no term is ever hidden by a zero.
+// The columns of a state evolve apart from each other. A token costs four operations and a store
+// for each of its elements, whatever its decays are, and no term is ever hidden by a zero.
 #pragma once
 
 #include <cstdint>
 
 #include "base/cpu/simd/vector.hpp"
+#include "delta/cpu/lookahead.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA::delta_kernels {
 
-inline constexpr int kPanelVectors = kVectorBytes == 64 ? 4 : 2;
+#if defined(__aarch64__)
+inline constexpr int kPanelVectors = 4;
+#else
+inline constexpr int kPanelVectors = 2;
+#endif
 
 template <typename Real>
 struct Rows {
@@ -120,11 +125,12 @@ ATTENTILE_INLINE void advance(const Chunk<Real>& chunk, int64_t token, Rows<Real
 // Takes a panel through a chunk. Each pass over it also predicts the next token's value.
 template <int kVectors, bool kCorrects, bool kEmits, typename Real>
 [[gnu::noinline]] void sweep_panel(const Chunk<Real>& chunk, Real* panel, Rows<Real> values,
-                                   Rows<Real> out) {
+                                   Rows<Real> out, Lookahead& ahead) {
   using Row = PanelRow<Real, kVectors>;
   const Rows<Real> state{panel, kVectors * kLanes<Real>};
   Row predicted;
   for (int64_t token = 0; token < chunk.tokens; ++token) {
+    ahead.fetch_next();
     const bool resets = chunk.resets(token);
     if (resets) clear_reset_rows(state, chunk.features, state.pitch, chunk.decay[token]);
     if (kCorrects && (resets || token == 0)) {
@@ -162,7 +168,7 @@ template <int kVectors, typename Real>
 // gradient of each token's update. One pass undoes a token and adds the earlier one's result.
 template <int kVectors, bool kCorrects, typename Real>
 [[gnu::noinline]] void sweep_panel_back(const Chunk<Real>& chunk, Real* panel, Rows<Real> grad_out,
-                                        Rows<Real> grad_updates) {
+                                        Rows<Real> grad_updates, Lookahead& ahead) {
   using Row = PanelRow<Real, kVectors>;
   const Rows<Real> gradient{panel, kVectors * kLanes<Real>};
   const int64_t rows = chunk.features;
@@ -181,6 +187,7 @@ template <int kVectors, bool kCorrects, typename Real>
     return sum;
   };
   for (int64_t token = chunk.tokens - 1; token >= 0; --token) {
+    ahead.fetch_next();
     const Row grad_update = pass(chunk.q[token], chunk.k[token], Row(grad_out[token]));
     grad_update.write(grad_updates[token]);
     decay = chunk.decay[token];

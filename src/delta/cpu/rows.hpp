@@ -3,6 +3,7 @@
 
 #include "base/cpu/simd/math.hpp"
 #include "base/cpu/simd/run.hpp"
+#include "delta/cpu/recurrence.hpp"
 #include "delta/problem.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA::delta_kernels {
@@ -21,7 +22,7 @@ ATTENTILE_INLINE ScalarOf<V> total_of(V value) {
   }
 }
 
-// All rows here are padded to whole vectors. One of these two has zeros there, and both are finite.
+// All rows here are padded to whole vectors. In a product, one of them has zeros there.
 template <typename Real>
 Real dot(const Real* x, const Real* y, int64_t count) {
   Vector<Real> sum{};
@@ -36,29 +37,42 @@ void clear_padding(Real* row, int64_t count) {
   for (int64_t at = count; at % kLanes<Real> != 0; ++at) row[at] = 0;
 }
 
-// Divides the row by its L2 norm, multiplies it by `scale`, and returns the norm's reciprocal.
+// Divides the rows by their L2 norms, and writes the norms' reciprocals in whole vectors.
 template <typename Real>
-double normalize_row(Real* row, int64_t count, double scale) {
-  double shrunk = 1;
-  double squares = dot(row, row, count) + DeltaProblem::kNormEpsilon;
-  if (squares > kLargest<Real>) [[unlikely]] {
-    shrunk = sizeof(Real) == 4 ? 0x1p-80 : 0x1p-600;
-    scale_row(row, count, shrunk);
-    squares = dot(row, row, count);
+void normalize_rows(Rows<Real> rows, int64_t count, int64_t features, Real* reciprocals) {
+  for (int64_t first = 0; first < count; first += kLanes<Real>) {
+    const int64_t last = smaller(first + kLanes<Real>, count) - 1;
+    Vector<Real> sums[kLanes<Real>] = {};
+    for (int64_t at = 0; at < features; at += kLanes<Real>) {
+      ATTENTILE_UNROLL
+      for (int lane = 0; lane < kLanes<Real>; ++lane) {
+        const Vector<Real> x = load(rows[smaller(first + lane, last)] + at);
+        sums[lane] = multiply_add(x, x, sums[lane]);
+      }
+    }
+    store(reciprocals + first,
+          sum_each<Real>(sums) + static_cast<Real>(DeltaProblem::kNormEpsilon));
   }
-  const double reciprocal = 1 / __builtin_sqrt(squares);
-  scale_row(row, count, reciprocal * scale);
-  return reciprocal * shrunk;
+  for (int64_t row = 0; row < count; ++row) {
+    Real squares = reciprocals[row];
+    Real shrunk = 1;
+    if (squares > kLargest<Real>) [[unlikely]] {
+      shrunk = static_cast<Real>(sizeof(Real) == 4 ? 0x1p-80 : 0x1p-600);
+      scale_row(rows[row], features, shrunk);
+      squares = dot<Real>(rows[row], rows[row], features);
+    }
+    const double reciprocal = 1 / __builtin_sqrt(squares);
+    scale_row(rows[row], features, reciprocal);
+    reciprocals[row] = static_cast<Real>(reciprocal * shrunk);
+  }
 }
 
-// Turns the gradient of a normalised row into that of `raw`, which it spoils.
+// Takes away the part of a gradient that lies along its row, which has been normalised.
 template <typename Real>
-void undo_norm(Real* raw, Real* gradient, int64_t count) {
-  const auto reciprocal = static_cast<Real>(normalize_row(raw, count, 1));
-  clear_padding(gradient, count);
-  const Vector<Real> along = splat(-dot(raw, gradient, count));
+void remove_along(const Real* row, Real* gradient, int64_t count) {
+  const Vector<Real> along = splat(-dot<Real>(row, gradient, count));
   for (int64_t at = 0; at < count; at += kLanes<Real>) {
-    store(gradient + at, multiply_add(along, load(raw + at), load(gradient + at)) * reciprocal);
+    store(gradient + at, multiply_add(along, load(row + at), load(gradient + at)));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/cpu/simd/feature_maps.hpp"
 #include "base/cpu/simd/tensor_rows.hpp"
+#include "delta/cpu/chunked/form.hpp"
 #include "delta/cpu/kernels.hpp"
 #include "delta/cpu/recurrence.hpp"
 #include "delta/cpu/rows.hpp"
@@ -32,9 +33,8 @@ class Task {
         columns_(smaller(plan_.slice_columns, problem_.value_features - first_column_)),
         width_(columns_ + (plan_.has_sum ? 1 : 0)),
         keys_end_(find_keys_end()),
-        // The smaller side of the product takes the scale, so that no sum overflows for want of it.
-        scale_of_q_(__builtin_fabs(problem_.scale) < 1 ? problem_.scale : 1),
-        scale_of_out_(static_cast<Real>(__builtin_fabs(problem_.scale) < 1 ? 1 : problem_.scale)),
+        scale_of_q_(static_cast<Real>(scales_q() ? problem_.scale : 1)),
+        scale_of_out_(static_cast<Real>(scales_q() ? 1 : problem_.scale)),
         chunk_{.tokens = 0,
                .features = problem_.key_features,
                .q = key_rows(plan_.scratch.q),
@@ -73,6 +73,10 @@ class Task {
     return tokens_of(layouts_.q, data_.q, problem_.corrects ? key_head_ : head_);
   }
   TensorRows given_k() const { return tokens_of(layouts_.k, data_.k, key_head_); }
+  TensorRows given_v() const { return tokens_of(layouts_.v, data_.v, value_head_); }
+  TensorRows given_feature_decay() const {
+    return tokens_of(layouts_.feature_log_decay, data_.feature_log_decay, value_head_);
+  }
 
   bool has_queries() const { return problem_.queries_per_state > 0; }
   // Of the heads that have the same state, this one alone deals with the final one.
@@ -123,33 +127,52 @@ class Task {
   void read_chunk(int64_t first, Real* decay_errors) {
     chunk_.tokens = smaller(kChunkTokens, sequence_.tokens.end - first);
     keys_in_chunk_ = clamped<int64_t>(keys_end_ - first, 0, chunk_.tokens);
-    read_features(given_k(), first, keys_in_chunk_, 1, chunk_.k);
+    read_features(given_k(), first, keys_in_chunk_, chunk_.k, k_reciprocals_);
     if (problem_.corrects) read_gate(layouts_.beta, data_.beta, first, beta_);
     read_decays(first, decay_errors);
   }
 
-  void read_queries(int64_t first) const {
-    read_features(given_q(), first, has_queries() ? chunk_.tokens : 0, scale_of_q_, chunk_.q);
+  void read_queries(int64_t first) {
+    read_features(given_q(), first, has_queries() ? chunk_.tokens : 0, chunk_.q, q_reciprocals_);
+    for (int64_t token = 0; scale_of_q_ != 1 && token < chunk_.tokens; ++token) {
+      scale_row(chunk_.q[token], chunk_.features, scale_of_q_);
+    }
   }
 
   void read_values(int64_t first, Rows<Real> values) const {
-    const TensorRows v = tokens_of(layouts_.v, data_.v, value_head_);
+    const TensorRows v = given_v();
     for (int64_t token = 0; token < keys_in_chunk_; ++token) {
-      prefetch_row(v, first + token, first_column_, columns_);
       read_columns(v, first + token, 1, values[token]);
     }
     fill_zeros(values[keys_in_chunk_], (chunk_.tokens - keys_in_chunk_) * values.pitch);
   }
 
-  // Leaves each token's error in `values`.
+  // Only for float32 sums.
+  bool is_chunked() const { return plan_.chunked && chunk_.tokens == kChunkTokens; }
+  Real* slab() const { return scratch_ + plan_.scratch.slab; }
+
+  // Without results, it leaves each token's error in `values`.
   template <bool kEmits>
-  void sweep(const PanelState<Real>& state, Rows<Real> values, Rows<Real> out) const {
-    for_each_panel<Real>(width_, [&]<int kVectors>(int64_t column) {
-      auto* const run = problem_.corrects ? sweep_panel<kVectors, true, kEmits, Real>
-                                          : sweep_panel<kVectors, false, kEmits, Real>;
-      run(chunk_, state.panel(column), values.from(0, column), out.from(0, column));
-    });
-    drop_if_faded(state);
+  void sweep(const PanelState<Real>& state, Rows<Real> values, Rows<Real> out) {
+    const auto sweep_with = [&](const auto& try_chunked) {
+      for_each_panel<Real>(width_, [&]<int kVectors>(int64_t column) {
+        const Rows<Real> panel{state.panel(column), kVectors * kLanes<Real>};
+        const Rows<Real> results = kEmits ? out.from(0, column) : Rows<Real>{};
+        if (try_chunked(panel, values.from(0, column), results)) return;
+        auto* const run = problem_.corrects ? sweep_panel<kVectors, true, kEmits, Real>
+                                            : sweep_panel<kVectors, false, kEmits, Real>;
+        run(chunk_, panel.data, values.from(0, column), results, ahead_);
+      });
+      drop_if_faded(state);
+    };
+    if constexpr (sizeof(Real) == sizeof(float)) {
+      if (is_chunked()) {
+        using Use = ChunkedForm::Use;
+        const ChunkedForm form(chunk_, kEmits ? Use::results : Use::state, state, slab(), ahead_);
+        return sweep_with([&](auto... rows) { return form.sweep(rows...); });
+      }
+    }
+    sweep_with([](auto... /*rows*/) { return false; });
   }
 
   // A state that only decays ends up as the smallest denormals, which rounding then keeps for
@@ -165,12 +188,15 @@ class Task {
     fill_zeros(state.data, end - state.data);
   }
 
-  // The rows of the next chunk are often a page apart, where the processor would not foresee them.
-  void prefetch_row(const TensorRows& tensor, int64_t token, int64_t column, int64_t count) const {
-    if (token + kChunkTokens >= sequence_.tokens.end || tensor.layout().column != 1) return;
-    const std::byte* const row = tensor.at(token + kChunkTokens, column).data;
-    const int64_t bytes = count * size_of(tensor.layout().type);
-    for (int64_t at = 0; at < bytes; at += kCacheLineBytes) prefetch<1>(row + at);
+  // Has the next sweep fetch k and the decays of the chunk that starts at `first`, and nothing else
+  // so far. Returns how many tokens that chunk has.
+  int64_t look_ahead_to(int64_t first) {
+    const bool exists = first >= sequence_.tokens.begin;
+    const int64_t count = exists ? smaller(kChunkTokens, sequence_.tokens.end - first) : 0;
+    ahead_.clear();
+    ahead_.add(given_k(), first, count, 0, chunk_.features);
+    ahead_.add(given_feature_decay(), first, count, 0, chunk_.features);
+    return count;
   }
 
   const CpuDeltaPlan& plan_;
@@ -187,13 +213,19 @@ class Task {
   int64_t columns_;
   int64_t width_;     // with the column of the sum
   int64_t keys_end_;  // later tokens leave the state untouched
-  double scale_of_q_;
+  Real scale_of_q_;
   Real scale_of_out_;
   Real beta_[kChunkTokens];
+  Real q_reciprocals_[kChunkTokens];  // of the L2 norms
+  Real k_reciprocals_[kChunkTokens];
   Chunk<Real> chunk_;
   int64_t keys_in_chunk_ = 0;
+  Lookahead ahead_;
 
  private:
+  // A small scale comes first, so that no sum overflows for want of it.
+  bool scales_q() const { return !problem_.l2_norm && __builtin_fabs(problem_.scale) < 1; }
+
   int64_t group() const { return problem_.value_heads / problem_.key_heads; }
 
   int64_t find_keys_end() const {
@@ -208,21 +240,14 @@ class Task {
   }
 
   // The chunk's rows after the first `count` are zeros.
-  void read_features(const TensorRows& tensor, int64_t first, int64_t count, double scale,
-                     Rows<Real> rows) const {
+  void read_features(const TensorRows& tensor, int64_t first, int64_t count, Rows<Real> rows,
+                     Real* reciprocal_norms) const {
     const int64_t features = chunk_.features;
     for (int64_t token = 0; token < count; ++token) {
-      prefetch_row(tensor, first + token, 0, features);
       read_run(tensor.at(first + token), features, rows[token]);
-    }
-    for (int64_t token = 0; token < count; ++token) {
       apply_map(problem_.feature_map, rows[token], features);
-      if (problem_.l2_norm) {
-        normalize_row(rows[token], features, scale);
-      } else if (scale != 1) {
-        scale_row(rows[token], features, scale);
-      }
     }
+    if (problem_.l2_norm) normalize_rows(rows, count, features, reciprocal_norms);
     fill_zeros(rows[count], (chunk_.tokens - count) * rows.pitch);
   }
 
@@ -235,8 +260,7 @@ class Task {
     Real of_tokens[kChunkTokens] = {};
     if (layouts_.log_decay.present())
       read_gate(layouts_.log_decay, data_.log_decay, first, of_tokens);
-    const TensorRows of_features =
-        tokens_of(layouts_.feature_log_decay, data_.feature_log_decay, value_head_);
+    const TensorRows of_features = given_feature_decay();
     const int64_t features = chunk_.features;
     chunk_.reset_tokens = 0;
     for (int64_t token = 0; token < chunk_.tokens; ++token) {
@@ -252,7 +276,6 @@ class Task {
       if (token >= keys_in_chunk_) {
         fill(decay, features, splat(Real{1}));
       } else if (of_features.present()) {
-        prefetch_row(of_features, first + token, 0, features);
         read_run(of_features.at(first + token), features, decay);
         for (int64_t at = 0; at < features; at += kLanes<Real>) {
           store(decay + at, factor_at(at, load(decay + at)));

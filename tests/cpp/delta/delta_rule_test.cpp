@@ -72,7 +72,7 @@ TEST(DeltaRule, APoolAdvancesInPlace) {
   EXPECT_EQ(states, (Floats{10, 20, 4}));
 
   indices = {0, 3};
-  EXPECT_THROW(step.run(), std::invalid_argument);
+  EXPECT_THROW(step.run(), Error);
   EXPECT_EQ(states, (Floats{10, 20, 4}));
 }
 
@@ -82,7 +82,7 @@ TEST(DeltaRule, TheStatesMustNotOverlap) {
   const DeltaRule in_place(call.inputs(),
                            {.out = call.result(), .final_state = {{&state, {1, 1, 1}}}}, {},
                            {{&state, {1, 1, 1}}});
-  EXPECT_THROW(in_place.run(), std::invalid_argument);
+  EXPECT_THROW(in_place.run(), Error);
 }
 
 // A number here never changes; new fields only add lines.

@@ -25,7 +25,7 @@ def check(inputs, given=None, **options):
 
 
 def with_resets(draw, decay):
-    inputs = draw_inputs(draw, 90, decay, features=(20, 12), states=(1,))
+    inputs = draw_inputs(draw, 90, decay, features=(50, 49), states=(1,))
     inputs[DECAYS[decay][0]][:, :, [21, 75]] = -math.inf
     return inputs
 

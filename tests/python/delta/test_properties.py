@@ -19,7 +19,7 @@ SEEDS = int(os.environ.get("ATTENTILE_TEST_SEEDS", "8"))
 def test_random_call(family, seed):
     choose = random.Random(seed)
     draw = Source(family.device, choose.choice(TYPES if family.gpu else family.dtypes), seed)
-    longest, sizes = (200, [64, 128]) if family.gpu else (40, [16])
+    longest, sizes = (200, [64, 128]) if family.gpu else (90, [16, 48])
     lengths = [choose.randint(12, longest), *choose.choices([0, 1, 7, 64], k=choose.randint(0, 2))]
     choose.shuffle(lengths)
     options = {"l2_norm": choose.random() < 0.5}

@@ -123,8 +123,8 @@ def test_bad_indices(family, draw, monkeypatch, tokens, indices, message):
 
 BAD_CALLS = {
     r"state_indices has shape \[3\]; expected \[4\]": lambda s, i: (s, i[:3]),
-    r"states has shape \[6, 1, 32, 24\]; expected \[6, 2, 32, 24\]": lambda s, i: (s[:, :1], i),
-    r"states has shape \[2, 32, 24\]; expected at least 4 axes": lambda s, i: (s[0], i),
+    r"states has shape \[6, 1, 48, 56\]; expected \[6, 2, 48, 56\]": lambda s, i: (s[:, :1], i),
+    r"states has shape \[2, 48, 56\]; expected at least 4 axes": lambda s, i: (s[0], i),
     "states has shape .* so it overlaps itself": lambda s, i: (s[:1].expand_as(s), i),
     "states has type float16; expected float32": lambda s, i: (s.half(), i),
     "state_indices has type float32": lambda s, i: (s, i.float()),

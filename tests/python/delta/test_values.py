@@ -48,7 +48,7 @@ def test_lengths(draw, tokens):
 @pytest.mark.parametrize(("batch", "heads"), [(0, (1, 2)), (2, (0, 0)), (2, (2, 0))], ids=str)
 def test_nothing_to_do(draw, batch, heads):
     inputs = draw_inputs(draw, 5, batch=(batch,), heads=heads, states=(batch,))
-    check(inputs | {"q": draw.normal(1, heads[0], 5, 32)})
+    check(inputs | {"q": draw.normal(1, heads[0], 5, 48)})
 
 
 @pytest.mark.parametrize("heads", [(3, 3), (2, 6), (1, 5)], ids=str)
@@ -221,6 +221,21 @@ def test_64k_tokens_with_a_long_memory(family, draw, decay, dtype):
     inputs["beta"] *= 1e-3
     inputs[DECAYS[decay][0]].fill_(-3e-5)
     check(inputs, sweep=_in_blocks)
+
+
+@pytest.mark.per_device("cpu")
+@pytest.mark.parametrize("case", ["long memory", "reflections"])
+def test_rounding_errors_do_not_add_up_from_chunk_to_chunk(draw, case):
+    """Against the kernels for float64, which the other tests hold to the recurrence."""
+    inputs = draw_inputs(draw, 16384 if case == "long memory" else 512, heads=(1, 1))
+    inputs["log_decay"].fill_(-3e-5)
+    if case == "long memory":
+        inputs["beta"] *= 1e-3
+    else:
+        inputs["k"][:] = inputs["k"][:, :, :1].clone()
+        inputs["beta"].fill_(2)
+    expected = both_passes(ours, inputs, dtype=torch.float64)
+    delta.assert_all_accurate(both_passes(ours, inputs), expected, torch.float32)
 
 
 @pytest.mark.per_device("cpu")

@@ -26,7 +26,7 @@ def draw_inputs(
     *,
     batch=(1,),
     heads=(1, 2),
-    features=(32, 24),
+    features=(48, 56),
     states=None,
     dtype=None,
     strength=0.05,
