@@ -19,6 +19,7 @@ void set_scalars(Call& call, auto& args) {
   args.window_right = call.size();
   args.has_query_offset = args.query_offsets.dtype == ATTENTILE_ABSENT && call.choose.flag();
   args.query_offset = call.size() - 3;
+  args.batch_invariant = call.choose.seldom();
 }
 
 // `rows` is [..., Hq, L].
@@ -113,22 +114,45 @@ void build_cache(Call& call) {
   auto& args = call.make<attentile_attention_with_cache_args>();
   const int64_t batch = call.size();
   const Heads heads(call);
-  const Sizes rows = {batch, heads.queries, call.size()};
+  const bool packed = call.choose.flag();
+  const int64_t queries = call.size();
   const int64_t features = call.size(1);
   const int64_t page_size = call.size(1);
   const int64_t pages_each = call.choose.flag() ? call.size(1) : 1;
   const int64_t capacity = times(pages_each, page_size);
-  const int64_t appended = std::min(call.size(), capacity);
-  call.set(args.q, join(rows, {features}));
-  call.set(args.k_cache, {times(batch, pages_each), heads.keys, page_size, features});
-  call.set_like(args.v_cache, args.k_cache);
-  if (pages_each > 1) call.set(args.page_table, {batch, pages_each}, ATTENTILE_INT32);
+  const int64_t appended = packed ? queries : std::min(call.size(), capacity);
+  const auto tokens = [&](int64_t head_count, int64_t count) {
+    return packed ? Sizes{count, head_count, features} : Sizes{batch, head_count, count, features};
+  };
+  const int32_t index_type = call.choose.one_of({ATTENTILE_INT32, ATTENTILE_INT64});
+  const bool float8 = call.choose.below(3) == 2;
+  const bool latent = call.choose.seldom();
+  call.set(args.q, tokens(heads.queries, queries));
+  call.set(args.k_cache, {times(batch, pages_each), heads.keys, page_size, features},
+           float8 ? ATTENTILE_FLOAT8_E4M3FN : call.type);
+  if (latent) {
+    call.expose(args.v_cache = args.k_cache);
+  } else {
+    call.set_like(args.v_cache, args.k_cache);
+  }
+  if (float8) call.maybe(args.k_scale, call.broadcast({heads.keys}), ATTENTILE_FLOAT32);
+  call.fill(args.k_scale, [](int64_t head) { return 0.5 + static_cast<double>(head); });
+  args.has_uniform_v_scale = float8;
+  args.uniform_v_scale = 0.25;
+  if (pages_each > 1) call.set(args.page_table, {batch, pages_each}, index_type);
   call.fill(args.page_table, [&](int64_t index) { return batch * pages_each - 1 - index; });
-  call.set(args.cache_lengths, {batch}, ATTENTILE_INT32);
-  call.fill(args.cache_lengths, [&](int64_t item) { return (capacity - appended) / (item + 1); });
-  call.maybe(args.k, {batch, heads.keys, appended, features}, call.type);
-  call.set_like(args.v, args.k);
+  call.set(args.cache_lengths, {batch}, index_type);
+  call.fill(args.cache_lengths,
+            [&](int64_t item) { return std::max<int64_t>(capacity - appended, 0) / (item + 1); });
+  if (packed) call.set(args.cu_seqlens_q, {plus(batch, 1)}, index_type);
+  call.fill(args.cu_seqlens_q, [&](int64_t index) {
+    return std::min({index * index, queries, capacity});
+  });
+  args.max_seqlen_q = packed && call.choose.flag() ? queries : 0;
+  call.maybe(args.k, tokens(heads.keys, appended), call.type);
+  if (!latent) call.set_like(args.v, args.k);
   call.set_like(args.out, args.q);
+  const Sizes rows = packed ? Sizes{heads.queries, queries} : Sizes{batch, heads.queries, queries};
   call.maybe(args.lse, rows, call.wide);
   if (call.choose.flag()) set_dense_inputs(call, args, rows, capacity);
   set_scalars(call, args);

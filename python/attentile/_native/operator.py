@@ -25,6 +25,8 @@ _WATCHERS = (
 )
 # The results' strides follow the inputs', so a compiler must not choose those anew.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+# A last option that graphs exported by an earlier release lack. It is off for them.
+_ADDED_FLAG = "bool batch_invariant)"
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -82,7 +84,8 @@ class Operator:
         self._argument_count = arguments.count(",") + 1
 
         with_saves = arguments.removesuffix(")") + ", bool saves)"
-        LIBRARY.define(f"{name}{arguments} -> {results}", tags=_TAGS)
+        with_default = arguments.replace(_ADDED_FLAG, f"{_ADDED_FLAG[:-1]}=False)")
+        LIBRARY.define(f"{name}{with_default} -> {results}", tags=_TAGS)
         LIBRARY.define(f"{name}.explain{re.sub(r'[(].![)]', '', with_saves)} -> str")
         self.eager = _define_eager(f"{name}.eager", with_saves, results, self._as_traced)
         overloads = getattr(torch.ops.attentile, name)
@@ -116,6 +119,8 @@ class Operator:
         self.explain(outlines, options)
 
     def split(self, arguments: Sequence[Any]) -> tuple[Tensors, Options]:
+        if len(arguments) < self._argument_count:  # PyTorch leaves out a default
+            arguments = (*arguments, False)
         return arguments[: len(self.tensor_names)], arguments[len(self.tensor_names) :]
 
     def as_returned(self, results: Sequence[Any]) -> Any:

@@ -37,6 +37,12 @@ TEST(Cache, TheStructsKeepTheirLayout) {
                         offsetof(Args, has_window_left), offsetof(Args, has_window_right),
                         offsetof(Args, causal), offsetof(Args, reserved)}),
             (std::array<size_t, 10>{2296, 2304, 2312, 2320, 2328, 2332, 2336, 2340, 2344, 2348}));
+  EXPECT_EQ(
+      (std::array{offsetof(Args, cu_seqlens_q), offsetof(Args, k_scale), offsetof(Args, v_scale),
+                  offsetof(Args, uniform_k_scale), offsetof(Args, uniform_v_scale),
+                  offsetof(Args, has_uniform_k_scale), offsetof(Args, has_uniform_v_scale),
+                  offsetof(Args, max_seqlen_q), offsetof(Args, batch_invariant), sizeof(Args)}),
+      (std::array<size_t, 10>{2352, 2504, 2656, 2808, 2816, 2824, 2828, 2832, 2840, 2848}));
 
   using Merge = attentile_merge_attention_args;
   using Gradients = attentile_merge_attention_gradients;
@@ -44,6 +50,28 @@ TEST(Cache, TheStructsKeepTheirLayout) {
                         offsetof(Merge, lse), offsetof(Gradients, out), offsetof(Gradients, lse),
                         offsetof(Gradients, outs), offsetof(Gradients, lses)}),
             (std::array<size_t, 8>{8, 1224, 2440, 2592, 8, 160, 312, 1528}));
+}
+
+TEST(Cache, AStepPacksItsQueriesOverOneFloat8Cache) {
+  std::array<uint8_t, 6> stored{};  // two sequences, with room for three tokens of one feature
+  const std::array<int64_t, 3> offsets = {0, 2, 3};
+  const std::array<int32_t, 2> lengths = {0, 1};
+  const Floats zeros(4, 0);
+  const Floats tokens = {1, 1000, 6, NAN};
+  Floats out(4, NAN);
+  const MutableTensorView cache(stored.data(), DType::float8_e4m3fn, {2, 1, 3, 1});
+  AttentionWithCache({.q = {zeros.data(), {4, 1, 1}},
+                      .k = {{tokens.data(), {4, 1, 1}}},
+                      .cu_seqlens_q = {{offsets.data(), {3}}}},
+                     {.k = cache,
+                      .v = cache,
+                      .lengths = {lengths.data(), {2}},
+                      .uniform_k_scale = 2,
+                      .uniform_v_scale = 2},
+                     {.out = {out.data(), {4, 1, 1}}}, {.batch_invariant = true})
+      .run();
+  EXPECT_EQ(stored, (std::array<uint8_t, 6>{0x30, 0x7e, 0, 0, 0x44, 0}));  // 0.5, 448 and 3
+  EXPECT_EQ(out, (Floats{1, 448.5, 3, 0}));
 }
 
 // Keys of zero give every token the same weight, so the output is the mean of the values so far.

@@ -64,17 +64,6 @@ TEST(Abi, AttentionArgsLayout) {
                2216}));
 }
 
-TEST(Abi, CacheArgsLayout) {
-  using T = attentile_attention_with_cache_args;
-  EXPECT_EQ(
-      (Offsets{offsetof(T, q), offsetof(T, sinks), offsetof(T, scale), offsetof(T, reserved),
-               offsetof(T, cu_seqlens_q), offsetof(T, k_scale), offsetof(T, v_scale),
-               offsetof(T, uniform_k_scale), offsetof(T, uniform_v_scale),
-               offsetof(T, has_uniform_k_scale), offsetof(T, has_uniform_v_scale),
-               offsetof(T, max_seqlen_q), offsetof(T, batch_invariant), sizeof(T)}),
-      (Offsets{8, 2136, 2288, 2348, 2352, 2504, 2656, 2808, 2816, 2824, 2828, 2832, 2840, 2848}));
-}
-
 TEST(Abi, AttentionGradientsLayout) {
   using T = attentile_attention_gradients;
   EXPECT_EQ((Offsets{offsetof(T, size), offsetof(T, out), offsetof(T, lse), offsetof(T, weights),

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/float8.hpp"
+
 namespace attentile::test {
 namespace {
 
@@ -77,6 +79,8 @@ void store_double(std::byte* address, int32_t dtype, double value) {
       return store(address, value);
     case ATTENTILE_BOOL:
       return store(address, static_cast<uint8_t>(value));
+    case ATTENTILE_FLOAT8_E4M3FN:
+      return store(address, to_float8(static_cast<float>(value)));
     case ATTENTILE_INT32:
       return store(address, static_cast<int32_t>(value));
     case ATTENTILE_INT64:
@@ -102,7 +106,7 @@ Sizes shape_of(const attentile_tensor& tensor) {
 }
 
 int64_t element_bytes(int32_t dtype) {
-  constexpr int64_t kBytes[] = {0, 4, 2, 2, 8, 1, 4, 8};
+  constexpr int64_t kBytes[] = {0, 4, 2, 2, 8, 1, 4, 8, 1};
   return kBytes[dtype];
 }
 

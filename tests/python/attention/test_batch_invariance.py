@@ -10,6 +10,7 @@ import attentile
 from support.check import check
 from support.families import HALF_TYPES, each_type
 from support.step import Step, same_bits
+from support.varlen import check_packed, packed
 
 pytestmark = pytest.mark.also_unforced
 
@@ -82,3 +83,11 @@ def test_packed(family, draw, set_threads, dtype, features, neighbours):
         )
         assert same_bits(own_out, out[span]), span
         assert same_bits(own_lse, lse[:, span]), span
+
+
+@pytest.mark.parametrize("lengths", [[1, 150, 2, 97], [1, 1]], ids=str)
+def test_packed_results_and_gradients_are_accurate(family, draw, lengths):
+    slopes = draw.normal(4, dtype=torch.float32).abs() / 8
+    arguments = packed(draw, lengths, [n + 110 for n in lengths], slack=(3, 1))
+    with family.skip_if_declined():
+        check_packed(*arguments, causal=True, alibi_slopes=slopes, batch_invariant=True)
