@@ -158,8 +158,15 @@ class Planner {
 }  // namespace
 
 bool takes_short_kernels(const AttentionProblem& problem, const GpuTarget& target) {
-  return target.forced_family.empty() && problem.keys > 0 &&
-         !objection(Kernel::hopper_short, problem, target) && short_is_faster(problem, target.gpu);
+  if (!target.forced_family.empty() || problem.keys == 0) return false;
+  const bool invariant = problem.batch_invariant && problem.pass == Pass::forward;
+  // Among packed sequences, the longest would decide for all.
+  if (invariant && problem.packed_sequences > 0) return false;
+  if (invariant && !has_narrow_strides(problem) && has_short_rows(problem)) {
+    fail(Fault::unsupported, "batch_invariant is set for ", problem.keys,
+         " keys, and a stride is negative or past 32 bits; expected 0 to 2^32 - 1");
+  }
+  return !objection(Kernel::hopper_short, problem, target) && short_is_faster(problem, target.gpu);
 }
 
 GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTarget& target) {
@@ -170,7 +177,8 @@ GpuAttentionPlan plan_gpu_attention(const AttentionProblem& problem, const GpuTa
 
 bool takes_unfused_kernels(const AttentionProblem& problem, const GpuTarget& target) {
   const bool forced = target.forced_family == "unfused";
-  if (problem.keys == 0 ||
+  // How they split their sums depends on the batch.
+  if (problem.keys == 0 || (problem.batch_invariant && problem.pass == Pass::forward) ||
       !(forced || (target.forced_family.empty() && unfused_is_faster(problem, target.gpu))))
     return false;
   const Objection found = objection(Kernel::unfused, problem, target);

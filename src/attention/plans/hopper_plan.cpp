@@ -189,6 +189,9 @@ class Planner {
   // Some plain kernels come before another for the same features, which takes what they leave.
   bool pays(const QueryMajorTiles& tiles) const {
     if (tiles.score_features != kPlain) return true;
+    // The keys in a tile decide the last bits, so these calls get what suits long sequences.
+    if (problem_.batch_invariant && problem_.pass == Pass::forward)
+      return tiles.groups != 3 || tiles.key_features != 128;
     if (tiles.groups == kMostGroups) return fills_largest_tiles();
     return tiles.groups != 3 || tiles.key_features != 128 || three_groups_pay();
   }
