@@ -56,10 +56,10 @@ LinearStandIns::LinearStandIns(DeltaProblem& problem, WorkspaceLayout& workspace
   const auto replace = [&](ElementType own_type, const MatrixShape& shape,
                            std::initializer_list<Operand> operands) {
     const int64_t pitch = shape.columns > 0 ? padded_columns(shape.columns, own_type) : 1;
+    const int64_t items = given.packed() ? shape.batch.sizes[0] : given.batch.count();
     for (const auto& [layout, offset, wanted] : operands) {
       if (!wanted) continue;
-      offsets.*offset =
-          workspace.reserve({shape.batch.count(), heads, shape.rows, pitch, size_of(own_type)});
+      offsets.*offset = workspace.reserve({items, heads, shape.rows, pitch, size_of(own_type)});
       problem.layouts.*layout = layouts.*layout = dense_layout(own_type, shape, pitch);
     }
   };
