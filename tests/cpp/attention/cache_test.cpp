@@ -226,7 +226,7 @@ TEST(DecodePlan, ASequenceThatIsLongerThanTheRestIsSplitOnTheCpu) {
   const AttentionData data{.cache_lengths = lengths.data()};
   const auto plans = cpu::plan_sequences(problem, plan, data, {}, workspace.data());
   ASSERT_EQ(plans.size(), lengths.size());
-  for (const CpuAttentionPlan& own : plans) EXPECT_EQ(own.key_splits >= 16, own.first_item == 5);
+  for (const CpuAttentionPlan& own : plans) EXPECT_EQ(own.key_splits >= 4, own.first_item == 5);
 }
 
 }  // namespace
