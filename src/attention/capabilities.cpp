@@ -45,6 +45,7 @@ struct Types {
 constexpr Types kAnyFloat = {{float32, float16, bfloat16, float64}, "a floating-point type"};
 constexpr Types kAnyKeys = {{float32, float16, bfloat16, float64, float8}, "a floating-point type"};
 constexpr Types kGpuFloats = {{float32, float16, bfloat16}, "float32, float16 or bfloat16"};
+constexpr Types kGpuKeys = {{float32, float16, bfloat16, float8}, kGpuFloats.names};
 constexpr Types kHalves = {{float16, bfloat16}, "float16 or bfloat16"};
 
 struct Cards {
@@ -88,7 +89,11 @@ constexpr auto kLimits = std::to_array<Limits>({
     // The tiled kernels would copy the whole of a float32 cache.
     {.kernel = prefill, .query_types = kHalves},
     // It counts one sequence's rows and tasks in 32 bits.
-    {.kernel = decode, .query_types = kGpuFloats, .features = 512, .sequence_rows = 1 << 29},
+    {.kernel = decode,
+     .query_types = kGpuFloats,
+     .key_types = kGpuKeys,
+     .features = 576,
+     .sequence_rows = 1 << 29},
     {.kernel = unfused, .query_types = kGpuFloats, .features = 512},
 });
 static_assert(std::ranges::is_sorted(kLimits, {}, &Limits::kernel),
@@ -168,7 +173,7 @@ constexpr Option kOptions[] = {
      [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
 
     {"the call is batch_invariant",
-     {cpu},
+     {cpu, decode},
      [](const Problem& p) { return p.batch_invariant && p.has_cache(); }},
 
     // ---- Layouts of queries and sources of keys ----
@@ -186,7 +191,7 @@ constexpr Option kOptions[] = {
      {cpu, portable, hopper, hopper_short},
      [](const Problem& p) { return p.key_source == KeySource::packed; }},
     {"the queries over a cache are packed",
-     {cpu},
+     {cpu, decode},
      [](const Problem& p) { return p.has_cache() && p.query_layout == QueryLayout::packed; }},
     {"a sequence's keys do not fit in one block",
      {cpu, portable, hopper, prefill, decode, unfused},
@@ -291,9 +296,9 @@ void require_kernel_takes(Kernel kernel, const Problem& problem, const GpuTarget
 }
 
 void require_gpu_limits(const Problem& problem) {
-  if (const Objection found = check_types(limits_of(portable), problem.layouts))
-    refuse_on_gpu(found);
-  if (const Objection found = check_sizes(limits_of(portable), problem)) refuse_on_gpu(found);
+  const Limits& widest = limits_of(problem.has_cache() ? decode : portable);
+  if (const Objection found = check_types(widest, problem.layouts)) refuse_on_gpu(found);
+  if (const Objection found = check_sizes(widest, problem)) refuse_on_gpu(found);
   if (std::abs(problem.scale) > kMaxGpuScale) {
     refuse_on_gpu("scale is ", problem.scale, "; the limit is ", kMaxGpuScale, " in magnitude");
   }

@@ -2,6 +2,7 @@
 // wrote them: one more launch would cost a short call a tenth of its time.
 #pragma once
 
+#include "attention/decode/float8.cuh"
 #include "attention/decode/task.cuh"
 #include "attention/gpu/exact/softmax.cuh"
 
@@ -15,7 +16,7 @@ class ExactQuery {
     const Sequence sequence(call, item_);
     keys_ = task.keys_of(call, sequence, row);
     position_ = sequence.query_offset() + place_.query;
-    spoiled_ = sequence.spoiled();
+    spoiled_ = sequence.spoiled() || has_bad_scale(call, place_.head);
   }
 
   ATTENTILE_DEVICE bool spoiled() const { return spoiled_; }
@@ -23,9 +24,13 @@ class ExactQuery {
   ATTENTILE_DEVICE Range<int> keys() const { return keys_; }
   ATTENTILE_DEVICE int64_t position() const { return position_; }
 
-  ATTENTILE_DEVICE exact::FeatureRow q() const { return row_of(call_.q, item_, place_.query); }
+  ATTENTILE_DEVICE exact::FeatureRow q() const {
+    return row_of(call_.q, call_.out.type, item_, place_.query);
+  }
   ATTENTILE_DEVICE exact::FeatureRow key(int j) const { return cached_row(call_.k, j); }
   ATTENTILE_DEVICE exact::FeatureRow value(int j) const { return cached_row(call_.v, j); }
+  ATTENTILE_DEVICE float key_scale() const { return key_scale_of(call_, place_.head); }
+  ATTENTILE_DEVICE float value_scale() const { return value_scale_of(call_, place_.head); }
   ATTENTILE_DEVICE exact::FeatureRow out() const {
     const Numbers& out = call_.out;
     const int64_t bytes = out.offset(item_, place_.head, place_.query) * size_of(out.type);
@@ -58,17 +63,18 @@ class ExactQuery {
   ATTENTILE_DEVICE float dropout_gain(int) const { return 1; }
 
  private:
-  ATTENTILE_DEVICE exact::FeatureRow row_of(const RowSource& source, int outer, int row) const {
+  ATTENTILE_DEVICE exact::FeatureRow row_of(const RowSource& source, ElementType type, int outer,
+                                            int row) const {
     const int head = source.heads_served.divide(place_.head).quotient;
     return {const_cast<char*>(source.data) + source.strides.offset(outer, head, row), source.column,
-            source.features, call_.out.type};
+            source.features, type};
   }
 
   ATTENTILE_DEVICE exact::FeatureRow cached_row(const RowSource& source, int j) const {
-    if (!call_.cache.paged()) return row_of(source, item_, j);
+    if (!call_.cache.paged()) return row_of(source, call_.stored, item_, j);
     const auto [entry, row] = call_.page_size.divide(j);
     const int page = call_.cache.page(item_, entry);
-    return row_of(source, page, row).only_if(call_.cache.exists(page));
+    return row_of(source, call_.stored, page, row).only_if(call_.cache.exists(page));
   }
 
   const Parameters& call_;

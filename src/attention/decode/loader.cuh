@@ -26,18 +26,16 @@ ATTENTILE_DEVICE Vector<Element> gather_vector(const char* first, int64_t stride
 #pragma unroll
   for (int i = 0; i < vector.kWidth; ++i) {
     const bool present = i * int{sizeof(Element)} < present_bytes;
-    vector.elements[i] =
-        present ? reinterpret_cast<const Element*>(first)[i * stride] : Element(0.0F);
+    vector.elements[i] = present ? reinterpret_cast<const Element*>(first)[i * stride] : Element{};
   }
   return vector;
 }
 
 // Starts the copy of this warp's rows, whose addresses are in the lanes from `first_lane` on. Null
 // rows, and features that the source lacks, become zeros.
-template <typename Tier, int kUnrolling, typename Copy>
+template <typename Tier, typename Element, int kUnrolling, typename Copy>
 ATTENTILE_DEVICE void load_rows(const SharedRows& target, const char* address, int first_lane,
                                 const RowSource& source, int features, Copy start_copy) {
-  using Element = Tier::Element;
   constexpr int kPanelThreads = kPanelRowBytes / 16;
   constexpr int kRowsAtOnce = kWarpThreads / kPanelThreads;
   const int first_byte = lane_index() % kPanelThreads * 16;
@@ -88,6 +86,7 @@ ATTENTILE_DEVICE void load_rows(const SharedRows& target, const char* address, i
 // for the page table.
 template <typename Tier>
 class KeyLoader {
+  using Stored = Tier::Stored;
   static constexpr int kHalfWarp = kWarpThreads / 2;
 
  public:
@@ -101,9 +100,10 @@ class KeyLoader {
       const int head = source.heads_served.divide(task.first_head).quotient;
       return source.data + head * source.strides.head;
     };
-    const int64_t column_bytes = call.v.column * int{sizeof(typename Tier::Element)};
+    const int64_t column_bytes = call.v.column * int{sizeof(Stored)};
     const bool values = lane_index() >= kHalfWarp;
-    head_ = values ? head_of(call.v) + task.first_column * column_bytes : head_of(call.k);
+    head_ = values ? head_of(call.v) + task.first_column * column_bytes - Tier::kFirstValueByte
+                   : head_of(call.k);
     outer_bytes_ = values ? call.v.strides.batch : call.k.strides.batch;
     row_bytes_ = values ? call.v.strides.row : call.k.strides.row;
   }
@@ -130,10 +130,17 @@ class KeyLoader {
   template <int kUnrolling, typename Copy>
   ATTENTILE_DEVICE void load(char* stage, const char* address, Copy copy) const {
     const SharedRows keys{stage, tiles_.key_pitch, tiles_.keys};
+    if constexpr (Tier::kPaired) {
+      const bool of_values = lane_index() * 16 % kPanelRowBytes >= Tier::kFirstValueByte;
+      return load_rows<Tier, Stored, kUnrolling>(
+          keys, address, of_values ? kHalfWarp : 0, call_.k,
+          of_values ? Tier::kFirstValueByte + call_.v.features : call_.k.features, copy);
+    }
+    load_rows<Tier, Stored, kUnrolling>(keys, address, 0, call_.k, call_.k.features, copy);
+    if (tiles_.value_pitch == 0) return;
     const SharedRows values{stage + keys.count * keys.pitch, tiles_.value_pitch, tiles_.keys};
-    load_rows<Tier, kUnrolling>(keys, address, 0, call_.k, call_.k.features, copy);
-    load_rows<Tier, kUnrolling>(values, address, kHalfWarp, call_.v,
-                                call_.v.features - task_.first_column, copy);
+    load_rows<Tier, Stored, kUnrolling>(values, address, kHalfWarp, call_.v,
+                                        call_.v.features - task_.first_column, copy);
   }
 
   ATTENTILE_DEVICE bool wanted() const { return tile_.begin + own_key_ < tile_.end; }

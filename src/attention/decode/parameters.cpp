@@ -17,7 +17,7 @@ RowSource row_source(const Layout& layout, const void* data, int64_t features, i
 }  // namespace
 
 void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const AttentionData& data,
-            std::byte* workspace, void* stream) {
+            std::byte* workspace, void* stream, const int* busy_multiprocessors) {
   if (plan.blocks == 0) return;
   const CacheIndex cache = cache_index(problem, data);
   CommonGpuPlan whole_batch;
@@ -27,17 +27,20 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
   const int64_t heads = problem.query_heads;
   const Parameters parameters{
       .tiles = plan.tiles,
-      .blocks = Divisor(static_cast<int>(plan.blocks)),
-      .item_blocks = Divisor(plan.tiles.tasks_per_sequence() * larger(plan.cluster, 1)),
-      .row_tiles = Divisor(plan.tiles.row_tiles),
+      .chunks = plan.chunks,
+      .item_blocks = Divisor(plan.tiles.tasks(plan.most_queries) * larger(plan.cluster, 1)),
       .group_heads = Divisor(plan.tiles.group_heads),
       .page_size =
           Divisor(static_cast<int>(larger<int64_t>(smaller(cache.page_size, problem.keys), 1))),
       .items = args.items(),
       .queries = static_cast<int>(problem.queries),
+      .most_queries = plan.most_queries,
       .keys = static_cast<int>(problem.keys),
-      .longest = static_cast<int>(larger<int64_t>(problem.keys - cache.new_keys, -1)),
+      .new_keys = static_cast<int>(smaller(problem.new_keys, problem.keys + 1)),
       .cluster = plan.cluster,
+      .unit_shift = plan.unit_shift,
+      .multiprocessors = plan.multiprocessors,
+      .busy_multiprocessors = busy_multiprocessors,
       .evicts_first = plan.evicts_first,
       .modified = problem.softcap > 0 || layouts.bias.present() || layouts.alibi_slopes.present() ||
                   layouts.mask.present(),
@@ -46,9 +49,11 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
                       plan.k_in_vectors),
       .v = row_source(layouts.v, data.v, problem.value_features, heads / problem.value_heads,
                       plan.v_in_vectors),
+      .stored = layouts.k.type,
       .cache = cache,
+      .scales = cache_scales(problem, data),
       .band = problem.band,
-      .query_offset = cache.places_queries ? -problem.queries : problem.query_offset,
+      .query_offset = problem.query_offset,
       .query_offsets = args.view<const int32_t>(data.query_offsets, layouts.query_offsets),
       .key_ranges = args.view<const int32_t>(data.key_ranges, layouts.key_ranges),
       .mask = args.view<const uint8_t>(data.mask, layouts.mask),
@@ -56,8 +61,9 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
       .out = args.numbers(data.out, layouts.out),
       .out_in_vectors = plan.out_in_vectors,
       .statistics = args.statistics(),
-      .partials = reinterpret_cast<float*>(workspace)};
-  (plan.hopper ? launch_hopper : launch_portable)(parameters, problem.type(), plan, stream);
+      .partials = reinterpret_cast<float*>(workspace),
+      .slots = plan.slots};
+  (plan.hopper ? launch_hopper : launch_portable)(parameters, plan, stream);
 }
 
 }  // namespace attentile::cuda::decode

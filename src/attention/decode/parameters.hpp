@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "attention/cached/cache_index.hpp"
+#include "attention/cached/cache_scales.hpp"
 #include "attention/gpu/launch_arguments.hpp"
 #include "attention/plans/decode_plan.hpp"
 #include "base/divisor.hpp"
@@ -23,26 +24,31 @@ struct RowSource {
 
 struct Parameters {
   DecodeTiles tiles;
-  Divisor blocks;
+  DecodeChunks chunks;
   Divisor item_blocks;  // if tasks have clusters
-  Divisor row_tiles;
   Divisor group_heads;
   Divisor page_size;
   int items;
   int queries;
+  int most_queries;  // of a sequence that the kernel takes
   int keys;
-  int longest;  // that a sequence may be before the append
+  int new_keys;
   int cluster;
+  int unit_shift;
+  int multiprocessors;
+  const int* busy_multiprocessors;
   bool evicts_first;
   bool modified;  // by softcap, a bias, ALiBi or a mask
 
   RowSource q;
   RowSource k;
   RowSource v;
+  ElementType stored;  // of k and v
   CacheIndex cache;
+  CacheScales scales;
 
   Band band;
-  int64_t query_offset;  // added to each sequence's own, or to its keys if the cache places queries
+  int64_t query_offset;  // added to each sequence's own, unless the cache places the queries
   Strided<const int32_t> query_offsets;
   Strided<const int32_t> key_ranges;
   Strided<const uint8_t> mask;
@@ -53,6 +59,7 @@ struct Parameters {
   RowStatistics statistics;
 
   float* partials;
+  int slots;  // of each block, in those
 
   ATTENTILE_HOST_DEVICE bool hides_within_ranges() const {
     return mask.present() || modifiers.bias.present();
@@ -60,12 +67,13 @@ struct Parameters {
 };
 
 // Enqueues the forward pass of a dense call or of one over a cache.
+//
+// With `busy_multiprocessors`, it runs beside the kernel before it in the stream, which holds that
+// many of them. That kernel must let it start only once the number and all its inputs are written.
 void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const AttentionData& data,
-            std::byte* workspace, void* stream);
+            std::byte* workspace, void* stream, const int* busy_multiprocessors = nullptr);
 
-void launch_portable(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                     void* stream);
-void launch_hopper(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                   void* stream);
+void launch_portable(const Parameters& parameters, const GpuDecodePlan& plan, void* stream);
+void launch_hopper(const Parameters& parameters, const GpuDecodePlan& plan, void* stream);
 
 }  // namespace attentile::cuda::decode

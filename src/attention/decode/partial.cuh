@@ -1,10 +1,31 @@
 // Results over some of the keys: how they merge, and how they become the outputs.
 #pragma once
 
+#include "attention/decode/float8.cuh"
 #include "attention/decode/task.cuh"
 #include "attention/gpu/modifiers.cuh"
 
 namespace attentile::cuda::decode {
+
+// Writes the first `count` of four results, from `offset` on.
+ATTENTILE_DEVICE void store_columns(const Parameters& call, int64_t offset, int count,
+                                    const float (&values)[4]) {
+  const Numbers& out = call.out;
+  if (!call.out_in_vectors) [[unlikely]] {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count) write_number(out, offset + i * out.column, values[i]);
+    }
+  } else if (count > 0) {
+    with_number_type(out.type, [&]<typename Element>() {
+      struct alignas(4 * sizeof(Element)) Elements {
+        Element four[4];
+      };
+      *reinterpret_cast<Elements*>(static_cast<Element*>(out.data) + offset) = {
+          {Element(values[0]), Element(values[1]), Element(values[2]), Element(values[3])}};
+    });
+  }
+}
 
 // Four columns of one row. Weights are relative to the reference. One that saw no key holds zeros.
 struct Partial {
@@ -48,20 +69,31 @@ struct Partial {
     }
   }
 
-  // For the whole warp. Lanes that are a multiple of `step`, a power of two, apart add up what they
-  // hold.
-  ATTENTILE_DEVICE void add_up(int step) {
-    float largest = reference;
-#pragma unroll 1
-    for (int bit = step; bit < kWarpThreads; bit *= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, bit));
-    }
-    move_to(largest);
-#pragma unroll 1
-    for (int bit = step; bit < kWarpThreads; bit *= 2) {
-      sum += __shfl_xor_sync(kWholeWarp, sum, bit);
+  // The bits do not depend on which of the two is added to the other, and an empty one changes none
+  // but the sign of a zero.
+  ATTENTILE_DEVICE void add(const Partial& other) {
+    const float largest = fmaxf(reference, other.reference);
+    const float own_factor = factor_for(largest);
+    const float other_factor = other.factor_for(largest);
+    const auto mix = [&](float own, float others) {
+      return __fadd_rn(__fmul_rn(own, own_factor), __fmul_rn(others, other_factor));
+    };
+    reference = largest;
+    sum = mix(sum, other.sum);
 #pragma unroll
-      for (float& value : weighted) value += __shfl_xor_sync(kWholeWarp, value, bit);
+    for (int j = 0; j < kWidth; ++j) weighted[j] = mix(weighted[j], other.weighted[j]);
+  }
+
+  // For the whole warp. Lanes that are a multiple of `step`, a power of two, apart add up what they
+  // hold, in the order of a binary tree.
+  ATTENTILE_DEVICE void add_up(int step) {
+#pragma unroll 1
+    for (int bit = step; bit < kWarpThreads; bit *= 2) {
+      const auto of_other = [&](float own) { return __shfl_xor_sync(kWholeWarp, own, bit); };
+      add({of_other(reference),
+           of_other(sum),
+           {of_other(weighted[0]), of_other(weighted[1]), of_other(weighted[2]),
+            of_other(weighted[3])}});
     }
   }
 
@@ -78,7 +110,6 @@ struct Partial {
   }
 
   // Returns false if any of them may not be finite.
-  template <typename Element>
   ATTENTILE_DEVICE bool write_results(const Parameters& call, const Task& task, int row,
                                       int column) const {
     const auto [head, query] = task.place(call, row);
@@ -86,22 +117,14 @@ struct Partial {
     if (sum == 0 && !call.hides_within_ranges()) [[unlikely]]
       total = checked_sum(sum, task.keys_of(call, Sequence(call, task.item), row));
     const RowResult result = finish_row(call.modifiers, task.item, head, reference, total);
-    struct alignas(kWidth * sizeof(Element)) Elements {
-      Element values[kWidth];
-    } rounded;
+    const float value_scale = value_scale_of(call, head);
+    float values[kWidth];
+    // Adding 0 clears the sign of a zero, which depends on how many empty parts there were.
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) rounded.values[i] = Element(weighted[i] * result.factor);
+    for (int i = 0; i < kWidth; ++i) values[i] = fmaf(weighted[i], result.factor, 0) * value_scale;
     column += task.first_column;
-    auto* const out =
-        static_cast<Element*>(call.out.data) + call.out.offset(task.item, head, query);
-    if (call.out_in_vectors) [[likely]] {
-      if (column < call.v.features) *reinterpret_cast<Elements*>(out + column) = rounded;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        if (column + i < call.v.features) out[(column + i) * call.out.column] = rounded.values[i];
-      }
-    }
+    store_columns(call, call.out.offset(task.item, head, query, column), call.v.features - column,
+                  values);
 
     if (column == 0 && (call.statistics.lse.present() || call.statistics.row_stats.present()))
       call.statistics.write(task.item, head, query, result.reference, result.log_sum());
@@ -109,10 +132,13 @@ struct Partial {
   }
 };
 
-// A block's results for the task that it began, or else for the one that it went on with.
 ATTENTILE_DEVICE float* partial_row(const Parameters& call, const DecodeTiles& tiles, int block,
-                                    bool began, int row) {
-  return call.partials + ((2 * block + (began ? 1 : 0)) * tiles.rows + row) * tiles.partial_pitch();
+                                    int slot, int row) {
+  return call.partials + ((block * call.slots + slot) * tiles.rows + row) * tiles.partial_pitch();
 }
+
+// Without chunks, a block has a slot for the task that it began, and one for the task that it went
+// on with.
+ATTENTILE_DEVICE int slot_of_share(bool began) { return began ? 1 : 0; }
 
 }  // namespace attentile::cuda::decode

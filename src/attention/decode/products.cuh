@@ -18,6 +18,11 @@ using Outputs = Accumulator<DecodeTiles::kMaxColumns>;
 // Values are masked by it, because a weight of zero times NaN is NaN.
 struct SeenKeys {
   uint32_t masks[4] = {~0U, ~0U, ~0U, ~0U};
+
+  // For a word that holds the first two keys or the last two, each in one half.
+  ATTENTILE_DEVICE uint32_t of_pair(int pair) const {
+    return __byte_perm(masks[2 * pair], masks[2 * pair + 1], 0x5410);
+  }
 };
 
 // float32 as the sum of two tf32 numbers, which hold 22 bits between them and have its range.
@@ -37,14 +42,26 @@ struct Tf32Pairs {
   }
 };
 
-template <typename Tier>
-ATTENTILE_DEVICE Scores multiply_keys(const char* queries, const char* keys, int pitch) {
-  using Element = Tier::Element;
-  constexpr int kStepBytes = 32;
+// One load of matrices takes this much of each of 16 rows.
+inline constexpr int kStepBytes = 32;
+
+// This lane's address for such a load, of the queries or the values.
+ATTENTILE_DEVICE uint32_t first_step_of(const char* rows) {
+  return shared_address(rows) + swizzled_offset(kBlockRows, lane_index() % 16, lane_index() / 16);
+}
+
+ATTENTILE_DEVICE uint32_t first_step_of_keys(const char* keys) {
   const int lane = lane_index();
-  const uint32_t left = shared_address(queries) + swizzled_offset(kBlockRows, lane % 16, lane / 16);
-  const uint32_t right =
-      shared_address(keys) + swizzled_offset(kBlockRows, lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  return shared_address(keys) + swizzled_offset(kBlockRows, lane % 8 + lane / 16 * 8, lane / 8 % 2);
+}
+
+// `pitch` is that of the queries.
+template <typename Tier>
+requires(!Tier::kFloat8) ATTENTILE_DEVICE Scores
+    multiply_keys(const char* queries, const char* keys, int pitch) {
+  using Element = Tier::Element;
+  const uint32_t left = first_step_of(queries);
+  const uint32_t right = first_step_of_keys(keys);
   Scores scores{};
   Scores small_terms{};
 #pragma unroll Tier::kUnrolling
@@ -97,17 +114,16 @@ ATTENTILE_DEVICE void for_each_column_block(int columns, Visit visit) {
   }
 }
 
-template <typename Element>
-requires(sizeof(Element) == 2) ATTENTILE_DEVICE
+template <typename Tier>
+requires(!Tier::kFloat8 && !Tier::kFloat32) ATTENTILE_DEVICE
     void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen,
-                    const char* values, const DecodeTiles& tiles) {
+                    const char* values, int columns) {
+  using Element = Tier::Element;
   Fragments<Element, DecodeTiles::kWarpKeys> left;
   left.round_from(weights);
-  const uint32_t masks[2] = {__byte_perm(seen.masks[0], seen.masks[1], 0x5410),
-                             __byte_perm(seen.masks[2], seen.masks[3], 0x5410)};
-  const uint32_t right =
-      shared_address(values) + swizzled_offset(kBlockRows, lane_index() % 16, lane_index() / 16);
-  for_each_column_block<16>(tiles.columns, [&](int column) {
+  const uint32_t masks[2] = {seen.of_pair(0), seen.of_pair(1)};
+  const uint32_t right = first_step_of(values);
+  for_each_column_block<16>(columns, [&](int column) {
     uint32_t b[4];
     load_transposed_matrices(b, moved_along(right, column * 2));
 #pragma unroll
@@ -119,23 +135,25 @@ requires(sizeof(Element) == 2) ATTENTILE_DEVICE
 
 // A sum may take its terms in any order. A thread's two terms of each eight are the keys that it
 // already has the weights of.
-template <typename Element>
-requires std::is_same_v<Element, float> ATTENTILE_DEVICE void add_values(Outputs& outputs,
-                                                                         const Scores& weights,
-                                                                         const SeenKeys& seen,
-                                                                         const char* values,
-                                                                         const DecodeTiles& tiles) {
+ATTENTILE_DEVICE Tf32Pairs<8> split_weights(const Scores& weights) {
   uint32_t words[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) words[i] = __float_as_uint(weights.at(i % 2, i / 4 * 8 + i / 2 % 2));
-  const Tf32Pairs<8> left(words);
+  return Tf32Pairs<8>(words);
+}
+
+template <typename Tier>
+requires(!Tier::kFloat8 && Tier::kFloat32) ATTENTILE_DEVICE
+    void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen,
+                    const char* values, int columns) {
+  const Tf32Pairs<8> left = split_weights(weights);
   uint32_t rows[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int key = i / 2 * 8 + thread_first_column() + i % 2;
     rows[i] = swizzled_offset(kBlockRows, key, lane_index() / 16) + lane_index() / 4 % 4 * 4;
   }
-  for_each_column_block<8>(tiles.columns, [&](int column) {
+  for_each_column_block<8>(columns, [&](int column) {
     uint32_t b[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

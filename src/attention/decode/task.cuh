@@ -7,15 +7,27 @@
 
 namespace attentile::cuda::decode {
 
+// Queries are numbered by their rows on the token axis, so packed ones do not start at 0.
 class Sequence {
  public:
+  // It is empty if the sequence is left to another kernel.
+  static ATTENTILE_DEVICE Range<int> tokens_of(const Parameters& call, int item) {
+    if (!call.cache.packed()) return {0, call.queries};
+    const auto [begin, end] = call.cache.query_tokens(item);
+    const Range<int> tokens{static_cast<int>(begin), static_cast<int>(end)};
+    return tokens.size() <= call.most_queries ? tokens : Range<int>{};
+  }
+
   ATTENTILE_DEVICE Sequence(const Parameters& call, int item) {
     const CacheIndex& cache = call.cache;
     const int length = cache.present() ? static_cast<int>(cache.length(item)) : call.keys;
     const int own_offset = call.query_offsets.present() ? call.query_offsets.at(item, 0, 0) : 0;
-    spoiled_ = length < 0 || length > call.longest;
-    keys_ = spoiled_ ? 0 : length + static_cast<int>(cache.new_keys);
-    query_offset_ = call.query_offset + (cache.places_queries ? keys_ : own_offset);
+    tokens_ = tokens_of(call, item);
+    const int appended = cache.packed() ? smaller(queries(), call.new_keys) : call.new_keys;
+    spoiled_ = length < 0 || length > call.keys - appended;
+    keys_ = spoiled_ ? 0 : length + appended;
+    query_offset_ =
+        cache.places_queries ? keys_ - tokens_.end : call.query_offset + own_offset - tokens_.begin;
     const auto narrow = [&](int64_t key) {
       return static_cast<int>(clamped<int64_t>(key, -call.queries, keys_));
     };
@@ -23,6 +35,8 @@ class Sequence {
                    narrow(query_offset_ + call.band.right + 1)};
   }
 
+  ATTENTILE_DEVICE Range<int> tokens() const { return tokens_; }
+  ATTENTILE_DEVICE int queries() const { return tokens_.end - tokens_.begin; }
   // Its length is bad, and it is given no keys.
   ATTENTILE_DEVICE bool spoiled() const { return spoiled_; }
   ATTENTILE_DEVICE int64_t query_offset() const { return query_offset_; }
@@ -34,6 +48,7 @@ class Sequence {
   }
 
  private:
+  Range<int> tokens_;
   bool spoiled_;
   int keys_;
   int64_t query_offset_;
@@ -47,17 +62,21 @@ struct Task {
   int rows;
   int first_column;
 
-  ATTENTILE_DEVICE Task(const Parameters& call, const DecodeTiles& tiles, int of_item, int index)
+  ATTENTILE_DEVICE Task(const Parameters& call, const DecodeTiles& tiles, int of_item,
+                        const Sequence& sequence, int index)
       : item(of_item), first_column(0) {
     if (tiles.column_parts > 1) {
       first_column = index % tiles.column_parts * tiles.columns;
       index /= tiles.column_parts;
     }
-    const auto [group, turn] = call.row_tiles.divide(index);
+    const int row_tiles = tiles.row_tiles(sequence.queries());
+    const int group = row_tiles == 1 ? index : static_cast<unsigned>(index) / row_tiles;
+    const int turn = index - group * row_tiles;
     first_head = group * tiles.group_heads;
     // Early and late queries alternate, so that neighbouring causal tasks add up to the same work.
-    first_row = (turn & 1 ? tiles.row_tiles - 1 - (turn >> 1) : turn >> 1) * tiles.rows;
-    rows = smaller(tiles.rows, call.queries * tiles.group_heads - first_row);
+    const int tile = turn & 1 ? row_tiles - 1 - (turn >> 1) : turn >> 1;
+    first_row = sequence.tokens().begin * tiles.group_heads + tile * tiles.tile_rows();
+    rows = smaller(tiles.tile_rows(), sequence.tokens().end * tiles.group_heads - first_row);
   }
 
   struct Place {

@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "attention/decode/float8_products.cuh"
 #include "attention/decode/products.cuh"
 #include "attention/gpu/modifiers.cuh"
 #include "attention/gpu/online_softmax.cuh"
@@ -12,13 +13,17 @@ namespace attentile::cuda::decode {
 
 template <typename Tier>
 class WarpRows {
-  using Element = Tier::Element;
   static constexpr int kKeys = DecodeTiles::kWarpKeys;
 
  public:
   ATTENTILE_DEVICE WarpRows(const Parameters& call, const DecodeTiles& tiles, const Task& task,
-                            const Sequence& sequence, int first_row)
-      : call_(call), tiles_(tiles), item_(task.item), query_offset_(sequence.query_offset()) {
+                            const Sequence& sequence, int first_row, int first_column, float scale)
+      : call_(call),
+        tiles_(tiles),
+        item_(task.item),
+        first_column_(first_column),
+        scale_(scale),
+        query_offset_(sequence.query_offset()) {
     Range<int> common{0, INT_MAX};
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
@@ -40,14 +45,16 @@ class WarpRows {
   ATTENTILE_DEVICE void attend(int first_key, const char* queries, const char* keys,
                                const char* values) {
     if (bounds_.intersect({first_key, first_key + kKeys}).empty()) return;
-    Scores scores = multiply_keys<Tier>(queries, keys, tiles_.key_pitch);
+    Scores scores = multiply_keys<Tier>(queries, keys, tiles_.query_pitch);
     make_logits(scores, first_key);
     const SeenKeys seen = plain_.covers(first_key, kKeys) ? SeenKeys{} : hide(scores, first_key);
     float correction[kThreadRows];
     if (softmax_.update(scores, 1, correction)) [[unlikely]] {
       outputs_.for_each([&](float& value, int r, int) { value *= correction[r]; });
     }
-    add_values<Element>(outputs_, scores, seen, values, tiles_);
+    add_values<Tier>(outputs_, scores, seen,
+                     values + first_column_ * sizeof(typename Tier::Stored) * kBlockRows,
+                     columns());
   }
 
   // Writes the real rows as Partial reads them. Other rows' keys may have left NaN in one that saw
@@ -58,23 +65,37 @@ class WarpRows {
       const float sum = spoiled ? NAN : row_total(softmax_.totals().partial_sum[r]);
       if (!real_[r]) continue;
       float* const row = first_row + own_row(r) * tiles_.partial_pitch();
-      if (thread_first_column() == 0) {
+      if (first_column_ + thread_first_column() == 0) {
         *reinterpret_cast<float2*>(row + tiles_.columns) = {softmax_.totals().reference[r], sum};
       }
-      for_each_column_block<8>(tiles_.columns, [&](int column) {
-        *reinterpret_cast<float2*>(row + thread_first_column() + column) = {
-            sum == 0 ? 0 : outputs_.at(r, column), sum == 0 ? 0 : outputs_.at(r, column + 1)};
-      });
+      const auto output = [&](int column) {
+        constexpr float kFactor = Tier::kFloat8 && !Tier::kFloat32 ? 1 / kWeightGain : 1;
+        return sum == 0 ? 0 : outputs_.at(r, column) * kFactor;
+      };
+      if constexpr (Tier::kFloat8) {  // of each 16 columns, the even ones came first
+        for_each_column_block<16>(columns(), [&](int column) {
+          *reinterpret_cast<float4*>(row + first_column_ + 2 * thread_first_column() + column) = {
+              output(column), output(column + 8), output(column + 1), output(column + 9)};
+        });
+      } else {
+        for_each_column_block<8>(columns(), [&](int column) {
+          *reinterpret_cast<float2*>(row + first_column_ + thread_first_column() + column) = {
+              output(column), output(column + 1)};
+        });
+      }
     }
   }
 
  private:
   static ATTENTILE_DEVICE int own_row(int r) { return lane_index() / 4 + r * 8; }
+  ATTENTILE_DEVICE int columns() const {
+    return smaller(tiles_.warp_columns, tiles_.columns - first_column_);
+  }
 
   ATTENTILE_DEVICE void make_logits(Scores& scores, int first_key) const {
     const ScoreModifiers& modifiers = call_.modifiers;
     const int origin = first_key + thread_first_column();
-    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers.scale); });
+    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale_); });
     if (!call_.modified) [[likely]]
       return;
     if (call_.hides_within_ranges() || modifiers.alibi_slopes.present()) {
@@ -125,6 +146,8 @@ class WarpRows {
   const Parameters& call_;
   const DecodeTiles& tiles_;
   int item_;
+  int first_column_;  // among the task's; it starts a panel
+  float scale_;
   int64_t query_offset_;
   bool real_[kThreadRows];
   Range<int> seen_[kThreadRows];

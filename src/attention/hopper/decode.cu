@@ -3,16 +3,15 @@
 
 namespace attentile::cuda::decode {
 
-void launch_hopper(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                   void* stream) {
-  with_any_element(type, [&]<typename Element>() {
+void launch_hopper(const Parameters& parameters, const GpuDecodePlan& plan, void* stream) {
+  with_types(parameters, [&]<typename Element, typename Stored>() {
     if constexpr (sizeof(Element) == 2) {
       const int width = plan.fixed_width ? plan.tiles.columns : 0;
-      if (width == 64) return launch_tier<Tier<Element, 64>>(parameters, plan, stream);
-      if (width == 128) return launch_tier<Tier<Element, 128>>(parameters, plan, stream);
-      if (width == 256) return launch_tier<Tier<Element, 256>>(parameters, plan, stream);
+      if (width == 64) return launch_tier<Tier<Element, Stored, 64>>(parameters, plan, stream);
+      if (width == 128) return launch_tier<Tier<Element, Stored, 128>>(parameters, plan, stream);
+      if (width == 256) return launch_tier<Tier<Element, Stored, 256>>(parameters, plan, stream);
     }
-    launch_tier<Tier<Element>>(parameters, plan, stream);
+    launch_tier<Tier<Element, Stored>>(parameters, plan, stream);
   });
 }
 

@@ -3,10 +3,10 @@
 
 namespace attentile::cuda::decode {
 
-void launch_portable(const Parameters& parameters, ElementType type, const GpuDecodePlan& plan,
-                     void* stream) {
-  with_any_element(
-      type, [&]<typename Element>() { launch_tier<Tier<Element>>(parameters, plan, stream); });
+void launch_portable(const Parameters& parameters, const GpuDecodePlan& plan, void* stream) {
+  with_types(parameters, [&]<typename Element, typename Stored>() {
+    launch_tier<Tier<Element, Stored>>(parameters, plan, stream);
+  });
 }
 
 }  // namespace attentile::cuda::decode

@@ -191,14 +191,14 @@ TEST(DecodePlan, EveryProblemFitsEveryCard) {
   for (const GpuInfo& gpu : {kH100, kRtx}) {
     for (const ElementType type : {ElementType::bfloat16, ElementType::float32}) {
       for (const int64_t queries : {1, 5, 9, 1000}) {
-        for (int64_t features = 0; features <= 512; features += 16) {
-          for (const int64_t value_features : {0, 65, 256, 257, 512}) {
+        for (int64_t features = 0; features <= 576; features += 16) {
+          for (const int64_t value_features : {0, 65, 256, 257, 512, 576}) {
             const DecodeTiles tiles =
                 plan_gpu_decode(decoding(type, queries, features, value_features), {gpu, ""}).tiles;
             ASSERT_LE(tiles.shared_bytes(), gpu.shared_memory_bytes);
-            ASSERT_GE(tiles.rows * tiles.row_tiles, 4 * queries);
+            ASSERT_GE(tiles.rows * tiles.row_tiles(static_cast<int>(queries)), 4 * queries);
             ASSERT_GE(tiles.columns * tiles.column_parts, value_features);
-            ASSERT_LE(tiles.columns, DecodeTiles::kMaxColumns);
+            ASSERT_LE(tiles.warp_columns, DecodeTiles::kMaxColumns);
           }
         }
       }
@@ -209,10 +209,10 @@ TEST(DecodePlan, EveryProblemFitsEveryCard) {
 TEST(DecodePlan, OneQueryFillsTheCardAndReadsEachKeyHeadOnce) {
   const GpuDecodePlan plan =
       plan_gpu_decode(decoding(ElementType::bfloat16, 1, 128, 128), {kH100, ""});
-  EXPECT_EQ(plan.tiles.tasks_per_sequence(), 8);
+  EXPECT_EQ(plan.tiles.tasks(1), 8);
   EXPECT_GE(plan.blocks, kH100.multiprocessors);
   EXPECT_EQ(plan.blocks % kH100.multiprocessors, 0);
-  EXPECT_GT(plan.tiles.stages, 1);  // loads overlap the arithmetic
+  EXPECT_GT(plan.tiles.stages[0], 1);  // loads overlap the arithmetic
 }
 
 TEST(DecodePlan, ASequenceThatIsLongerThanTheRestIsSplitOnTheCpu) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/cuda/tile/numbers.cuh"
+#include "base/float8.hpp"
 
 namespace attentile::cuda::exact {
 
@@ -15,7 +16,10 @@ struct FeatureRow {
   ElementType type = ElementType::absent;
 
   ATTENTILE_DEVICE bool present() const { return data != nullptr; }
-  ATTENTILE_DEVICE float operator[](int i) const { return read_number(numbers(), i * step); }
+  ATTENTILE_DEVICE float operator[](int i) const {
+    return type == ElementType::float8 ? from_float8(static_cast<const Float8*>(data)[i * step])
+                                       : read_number(numbers(), i * step);
+  }
   ATTENTILE_DEVICE void write(int i, float value) const {
     write_number(numbers(), i * step, value);
   }
@@ -36,11 +40,11 @@ struct FeatureRow {
   ATTENTILE_DEVICE Numbers numbers() const { return {.data = data, .type = type}; }
 };
 
-// For one lane, and rows of the same size and type.
+// For one lane, and rows of the same size.
 inline __device__ __attribute__((noinline)) double dot(FeatureRow a, FeatureRow b) {
   double sum = 0;
   int done = 0;
-  if (a.in_vectors() && b.in_vectors()) {
+  if (a.type == b.type && a.in_vectors() && b.in_vectors()) {
     with_number_type(a.type, [&]<typename Element>() {
       using Elements = Vector<Element>;
 #pragma unroll 4
@@ -95,6 +99,20 @@ class ColumnSums {
         }
       }
     });
+  }
+
+  // The same for rows of float8.
+  ATTENTILE_DEVICE void add_float8(const FeatureRow& row, double factor) {
+#pragma unroll 2
+    for (int lane = 0; lane < kWarpThreads; ++lane) {
+      const auto* const source = reinterpret_cast<const Float8*>(
+          __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(row.data), lane));
+      const double weight = __shfl_sync(kWholeWarp, factor, lane);
+      const int count = source == nullptr ? 0 : count_;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i)
+        sums_[i] += weight * from_float8(i < count ? source[(first_ + i) * row.step] : Float8{});
+    }
   }
 
   ATTENTILE_DEVICE void multiply(double factor) {

@@ -6,6 +6,7 @@
 //   modifiers(), keys(), q(), key(j), value(j): the last two are absent if their page is missing
 //   masked(j), bias(j), slope(), position(), sink(): with false, 0, 0 and -inf for absent options
 //   dropout_gain(j): 0 if the weight is dropped
+//   key_scale(), value_scale(): only if its keys and values may be float8
 #pragma once
 
 #include "attention/gpu/exact/feature_row.cuh"
@@ -13,6 +14,11 @@
 #include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda::exact {
+
+template <typename Query>
+concept Scaled = requires(const Query& query) {
+  query.key_scale() * query.value_scale();
+};
 
 // For a key within the query's range.
 template <typename Query>
@@ -35,7 +41,9 @@ ATTENTILE_DEVICE Capped logit_of(const Query& query, int key) {
   const FeatureRow row = query.key(key);
   if (!row.present() && row.size > 0) return {NAN, NAN};
   const ScoreModifiers& modifiers = query.modifiers();
-  Capped result{static_cast<float>(dot(query.q(), row) * modifiers.exact_scale), 1};
+  double product = dot(query.q(), row);
+  if constexpr (Scaled<Query>) product *= query.key_scale();
+  Capped result{static_cast<float>(product * modifiers.exact_scale), 1};
   if (modifiers.softcap.present()) result = modifiers.softcap.apply(result.logit);
   result.logit = Alibi{query.slope()}.apply(Bias{query.bias(key)}.apply(result.logit),
                                             static_cast<float>(query.position() - key));
@@ -91,10 +99,14 @@ template <typename Query>
 ATTENTILE_DEVICE Softmax attend(const Query& query, ColumnSums& sums, bool whole_softmax) {
   const Softmax softmax = sweep(query, [&](int key, bool visible, float weight, float correction) {
     sums.multiply(correction);
-    sums.add(query.value(key).only_if(visible), double{weight} * query.dropout_gain(key));
+    const FeatureRow value = query.value(key).only_if(visible);
+    const double factor = double{weight} * query.dropout_gain(key);
+    const bool float8 = Scaled<Query> && value.type == ElementType::float8;
+    float8 ? sums.add_float8(value, factor) : sums.add(value, factor);
     return !whole_softmax && sums.all_nan();
   });
   sums.multiply(softmax.normaliser());
+  if constexpr (Scaled<Query>) sums.multiply(query.value_scale());
   return softmax;
 }
 
