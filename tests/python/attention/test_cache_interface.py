@@ -80,7 +80,7 @@ def test_errors(draw):
         ({"k": new, "v": new[:, :1]}, ValueError, "v_cache has 2 heads and v has 1"),
         ({"k": new, "v": new.double()}, TypeError, "v has type float64"),
         ({"k": k[:, :, :1], "v": new}, ValueError, "k_cache .* overlaps k "),
-        ({"k": new, "v": new, "v_cache": k}, ValueError, "k_cache .* overlaps v_cache"),
+        ({"k": new, "v": -new, "v_cache": k}, ValueError, "k_cache .* overlaps v_cache"),
         ({"k": new, "v": new, "k_cache": k[:1], "v_cache": v[:1]}, ValueError, "q has 2 sequences"),
         ({"page_table": lengths}, ValueError, r"page_table has shape \[2\]; expected 2 axes"),
         ({"page_table": draw.int32([[0]] * 3)}, ValueError, "2 sequences and page_table has 3"),

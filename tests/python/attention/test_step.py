@@ -172,6 +172,7 @@ def test_under_autocast_a_float8_cache_leaves_the_type_to_autocast(family, draw)
     assert same_bits(out, step.run())
 
 
+@pytest.mark.card
 @pytest.mark.per_device
 @pytest.mark.parametrize("name", ["all", "offsets", "mask", "key_ranges"])
 @pytest.mark.parametrize("latent", [False, True])

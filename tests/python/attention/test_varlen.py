@@ -307,7 +307,7 @@ def test_no_option_copies_or_pads(family, draw, set_threads, dtype, features, le
 @pytest.mark.per_device("cpu")
 def test_operator(draw):
     q, k, v, offsets, _ = packed(draw, (5, 9), features=8)
-    options = (None, 0.0, True, None, None, None, 0.0, None, True, False, 9, 0)
+    options = (None, 0.0, True, None, None, None, 0.0, None, True, False, False, 9, 0)
     arguments = (q.requires_grad_(), k, v, *[None] * 7, offsets, None, *options)
     torch.library.opcheck(torch.ops.attentile.attention_varlen.default, arguments)
 
