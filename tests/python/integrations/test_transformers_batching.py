@@ -91,7 +91,7 @@ def test_a_layer_may_change_what_the_cache_returns(family, name):
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_padded_steps(family, name):
     """Compiling pads them, as CUDA graphs do."""
-    compiled = transformers.CompileConfig(backend="eager", mode=None, fullgraph=False)
+    compiled = transformers.CompileConfig(mode="default", fullgraph=False)
     with mock.patch("torch.compile", lambda function, **_: function):
         _assert_generates_as_eager(
             tiny_model(name, "attentile", family.device),
