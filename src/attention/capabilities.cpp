@@ -12,6 +12,7 @@
 
 #include "attention/cached/page_table.hpp"
 #include "attention/plans/hopper_tiles.hpp"
+#include "attention/plans/latent_plan.hpp"
 #include "attention/plans/portable_tiles.hpp"
 #include "attention/plans/short_plan.hpp"
 #include "attention/plans/unfused_plan.hpp"
@@ -59,25 +60,30 @@ constexpr int64_t kAny = std::numeric_limits<int64_t>::max();
 constexpr Cards kSinceAmpere = {80, kAny, "8.0 (Ampere) or later", kPortableLeastSharedBytes};
 constexpr Cards kHopperOnly = {90, 90, "9.0 (Hopper)", hopper_tiles::kHopperSharedBytes};
 
+constexpr int64_t kMostGpuFeatures = 576;
+constexpr int64_t kMostGpuBackwardFeatures = 512;
+
 struct Limits {
   Kernel kernel;
   Cards cards = kSinceAmpere;  // if it runs on a GPU
   Types query_types;
   Types key_types = query_types;  // and those of the values
-  int64_t features = kAny;        // of q, k and v
-  int64_t sequence_rows = kAny;   // queries in all heads
+  int64_t features = kAny;        // of q and k
+  int64_t value_features = features;
+  int64_t sequence_rows = kAny;  // queries in all heads
   double least_softcap = 0;
   double most_softcap = std::numeric_limits<double>::infinity();
 };
 
 constexpr auto kLimits = std::to_array<Limits>({
     {.kernel = cpu, .query_types = kAnyFloat, .key_types = kAnyKeys},
-    {.kernel = portable, .query_types = kGpuFloats, .features = 512},
+    {.kernel = portable, .query_types = kGpuFloats, .features = kMostGpuFeatures},
     // The error of these kernels' tanh grows with the logit, which only the cap bounds.
     {.kernel = hopper,
      .cards = kHopperOnly,
      .query_types = kHalves,
-     .features = hopper_tiles::kMostPanelFeatures,
+     .features = kMostGpuFeatures,
+     .value_features = hopper_tiles::kMostPanelFeatures,
      .least_softcap = 1e-20,
      .most_softcap = 256},
     {.kernel = hopper_short,
@@ -92,9 +98,18 @@ constexpr auto kLimits = std::to_array<Limits>({
     {.kernel = decode,
      .query_types = kGpuFloats,
      .key_types = kGpuKeys,
-     .features = 576,
+     .features = kMostGpuFeatures,
      .sequence_rows = 1 << 29},
-    {.kernel = unfused, .query_types = kGpuFloats, .features = 512},
+    {.kernel = unfused, .query_types = kGpuFloats, .features = kMostGpuFeatures},
+    {.kernel = latent,
+     .cards = kHopperOnly,
+     .query_types = kHalves,
+     .key_types = {{float16, bfloat16, float8}, "float16, bfloat16 or float8"},
+     .features = LatentPlan::kKeyFeatures,
+     .value_features = LatentPlan::kValueFeatures,
+     .sequence_rows = 1 << 29,
+     .least_softcap = 1e-20,
+     .most_softcap = 256},
 });
 static_assert(std::ranges::is_sorted(kLimits, {}, &Limits::kernel),
               "limits_of() indexes by kernel");
@@ -144,12 +159,12 @@ constexpr Option kOptions[] = {
 
     // ---- Scores ----
     {"the call has sinks or ALiBi",
-     {cpu, portable, hopper, hopper_short, prefill, decode},
+     {cpu, portable, hopper, hopper_short, prefill, decode, latent},
      [](const Problem& p) {
        return p.layouts.sinks.present() || p.layouts.alibi_slopes.present();
      }},
     {"there are more than 2^28 scores",
-     {cpu, portable, hopper, hopper_short, prefill, decode},
+     {cpu, portable, hopper, hopper_short, prefill, decode, latent},
      [](const Problem& p) { return has_too_many_scores_to_hold(p); }},
     {"the call has dropout",
      {cpu, portable, hopper, hopper_short, unfused},
@@ -166,14 +181,14 @@ constexpr Option kOptions[] = {
               p.layouts.bias.present();
      }},
     {"the call places its queries",
-     {cpu, portable, hopper, hopper_short, decode, unfused},
+     {cpu, portable, hopper, hopper_short, decode, unfused, latent},
      [](const Problem& p) { return !p.aligns_ends; }},
     {"the call is deterministic",
      {cpu, portable, hopper, hopper_short, unfused},
      [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
 
     {"the call is batch_invariant",
-     {cpu, decode},
+     {cpu, decode, latent},
      [](const Problem& p) { return p.batch_invariant && p.has_cache(); }},
 
     // ---- Layouts of queries and sources of keys ----
@@ -191,22 +206,22 @@ constexpr Option kOptions[] = {
      {cpu, portable, hopper, hopper_short},
      [](const Problem& p) { return p.key_source == KeySource::packed; }},
     {"the queries over a cache are packed",
-     {cpu, decode},
+     {cpu, decode, latent},
      [](const Problem& p) { return p.has_cache() && p.query_layout == QueryLayout::packed; }},
     {"a sequence's keys do not fit in one block",
-     {cpu, portable, hopper, prefill, decode, unfused},
+     {cpu, portable, hopper, prefill, decode, unfused, latent},
      [](const Problem& p) { return !has_short_rows(p); }},
     {"a stride is negative or past 32 bits",
-     {cpu, portable, hopper, prefill, decode, unfused},
+     {cpu, portable, hopper, prefill, decode, unfused, latent},
      [](const Problem& p) { return !has_narrow_strides(p); }},
     {"the keys are in a cache",
-     {cpu, portable, hopper, prefill, decode},
+     {cpu, portable, hopper, prefill, decode, latent},
      [](const Problem& p) { return p.key_source == KeySource::cache; }},
     {"the keys are in pages",
-     {cpu, hopper, prefill, decode},
+     {cpu, hopper, prefill, decode, latent},
      [](const Problem& p) { return p.key_source == KeySource::pages; }},
     {"the copy engine cannot follow such pages",
-     {cpu, decode},
+     {cpu, decode, latent},
      [](const Problem& p) {
        return p.key_source == KeySource::pages &&
               (p.page_size % PageTable::kLeastPageRows != 0 || p.pages == 0 || p.pages > INT32_MAX);
@@ -245,12 +260,17 @@ Objection check_sizes(const Limits& limits, const Problem& problem) {
     return Objection("softcap is ", softcap, "; expected ", limits.least_softcap, " to ",
                      limits.most_softcap);
   }
-  const int64_t most = limits.features;
-  if (const bool of_keys = problem.key_features > most; of_keys || problem.value_features > most) {
-    return Objection(of_keys ? "q has " : "v has ",
-                     of_keys ? problem.key_features : problem.value_features,
-                     " features; the limit is ", most);
-  }
+  const bool backward = problem.pass == Pass::backward && limits.kernel != cpu;
+  const auto check = [&](const char* tensor, int64_t features, int64_t most) {
+    const bool narrower = backward && most > kMostGpuBackwardFeatures;
+    if (narrower) most = kMostGpuBackwardFeatures;
+    if (features <= most) return Objection();
+    return Objection(tensor, features, " features; the limit is ", most,
+                     narrower ? " in the backward pass" : "");
+  };
+  if (Objection found = check("q has ", problem.key_features, limits.features)) return found;
+  if (Objection found = check("v has ", problem.value_features, limits.value_features))
+    return found;
   const int64_t rows = problem.query_heads * problem.queries;
   if (rows <= limits.sequence_rows) return {};
   return Objection("a sequence has ", rows, " queries in all heads; the limit is 2^",

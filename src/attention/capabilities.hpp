@@ -21,6 +21,7 @@ enum class Kernel : uint8_t {
   prefill,       // either of the tiled families, over a cache
   decode,        // few queries, with the keys split among blocks
   unfused,       // few scores, which pass through the workspace
+  latent,        // on Hopper, for values that are the keys' first features
 };
 
 // A reason, or none. It keeps the parts of its text, and joins them only for someone who reads it.

@@ -62,9 +62,21 @@ bool decodes(const AttentionProblem& problem, const GpuTarget& target) {
           (decoding_is_faster(problem, target.gpu) && !takes_short_kernels(problem, target)));
 }
 
+bool takes_latent_kernel(const AttentionProblem& problem, const GpuTarget& target) {
+  // Key ranges would move a dense sequence to another kernel once it is padded for a batch.
+  const bool free_to_choose =
+      problem.has_cache() || (target.forced_family.empty() && !problem.batch_invariant);
+  return has_latent_shape(problem) && problem.has_rows() && free_to_choose &&
+         !target.decode_asked && !objection(Kernel::latent, problem, target);
+}
+
 void choose_kernels(const AttentionProblem& problem, const GpuTarget& target, GpuCallPlan& plan) {
   require_gpu_limits(problem);
   if (problem.key_source == KeySource::packed) return plan_packed(problem, target, plan);
+  if (takes_latent_kernel(problem, target)) {
+    plan.kernels = plan_latent(problem, target.gpu);
+    return;
+  }
   if (problem.has_cache()) {
     if (plan_prefill(problem, target, plan)) return;
     require_kernel_takes(Kernel::decode, problem, target);

@@ -10,6 +10,7 @@
 #include "attention/plans/cpu_plan.hpp"
 #include "attention/plans/decode_plan.hpp"
 #include "attention/plans/gpu_plan.hpp"
+#include "attention/plans/latent_plan.hpp"
 #include "attention/problem.hpp"
 #include "base/planning.hpp"
 
@@ -29,7 +30,7 @@ struct GpuCallPlan {
   CachePrologue prologue;  // all below is planned for its narrowed problem, and after its bytes
   std::optional<TileMapPlan> tile_map;
   std::optional<AttentionProblem> dense;  // absent if the kernels run the call's own problem
-  std::variant<GpuDecodePlan, GpuAttentionPlan> kernels;
+  std::variant<GpuDecodePlan, GpuAttentionPlan, LatentPlan> kernels;
   int64_t kernels_offset = 0;  // of their own workspace
   int64_t workspace_bytes = 0;
 };

@@ -7,6 +7,7 @@
 #include "attention/gpu/packed_rows.hpp"
 #include "attention/gpu/passes.hpp"
 #include "attention/hopper/dispatch.hpp"
+#include "attention/hopper/latent/parameters.hpp"
 #include "attention/hopper/short/launches.hpp"
 #include "attention/packed/bind.hpp"
 #include "attention/plan.hpp"
@@ -127,6 +128,8 @@ void run_tiled(const AttentionProblem& problem, const GpuAttentionPlan& plan,
 
 void run_kernels(const AttentionProblem& problem, const GpuCallPlan& plan,
                  const AttentionData& data, std::byte* workspace, const Queue& queue) {
+  if (const auto* const latent = std::get_if<LatentPlan>(&plan.kernels))
+    return hopper::latent::launch(problem, *latent, data, workspace, queue.stream);
   const auto* const tiled = std::get_if<GpuAttentionPlan>(&plan.kernels);
   if (tiled == nullptr) {
     decode::launch(problem, std::get<GpuDecodePlan>(plan.kernels), data, workspace, queue.stream);

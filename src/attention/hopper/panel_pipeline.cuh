@@ -233,6 +233,9 @@ class PanelPipeline {
   static constexpr int kSumGroups = 2;
   static constexpr int kChunkColumns = 2 * kPanelColumns;
   static constexpr int kParts = hopper_tiles::kMostPanelFeatures / kChunkColumns / kSumGroups;
+  // The forward pass takes queries and keys of one more panel.
+  static constexpr int kKeptColumns =
+      hopper_tiles::kMostPanelFeatures + (kProducts == 1 ? kPanelColumns : 0);
   // The rings get what the kept rows leave of shared memory.
   static constexpr int kPanelStages = kProducts == 1 ? 8 : 6;
   static constexpr int kStages = kProducts == 1 ? 2 : 1;
@@ -335,7 +338,7 @@ class PanelPipeline {
     chunk_rings_[group].release(item);
   }
 
-  SharedTile<kGroupRows, hopper_tiles::kMostPanelFeatures> kept_[kProducts][1];
+  SharedTile<kGroupRows, kKeptColumns> kept_[kProducts][1];
   Panel panels_[kPanelStages];
   Chunk chunks_[kSumGroups][kStages];
   Panel weights_[kStages];

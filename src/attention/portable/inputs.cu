@@ -59,33 +59,42 @@ ATTENTILE_DEVICE bool loses_features(const SplitJob& job, const float* source, i
   using Columns = unsigned long long;
   __shared__ struct { Columns kept, dwarfed, dwarfed_again; } features[kRowThreads];
   auto& shared = features[threadIdx.x % kRowThreads];
-  if (threadIdx.x < kRowThreads) shared = {};
-  __syncthreads();
-
-  Columns kept = 0;
-  Columns dwarfed = 0;
-  Columns bit = 1;
-#pragma unroll 1
-  for (int column = first; column < end; column += kRowThreads * kThreadColumns) {
-    const Chunk chunk(source, column, job.source.columns);
-#pragma unroll
-    for (int i = 0; i < kThreadColumns; ++i, bit <<= 1) {
-      dwarfed |= is_dwarfed(chunk[i], gain) ? bit : 0;
-      kept |= fabsf(chunk[i]) >= FLT_MIN ? bit : 0;
-    }
-  }
-  kept &= ~dwarfed;
-  atomicOr(&shared.kept, kept);
-  const Columns before = atomicOr(&shared.dwarfed, dwarfed);
-  atomicOr(&shared.dwarfed_again, only_row ? dwarfed : dwarfed & before);
-  __syncthreads();
-
   const auto count_in_row = [](Columns columns) {
     return warp_total(__popcll(columns), kRowThreads);
   };
-  const int lost_features = count_in_row(dwarfed & shared.dwarfed_again & ~shared.kept);
-  const int lost = count_in_row(dwarfed);
-  const int others = count_in_row(kept);
+  constexpr int kStretch = 8 * sizeof(Columns) * kRowThreads;
+  int lost_features = 0;
+  int lost = 0;
+  int others = 0;
+#pragma unroll 1
+  for (int start = 0; start < job.columns; start += kStretch) {
+    if (threadIdx.x < kRowThreads) shared = {};
+    __syncthreads();
+
+    Columns kept = 0;
+    Columns dwarfed = 0;
+    Columns bit = 1;
+#pragma unroll 1
+    for (int column = start + first; column < smaller(end, start + kStretch);
+         column += kRowThreads * kThreadColumns) {
+      const Chunk chunk(source, column, job.source.columns);
+#pragma unroll
+      for (int i = 0; i < kThreadColumns; ++i, bit <<= 1) {
+        dwarfed |= is_dwarfed(chunk[i], gain) ? bit : 0;
+        kept |= fabsf(chunk[i]) >= FLT_MIN ? bit : 0;
+      }
+    }
+    kept &= ~dwarfed;
+    atomicOr(&shared.kept, kept);
+    const Columns before = atomicOr(&shared.dwarfed, dwarfed);
+    atomicOr(&shared.dwarfed_again, only_row ? dwarfed : dwarfed & before);
+    __syncthreads();
+
+    lost_features += count_in_row(dwarfed & shared.dwarfed_again & ~shared.kept);
+    lost += count_in_row(dwarfed);
+    others += count_in_row(kept);
+    __syncthreads();
+  }
   return (job.by_feature && lost_features > 0) || (lost >= 2 && 3 * lost >= others);
 }
 

@@ -102,13 +102,40 @@ TEST(Capabilities, EveryCardSinceAmpereTakesEveryOption) {
   }
 }
 
+TEST(Capabilities, TheForwardPassTakes576Features) {
+  for (const ElementType type : {float32, float16, bfloat16}) {
+    const AttentionProblem wide = with_every_option(make_problem(forward, type, 1024, 576, 576));
+    for (const GpuInfo& gpu : {kA100, kRtx, kH100})
+      EXPECT_SAYS(outcome(wide, {gpu, ""}), kPortable);
+  }
+  EXPECT_SAYS(outcome(with_every_option(make_problem(forward, float16, 1024, 576, 512))), "panels");
+}
+
+TEST(Capabilities, ValuesInTheKeysHaveTheirOwnKernelOnHopper) {
+  AttentionProblem problem = make_problem(forward, bfloat16, 4096, 576, 512);
+  problem.values_in_keys = true;
+  problem.softcap = 30;
+  problem.layouts.alibi_slopes = problem.layouts.sinks = contiguous(float32, 8, 1, 1);
+  EXPECT_SAYS(outcome(problem), "sm90 (latent)");
+  problem.key_source = KeySource::pages;
+  problem.longest_queries = problem.queries;
+  problem.page_size = 1;
+  problem.pages = 1000;
+  problem.batch_invariant = true;
+  problem.layouts.k.type = problem.layouts.v.type = float8;
+  EXPECT_SAYS(outcome(problem), "sm90 (latent)");
+  EXPECT_SAYS(outcome(problem, {kA100, ""}), kDecode);
+}
+
 TEST(Capabilities, ARefusalNamesTheLimit) {
   const AttentionProblem plain = make_problem(forward, float16, 1024, 64, 64);
   EXPECT_SAYS(outcome(plain, {{75, 40, 64 << 10, 0}, ""}), "7.5; expected 8.0");
   EXPECT_SAYS(outcome(plain, {{80, 40, 64 << 10, 0}, ""}), "65536 bytes of shared memory");
   EXPECT_SAYS(outcome(make_problem(forward, float64, 64, 64, 64)), "this call: q is float64");
-  EXPECT_SAYS(outcome(make_problem(forward, float16, 64, 64, 513)),
-              "this call: v has 513 features; the limit is 512");
+  EXPECT_SAYS(outcome(make_problem(forward, float16, 64, 64, 577)),
+              "this call: v has 577 features; the limit is 576");
+  EXPECT_SAYS(outcome(make_problem(backward, float16, 64, 513, 64)),
+              "this call: q has 513 features; the limit is 512 in the backward pass");
   EXPECT_SAYS(outcome(make_problem(forward, float16, (1 << 30) + 1, 64, 64)),
               "1073741825 tokens; the limit is 2^30");
 }

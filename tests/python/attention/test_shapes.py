@@ -32,6 +32,15 @@ def test_feature_sizes(family, draw, features, dtype):
     check(family, *draw.qkv(131, 150, batch=(1,), features=features, dtype=dtype), causal=True)
 
 
+@pytest.mark.also_unfused
+@each_type((torch.float32, *HALF_TYPES))
+@pytest.mark.parametrize("features", [(576, 512), (515, 3), 576], ids=str)
+@pytest.mark.parametrize("queries", [1, 70])
+def test_the_widest_forward_pass(family, draw, queries, features, dtype):
+    q, k, v = draw.qkv(queries, 90, batch=(1,), heads=(2, 1), features=features, dtype=dtype)
+    assert check(family, q, k, v, wanted=[], causal=True) or family.name == "sm90"
+
+
 @pytest.mark.parametrize("heads", [(1, 1), (8, 1), (9, 3), (6, 2, 3), (4, 1, 4), (71, 1)], ids=str)
 @pytest.mark.parametrize("queries", [1, 70])
 def test_shared_heads(family, draw, heads, queries):

@@ -1,0 +1,210 @@
+// Latent attention's second kernel. It joins the parts of the tasks that blocks shared, and sends
+// what came out not finite along the exact route.
+#include "attention/gpu/alarm.cuh"
+#include "attention/hopper/latent/exact.cuh"
+#include "attention/hopper/latent/schedule.cuh"
+#include "base/cuda/ptx/dependent_launch.cuh"
+
+namespace attentile::cuda::hopper::latent {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kHelpers = 2;  // blocks, for each of the first kernel's
+constexpr int kColumns = LatentPlan::kValueFeatures;
+
+// A warp's join of one row, or of some of its columns. The more parts there are, the more lanes
+// share them out and the fewer columns a warp takes, so that many loads are always in flight. The
+// order of the sums depends on nothing but the numbers of rows and parts.
+template <typename Element>
+class RowJoin {
+ public:
+  // The base-2 logarithm of the warps for one row, which is also that of the lanes for one column.
+  static ATTENTILE_DEVICE int spread_of(const Segment& segment) {
+    const int parts = segment.parts.count;
+    int spread = 0;
+    while (2 << spread <= smaller(parts, kWarpThreads) &&
+           segment.task.rows * (2 << spread) <= parts * kHelpers * kWarps) {
+      ++spread;
+    }
+    return spread;
+  }
+
+  ATTENTILE_DEVICE RowJoin(const Parameters& call, const Segment& segment, int spread, int index)
+      : call_(call),
+        task_(segment.task),
+        parts_(segment.parts),
+        spread_(spread),
+        row_(index >> spread),
+        first_column_((index & ((1 << spread) - 1)) * (kColumns >> spread)) {}
+
+  ATTENTILE_DEVICE void run() {
+#pragma unroll 1
+    for (int first = 0; first < parts_.count; first += kLaneParts << spread_)
+      add_parts(first + (lane_index() >> (5 - spread_)));
+#pragma unroll 1
+    for (int bit = lanes(); bit < kWarpThreads; bit *= 2) {
+      sum_ += __shfl_xor_sync(kWholeWarp, sum_, bit);
+#pragma unroll
+      for (float& value : values_) value += __shfl_xor_sync(kWholeWarp, value, bit);
+    }
+    const bool failed = lane_index() < lanes() && !write();
+    __syncwarp();
+    if (__any_sync(kWholeWarp, failed)) [[unlikely]]
+      redo_columns(call_, task_, row_, {first_column_, first_column_ + (kColumns >> spread_)});
+  }
+
+ private:
+  static constexpr int kLaneParts = 4;  // whose loads are in flight together
+  static constexpr int kVectors = kColumns / kWarpThreads / 4;
+
+  ATTENTILE_DEVICE int lanes() const { return kWarpThreads >> spread_; }
+  ATTENTILE_DEVICE int column_of(int vector) const {
+    return first_column_ + 4 * (vector * lanes() + (lane_index() & (lanes() - 1)));
+  }
+
+  ATTENTILE_DEVICE float factor_of(float reference) const {
+    return reference == -kInfinity ? 0 : fast_exp2((reference - reference_) * kLog2E);
+  }
+
+  // A part that saw no key holds zeros.
+  ATTENTILE_DEVICE void add_parts(int first) {
+    float2 totals[kLaneParts];
+    float4 terms[kLaneParts][kVectors];
+    const float before = reference_;
+#pragma unroll
+    for (int i = 0; i < kLaneParts; ++i) {
+      const int part = first + (i << spread_);
+      const float* const row = parts_.at(part, row_);
+      const bool present = part < parts_.count;
+      totals[i] =
+          present ? *reinterpret_cast<const float2*>(row + kColumns) : float2{-kInfinity, 0};
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector)
+        terms[i][vector] =
+            present ? *reinterpret_cast<const float4*>(row + column_of(vector)) : float4{};
+    }
+#pragma unroll
+    for (const float2& each : totals) reference_ = fmaxf(reference_, each.x);
+    reference_ = warp_maximum(reference_);
+    sum_ *= factor_of(before);
+#pragma unroll
+    for (float& value : values_) value *= factor_of(before);
+#pragma unroll
+    for (int i = 0; i < kLaneParts; ++i) {
+      const float factor = factor_of(totals[i].x);
+      sum_ = fmaf(totals[i].y, factor, sum_);
+#pragma unroll
+      for (int j = 0; j < 4 * kVectors; ++j)
+        values_[j] = fmaf(reinterpret_cast<const float*>(terms[i])[j], factor, values_[j]);
+    }
+  }
+
+  // Returns whether the results are finite.
+  ATTENTILE_DEVICE bool write() const {
+    const auto [head, query, token] = task_.place(call_, row_);
+    const RowResult result = finish_row(call_.modifiers, task_.item, head, reference_,
+                                        checked_sum(sum_, task_.keys_of(call_, row_)));
+    if (column_of(0) == 0)
+      call_.statistics.write(task_.item, head, token, result.reference, result.log_sum());
+    Element* const out =
+        static_cast<Element*>(call_.out.data) + call_.out.strides.offset(task_.item, head, token);
+    FiniteCheck<Element> check;
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const auto word = [&](int i) {
+        return pack_pair<Element>(values_[4 * vector + i] * result.factor,
+                                  values_[4 * vector + i + 1] * result.factor);
+      };
+      if (column_of(vector) >= call_.value_features) break;
+      *reinterpret_cast<uint2*>(out + column_of(vector)) = {word(0), word(2)};
+      check.add(word(0), word(2));
+    }
+    return !check.failed();
+  }
+
+  const Parameters& call_;
+  const Task& task_;
+  const Parts& parts_;
+  int spread_;
+  int row_;
+  int first_column_;
+  float reference_ = -kInfinity;
+  float sum_ = 0;
+  float values_[4 * kVectors] = {};
+};
+
+// For one of `shares` blocks.
+template <typename Element>
+ATTENTILE_DEVICE void join(const Parameters& call, const Segment& segment, int share, int shares) {
+  const int spread = RowJoin<Element>::spread_of(segment);
+#pragma unroll 1
+  for (int index = warp_index() * shares + share; index < segment.task.rows << spread;
+       index += kWarps * shares) {
+    RowJoin<Element>(call, segment, spread, index).run();
+  }
+}
+
+// Under batch_invariant the partial results lie by sequence, whichever block wrote them.
+template <typename Element>
+ATTENTILE_DEVICE void join_groups(const Parameters& call) {
+  const int groups = call.plan.may_split ? call.items * call.groups : 0;
+  const int shares = larger<int>(gridDim.x / larger(groups, 1), 1);
+#pragma unroll 1
+  for (int index = blockIdx.x; index < groups * shares; index += gridDim.x) {
+    const int item = index / shares / call.groups;
+    const Segment segment =
+        invariant_segment(call, Sequence::at(call, item), item, index / shares % call.groups);
+    if (!segment.whole()) join<Element>(call, segment, index % shares, shares);
+  }
+}
+
+// The block's helpers go through its schedule again.
+template <typename = MaySpill>
+__device__ __attribute__((noinline)) void redo_whole_tasks(const Parameters& call) {
+  for (Schedule schedule(call, blockIdx.x / kHelpers); !schedule.done();) {
+    const Segment segment = schedule.next();
+    if (!segment.whole()) continue;
+    for (int row = blockIdx.x % kHelpers * kWarps + warp_index(); row < segment.task.rows;
+         row += kHelpers * kWarps) {
+      redo_columns(call, segment.task, row, {0, kColumns});
+    }
+  }
+}
+
+template <typename Element, typename = MaySpill>
+__global__ void __launch_bounds__(kWarps* kWarpThreads, kHelpers)
+    attention_latent_join(const __grid_constant__ Parameters call) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  __shared__ Report report;
+  if (threadIdx.x < sizeof(Report) / sizeof(int)) {
+    reinterpret_cast<int*>(&report)[threadIdx.x] =
+        reinterpret_cast<const int*>(&report_of(call, blockIdx.x / kHelpers))[threadIdx.x];
+  }
+  __syncthreads();
+  if (call.batch_invariant) {
+    join_groups<Element>(call);
+  } else {
+#pragma unroll 1
+    for (int split = 0; split < report.splits; ++split) {
+      const Segment& segment = report.segments[split];
+      join<Element>(call, segment, segment.parts.own * kHelpers + blockIdx.x % kHelpers,
+                    segment.parts.count * kHelpers);
+    }
+  }
+  if (report.alarm != 0) [[unlikely]]
+    redo_whole_tasks(call);
+}
+
+}  // namespace
+
+void launch_join(const Parameters& parameters, void* stream) {
+  with_element(parameters.out.type, [&]<typename Element>() {
+    launch_kernel<attention_latent_join<Element>>({.blocks = parameters.plan.blocks() * kHelpers,
+                                                   .threads = kWarps * kWarpThreads,
+                                                   .early = true},
+                                                  stream, parameters);
+  });
+}
+
+}  // namespace attentile::cuda::hopper::latent
