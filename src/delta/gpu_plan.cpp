@@ -46,8 +46,9 @@ const char* objection_to_chunks(const DeltaProblem& problem, const GpuTarget& ta
   return problem.tokens <= most ? "the sequences have few tokens" : nullptr;
 }
 
-const char* objection_of_hopper(const DeltaProblem& /*problem*/, const GpuTarget& target) {
+const char* objection_of_hopper(const DeltaProblem& problem, const GpuTarget& target) {
   if (const char* reason = hopper_ruled_out(target)) return reason;
+  if (problem.backward) return hopper_backward_objection(problem);
   return "it has no kernel for this pass";
 }
 
@@ -59,8 +60,12 @@ void choose_family(GpuDeltaPlan& plan, const GpuTarget& target) {
   }
 }
 
-void plan_chunks(GpuDeltaPlan& plan, const GpuInfo& /*gpu*/, WorkspaceLayout& workspace) {
-  plan.chunked = plan_portable_delta(plan.problem, workspace);
+void plan_chunks(GpuDeltaPlan& plan, const GpuInfo& gpu, WorkspaceLayout& workspace) {
+  if (plan.hopper_objection != nullptr) {
+    plan.chunked = plan_portable_delta(plan.problem, workspace);
+  } else {
+    plan.chunked = plan_hopper_backward(plan.problem, gpu, workspace);
+  }
 }
 
 std::string describe(std::monostate /*no_chunks*/) { return {}; }

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "base/staging.hpp"
+#include "delta/hopper_backward_plan.hpp"
 #include "delta/linear_plan.hpp"
 #include "delta/portable_plan.hpp"
 #include "delta/problem.hpp"
@@ -43,7 +44,7 @@ struct GpuDeltaPlan {
   std::array<std::optional<StagedOperand>, kMostCopies> copies;
   int key_parts = 1;
 
-  std::variant<std::monostate, PortableDeltaPlan> chunked;
+  std::variant<std::monostate, PortableDeltaPlan, HopperDeltaBackwardPlan> chunked;
   const char* hopper_objection = nullptr;
   const char* chunks_objection = nullptr;  // null unless the token kernels take the whole call
 

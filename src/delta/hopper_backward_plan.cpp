@@ -5,13 +5,15 @@
 namespace attentile {
 namespace {
 
+using namespace delta::hopper_backward;
+
 // Each value head has a sweep in either direction for each slice.
-double sweeps_of_key_head(const DeltaProblem& problem, const delta::RecordLayout& record) {
+double sweeps_of_key_head(const DeltaProblem& problem, const RecordLayout& record) {
   return work_of(problem.sequences, problem.group(), record.slices, 2);
 }
 
 // A long sweep takes as long for one head as for many, so a round must still fill the card.
-int key_heads_of_round(const DeltaProblem& problem, const delta::RecordLayout& record,
+int key_heads_of_round(const DeltaProblem& problem, const RecordLayout& record,
                        const GpuInfo& gpu) {
   constexpr double kWantedBytes = 0x1p31;
   const double head_bytes = work_of(delta::chunk_bound(problem), problem.group(), record.bytes, 2);
@@ -27,7 +29,7 @@ int key_heads_of_round(const DeltaProblem& problem, const delta::RecordLayout& r
 const char* hopper_backward_objection(const DeltaProblem& problem) {
   if (problem.type() == ElementType::float32) return "its backward pass takes 16-bit types only";
   if (!problem.corrects) return "its backward pass takes only the delta rule itself";
-  if (problem.key_features > int64_t{delta::kMostKeyPanels} * kPanelColumns) {
+  if (problem.key_features > int64_t{kMostKeyPanels} * kPanelColumns) {
     return "its backward pass takes at most 128 key features";
   }
   return nullptr;
@@ -36,7 +38,7 @@ const char* hopper_backward_objection(const DeltaProblem& problem) {
 HopperDeltaBackwardPlan plan_hopper_backward(const DeltaProblem& problem, const GpuInfo& gpu,
                                              WorkspaceLayout& workspace) {
   HopperDeltaBackwardPlan plan;
-  plan.record = delta::RecordLayout(problem);
+  plan.record = RecordLayout(problem);
   plan.round_key_heads = key_heads_of_round(problem, plan.record, gpu);
   const double sweeps = sweeps_of_key_head(problem, plan.record) * plan.round_key_heads;
   plan.block_slices = sweeps > gpu.multiprocessors && plan.record.slices > 1 ? 2 : 1;
@@ -45,12 +47,12 @@ HopperDeltaBackwardPlan plan_hopper_backward(const DeltaProblem& problem, const 
       static_cast<int>(smaller<int64_t>(chunks * plan.round_key_heads, gpu.multiprocessors));
 
   const int64_t heads = plan.round_key_heads * problem.group();
-  plan.numbers = workspace.reserve({chunks, heads, delta::kChunkNumbersBytes});
+  plan.numbers = workspace.reserve({chunks, heads, kChunkNumbersBytes});
   for (int64_t& piece : plan.records) {
     piece = workspace.reserve({chunks, heads, plan.record.bytes});
   }
   if (plan.record.feature_decay && problem.group() > 1) {
-    plan.head_sums = workspace.reserve({plan.gradient_blocks, delta::kHeadSumsBytes});
+    plan.head_sums = workspace.reserve({plan.gradient_blocks, kHeadSumsBytes});
   }
   return plan;
 }

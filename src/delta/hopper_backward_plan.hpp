@@ -11,7 +11,7 @@
 
 namespace attentile {
 
-namespace delta {
+namespace delta::hopper_backward {
 
 // A panel is 64 x 64 numbers of 16 bits, swizzled as in shared memory.
 inline constexpr int kPanelBytes = kChunkTokens * kPanelRowBytes;
@@ -58,10 +58,10 @@ struct RecordLayout {
 // A block's float32 sums of the gradients of q and k over the value heads of a group.
 inline constexpr int kHeadSumsBytes = 2 * kChunkTokens * kMostKeyPanels * kPanelColumns * 4;
 
-}  // namespace delta
+}  // namespace delta::hopper_backward
 
 struct HopperDeltaBackwardPlan {
-  delta::RecordLayout record;
+  delta::hopper_backward::RecordLayout record;
   int round_key_heads = 0;  // the kernels run for so many at a time, which bounds the workspace
   int block_slices = 0;     // that one block of the sweeps takes: 1 or 2
   int gradient_blocks = 0;

@@ -2,6 +2,7 @@
 #include "base/cuda/staging/copy.hpp"
 #include "delta/gpu/launches.hpp"
 #include "delta/gpu/linear_copies.hpp"
+#include "delta/hopper/backward/launch.hpp"
 #include "delta/plan.hpp"
 #include "delta/portable/launches.hpp"
 #include "delta/validate.hpp"
@@ -81,6 +82,11 @@ void set_buffers(Call& call, const GpuDeltaPlan& plan, std::byte* workspace) {
 
 void launch_chunked(const Call& /*call*/, std::monostate /*plan*/, std::byte* /*workspace*/,
                     void* /*stream*/) {}
+
+void launch_chunked(const Call& call, const HopperDeltaBackwardPlan& plan, std::byte* workspace,
+                    void* stream) {
+  launch_hopper_backward(call, plan, workspace, stream);
+}
 
 void launch_chunked(const Call& call, const PortableDeltaPlan& plan, std::byte* workspace,
                     void* stream) {

@@ -363,9 +363,9 @@ class FeatureDecayGradients {
       return (i < 8 ? blocks_[i / 2].q : blocks_[i / 2 - 4].k).values + i % 2 * 4;
     };
     const int member = work.numbers.member;
-    auto* const parked = reinterpret_cast<float4*>(work.round.head_sums +
-                                                   int64_t{blockIdx.x} * delta::kHeadSumsBytes) +
-                         work.group * kGroupThreads + group_thread();
+    auto* const parked =
+        reinterpret_cast<float4*>(work.round.head_sums + int64_t{blockIdx.x} * kHeadSumsBytes) +
+        work.group * kGroupThreads + group_thread();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       float* const own = four(i);

@@ -9,9 +9,7 @@
 
 namespace attentile::cuda::delta_kernels::backward {
 
-using delta::kMostKeyPanels;
-using delta::kPanelBytes;
-using delta::RecordLayout;
+using namespace delta::hopper_backward;
 
 // The tiles of q and k are used as they are, so the norms, the scale and a head's decay come as
 // factors for each token. "In" is the decay from the chunk's start, and "out" that to its end. With
@@ -40,7 +38,7 @@ struct ChunkNumbers {
   float sum_high[kChunkTokens];
   float sum_low[kChunkTokens];
 };
-static_assert(sizeof(ChunkNumbers) <= delta::kChunkNumbersBytes);
+static_assert(sizeof(ChunkNumbers) <= kChunkNumbersBytes);
 
 // A log decay at or below this gives a decay of exactly 0.
 inline constexpr float kResetLogDecay = -110;
@@ -63,8 +61,7 @@ struct Round {
     return chunk * value_heads() + head;
   }
   ATTENTILE_HOST_DEVICE ChunkNumbers* numbers(int index) const {
-    return reinterpret_cast<ChunkNumbers*>(all_numbers +
-                                           int64_t{index} * delta::kChunkNumbersBytes);
+    return reinterpret_cast<ChunkNumbers*>(all_numbers + int64_t{index} * kChunkNumbersBytes);
   }
   ATTENTILE_HOST_DEVICE std::byte* record(int index, int piece) const {
     return (piece == 0 ? records[0] : records[1]) + int64_t{index} * layout.bytes;
