@@ -56,9 +56,10 @@ struct GradientShared {
   }
 
   ATTENTILE_DEVICE void init() {
-    slice_ring.init(kGroupThreads + 1, kGradientWarps);
-    input_ring.init(kGroupThreads, kGradientWarps);
-    number_ring.init(1, kGradientWarps);
+    constexpr int kReaders = kGradientWarps + kGroupWarps - kLoaderWarps;
+    slice_ring.init(kLoaderThreads + 1, kReaders);
+    input_ring.init(kLoaderThreads, kGradientWarps);
+    number_ring.init(1, kReaders);
   }
 };
 
@@ -75,9 +76,13 @@ struct HeadWork {
   const KeyTile (&inputs)[2];
   int group;
 
-  // With one panel of key features, the second group repeats the first's products and drops them.
-  ATTENTILE_DEVICE bool has_panel() const { return group < round.layout.key_panels; }
-  ATTENTILE_DEVICE int panel() const { return has_panel() ? group : 0; }
+  ATTENTILE_DEVICE bool has_two_panels() const { return round.layout.key_panels == 2; }
+  ATTENTILE_DEVICE int panel() const { return has_two_panels() ? group : 0; }
+  // Whether the group makes its panel of the gradient of q, if x is 0, or else of k. With a head's
+  // decay the groups share out a lone panel by these.
+  ATTENTILE_DEVICE bool makes(int x) const {
+    return has_two_panels() || group == (round.layout.feature_decay ? 0 : x);
+  }
   ATTENTILE_DEVICE uint32_t input_panel(int x) const {
     return inputs[x].address() + panel() * kPanelBytes;
   }
@@ -129,24 +134,14 @@ struct ValueSums {
     const int gradient = work.round.layout.key_panels + state;
     const Panel& readers = work.group == 0 ? left.grad_out : left.grad_errors;
     start_product<Element>(scores, Into::add, readers.over_columns(), right.errors.over_columns());
-    start_with_state(of_queries, left.grad_out, right.states[state]);
-    start_with_state(of_readers, left.grad_errors, right.states[state]);
-    start_with_state(of_writers, left.errors, right.states[gradient]);
-    if (!work.round.call.grad_log_decay.present() && !kTransposed) return;
-    const TransposedAddresses states(left.states[state].address());
-    const TransposedAddresses gradients(right.states[gradient].address());
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      uint32_t a[4];
-      uint32_t b[4];
-      load_transposed_matrices(a, states[step]);
-      load_transposed_matrices(b, gradients[step]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 x = unpack_pair<Element>(a[i]);
-        const float2 y = unpack_pair<Element>(b[i]);
-        carried[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, carried[i % 2]));
-      }
+    if (work.makes(0)) start_with_state(of_queries, left.grad_out, right.states[state]);
+    // Starting a product stalls a warp until the earlier ones are nearly done.
+    if (work.makes(0) && (kTransposed || work.round.call.grad_log_decay.present())) {
+      add_carried(left.states[state], right.states[gradient]);
+    }
+    if (work.makes(1)) {
+      start_with_state(of_readers, left.grad_errors, right.states[state]);
+      start_with_state(of_writers, left.errors, right.states[gradient]);
     }
   }
 
@@ -177,6 +172,24 @@ struct ValueSums {
   }
 
  private:
+  ATTENTILE_DEVICE void add_carried(const Panel& state, const Panel& gradient) {
+    const TransposedAddresses states(state.address());
+    const TransposedAddresses gradients(gradient.address());
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      uint32_t a[4];
+      uint32_t b[4];
+      load_transposed_matrices(a, states[step]);
+      load_transposed_matrices(b, gradients[step]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 x = unpack_pair<Element>(a[i]);
+        const float2 y = unpack_pair<Element>(b[i]);
+        carried[i % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, carried[i % 2]));
+      }
+    }
+  }
+
   static ATTENTILE_DEVICE void start_with_state(Accumulator<64>& sums, const Panel& tokens,
                                                 const Panel& state) {
     if constexpr (kTransposed) {

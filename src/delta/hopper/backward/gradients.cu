@@ -61,8 +61,9 @@ class ItemLoader {
         copy_bytes(&slice.errors, round_.record(index, i % 2) + round_.layout.slice(i / 2), bytes,
                    shared_.slice_ring.expect(slices_, bytes));
       }
-      start_panel_copies<Element>(slice.grad_out.address(), call_.grad_out,
-                                  i % 2 == 0 ? call_.value_columns : 0, rows, i / 2, 1);
+      start_panel_copies<Element, kLoaderThreads>(slice.grad_out.address(), call_.grad_out,
+                                                  i % 2 == 0 ? call_.value_columns : 0, rows, i / 2,
+                                                  1);
       arrive_after_copies(shared_.slice_ring.ready(slices_));
     }
   }
@@ -71,8 +72,9 @@ class ItemLoader {
     const uint32_t first = shared_.inputs[shared_.input_ring.acquire(item)][0].address();
 #pragma unroll 1
     for (int x = 0; x < 2; ++x) {
-      start_panel_copies<Element>(first + x * sizeof(KeyTile), x == 0 ? call_.q : call_.k,
-                                  call_.key_columns, rows, 0, kMostKeyPanels);
+      start_panel_copies<Element, kLoaderThreads>(first + x * sizeof(KeyTile),
+                                                  x == 0 ? call_.q : call_.k, call_.key_columns,
+                                                  rows, 0, kMostKeyPanels);
     }
     arrive_after_copies(shared_.input_ring.ready(item));
   }
@@ -80,7 +82,7 @@ class ItemLoader {
   template <typename Number>
   ATTENTILE_DEVICE void copy_logs(const RowSpan& rows, uint32_t item) {
     constexpr int kRowVectors = kLogColumns / Vector<Number>::kWidth;
-    constexpr int kStep = kGroupThreads / kRowVectors;
+    constexpr int kStep = kLoaderThreads / kRowVectors;
     const Rows& logs = call_.feature_log_decay;
     const int feature = group_thread() % kRowVectors * Vector<Number>::kWidth;
     const int count = feature < call_.key_features ? rows.count : 0;
@@ -102,25 +104,40 @@ class ItemLoader {
   uint32_t slices_ = 0;
 };
 
-// v's gradient is beta Z.
+// For the two warps that store. v's gradient is beta Z.
 template <typename Element>
-ATTENTILE_DEVICE void write_value_gradient(const HeadWork& work, const Slice& slice, int index) {
-  const Call& call = work.round.call;
-  const RowSpan rows = work.rows();
-  const int column = index * kPanelColumns + group_thread() % 8 * 8;
-  const int count = call.grad_v.present() && column < call.value_columns ? rows.count : 0;
+ATTENTILE_DEVICE void write_value_gradients(const Round& round, GradientShared& shared) {
+  const Call& call = round.call;
+  const uint32_t heads = own_items(round) * call.group;
+  const int thread = group_thread() - kLoaderThreads;
+  uint32_t slices = 0;
+#pragma unroll 1
+  for (uint32_t n = 0; n < heads; ++n) {
+    const ChunkNumbers& numbers = shared.numbers[shared.number_ring.wait(n)];
+#pragma unroll 1
+    for (int i = 0; i < 2 * round.layout.slices; i += 2 - numbers.sweep.split, ++slices) {
+      const RowSpan rows = round.value_rows(numbers.chunk, numbers.head);
+      const int column = i / 2 * kPanelColumns + thread % 8 * 8;
+      const bool writes = i % 2 == 0 && call.grad_v.present() && column < call.value_columns;
+      Element* target =
+          call.grad_v.row<Element>(rows.item, rows.head, rows.first + thread / 8) + column;
+      const Slice& slice = shared.slices[shared.slice_ring.wait(slices)];
+      bool finite = true;
+#pragma unroll 2
+      for (int row = thread / 8; writes && row < rows.count; row += 8) {
+        RowVector<Element> vector(&slice.grad_errors, row, thread % 8);
 #pragma unroll
-  for (int step = 0; step < 2; ++step) {
-    const int row = work.group * 32 + step * 16 + group_thread() / 8;
-    if (row >= count) continue;
-    RowVector<Element> vector(&slice.grad_errors, row, group_thread() % 8);
-#pragma unroll
-    for (float& value : vector.values) value *= work.numbers.beta[row];
-    if (!vector.store(call.grad_v.row<Element>(rows.item, rows.head, rows.first + row) + column)) {
-      work.raise_flag();
+        for (float& value : vector.values) value *= numbers.beta[row];
+        finite &= vector.store(target);
+        target += 8 * call.grad_v.strides.row;
+      }
+      if (!finite) round.raise_flag(numbers.chunk.sequence, numbers.head);
+      __syncwarp();
+      shared.slice_ring.release(slices);
     }
+    __syncwarp();
+    shared.number_ring.release(n);
   }
-  __syncwarp();
 }
 
 template <typename Element, typename Sums>
@@ -136,7 +153,6 @@ ATTENTILE_DEVICE void sum_value_features(const HeadWork& work, Sums& sums, uint3
       const Slice& right = shared.slices[shared.slice_ring.slot(slices + term / 2)];
       fence_shared_writes();
       sums.start(work, left, right);
-      if (term == 0) write_value_gradient<Element>(work, left, index);
       sums.finish();
     }
     shared.slice_ring.release(slices);
@@ -146,36 +162,37 @@ ATTENTILE_DEVICE void sum_value_features(const HeadWork& work, Sums& sums, uint3
 
 // The first group writes q's gradient, and the second k's. The staged gradients treat the norms as
 // constants, so the L2 norm still takes away their part along the input itself.
-template <typename Element>
+template <typename Element, int kPanels>
 ATTENTILE_DEVICE void write_key_gradients(const HeadWork& work) {
   const Call& call = work.round.call;
-  const Rows& target = work.group == 0 ? call.grad_q : call.grad_k;
-  if (!target.present()) return;
+  const Rows& tensor = work.group == 0 ? call.grad_q : call.grad_k;
+  if (!tensor.present()) return;
   const RowSpan rows = work.round.key_rows(work.numbers.chunk, work.numbers.key_head);
-  const int n = group_thread() % 8;
+  const unsigned thread = group_thread();
+  const int n = thread % 8;
+  Element* target = tensor.row<Element>(rows.item, rows.head, rows.first + thread / 8) + 8 * n;
   bool finite = true;
-#pragma unroll 2
-  for (int row = group_thread() / 8; row < kChunkTokens; row += 16) {
-    const auto load = [&](const KeyTile& tile, int panel) {
-      return RowVector<Element>(&tile, row, 8 * panel + n);
-    };
-    const KeyTile& staged = work.shared.scores[work.group];
-    RowVector<Element> gradients[] = {load(staged, 0), load(staged, 1)};
-    if (call.l2_norm) {
-      const RowVector<Element> x[] = {load(work.inputs[work.group], 0),
-                                      load(work.inputs[work.group], 1)};
-      const float norm = work.numbers.norms[work.group][row];
-      const float along =
-          warp_total(x[1].dot(gradients[1], x[0].dot(gradients[0], 0)), 8) * norm * norm;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) gradients[i / 8].values[i % 8] -= along * x[i / 8].values[i % 8];
+  for (int step = 0; step < kChunkTokens; step += 16, target += 16 * tensor.strides.row) {
+    const int row = step + thread / 8;
+    RowVector<Element> gradients[kPanels];
+    RowVector<Element> x[kPanels];
+    float along = 0;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      gradients[panel] = {&work.shared.scores[work.group], row, 8 * panel + n};
+      x[panel] = {&work.inputs[work.group], row, 8 * panel + n};
+      along = x[panel].dot(gradients[panel], along);
     }
-    Element* const first = target.row<Element>(rows.item, rows.head, rows.first + row);
+    const float norm = work.numbers.norms[work.group][row];
+    along = warp_total(along, 8) * norm * norm;
+    along = call.l2_norm ? along : 0;
 #pragma unroll
-    for (int panel = 0; panel < kMostKeyPanels; ++panel) {
-      const int column = panel * kPanelColumns + 8 * n;
-      if (row < rows.count && column < call.key_columns)
-        finite &= gradients[panel].store(first + column);
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) gradients[panel].values[i] -= along * x[panel].values[i];
+      const bool inside = row < rows.count && panel * kPanelColumns + 8 * n < call.key_columns;
+      finite &= gradients[panel].store(target + panel * kPanelColumns, inside);
     }
   }
   if (!finite) work.raise_flag();
@@ -203,7 +220,8 @@ ATTENTILE_DEVICE void compute_items(const Round& round, GradientShared& shared, 
       meet_other_group();
       gradients.stage(work);
       meet_other_group();
-      write_key_gradients<Element>(work);
+      work.has_two_panels() ? write_key_gradients<Element, 2>(work)
+                            : write_key_gradients<Element, 1>(work);
     }
     __syncwarp();
     shared.number_ring.release(n);
@@ -217,7 +235,11 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
   auto& shared = dynamic_shared_memory<GradientShared>();
   wait_for_earlier_kernels();
   Roles::run(
-      shared, [&](int) { ItemLoader<Element, Gradients::kFeatureDecay>(round, shared).run(); },
+      shared,
+      [&](int warp) {
+        warp < kLoaderWarps ? ItemLoader<Element, Gradients::kFeatureDecay>(round, shared).run()
+                            : write_value_gradients<Element>(round, shared);
+      },
       [&](int warp) { compute_items<Element, Gradients>(round, shared, warp / kGroupWarps); });
 }
 

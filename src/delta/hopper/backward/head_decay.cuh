@@ -35,10 +35,12 @@ class HeadDecayGradients {
       const uint32_t of_keys = work.scores(1, piece);
       const OverRows q{work.input_panel(0)};
       const OverRows k{work.input_panel(1)};
-      start_product<Element>(to_q, Into::add, OverColumns<>{of_queries}, k);
-      start_product<Element>(to_k, Into::add, OverRows{of_queries}, q);
-      start_product<Element>(to_k, Into::add, OverColumns<>{of_keys}, k);
-      start_product<Element>(to_k, Into::add, OverRows{of_keys}, k);
+      if (work.makes(0)) start_product<Element>(to_q, Into::add, OverColumns<>{of_queries}, k);
+      if (work.makes(1)) {
+        start_product<Element>(to_k, Into::add, OverRows{of_queries}, q);
+        start_product<Element>(to_k, Into::add, OverColumns<>{of_keys}, k);
+        start_product<Element>(to_k, Into::add, OverRows{of_keys}, k);
+      }
       if (piece == 0 && work.group == 0 && group_warp() == 0) write_decay_gradient(work);
       to_k.finish();
       to_q.pin_all();
@@ -56,7 +58,8 @@ class HeadDecayGradients {
 #pragma unroll
     for (int x = 0; x < 2; ++x) {
       gradients_[x].for_each([&](float& value, int, int) { value *= loss; });
-      store_tile(work.scores(x, work.group), piece_of<Element>(gradients_[x], 0));
+      if (work.makes(x))
+        store_tile(work.scores(x, work.panel()), piece_of<Element>(gradients_[x], 0));
       gradients_[x].clear();
     }
   }
@@ -91,7 +94,7 @@ class HeadDecayGradients {
     gradients_[x].pin_all();
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      dots[r] += work.has_panel() ? products[r] * own[r] : 0;
+      dots[r] += products[r] * own[r];
       pin(dots[r]);
     }
   }
@@ -100,11 +103,13 @@ class HeadDecayGradients {
                                         float (&up_to)[kThreadRows]) {
     const SweepNumbers& numbers = work.numbers.sweep;
     float after[kThreadRows] = {};
-    add_rows(work, sums.of_queries, numbers.query_in, 0, up_to);
-    add_rows(work, sums.of_readers, numbers.write[1], 1, up_to);
-    add_rows(work, sums.of_writers, numbers.write[0], 1, after);
+    if (work.makes(0)) add_rows(work, sums.of_queries, numbers.query_in, 0, up_to);
+    if (work.makes(1)) {
+      add_rows(work, sums.of_readers, numbers.write[1], 1, up_to);
+      add_rows(work, sums.of_writers, numbers.write[0], 1, after);
+    }
     write_row_totals(work.shared.after[work.group], after);
-    const float carried = warp_total(work.has_panel() ? sums.carried[0] + sums.carried[1] : 0);
+    const float carried = warp_total(sums.carried[0] + sums.carried[1]);
     if (lane_index() == 0)
       work.shared.everywhere[work.group * kGroupWarps + group_warp()] = carried;
   }

@@ -10,6 +10,10 @@ namespace attentile::cuda::delta_kernels::backward {
 using Panel = SharedTile<kChunkTokens, kPanelColumns>;
 using KeyTile = SharedTile<kChunkTokens, kMostKeyPanels * kPanelColumns>;
 
+// In the last two kernels, so many warps of the first warpgroup load, and the others store.
+inline constexpr int kLoaderWarps = 2;
+inline constexpr int kLoaderThreads = kLoaderWarps * kWarpThreads;
+
 // The operands of SharedTile's functions of the same names, for a tile at a computed address.
 template <int kPanels = 1>
 using OverColumns = SharedOperand<kChunkTokens, kPanels * kPanelColumns, false>;
@@ -137,6 +141,7 @@ template <typename Element>
 struct RowVector {
   float values[8];
 
+  RowVector() = default;
   // The n-th of a row of a tile.
   ATTENTILE_DEVICE RowVector(const void* tile, int row, int n) {
     const uint4 vector = *reinterpret_cast<const uint4*>(static_cast<const std::byte*>(tile) +
@@ -157,7 +162,7 @@ struct RowVector {
   }
 
   // Returns whether all that it wrote is finite.
-  ATTENTILE_DEVICE bool store(Element* target) const {
+  ATTENTILE_DEVICE bool store(Element* target, bool wanted = true) const {
     uint32_t words[4];
     uint32_t marks = 0;
 #pragma unroll
@@ -165,8 +170,8 @@ struct RowVector {
       words[i] = pack_pair<Element>(values[2 * i], values[2 * i + 1]);
       marks = add_times_zero<Element>(marks, words[i]);
     }
-    *reinterpret_cast<uint4*>(target) = {words[0], words[1], words[2], words[3]};
-    return marks == 0;
+    if (wanted) *reinterpret_cast<uint4*>(target) = {words[0], words[1], words[2], words[3]};
+    return !wanted || marks == 0;
   }
 };
 

@@ -9,7 +9,6 @@
 namespace attentile::cuda::delta_kernels::backward {
 
 inline constexpr int kSweepGroups = 2;
-inline constexpr int kLoaderWarps = 2;
 
 // One direction of one sequence and value head, for one or two slices.
 struct SweepTask {
@@ -57,7 +56,7 @@ struct SweepShared {
   Ring<1> results[kSweepGroups][2];  // of the errors, and of the state
 
   ATTENTILE_DEVICE void init(int slices) {
-    for (Barrier& barrier : full) barrier.init(kLoaderWarps * kWarpThreads + 1);
+    for (Barrier& barrier : full) barrier.init(kLoaderThreads + 1);
     for (Barrier& barrier : empty) barrier.init(slices * kGroupWarps);
     for (auto& rings : results) {
       for (Ring<1>& ring : rings) ring.init(kGroupWarps, 1);
@@ -196,7 +195,7 @@ class SweepLoader {
     const int before = task_.place(n) * kChunkTokens;
     const Chunk chunk{task_.number, task_.sequence.item, task_.sequence.first + before,
                       task_.sequence.length - before};
-    constexpr auto copy = start_panel_copies<Element, kLoaderWarps * kWarpThreads>;
+    constexpr auto copy = start_panel_copies<Element, kLoaderThreads>;
     copy(target + SlotLayout::values(0), task_.reverse ? call.grad_out : call.v, call.value_columns,
          round_.value_rows(chunk, task_.head), task_.first_slice, task_.slices);
     if (round_.layout.feature_decay) return;
