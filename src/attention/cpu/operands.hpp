@@ -111,28 +111,13 @@ class TileReader {
   int64_t pitch() const { return pitch_; }
 
   int64_t first_key() const { return first_key_; }
+  BFloat16* halves() const { return halves_; }
 
-  // Where each key's row starts, as bfloat16. Returns the stride of its features.
-  int64_t locate(Span keys, const BFloat16** rows) const {
-    if (first_.type != ElementType::float8) {
-      for_each_row(keys, [&](int64_t index, int64_t offset) {
-        rows[index] = first_.as<BFloat16>() + offset;
-      });
-      return first_.stride;
-    }
-    for_each_row(keys, [&](int64_t index, int64_t offset) {
-      const Float8* const source = first_.as<Float8>() + offset;
-      rows[index] = halves_ + index * pitch_;
-      for (int64_t at = 0; at < features_; at += kLanes<float>) {
-        prefetch<1>(source + kRowsAhead * layout_.row + at * first_.stride);
-        const Vector<float> numbers =
-            load_some<float>(source + at * first_.stride, first_.stride, features_ - at);
-        // Dropping the low half rounds nothing.
-        const auto high = __builtin_convertvector(bits_of(numbers) >> 16, Halves);
-        __builtin_memcpy(halves_ + index * pitch_ + at, &high, sizeof high);
-      }
-    });
-    return 1;
+  // Where each key's row starts.
+  template <typename Stored>
+  void locate(Span keys, const Stored** rows) const {
+    for_each_row(
+        keys, [&](int64_t index, int64_t offset) { rows[index] = first_.as<Stored>() + offset; });
   }
 
   // Converted to Real, at a pitch that suits the processor's cache.

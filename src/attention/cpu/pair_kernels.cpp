@@ -106,7 +106,15 @@ void PairTile::read(const TileReader<float>& reader, Span keys) {
   source_.features = reader.features();
   source_.ahead = kRowsAhead * reader.layout().row;
   source_.exponent = 0;
-  source_.stride = reader.locate(keys, source_.rows + source_.present.begin);
+  source_.stride = reader.layout().column;
+  const BFloat16** const rows = source_.rows + source_.present.begin;
+  if (reader.layout().type == ElementType::float8) {
+    widen_float8_rows(reader, keys, rows);
+    source_.stride = 1;
+    source_.ahead = 0;
+  } else {
+    reader.locate(keys, rows);
+  }
   pack();
 }
 

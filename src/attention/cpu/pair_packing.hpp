@@ -47,6 +47,41 @@ ATTENTILE_INLINE Terms in_exponent(int value) {
   return Terms{} + static_cast<uint16_t>(value * 128);
 }
 
+// Every float8 number is a bfloat16 number too.
+ATTENTILE_INLINE Terms terms_of_float8(__m256i codes) {
+  const auto extended = reinterpret<Terms>(_mm512_maskz_cvtepi8_epi16(~__mmask32{0}, codes));
+  const Terms sizes = extended & 0x7f;
+  const Terms subnormals{0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60};
+  const auto small = reinterpret<Terms>(
+      _mm512_permutexvar_epi16(reinterpret<__m512i>(sizes), reinterpret<__m512i>(subnormals)));
+  const Terms finite = sizes < 8 ? small : (sizes << 4) + in_exponent(120);
+  return (sizes == 0x7f ? Terms{} + 0x7fc0 : finite) | (extended & 0x8000);
+}
+
+// Converts a tile into the reader's buffer, and lists its rows there.
+inline void widen_float8_rows(const TileReader<float>& reader, Span keys, const BFloat16** rows) {
+  const Float8* sources[kCpuTileKeys];
+  reader.locate(keys, sources);
+  const int64_t stride = reader.layout().column;
+  for (int64_t index = 0; index < keys.size(); ++index) {
+    BFloat16* const target = reader.halves() + index * reader.pitch();
+    const Float8* const later = sources[smaller(index + kRowsAhead, keys.size() - 1)];
+    rows[index] = target;
+    for (int64_t first = 0; first < reader.features(); first += kTerms) {
+      const int64_t count = smaller(reader.features() - first, kTerms);
+      const Float8* source = sources[index] + first * stride;
+      Float8 gathered[kTerms];
+      if (stride != 1) [[unlikely]] {
+        for (int64_t at = 0; at < count; ++at) gathered[at] = source[at * stride];
+        source = gathered;
+      }
+      prefetch<1>(later + first * stride);
+      const Terms terms = terms_of_float8(_mm256_maskz_loadu_epi8(first_terms(count), source));
+      _mm512_mask_storeu_epi16(target + first, first_terms(count), reinterpret<__m512i>(terms));
+    }
+  }
+}
+
 // Reads rows kTerms at a time, times their power of two.
 class TermReader {
  public:

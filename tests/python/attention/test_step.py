@@ -9,6 +9,7 @@ import torch
 import attentile
 from support.families import HALF_TYPES, each_type
 from support.step import FLOAT8, Step, quantized, same_bits
+from support.tensors import LAYOUTS
 from support.watchers import use_pytorchs_operators
 
 # Decodes, a draft, a prompt, a chunk of one, and sequences with no query or no token at all.
@@ -134,6 +135,13 @@ def test_every_float8_number_is_read_exactly(family, draw, queries):
     out = attentile.attention_with_cache(q, torch.zeros_like(v), v, draw.int32([1]), causal=False)
     expected = v.to(q.dtype).expand_as(out)
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", ["column-major", "misaligned", "token-major"])
+def test_float8_in_any_layout(family, draw, layout):
+    step = Step(draw, [(90, 1), (20, 45)], scales=(0.1, 0.2))
+    step.k_cache, step.v_cache = map(LAYOUTS[layout], (step.k_cache, step.v_cache))
+    step.check()
 
 
 @pytest.mark.per_device
