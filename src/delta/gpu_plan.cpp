@@ -49,7 +49,7 @@ const char* objection_to_chunks(const DeltaProblem& problem, const GpuTarget& ta
 const char* objection_of_hopper(const DeltaProblem& problem, const GpuTarget& target) {
   if (const char* reason = hopper_ruled_out(target)) return reason;
   if (problem.backward) return hopper_backward_objection(problem);
-  return "it has no kernel for this pass";
+  return hopper_forward_objection(problem);
 }
 
 void choose_family(GpuDeltaPlan& plan, const GpuTarget& target) {
@@ -63,8 +63,10 @@ void choose_family(GpuDeltaPlan& plan, const GpuTarget& target) {
 void plan_chunks(GpuDeltaPlan& plan, const GpuInfo& gpu, WorkspaceLayout& workspace) {
   if (plan.hopper_objection != nullptr) {
     plan.chunked = plan_portable_delta(plan.problem, workspace);
-  } else {
+  } else if (plan.problem.backward) {
     plan.chunked = plan_hopper_backward(plan.problem, gpu, workspace);
+  } else {
+    plan.chunked = plan_hopper_forward(plan.problem, gpu, workspace);
   }
 }
 

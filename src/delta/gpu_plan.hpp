@@ -7,6 +7,7 @@
 
 #include "base/staging.hpp"
 #include "delta/hopper_backward_plan.hpp"
+#include "delta/hopper_forward_plan.hpp"
 #include "delta/linear_plan.hpp"
 #include "delta/portable_plan.hpp"
 #include "delta/problem.hpp"
@@ -44,7 +45,8 @@ struct GpuDeltaPlan {
   std::array<std::optional<StagedOperand>, kMostCopies> copies;
   int key_parts = 1;
 
-  std::variant<std::monostate, PortableDeltaPlan, HopperDeltaBackwardPlan> chunked;
+  std::variant<std::monostate, PortableDeltaPlan, HopperForwardPlan, HopperDeltaBackwardPlan>
+      chunked;
   const char* hopper_objection = nullptr;
   const char* chunks_objection = nullptr;  // null unless the token kernels take the whole call
 

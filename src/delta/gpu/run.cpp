@@ -3,6 +3,7 @@
 #include "delta/gpu/launches.hpp"
 #include "delta/gpu/linear_copies.hpp"
 #include "delta/hopper/backward/launch.hpp"
+#include "delta/hopper/forward/launch.hpp"
 #include "delta/plan.hpp"
 #include "delta/portable/launches.hpp"
 #include "delta/validate.hpp"
@@ -96,6 +97,11 @@ void launch_chunked(const Call& call, const PortableDeltaPlan& plan, std::byte* 
   if (!launch.backward()) return;
   launch_gradients(launch, stream);
   if (call.grad_q.present() || call.grad_k.present()) launch_key_gradients(launch, stream);
+}
+
+void launch_chunked(const Call& call, const HopperForwardPlan& plan, std::byte* workspace,
+                    void* stream) {
+  launch_hopper_forward(call, plan, workspace, stream);
 }
 
 void launch_all(const GpuDeltaPlan& plan, const DeltaData& data, std::byte* workspace,

@@ -68,12 +68,12 @@ ATTENTILE_DEVICE void share_blocks(InverseScratch& scratch, const Accumulator<64
   }
 }
 
-// The second half. A lane solves for one column, and each half of the warp stores one piece.
+// The second half. A lane solves for one column, and each half of the warp stores half of it.
 template <typename Piece>
 ATTENTILE_DEVICE void invert_diagonal_block(InverseScratch& scratch, Place place) {
   InverseScratch::Diagonal& block = scratch.diagonal[place.warp];
   const int column = place.lane % kBlockSide;
-  const int piece = place.lane / kBlockSide;
+  const int half = place.lane / kBlockSide;
   __syncwarp();
   float x[kBlockSide];
 #pragma unroll
@@ -91,13 +91,12 @@ ATTENTILE_DEVICE void invert_diagonal_block(InverseScratch& scratch, Place place
   }
   __syncwarp();
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    uint32_t high[4];
-    uint32_t low[4];
-    split_block<Piece>(x + 8 * half, high, low);
-    block.inverse[piece][half][column] = piece == 0 ? uint4{high[0], high[1], high[2], high[3]}
-                                                    : uint4{low[0], low[1], low[2], low[3]};
-  }
+  for (int i = 0; i < 8; ++i) x[i] = half == 0 ? x[i] : x[i + 8];
+  uint32_t high[4];
+  uint32_t low[4];
+  split_block<Piece>(x, high, low);
+  block.inverse[0][half][column] = {high[0], high[1], high[2], high[3]};
+  block.inverse[1][half][column] = {low[0], low[1], low[2], low[3]};
 }
 
 // A is the strictly lower part of diag(row_factors) products; the rest may hold anything. A barrier
