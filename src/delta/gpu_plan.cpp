@@ -22,25 +22,14 @@ constexpr int64_t kTokensOfLaunches = 32;
 // Without a table, every block of a token kernel looks for bad offsets itself.
 constexpr int64_t kMostSequencesWithoutTable = 2048;
 
-constexpr int64_t kTokenBlocksOfMultiprocessor = 8;
-constexpr int64_t kLeastCheckpointBytes = int64_t{64} << 20;
-
-int64_t slices_of(const DeltaProblem& problem) {
-  return ceil_div<int64_t>(problem.value_features, delta::kSliceColumns);
-}
-
-int64_t forward_tasks(const DeltaProblem& problem) {
-  return problem.sequences * problem.value_heads * slices_of(problem);
-}
-
 const char* objection_to_chunks(const DeltaProblem& problem, const GpuTarget& target) {
   if (target.decode_asked) return "ATTENTILE_KERNEL is decode";
   if (problem.tokens == 0 || problem.sequences == 0 || problem.value_heads == 0) {
     return "the call is empty";
   }
   if (problem.backward) return nullptr;
-  const bool one_wave = forward_tasks(problem) <= 2 * int64_t{target.gpu.multiprocessors};
-  int64_t most = one_wave ? kTokensOfLaunches : kFewTokens;
+  const bool one_wave = delta::token_tasks(problem) <= 2 * int64_t{target.gpu.multiprocessors};
+  int64_t most = one_wave && target.forced_family.empty() ? kTokensOfLaunches : kFewTokens;
   // Even if one sequence has them all, they take little longer than moving the others' states.
   if (problem.packed()) most += problem.indexed() ? 4 * problem.sequences : problem.sequences;
   return problem.tokens <= most ? "the sequences have few tokens" : nullptr;
@@ -62,7 +51,7 @@ void choose_family(GpuDeltaPlan& plan, const GpuTarget& target) {
 
 void plan_chunks(GpuDeltaPlan& plan, const GpuInfo& gpu, WorkspaceLayout& workspace) {
   if (plan.hopper_objection != nullptr) {
-    plan.chunked = plan_portable_delta(plan.problem, workspace);
+    plan.chunked = plan_portable_delta(plan.problem, gpu, workspace);
   } else if (plan.problem.backward) {
     plan.chunked = plan_hopper_backward(plan.problem, gpu, workspace);
   } else {
@@ -173,7 +162,7 @@ void keep_one_batch_axis(GpuDeltaPlan& plan) {
 
 void require_few_tasks(const DeltaProblem& problem) {
   const double chunks = work_of(delta::chunk_bound(problem), problem.value_heads);
-  const double tasks = std::max(chunks, work_of(forward_tasks(problem)));
+  const double tasks = std::max(chunks, work_of(delta::token_tasks(problem)));
   if (tasks <= std::numeric_limits<int32_t>::max()) return;
   fail(Fault::unsupported, "the call has ", tasks,
        " pieces of work (sequences times heads times tiles); the limit is 2^31 - 1");
@@ -194,31 +183,6 @@ void plan_table(GpuDeltaPlan& plan, WorkspaceLayout& workspace) {
   }
   table.chunks_offset = workspace.reserve({delta::chunk_bound(problem), 16});
   table.few_tokens = problem.backward ? 0 : kFewTokens;
-}
-
-// The backward kernel runs last, so its checkpoints take the chunked kernels' scratch memory.
-TokenPlan plan_tokens(const GpuDeltaPlan& plan, const GpuInfo& gpu, int64_t chunked_bytes,
-                      WorkspaceLayout& scratch) {
-  const DeltaProblem& problem = plan.problem;
-  if (problem.value_heads == 0 || problem.batch.count() == 0) return {};
-  // Tokens outside every sequence need blocks too.
-  const int64_t least =
-      problem.packed() ? smaller<int64_t>(problem.tokens, gpu.multiprocessors) : 0;
-  if (!problem.backward) {
-    const int64_t tasks = larger(forward_tasks(problem), least);
-    const int64_t resident = kTokenBlocksOfMultiprocessor * gpu.multiprocessors;
-    return {plan.has_chunks() ? smaller(tasks, resident) : tasks};
-  }
-  const int64_t slices = problem.group() * slices_of(problem);
-  const int64_t slice_bytes = int64_t{delta::patches_of(problem.key_features, true)} *
-                              delta::kPatchRows * delta::kSliceColumns * 4;
-  const int64_t states = slices * delta::checkpoints_of(problem.tokens) + delta::kBatchTokens;
-  const int64_t affordable = larger(chunked_bytes, kLeastCheckpointBytes) / slice_bytes / states;
-  const int64_t workers =
-      smaller(problem.sequences * problem.key_heads,
-              clamped<int64_t>(affordable, 1, 2 * int64_t{gpu.multiprocessors}));
-  return {larger<int64_t>(workers, least > 0 ? 1 : 0),
-          scratch.reserve({workers, states, slice_bytes})};
 }
 
 }  // namespace
@@ -247,8 +211,11 @@ GpuDeltaPlan plan_for(const DeltaProblem& problem, const GpuTarget& target) {
 
   WorkspaceLayout token_scratch = workspace;
   if (plan.has_chunks()) plan_chunks(plan, target.gpu, workspace);
-  plan.tokens =
-      plan_tokens(plan, target.gpu, workspace.bytes() - token_scratch.bytes(), token_scratch);
+  // The token kernels run last, so they can reuse the chunked kernels' scratch memory.
+  const int64_t spare_bytes = workspace.bytes() - token_scratch.bytes();
+  plan.tokens = launched.backward
+                    ? plan_token_backward(launched, target.gpu, spare_bytes, token_scratch)
+                    : plan_token_forward(launched, target.gpu, plan.has_chunks());
   plan.workspace_bytes = larger(workspace.bytes(), token_scratch.bytes());
   return plan;
 }

@@ -11,14 +11,9 @@
 #include "delta/linear_plan.hpp"
 #include "delta/portable_plan.hpp"
 #include "delta/problem.hpp"
+#include "delta/token_plan.hpp"
 
 namespace attentile {
-
-// The token kernels take what the chunked kernels leave or flag, or else the whole call.
-struct TokenPlan {
-  int64_t blocks = 0;
-  int64_t scratch_offset = 0;  // of the backward kernel's checkpoints
-};
 
 // Where the parts of a cuda::delta_kernels::ChunkTable lie in the workspace.
 struct ChunkTablePlan {

@@ -4,7 +4,8 @@
 
 namespace attentile {
 
-PortableDeltaPlan plan_portable_delta(const DeltaProblem& problem, WorkspaceLayout& workspace) {
+PortableDeltaPlan plan_portable_delta(const DeltaProblem& problem, const GpuInfo& gpu,
+                                      WorkspaceLayout& workspace) {
   using namespace delta;
   const TileFormat format(problem.type());
   const auto steps_of = [](int64_t features) {
@@ -13,8 +14,11 @@ PortableDeltaPlan plan_portable_delta(const DeltaProblem& problem, WorkspaceLayo
   PortableDeltaPlan plan;
   plan.key_steps = round_up(steps_of(problem.key_features), format.steps_together());
   plan.value_steps = steps_of(problem.value_features);
-  const int ring_bytes = kPortableSharedBytes - plan.key_steps * TileFormat::state_step_bytes();
-  plan.slots = smaller(ring_bytes / format.slot_bytes(), kMostSlots);
+  const int ring_bytes = kPortableSharedBytes - plan.key_steps * kStateStepBytes;
+  plan.slots = smaller(ring_bytes / kSlotBytes, kMostSlots);
+  const int64_t narrow_blocks = problem.sequences * problem.value_heads *
+                                ceil_div(plan.value_steps, 2) * (problem.backward ? 2 : 1);
+  plan.sweep_warps = narrow_blocks <= gpu.multiprocessors || plan.value_steps <= 2 ? 2 : 4;
 
   RecordLayout& record = plan.record;
   record.scores = plan.key_steps * format.read_step_bytes();
@@ -38,8 +42,8 @@ PortableDeltaPlan plan_portable_delta(const DeltaProblem& problem, WorkspaceLayo
 
 std::string describe(const PortableDeltaPlan& plan) {
   return concatenate("tiles: ", delta::kChunkTokens, " tokens, a state of ",
-                     plan.key_steps * delta::kTileSize, " x ",
-                     delta::kChunkTiles * delta::kTileSize, ", ", plan.slots, " slots\n");
+                     plan.key_steps * delta::kTileSize, " x ", plan.sweep_warps * delta::kTileSize,
+                     ", ", plan.slots, " slots\n");
 }
 
 }  // namespace attentile

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "base/device_info.hpp"
 #include "base/workspace.hpp"
 #include "delta/problem.hpp"
 
@@ -40,10 +41,6 @@ struct TileFormat {
   constexpr int scores_bytes() const { return kTriangleTiles * plain_bytes(); }
   static constexpr int betas_bytes() { return kChunkTiles * kTileSize * 4; }
   constexpr int feedback_bytes() const { return kTriangleTiles * fine_bytes(); }
-
-  // A sweep's shared memory.
-  constexpr int slot_bytes() const { return feedback_bytes() + betas_bytes(); }
-  static constexpr int state_step_bytes() { return kChunkTiles * kTileSize * kTileSize * 4; }
 };
 
 // A record holds all that a sweep needs of one chunk of one head, apart from its values. The reads
@@ -57,14 +54,20 @@ struct RecordLayout {
 };
 
 inline constexpr int kPortableSharedBytes = 99 * 1024;
-inline constexpr int kMostSlots = 6;
+
+// A sweep's shared memory holds its state, and a ring of slots. Each slot costs a barrier, so they
+// are as large as lets two of them fit beside the largest state.
+inline constexpr int kStateStepBytes = kChunkTiles * kTileSize * kTileSize * 4;
+inline constexpr int kSlotBytes = 8 * TileFormat(ElementType::bfloat16).write_step_bytes();
+inline constexpr int kMostSlots = 4;
 
 }  // namespace delta
 
 struct PortableDeltaPlan {
   int key_steps = 0;
   int value_steps = 0;
-  int slots = 0;  // of a sweep's ring
+  int slots = 0;        // of a sweep's ring
+  int sweep_warps = 0;  // that have columns, out of four; any others make all the copies
   delta::RecordLayout record;
   int64_t records_offset = 0;
 
@@ -76,7 +79,8 @@ struct PortableDeltaPlan {
 };
 
 // They take every call.
-PortableDeltaPlan plan_portable_delta(const DeltaProblem& problem, WorkspaceLayout& workspace);
+PortableDeltaPlan plan_portable_delta(const DeltaProblem& problem, const GpuInfo& gpu,
+                                      WorkspaceLayout& workspace);
 
 std::string describe(const PortableDeltaPlan& plan);
 

@@ -1,7 +1,10 @@
 // The kernels that every GPU shares, whichever family takes the chunks.
 #pragma once
 
+#include <cstddef>
+
 #include "delta/gpu/call.hpp"
+#include "delta/token_plan.hpp"
 
 namespace attentile::cuda::delta_kernels {
 
@@ -9,7 +12,8 @@ namespace attentile::cuda::delta_kernels {
 void launch_setup(const Call& call, void* stream);
 
 // In a call with flags they take what has no chunks or is flagged, and otherwise everything.
-void launch_token_forward(const Call& call, int64_t blocks, void* stream);
-void launch_token_backward(const Call& call, int64_t blocks, void* scratch, void* stream);
+void launch_token_forward(const Call& call, const TokenPlan& plan, void* stream);
+void launch_token_backward(const Call& call, const TokenPlan& plan, std::byte* workspace,
+                           void* stream);
 
 }  // namespace attentile::cuda::delta_kernels

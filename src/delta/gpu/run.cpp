@@ -116,8 +116,8 @@ void launch_all(const GpuDeltaPlan& plan, const DeltaData& data, std::byte* work
   if (plan.has_chunks() || plan.table) launch_setup(call, stream);
   std::visit([&](const auto& family) { launch_chunked(call, family, workspace, stream); },
              plan.chunked);
-  if (!plan.problem.backward) return launch_token_forward(call, plan.tokens.blocks, stream);
-  launch_token_backward(call, plan.tokens.blocks, workspace + plan.tokens.scratch_offset, stream);
+  if (!plan.problem.backward) return launch_token_forward(call, plan.tokens, stream);
+  launch_token_backward(call, plan.tokens, workspace, stream);
 }
 
 void run_without_options(const GpuDeltaPlan& plan, const DeltaData& data, std::byte* workspace,

@@ -1,9 +1,10 @@
 // The slice of a state that a block of the token kernels holds in its registers.
 #pragma once
 
-#include "base/cuda/ptx/barrier.cuh"
+#include "base/cuda/ptx/opaque.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
 #include "delta/gpu/call.hpp"
+#include "delta/token_plan.hpp"
 
 namespace attentile::cuda::delta_kernels {
 
@@ -23,14 +24,27 @@ struct alignas(16) Four {
   ATTENTILE_DEVICE float operator[](int index) const { return values[index]; }
 };
 
-ATTENTILE_DEVICE int own_column(unsigned thread = threadIdx.x) {
-  return thread % kRowThreads * kFour;
-}
+// A thread's place in a slice. Neighbouring lanes must be neighbours in the state's memory, so in
+// a transposed state they share columns rather than rows.
+struct SlicePlace {
+  bool transposed = false;
+  unsigned thread = threadIdx.x;
 
-// The number in the state of one of a thread's rows.
-ATTENTILE_DEVICE int own_row(int index, unsigned thread = threadIdx.x) {
-  return index / kFour * kPatchRows + thread / kRowThreads * kFour + index % kFour;
-}
+  ATTENTILE_DEVICE int column() const {
+    return (transposed ? thread / kFour : thread) % kRowThreads * kFour;
+  }
+  ATTENTILE_DEVICE int row_in_warp() const {
+    return (transposed ? thread : thread / kRowThreads) % kFour;
+  }
+
+  // The number in the state of one of the thread's rows.
+  ATTENTILE_DEVICE int row(int index) const {
+    return rows_before(index) + (thread / kWarpThreads * kFour + row_in_warp()) * kFour;
+  }
+  ATTENTILE_DEVICE static int rows_before(int index) {
+    return index / kFour * kPatchRows + index % kFour;
+  }
+};
 
 ATTENTILE_DEVICE Four four_at(const float* first) { return *reinterpret_cast<const Four*>(first); }
 
@@ -61,6 +75,7 @@ template <int kPatches>
 struct StateSlice {
   static constexpr int kRows = kPatches * kFour;
 
+  SlicePlace place;
   Four rows[kRows];
 
   // Calls visit(rows[i], i, first[r]...), where r is that row's number in the state.
@@ -72,7 +87,7 @@ struct StateSlice {
 #pragma unroll
         for (int i = 0; i < kFour; ++i)
           visit(rows[patch * kFour + i], patch * kFour + i, fours[i]...);
-      }(four_at(first + own_row(patch * kFour))...);
+      }(four_at(first + place.row(patch * kFour))...);
     }
   }
 
@@ -83,46 +98,53 @@ struct StateSlice {
     move<true>(matrix);
   }
 
+  // It leaves the slice unspecified.
   ATTENTILE_DEVICE void store(const StateMatrix& matrix) { move<false>(matrix); }
 
  private:
   template <bool kLoads, typename T>
-  ATTENTILE_DEVICE static void transfer(T& held, float* address) {
+  ATTENTILE_DEVICE static void transfer(T& own, float* address) {
     if constexpr (kLoads) {
-      held = *reinterpret_cast<const T*>(address);
+      own = *reinterpret_cast<const T*>(address);
     } else {
-      *reinterpret_cast<T*>(address) = held;
+      *reinterpret_cast<T*>(address) = own;
+    }
+  }
+
+  ATTENTILE_DEVICE void transpose_patches() {
+    const StateSlice before = *this;
+#pragma unroll
+    for (int i = 0; i < kRows * kFour; ++i) {
+      const int row = i / kFour;
+      rows[row][i % kFour] = before.rows[row / kFour * kFour + i % kFour][row % kFour];
     }
   }
 
   template <bool kLoads>
   ATTENTILE_DEVICE void move(const StateMatrix& matrix) {
-    const unsigned thread = fresh_thread_index();
-    const int rows_left = matrix.rows - own_row(0, thread);
-    const int columns_left = matrix.columns - own_column(thread);
+    const SlicePlace own{place.transposed, fresh_thread_index()};
+    const int rows_left = matrix.rows - own.row(0);
+    const int columns_left = matrix.columns - own.column();
     if (rows_left <= 0 || columns_left <= 0) return;
-    float* const first = matrix.data + own_row(0, thread) * matrix.row_stride +
-                         own_column(thread) * matrix.column_stride;
-    const auto row_of = [](int i) { return own_row(i, 0); };
+    float* const first =
+        matrix.data + own.row(0) * matrix.row_stride + own.column() * matrix.column_stride;
+    const auto row_of = [](int i) { return SlicePlace::rows_before(i); };
 
-    if (matrix.has_vectors(matrix.column_stride, matrix.row_stride, matrix.columns)) {
+    if (matrix.has_vectors(matrix.column_stride, matrix.row_stride, matrix.columns)) [[likely]] {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         if (row_of(i) < rows_left) transfer<kLoads>(rows[i], first + row_of(i) * matrix.row_stride);
       }
     } else if (matrix.has_vectors(matrix.row_stride, matrix.column_stride, matrix.rows)) {
+      if (!kLoads) transpose_patches();
+      float* const vectors = held(first);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const int patch = i / kFour;
-        const int column = i % kFour;
-        Four* const own = rows + patch * kFour;
-        Four four{{own[0][column], own[1][column], own[2][column], own[3][column]}};
-        if (patch * kPatchRows < rows_left && column < columns_left) {
-          transfer<kLoads>(four, first + patch * kPatchRows + column * matrix.column_stride);
-        }
-#pragma unroll
-        for (int row = 0; row < kFour; ++row) own[row][column] = four[row];
+        const int row = i / kFour * kPatchRows;
+        float* const vector = held(vectors + row + i % kFour * matrix.column_stride);
+        if (row < rows_left && i % kFour < columns_left) transfer<kLoads>(rows[i], vector);
       }
+      if (kLoads) transpose_patches();
     } else {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
@@ -148,16 +170,20 @@ class ColumnSums {
   ATTENTILE_DEVICE explicit ColumnSums(Shared& shared) : shared_(shared) {}
 
   // It is also a block barrier. Taking turns between two buffers saves a second one.
-  ATTENTILE_DEVICE Four operator()(Four own) {
+  ATTENTILE_DEVICE Four operator()(Four own, const SlicePlace& place) {
     auto& parts = shared_.parts[turn_ ^= 1];
 #pragma unroll
-    for (int i = 0; i < kFour; ++i) own[i] = warp_total(own[i], kWarpThreads, kRowThreads);
-    if (lane_index() < kRowThreads) parts[threadIdx.x / kWarpThreads][lane_index()] = own;
+    for (int i = 0; i < 2 * kFour; ++i) {
+      const int step = (place.transposed ? 1 : kRowThreads) << i / kFour;
+      own[i % kFour] += __shfl_xor_sync(kWholeWarp, own[i % kFour], step);
+    }
+    const int four = place.column() / kFour;
+    if (place.row_in_warp() == 0) parts[threadIdx.x / kWarpThreads][four] = own;
     __syncthreads();
-    Four total = parts[0][threadIdx.x % kRowThreads];
+    Four total = parts[0][four];
 #pragma unroll
     for (int warp = 1; warp < kGroupWarps; ++warp) {
-      const Four part = parts[warp][threadIdx.x % kRowThreads];
+      const Four part = parts[warp][four];
 #pragma unroll
       for (int i = 0; i < kFour; ++i) total[i] += part[i];
     }

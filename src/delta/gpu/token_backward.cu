@@ -6,6 +6,7 @@
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 #include "delta/gpu/launches.hpp"
+#include "delta/gpu/lost_gradients.cuh"
 #include "delta/gpu/token_batch.cuh"
 
 namespace attentile::cuda::delta_kernels {
@@ -50,8 +51,9 @@ class Worker {
                  blockIdx.x * (int64_t{call_.group} * slices_ * checkpoints_ + kBatchTokens) *
                      kSliceFours) {}
 
-  ATTENTILE_DEVICE void run(int index, int key_head) {
-    sequence_ = call_.sequences.at(index);
+  ATTENTILE_DEVICE void run(const delta::Sequence& sequence, int key_head) {
+    sequence_ = sequence;
+    key_head_ = key_head;
     batches_ = larger(ceil_div(sequence_.tokens.size(), kBatchTokens), 1);
     for (int batch = batches_ - 1; batch >= 0; --batch) {
       clear(Batch::kQuery);
@@ -68,7 +70,7 @@ class Worker {
         write_gate_gradients(place_of(batch, head, 0));
         __syncthreads();
       }
-      write_key_gradients(place_of(batch, key_head, 0));
+      write_key_gradients(place_of(batch, 0, 0));
       __syncthreads();
     }
   }
@@ -83,7 +85,11 @@ class Worker {
 
   ATTENTILE_DEVICE BatchPlace place_of(int batch, int head, int slice) const {
     const int first = sequence_.tokens.begin + batch * kBatchTokens;
-    return {sequence_.item, head, first, smaller(sequence_.tokens.end - first, kBatchTokens),
+    return {sequence_.item,
+            key_head_,
+            head,
+            first,
+            smaller(sequence_.tokens.end - first, kBatchTokens),
             slice * kSliceColumns};
   }
 
@@ -106,8 +112,8 @@ class Worker {
     const StateMatrix matrix(call_, states, sequence_.state, head, slice * kSliceColumns);
 #pragma unroll 1
     for (int i = 0; i < Slice::kRows * kFour; ++i) {
-      const int row = own_row(i / kFour);
-      const int column = own_column() + i % kFour;
+      const int row = SlicePlace{}.row(i / kFour);
+      const int column = SlicePlace{}.column() + i % kFour;
       const int64_t offset = row * matrix.row_stride + column * matrix.column_stride;
       const bool inside = row < matrix.rows && column < matrix.columns;
       float& value = parked[i / kFour * kTokenThreads + threadIdx.x][i % kFour];
@@ -158,7 +164,7 @@ class Worker {
 
   ATTENTILE_DEVICE void undo_token(const BatchPlace& place, int token, Slice& gradient) {
     const Batch& batch = shared_.batch;
-    const int column = place.first_column + own_column();
+    const int column = place.first_column + SlicePlace{}.column();
     const int columns = call_.value_features - column;
     const auto offset_in = [&](const Numbers& tensor, int i) {
       return tensor.offset(place.item, place.head, place.first_token + token, column + i);
@@ -179,7 +185,7 @@ class Worker {
           }
         },
         batch.parts[Batch::kQuery][token], batch.parts[Batch::kKey][token]);
-    grad_update = column_sums_(grad_update);
+    grad_update = column_sums_(grad_update, gradient.place);
 
     const float beta = batch.betas[token];
     const Four error = shared_.errors[token][threadIdx.x % kRowThreads];
@@ -210,7 +216,7 @@ class Worker {
             sums[Batch::kDecay] += decay < 0 ? 0 : times(state[i], row[i]);
             row[i] = decay < 0 ? 0 : times(decay, row[i]);
           }
-          add_row_sums(token, own_row(index), sums);
+          add_row_sums(token, SlicePlace{}.row(index), sums);
         },
         batch.parts[Batch::kKey][token], batch.parts[Batch::kDecay][token]);
   }
@@ -272,7 +278,7 @@ class Worker {
 #pragma unroll 1
         for (int each = 0; each < call_.key_parts; ++each) {
           write(part == Batch::kQuery ? call_.grad_q : call_.grad_k, place,
-                place.head * call_.key_parts + each, token, row, each == 0 ? value : 0);
+                key_head_ * call_.key_parts + each, token, row, each == 0 ? value : 0);
         }
       }
     }
@@ -285,6 +291,7 @@ class Worker {
   int checkpoints_;
   Four* scratch_;  // the states of a batch's tokens, and then each slice's checkpoints
   delta::Sequence sequence_;
+  int key_head_ = 0;
   int batches_ = 0;
 };
 
@@ -311,8 +318,12 @@ __global__ void __launch_bounds__(kTokenThreads, 1)
       const int sequence = task / call.key_heads;
       const int key_head = task % call.key_heads;
       if (sequence < good) {
-        return Worker<kPatches>(parameters, dynamic_shared_memory<Shared<kPatches>>())
-            .run(sequence, key_head);
+        const delta::Sequence found = call.sequences.at(sequence);
+        if (!has_diverged(call, found, key_head)) {
+          auto& shared = dynamic_shared_memory<Shared<kPatches>>();
+          return Worker<kPatches>(parameters, shared).run(found, key_head);
+        }
+        fill_gradients(call, found.item, {key_head, key_head + 1}, found.tokens, kNaN);
       }
 #pragma unroll 1
       for (int member = 0; member < call.group; ++member) {
@@ -322,29 +333,19 @@ __global__ void __launch_bounds__(kTokenThreads, 1)
     });
   }
   fill_outside(call, good, [&](Range<int> tokens, float value, int block, int blocks) {
-    const auto fill_both = [&](const Numbers& one, const Numbers& other, int heads, int columns,
-                               int other_columns) {
-#pragma unroll 1
-      for (int second = 0; second < 2; ++second) {
-        fill(second ? other : one, {0, {0, heads}, tokens, {0, second ? other_columns : columns}},
-             value, block, blocks);
-      }
-    };
-    const int features = call.key_features;
-    fill_both(call.grad_q, call.grad_k, call.key_heads * call.key_parts, features, features);
-    fill_both(call.grad_beta, call.grad_log_decay, call.value_heads, 1, 1);
-    fill_both(call.grad_v, call.grad_feature_log_decay, call.value_heads, call.value_features,
-              features);
+    fill_gradients(call, 0, {0, call.key_heads}, tokens, value, block, blocks);
   });
 }
 
 }  // namespace
 
-void launch_token_backward(const Call& call, int64_t blocks, void* scratch, void* stream) {
+void launch_token_backward(const Call& call, const TokenPlan& plan, std::byte* workspace,
+                           void* stream) {
   with_flag(delta::patches_of(call.key_features, true) == 4, [&]<bool kWide>() {
     constexpr int kPatches = kWide ? 4 : 2;
     launch_kernel<token_backward_kernel<kPatches>, sizeof(Shared<kPatches>)>(
-        blocks, kTokenThreads, stream, Parameters{call, static_cast<Four*>(scratch)});
+        plan.blocks, kTokenThreads, stream,
+        Parameters{call, reinterpret_cast<Four*>(workspace + plan.scratch_offset)});
   });
 }
 

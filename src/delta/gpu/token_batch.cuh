@@ -1,6 +1,8 @@
 // A few tokens of one head in shared memory, and the step that each makes a state take.
 #pragma once
 
+#include "base/cuda/ptx/async_copy.cuh"
+#include "base/cuda/tile/float_vectors.cuh"
 #include "delta/gpu/outside_rows.cuh"
 #include "delta/gpu/state_slice.cuh"
 
@@ -13,22 +15,10 @@ inline constexpr float kReset = -1;
 
 ATTENTILE_DEVICE float decayed(float value, float decay) { return decay < 0 ? 0 : value * decay; }
 
-// read_number() in two halves, so that several loads can be on their way at once.
-ATTENTILE_DEVICE uint32_t load_bits(const void* address, ElementType type, bool present) {
-  uint32_t bits = 0;
-  if (present && type == ElementType::float32) bits = __ldg(static_cast<const uint32_t*>(address));
-  if (present && type != ElementType::float32) bits = __ldg(static_cast<const uint16_t*>(address));
-  return bits;
-}
-
-ATTENTILE_DEVICE float number_of(uint32_t bits, ElementType type) {
-  if (type == ElementType::float16) return unpack_pair<Float16>(bits).x;
-  return __uint_as_float(type == ElementType::float32 ? bits : bits << 16);
-}
-
 // The tokens of a batch, and the slice that they are read for.
 struct BatchPlace {
   int item;
+  int key_head;
   int head;
   int first_token;
   int count;
@@ -38,7 +28,8 @@ struct BatchPlace {
 template <int kPatches>
 struct alignas(16) TokenBatch {
   static constexpr int kRows = kPatches * kPatchRows;
-  static constexpr int kLaneRows = kRows / kWarpThreads;
+  static constexpr int kTokenLanes = kWarpThreads / 2;  // a warp converts two tokens at once
+  static constexpr int kLaneRows = kRows / kTokenLanes;
 
   // Each warp reads one of these.
   enum Part { kQuery, kKey, kDecay, kValue };
@@ -51,32 +42,40 @@ struct alignas(16) TokenBatch {
   ATTENTILE_DEVICE void read(const Call& call, const BatchPlace& place) {
     const int part = warp_uniform(fresh_thread_index() / kWarpThreads);
     const int lane = fresh_thread_index() % kWarpThreads;
-    const Numbers& gate = part == kDecay ? call.log_decay : call.beta;
-    const int64_t gate_offset = gate.offset(place.item, place.head, place.first_token + lane);
-    const uint32_t gate_bits = load_bits(address_of(gate, gate_offset), gate.type,
-                                         part >= kDecay && gate.present() && lane < place.count);
-    const ElementType type = copy_bits(call, place, part, lane);
-    const float own_gate = number_of(gate_bits, gate.type);
-    if (part == kValue && lane < place.count) {
-      betas[lane] = call.corrects ? own_gate : 1;
-    }
+    const Numbers& tensor = part == kQuery   ? call.q
+                            : part == kKey   ? call.k
+                            : part == kDecay ? call.feature_log_decay
+                                             : call.v;
+    const int first_column = part == kValue ? place.first_column : 0;
+    int columns = tensor.present() ? call.key_features : 0;
+    if (part == kValue) columns = smaller(call.value_features - first_column, kSliceColumns);
+    const int head = part < kDecay ? place.key_head : place.head;
+    copy_rows(tensor, tensor.offset(place.item, head, place.first_token, first_column), place.count,
+              columns, parts[part], lane);
 
+    const Numbers& gate = part == kDecay ? call.log_decay : call.beta;
+    float own_gate = part == kValue ? 1 : 0;
+    if (part >= kDecay && gate.present() && lane < place.count) {
+      own_gate = read_number(gate, gate.offset(place.item, place.head, place.first_token + lane));
+    }
+    if (part == kValue && lane < kBatchTokens) betas[lane] = own_gate;
+    wait_for_all_copies();
+    __syncwarp();
+
+    const int first = lane % kTokenLanes * kLaneRows;
 #pragma unroll 1
-    for (int token = 0; token < place.count; ++token) {
-      float* const row = parts[part][token] + lane;
+    for (int pair = 0; pair < place.count; pair += 2) {
+      const int token = pair + lane / kTokenLanes;
       float values[kLaneRows];
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) {
-        values[i] = number_of(__float_as_uint(row[i * kWarpThreads]), type);
-      }
+      convert(parts[part][token], tensor.type, first, token < place.count ? columns : 0, values);
+      __syncwarp();
       if (part == kDecay) {
-        exponentiate(values, __shfl_sync(kWholeWarp, own_gate, token), call.key_features - lane);
+        exponentiate(values, __shfl_sync(kWholeWarp, own_gate, token), call.key_features - first);
       } else if (part != kValue && call.l2_norm) {
         const float norm = normalize(values);
-        if (lane == 0) norms[part][token] = norm;
+        if (first == 0) norms[part][token] = norm;
       }
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) row[i * kWarpThreads] = values[i];
+      store_vectors(parts[part][token] + first, values);
     }
   }
 
@@ -93,9 +92,9 @@ struct alignas(16) TokenBatch {
           }
         },
         parts[kKey][token], parts[kDecay][token]);
-    Four error = four_at(parts[kValue][token] + own_column());
+    Four error = four_at(parts[kValue][token] + state.place.column());
     if (!call.corrects) return error;
-    predicted = column_sums(predicted);
+    predicted = column_sums(predicted, state.place);
 #pragma unroll
     for (int i = 0; i < kFour; ++i) error[i] -= predicted[i];
     return error;
@@ -113,41 +112,50 @@ struct alignas(16) TokenBatch {
   }
 
  private:
-  ATTENTILE_DEVICE static int64_t bytes_of(const Numbers& numbers, int64_t elements) {
-    return elements << (numbers.type == ElementType::float32 ? 2 : 1);
-  }
-
-  ATTENTILE_DEVICE static const char* address_of(const Numbers& numbers, int64_t offset) {
-    return static_cast<const char*>(numbers.data) + bytes_of(numbers, offset);
-  }
-
-  // Returns the type of the numbers, which are still as memory has them.
-  ATTENTILE_DEVICE ElementType copy_bits(const Call& call, const BatchPlace& place, int part,
-                                         int lane) {
-    const Numbers& tensor = part == kQuery   ? call.q
-                            : part == kKey   ? call.k
-                            : part == kDecay ? call.feature_log_decay
-                                             : call.v;
-    const int head = part < kDecay ? place.head / call.group : place.head;
-    const int first_column = part == kValue ? place.first_column : 0;
-    int columns = tensor.present() ? call.key_features : 0;
-    if (part == kValue) columns = smaller(call.value_features - first_column, kSliceColumns);
-
-    const ElementType type = tensor.type;
-    const char* row =
-        address_of(tensor, tensor.offset(place.item, head, place.first_token, first_column + lane));
-    const int64_t row_step = bytes_of(tensor, tensor.strides.row);
-    const int64_t column_step = bytes_of(tensor, tensor.column * kWarpThreads);
-#pragma unroll 2
-    for (int token = 0; token < place.count; ++token, row += row_step) {
+  // Starts to copy each token's numbers, in their own type, to the start of its row.
+  ATTENTILE_DEVICE static void copy_rows(const Numbers& tensor, int64_t offset, int count,
+                                         int columns, float (*rows)[kRows], int lane) {
+    const int size = tensor.type == ElementType::float32 ? 4 : 2;
+    const char* source = static_cast<const char*>(tensor.data) + offset * size;
+    const int64_t step = tensor.strides.row * size;
+    const bool has_vectors =
+        tensor.column == 1 && (reinterpret_cast<uintptr_t>(source) | step) % 16 == 0;
+    const uint32_t target = shared_address(rows);
+#pragma unroll 1
+    for (int token = 0; token < count; ++token, source += step) {
+      if (has_vectors) [[likely]] {
 #pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) {
-        const int column = i * kWarpThreads + lane;
-        parts[part][token][column] =
-            __uint_as_float(load_bits(row + i * column_step, type, column < columns));
+        for (int first = 0; first < kRows * 4; first += kWarpThreads * 16) {
+          const int at = first + lane * 16;
+          if (at >= columns * size) continue;
+          copy_prefix(target + token * kRows * 4 + at, source + at,
+                      smaller(columns * size - at, 16));
+        }
+        continue;
+      }
+#pragma unroll 1
+      for (int column = lane; column < columns; column += kWarpThreads) {
+        const void* const number = source + column * tensor.column * size;
+        if (size == 4) rows[token][column] = *static_cast<const float*>(number);
+        if (size == 2) {
+          reinterpret_cast<uint16_t*>(rows[token])[column] = *static_cast<const uint16_t*>(number);
+        }
       }
     }
-    return type;
+  }
+
+  ATTENTILE_DEVICE static void convert(const float* row, ElementType type, int first, int columns,
+                                       float (&values)[kLaneRows]) {
+    with_number_type(type, [&]<typename Element>() {
+      struct alignas(smaller<int>(kLaneRows * sizeof(Element), 16)) Run {
+        Element elements[kLaneRows];
+      };
+      const Run run = *reinterpret_cast<const Run*>(reinterpret_cast<const Element*>(row) + first);
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) values[i] = static_cast<float>(run.elements[i]);
+    });
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) values[i] = first + i < columns ? values[i] : 0;
   }
 
   // The rows past the last feature always reset, or they would keep a NaN that the others lose.
@@ -159,7 +167,7 @@ struct alignas(16) TokenBatch {
       const float decay = fminf(logs[i], head_log) == -kInfinity
                               ? kReset
                               : fast_exp2((logs[i] + head_log) * kLog2E);
-      logs[i] = i * kWarpThreads >= rows_left ? kReset : valid ? decay : kNaN;
+      logs[i] = i >= rows_left ? kReset : valid ? decay : kNaN;
     }
   }
 
@@ -169,7 +177,7 @@ struct alignas(16) TokenBatch {
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) sum = fmaf(values[i], values[i], sum);
-      return warp_total(sum);
+      return warp_total(sum, kTokenLanes);
     };
     const auto multiply = [&](float factor) {
 #pragma unroll
@@ -178,12 +186,11 @@ struct alignas(16) TokenBatch {
     };
     float squares = sum_of_squares();
     float shrunk = 1;
-    if (squares == kInfinity) {
-      shrunk = multiply(0x1p-70F);
+    if (__any_sync(kWholeWarp, squares == kInfinity)) [[unlikely]] {
+      shrunk = multiply(squares == kInfinity ? 0x1p-70F : 1);
       squares = sum_of_squares();
-    } else {
-      squares += static_cast<float>(DeltaProblem::kNormEpsilon);
     }
+    if (shrunk == 1) squares += static_cast<float>(DeltaProblem::kNormEpsilon);
     return shrunk * multiply(1 / sqrtf(squares));
   }
 };

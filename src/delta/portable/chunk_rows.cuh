@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/cuda/ptx/cache.cuh"
+#include "base/cuda/ptx/opaque.cuh"
 #include "delta/gpu/call.hpp"
 #include "delta/portable/tiles.cuh"
 
@@ -69,8 +70,8 @@ class ChunkRows {
   // Tile 0 starts at row `first_row` of the chunk.
   ATTENTILE_DEVICE ChunkRows(const Rows& tensor, const Chunk& chunk, int head, int features,
                              int first_row = 0)
-      : first_(tensor.row<Element>(chunk.item, head, chunk.first + first_row + row_of(0)) +
-               lane_index() % 4 * kSlots),
+      : first_(held(tensor.row<Element>(chunk.item, head, chunk.first + first_row + row_of(0)) +
+                    lane_index() % 4 * kSlots)),
         stride_(tensor.strides.row),
         rows_left_(tensor.present() ? chunk.count - first_row - row_of(0) : 0),
         features_left_(features - lane_index() % 4 * kSlots) {}
@@ -87,19 +88,19 @@ class ChunkRows {
   ATTENTILE_DEVICE void store(int step, int tile, const Tile& values, Watch& watch) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!has(step, tile, half)) continue;
       const auto value = [&](int slot) { return values[value_at(half, slot)]; };
+      Row row;
       if constexpr (Stored::kWide) {
-        *at(step, tile, half) = {value(0), value(1), value(2), value(3)};
+        row = {value(0), value(1), value(2), value(3)};
 #pragma unroll
         for (int slot = 0; slot < kSlots; ++slot) watch.add(value(slot));
       } else {
-        const Row row{pack_pair<Element>(value(0), value(1)),
-                      pack_pair<Element>(value(2), value(3))};
-        *at(step, tile, half) = row;
+        row = {pack_pair<Element>(value(0), value(1)), pack_pair<Element>(value(2), value(3))};
         watch.add_word<Element>(row.x);
         watch.add_word<Element>(row.y);
       }
+      Row* const target = held(at(step, tile, half));
+      if (has(step, tile, half)) *target = row;
     }
   }
 

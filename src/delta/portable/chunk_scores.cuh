@@ -53,8 +53,6 @@ class ChunkScorer {
       Plain left_q = next_q.pieces();
       Keys left_k;
       if constexpr (!kPerFeature) left_k = next_k.pieces();
-      next_q = q_rows.load(step + 1);
-      next_k = k_rows.load(step + 1);
       ScoreExchange<Element>& turn = turns[step % 2];
       if constexpr (kPerFeature) {
 #pragma unroll
@@ -68,6 +66,8 @@ class ChunkScorer {
       } else {
         left_k.store_quarters(turn.keys, warp);
       }
+      next_q = q_rows.load(step + 1);
+      next_k = k_rows.load(step + 1);
       __syncthreads();
 #pragma unroll
       for (int n = kPerFeature ? 1 : 0; n < kChunkTiles; ++n) {

@@ -33,19 +33,25 @@ ATTENTILE_DEVICE float4 four_at(const float* first) {
   return *reinterpret_cast<const float4*>(first);
 }
 
-// X = A - A beta X, by forward substitution. Two lanes share each of the warp's 16 columns.
+// When a key repeats with beta near 2, the feedback alternates in sign and hardly fades. Beyond
+// this sum of its magnitudes the errors that it amplifies are too large for float32.
+constexpr float kMostFloat32Feedback = 12;
+
+// X = A - A beta X, by forward substitution. Two lanes share each of the warp's 16 columns. It
+// returns the sum of the magnitudes of beta X in a column.
 template <typename Element>
-ATTENTILE_DEVICE void solve(Shared<Element>& shared, int warp) {
+ATTENTILE_DEVICE float solve(Shared<Element>& shared, int warp) {
   const int column = warp * kTileSize + lane_index() % kTileSize;
   const int half = lane_index() / kTileSize;
   float* const found = shared.feedback_column(column);
   const float* const betas = shared.factors.betas;
+  float magnitudes = 0;
 #pragma unroll 1
   for (int first = warp * kTileSize; first < kChunkTokens; first += kTileSize) {
     const auto* const rows = shared.system + first;
     float x[kTileSize];
 #pragma unroll
-    for (int i = 0; i < kTileSize; ++i) x[i] = half == 0 ? rows[i][column] : 0;
+    for (int i = 0; i < kTileSize; ++i) x[i] = 0.5F * rows[i][column];  // half in each lane
 #pragma unroll 1
     for (int m = warp * kTileSize + 4 * half; m < first; m += 8) {
       const float4 beta = four_at(betas + m);
@@ -71,6 +77,7 @@ ATTENTILE_DEVICE void solve(Shared<Element>& shared, int warp) {
         for (int n = 0; n < smaller(4, i - m); ++n) x[i] = fmaf(-terms[n], y[m + n], x[i]);
       }
       y[i] = betas[first + i] * x[i];
+      magnitudes += fabsf(y[i]);
     }
 #pragma unroll
     for (int i = 0; i < kTileSize; i += 4) {
@@ -79,6 +86,7 @@ ATTENTILE_DEVICE void solve(Shared<Element>& shared, int warp) {
     }
     __syncwarp();
   }
+  return magnitudes;
 }
 
 // A weak decay is kept as its difference from 1, which is negative, since the rounding errors of
@@ -116,7 +124,8 @@ class Preparation {
                                                                 shared_.turns, watch_);
     finish_scores(scores);
     __syncthreads();
-    if (call_.corrects) solve(shared_, warp_);
+    const float feedback = call_.corrects ? solve(shared_, warp_) : 0;
+    watch_.fail_if(std::is_same_v<Element, float> && feedback > kMostFloat32Feedback);
     store_inverse();
     __syncthreads();
     store_scores(scores.queries);
@@ -235,8 +244,14 @@ class Preparation {
   Watch watch_;
 };
 
+// As many as the registers allow.
 template <typename Element, bool kPerFeature>
-__global__ void __launch_bounds__(kGroupThreads, kPerFeature || sizeof(Element) == 4 ? 2 : 4)
+constexpr int kResidentBlocks = kPerFeature || std::is_same_v<Element, float> ? 2
+                                : std::is_same_v<Element, Float16>            ? 3
+                                                                              : 4;
+
+template <typename Element, bool kPerFeature>
+__global__ void __launch_bounds__(kGroupThreads, kResidentBlocks<Element, kPerFeature>)
     prepare_kernel(const __grid_constant__ Launch launch) {
   const ChunkTask task(launch.call, launch.call.value_heads);
   if (task.chunk.count > 0) Preparation<Element, kPerFeature>(launch, task).run();

@@ -2,10 +2,13 @@
 #pragma once
 
 #include "base/cuda/ptx/async_copy.cuh"
+#include "base/cuda/ptx/opaque.cuh"
 #include "delta/portable/launches.hpp"
 #include "delta/portable/tiles.cuh"
 
 namespace attentile::cuda::delta_kernels::portable {
+
+using delta::kSlotBytes;
 
 // The parts of a record, each of which fits a slot, in the order in which a sweep uses them.
 struct RecordParts {
@@ -20,34 +23,47 @@ struct RecordParts {
 
   void add(int offset, int bytes) { parts[count++] = {offset, bytes}; }
 
-  void add_steps(int offset, int steps, int step_bytes, int slot_bytes) {
-    const int most = slot_bytes / step_bytes;
+  void add_steps(int offset, int steps, int step_bytes) {
+    const int most = kSlotBytes / step_bytes;
     for (int first = 0; first < steps; first += most) {
       add(offset + first * step_bytes, smaller(most, steps - first) * step_bytes);
     }
   }
 };
 
-template <int kSlotBytes>
+// A place in shared memory. Its address is kept too, since finding it again takes Hopper long.
+struct SharedBytes {
+  const std::byte* pointer = nullptr;
+  uint32_t address = 0;
+
+  ATTENTILE_DEVICE SharedBytes operator+(int bytes) const {
+    return {pointer + bytes, address + bytes};
+  }
+  ATTENTILE_DEVICE const float* floats() const { return reinterpret_cast<const float*>(pointer); }
+};
+
 class RecordRing {
  public:
-  // Each next record lies `stride` bytes further on.
+  // Each next record lies `stride` bytes further on. Threads from `first_copier` on make the
+  // copies.
   ATTENTILE_DEVICE RecordRing(const RecordParts& parts, std::byte* slots, int slot_count,
-                              const std::byte* first_record, int stride, int records)
+                              const std::byte* first_record, int stride, int records,
+                              int first_copier)
       : parts_(parts),
-        slots_(slots),
+        slots_{slots, unhoisted(shared_address(slots))},
         slot_count_(slot_count),
-        record_(first_record + threadIdx.x * 16),
+        record_(first_record),
         stride_(stride),
-        records_left_(records) {
+        records_left_(records),
+        first_copier_(first_copier) {
 #pragma unroll 1
     for (int slot = 0; slot < slot_count - 1; ++slot) fetch(slot);
     in_use_ = slot_count - 1;
   }
 
   // The next part, which lasts until the next call. It is also a block barrier.
-  ATTENTILE_DEVICE const std::byte* next() {
-    wait<delta::kMostSlots>();
+  ATTENTILE_DEVICE SharedBytes next() {
+    if (copies()) wait<delta::kMostSlots>();
     __syncthreads();
     fetch(in_use_);
     in_use_ = in_use_ + 1 == slot_count_ ? 0 : in_use_ + 1;
@@ -55,6 +71,8 @@ class RecordRing {
   }
 
  private:
+  ATTENTILE_DEVICE bool copies() const { return threadIdx.x >= first_copier_; }
+
   template <int kCount>
   ATTENTILE_DEVICE void wait() const {
     if constexpr (kCount > 2) {
@@ -65,12 +83,17 @@ class RecordRing {
 
   ATTENTILE_DEVICE void fetch(int slot) {
     constexpr int kRoundBytes = kGroupThreads * 16;
+    if (!copies()) return;
     const RecordParts::Part part = parts_.parts[part_];
-    const int bytes = records_left_ > 0 ? part.bytes - static_cast<int>(threadIdx.x) * 16 : 0;
-    const uint32_t target = shared_address(slots_) + slot * kSlotBytes + threadIdx.x * 16;
+#pragma unroll 1
+    for (int own = threadIdx.x * 16; own >= 0 && records_left_ > 0;
+         own -= (kGroupThreads - first_copier_) * 16) {
+      const uint32_t target = slots_.address + slot * kSlotBytes + own;
+      const std::byte* const source = held(record_ + part.offset + own);
 #pragma unroll
-    for (int at = 0; at < kSlotBytes; at += kRoundBytes) {
-      if (at < bytes) copy_vector(target + at, record_ + part.offset + at);
+      for (int at = 0; at < kSlotBytes; at += kRoundBytes) {
+        if (at < part.bytes - own) copy_vector(target + at, source + at);
+      }
     }
     commit_copies();
     if (++part_ < parts_.count) return;
@@ -80,11 +103,12 @@ class RecordRing {
   }
 
   const RecordParts& parts_;
-  std::byte* slots_;
+  SharedBytes slots_;
   int slot_count_;
   const std::byte* record_;
   int stride_;
   int records_left_;
+  int first_copier_;
   int part_ = 0;
   int in_use_ = 0;
 };

@@ -19,7 +19,7 @@ struct Parameters {
   RecordParts parts[2];  // forward in time, and backward
 };
 
-constexpr int kStateStepBytes = delta::TileFormat::state_step_bytes();
+using delta::kStateStepBytes;
 
 template <typename Element>
 class Sweep {
@@ -28,7 +28,6 @@ class Sweep {
   static constexpr int kTogether = Format<Element>::kStepsTogether;
   static constexpr int kReadBytes = Format<Element>::kReadStepBytes;
   static constexpr int kWriteBytes = Format<Element>::kWriteStepBytes;
-  static constexpr int kSlotBytes = Format<Element>::kSlotBytes;
   static constexpr int kBetasBytes = delta::TileFormat::betas_bytes();
 
  public:
@@ -39,14 +38,21 @@ class Sweep {
         index_(index),
         sequence_(sequence),
         head_(head),
-        value_step_(slice * kGroupWarps + warp_index()),
+        value_step_(slice * launch_.plan.sweep_warps + warp_index()),
         chunks_(ceil_div(sequence.length, kChunkTokens)),
         state_(&dynamic_shared_memory<float4>() + threadIdx.x),
         ring_(parameters.parts[reversed],
               &dynamic_shared_memory<std::byte>() + launch_.plan.key_steps * kStateStepBytes,
               launch_.plan.slots,
               launch_.record(head, sequence.first_chunk + (reversed ? chunks_ - 1 : 0)),
-              reversed ? -launch_.plan.record.bytes : launch_.plan.record.bytes, chunks_) {}
+              reversed ? -launch_.plan.record.bytes : launch_.plan.record.bytes, chunks_,
+              launch_.plan.sweep_warps % kGroupWarps * kWarpThreads) {}
+
+  // For a warp that has no columns.
+  ATTENTILE_DEVICE void only_copy(const RecordParts& parts) {
+#pragma unroll 1
+    for (int left = chunks_ * parts.count; left > 0; --left) ring_.next();
+  }
 
   ATTENTILE_DEVICE void run_forward_pass() {
     load_state(call_.initial_state);
@@ -71,7 +77,7 @@ class Sweep {
   }
 
  private:
-  ATTENTILE_DEVICE Tile held(int step) const {
+  ATTENTILE_DEVICE Tile state_at(int step) const {
     const float4 low = state_[2 * step * kGroupThreads];
     const float4 high = state_[(2 * step + 1) * kGroupThreads];
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
@@ -82,24 +88,33 @@ class Sweep {
     state_[(2 * step + 1) * kGroupThreads] = {tile[4], tile[5], tile[6], tile[7]};
   }
 
-  // Null outside the matrix.
-  ATTENTILE_DEVICE float* element_of(const States& states, float* matrix, int step, int i) const {
-    const int row = step * kTileSize + lane_index() % 4 * kSlots + slot_of(i);
-    const int column = value_step_ * kTileSize + feature_at(row_of(i));
-    if (matrix == nullptr || row >= call_.key_features || column >= call_.value_features) {
-      return nullptr;
+  // Calls visit(value, element) for those of a step's values that lie inside the matrix.
+  template <typename Visit>
+  ATTENTILE_DEVICE void for_each_element(const States& states, float* matrix, int step,
+                                         Visit visit) const {
+    const int row = step * kTileSize + lane_index() % 4 * kSlots;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int column = value_step_ * kTileSize + feature_at(row_of(value_at(half, 0)));
+      const int rows = column < call_.value_features ? call_.key_features - row : 0;
+      float* element = matrix + row * states.strides.row + column * states.column;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot, element += states.strides.row) {
+        element = held(element);
+        if (slot < rows) visit(value_at(half, slot), *element);
+      }
     }
-    return matrix + row * states.strides.row + column * states.column;
   }
 
   ATTENTILE_DEVICE void load_state(const States& states) const {
     float* const matrix = states.matrix(sequence_.state, head_);
 #pragma unroll 2
     for (int step = 0; step < launch_.plan.key_steps; ++step) {
-      hold(step, tile_of([&](int i) {
-             const float* const element = element_of(states, matrix, step, i);
-             return element != nullptr ? __ldcg(element) : 0;
-           }));
+      Tile tile{};
+      if (matrix != nullptr) {
+        for_each_element(states, matrix, step, [&](int i, float& element) { tile[i] = element; });
+      }
+      hold(step, tile);
     }
   }
 
@@ -107,14 +122,10 @@ class Sweep {
     float* const matrix = states.matrix(state, head_);
 #pragma unroll 1
     for (int step = 0; matrix != nullptr && step < launch_.plan.key_steps; ++step) {
-      const Tile tile = held(step);
+      const Tile tile = state_at(step);
+      for_each_element(states, matrix, step, [&](int i, float& element) { element = tile[i]; });
 #pragma unroll
-      for (int i = 0; i < kTileValues; ++i) {
-        if (float* const element = element_of(states, matrix, step, i)) {
-          *element = tile[i];
-          watch_.add(tile[i]);
-        }
-      }
+      for (int i = 0; i < kTileValues; ++i) watch_.add(tile[i]);
     }
   }
 
@@ -130,7 +141,7 @@ class Sweep {
   ATTENTILE_DEVICE void for_steps(Visit visit) {
     constexpr int kSlotSteps = kSlotBytes / kStepBytes;
     static_assert(kSlotSteps % kTogether == 0);
-    const std::byte* part = nullptr;
+    SharedBytes part;
 #pragma unroll 1
     for (int step = 0; step < launch_.plan.key_steps; step += kTogether) {
       part = step % kSlotSteps == 0 ? ring_.next() : part + kTogether * kStepBytes;
@@ -149,19 +160,17 @@ class Sweep {
   }
 
   template <bool kTransposes = false>
-  ATTENTILE_DEVICE static Plain right(const std::byte* tiles, int index) {
-    return Plain::template load_quarters<Side::right, kTransposes>(tiles, index);
+  ATTENTILE_DEVICE static Plain right(SharedBytes tiles, int index) {
+    return Plain::template load_quarters<Side::right, kTransposes>(tiles.address, index);
   }
 
-  ATTENTILE_DEVICE static Tile betas_of(const std::byte* betas, int tile) {
-    return along_tokens(reinterpret_cast<const float*>(betas) + tile * kTileSize);
+  ATTENTILE_DEVICE static Tile betas_of(SharedBytes betas, int tile) {
+    return along_tokens(betas.floats() + tile * kTileSize);
   }
 
   // decay * state + change. A decay whose sign is set stands for 1 plus itself.
-  ATTENTILE_DEVICE static Tile decayed(const Tile& state, const std::byte* writes,
-                                       const Tile& change) {
-    const Tile decays =
-        along_features(reinterpret_cast<const float*>(writes + kChunkTiles * Plain::kBytes));
+  ATTENTILE_DEVICE static Tile decayed(const Tile& state, SharedBytes writes, const Tile& change) {
+    const Tile decays = along_features((writes + kChunkTiles * Plain::kBytes).floats());
     return tile_of([&](int i) {
       const float kept = __float_as_int(decays[i]) < 0 ? 1 : 0;
       if constexpr (!std::is_same_v<Element, BFloat16>) {
@@ -183,24 +192,25 @@ class Sweep {
 
     Tile errors[kChunkTiles] = {};
     Tile out[kChunkTiles] = {};
-    for_steps<kReadBytes>([&](int step, const std::byte* part) {
+    for_steps<kReadBytes>([&](int step, SharedBytes part) {
 #pragma unroll
-      for (int s = 0; s < kTogether; ++s, part += kReadBytes) {
-        const Plain state(held(step + s));
+      for (int s = 0; s < kTogether; ++s, part = part + kReadBytes) {
+        const Plain state(state_at(step + s));
         if constexpr (!kEmits) trace_state(traces.state, step + s, state);
 #pragma unroll
         for (int t = 0; t < kChunkTiles; ++t) {
           add_product(errors[t], state, right(part, t));
           if constexpr (kEmits) {
-            add_product(out[t], Plain::template load_quarters<Side::left>(part, kChunkTiles + t),
+            add_product(out[t],
+                        Plain::template load_quarters<Side::left>(part.address, kChunkTiles + t),
                         state);
           }
         }
       }
     });
 
-    const std::byte* const triangle = ring_.next();
-    const std::byte* const betas = kEmits ? triangle + kTriangleTiles * Plain::kBytes : triangle;
+    const SharedBytes triangle = ring_.next();
+    const SharedBytes betas = kEmits ? triangle + kTriangleTiles * Plain::kBytes : triangle;
     Plain updates[kChunkTiles];
 #pragma unroll
     for (int t = 0; t < kChunkTiles; ++t) {
@@ -214,11 +224,13 @@ class Sweep {
       for (int later = t; later < kChunkTiles; ++later) {
         const int index = triangle_index(later, t);
         if constexpr (kEmits) {
-          add_product(out[later], Plain::template load_quarters<Side::left>(triangle, index),
+          add_product(out[later],
+                      Plain::template load_quarters<Side::left>(triangle.address, index),
                       updates[t]);
         } else {
-          add_product(errors[later], update,
-                      Fine::template load_quarters<Side::right, true>(betas + kBetasBytes, index));
+          add_product(
+              errors[later], update,
+              Fine::template load_quarters<Side::right, true>(betas.address + kBetasBytes, index));
         }
       }
     }
@@ -232,14 +244,14 @@ class Sweep {
       }
     }
 
-    for_steps<kWriteBytes>([&](int step, const std::byte* part) {
+    for_steps<kWriteBytes>([&](int step, SharedBytes part) {
       Tile states[kTogether];
 #pragma unroll
-      for (int s = 0; s < kTogether; ++s, part += kWriteBytes) {
+      for (int s = 0; s < kTogether; ++s, part = part + kWriteBytes) {
         Tile change{};
 #pragma unroll
         for (int t = 0; t < kChunkTiles; ++t) add_product(change, updates[t], right(part, t));
-        states[s] = decayed(held(step + s), part, change);
+        states[s] = decayed(state_at(step + s), part, change);
       }
 #pragma unroll
       for (int s = 0; s < kTogether; ++s) hold(step + s, states[s]);
@@ -254,11 +266,11 @@ class Sweep {
     for (int t = 0; t < kChunkTiles; ++t) given[t] = grad_out_rows.load(value_step_, t);
 
     Tile grad_updates[kChunkTiles] = {};
-    for_steps<kWriteBytes>([&](int step, const std::byte* part) {
+    for_steps<kWriteBytes>([&](int step, SharedBytes part) {
       Tile gradients[kTogether];
 #pragma unroll
-      for (int s = 0; s < kTogether; ++s, part += kWriteBytes) {
-        const Tile gradient = held(step + s);
+      for (int s = 0; s < kTogether; ++s, part = part + kWriteBytes) {
+        const Tile gradient = state_at(step + s);
         const Plain pieces(gradient);
         trace_state(traces.grad_state, step + s, pieces);
 #pragma unroll
@@ -270,7 +282,7 @@ class Sweep {
       for (int s = 0; s < kTogether; ++s) hold(step + s, gradients[s]);
     });
 
-    const std::byte* const scores = ring_.next();
+    const SharedBytes scores = ring_.next();
     Plain grad_out[kChunkTiles];
     Plain grad_v[kChunkTiles];
     const auto grad_v_rows = rows_of(call_.grad_v, chunk);
@@ -287,10 +299,10 @@ class Sweep {
       grad_v_rows.store(value_step_, t, grad_v[t].transposed().sum(), watch_);
     }
 
-    for_steps<kReadBytes>([&](int step, const std::byte* part) {
+    for_steps<kReadBytes>([&](int step, SharedBytes part) {
       Tile gradients[kTogether];
 #pragma unroll
-      for (int s = 0; s < kTogether; ++s, part += kReadBytes) {
+      for (int s = 0; s < kTogether; ++s, part = part + kReadBytes) {
         Tile through_keys{};
         Tile through_queries{};
 #pragma unroll
@@ -298,7 +310,7 @@ class Sweep {
           add_product(through_keys, grad_v[t], right<true>(part, t));
           add_product(through_queries, grad_out[t], right<true>(part, kChunkTiles + t));
         }
-        gradients[s] = held(step + s) + (through_keys + through_queries);
+        gradients[s] = state_at(step + s) + (through_keys + through_queries);
       }
 #pragma unroll
       for (int s = 0; s < kTogether; ++s) hold(step + s, gradients[s]);
@@ -313,12 +325,12 @@ class Sweep {
   int value_step_;
   int chunks_;
   float4* state_;
-  RecordRing<kSlotBytes> ring_;
+  RecordRing ring_;
   Watch watch_;
 };
 
 ATTENTILE_HOST_DEVICE int slices_of(const Launch& launch) {
-  return ceil_div(launch.plan.value_steps, kGroupWarps);
+  return ceil_div(launch.plan.value_steps, launch.plan.sweep_warps);
 }
 
 // The two sweeps of a backward pass do not depend on each other, so they share a launch.
@@ -334,7 +346,9 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   if (sequence.length == 0) return;
   Sweep<Element> sweep(parameters, reversed, index, sequence, task / slices % call.value_heads,
                        task % slices);
-  if constexpr (kBackward) {
+  if (warp_index() >= parameters.launch.plan.sweep_warps) {
+    sweep.only_copy(parameters.parts[reversed]);
+  } else if constexpr (kBackward) {
     sweep.run_backward_pass(reversed);
   } else {
     sweep.run_forward_pass();
@@ -347,8 +361,7 @@ RecordParts parts_of(const Launch& launch, bool reversed) {
   RecordParts parts;
   const auto add_steps = [&](bool reads) {
     parts.add_steps(reads ? 0 : record.writes, launch.plan.key_steps,
-                    reads ? format.read_step_bytes() : format.write_step_bytes(),
-                    format.slot_bytes());
+                    reads ? format.read_step_bytes() : format.write_step_bytes());
   };
   add_steps(!reversed);
   if (launch.backward() && !reversed) {
@@ -367,8 +380,7 @@ void launch_sweeps(const Launch& launch, void* stream) {
   const Parameters parameters{launch, {parts_of(launch, false), parts_of(launch, true)}};
   const int64_t tasks = int64_t{call.sequences.count} * call.value_heads * slices_of(launch);
   with_any_element(call.q.type, [&]<typename Element>() {
-    const size_t bytes =
-        launch.plan.key_steps * kStateStepBytes + launch.plan.slots * Format<Element>::kSlotBytes;
+    const size_t bytes = launch.plan.key_steps * kStateStepBytes + launch.plan.slots * kSlotBytes;
     with_flag(launch.backward(), [&]<bool kBackward>() {
       launch_kernel<sweep_kernel<Element, kBackward>>(
           {kBackward ? 2 * tasks : tasks, kGroupThreads, bytes, delta::kPortableSharedBytes},

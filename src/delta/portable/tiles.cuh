@@ -150,9 +150,14 @@ struct Pieces {
 
   template <Side kSide, bool kTransposes = false>
   ATTENTILE_DEVICE static Pieces load_quarters(const std::byte* tiles, int index) {
+    return load_quarters<kSide, kTransposes>(shared_address(tiles), index);
+  }
+
+  template <Side kSide, bool kTransposes = false>
+  ATTENTILE_DEVICE static Pieces load_quarters(uint32_t tiles, int index) {
     constexpr bool kRight = kSide == Side::right;
     const int row = crossed(lane_index() / 8, kRight != kTransposes) * 8 + lane_index() % 8;
-    const uint32_t address = shared_address(tiles) + row * 16 + index * kBytes;
+    const uint32_t address = tiles + row * 16 + index * kBytes;
     uint32_t loaded[kPieces][4];
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
@@ -207,7 +212,6 @@ struct Format {
   static constexpr int kStepsTogether = kFormat<Element>.steps_together();
   static constexpr int kReadStepBytes = kFormat<Element>.read_step_bytes();
   static constexpr int kWriteStepBytes = kFormat<Element>.write_step_bytes();
-  static constexpr int kSlotBytes = kFormat<Element>.slot_bytes();
 };
 
 // sum += a b^T. It leaves out the products of pieces that are too small to matter.
