@@ -14,6 +14,7 @@
 #include "attention/plans/hopper_tiles.hpp"
 #include "attention/plans/latent_plan.hpp"
 #include "attention/plans/portable_tiles.hpp"
+#include "attention/plans/prefill_tiles.hpp"
 #include "attention/plans/short_plan.hpp"
 #include "attention/plans/unfused_plan.hpp"
 #include "attention/query_block.hpp"
@@ -92,8 +93,13 @@ constexpr auto kLimits = std::to_array<Limits>({
      .features = kShortKernels.back().features,
      .least_softcap = 1e-20,
      .most_softcap = 256},
-    // The tiled kernels would copy the whole of a float32 cache.
-    {.kernel = prefill, .query_types = kHalves},
+    {.kernel = prefill,
+     .query_types = kHalves,
+     .key_types = {{float16, bfloat16, float8}, "float16, bfloat16 or float8"},
+     .features = prefill_tiles::kMostFeatures,
+     .sequence_rows = 1 << 29,
+     .least_softcap = 1e-20,
+     .most_softcap = 256},
     // It counts one sequence's rows and tasks in 32 bits.
     {.kernel = decode,
      .query_types = kGpuFloats,
@@ -172,23 +178,18 @@ constexpr Option kOptions[] = {
     {"the bias broadcasts over the keys",
      {cpu, portable, decode, unfused},
      [](const Problem& p) { return p.layouts.bias.present() && p.layouts.bias.column == 0; }},
-    // Prefill gives the lengths as key ranges, and would scan the whole of a mask
-    // or a bias.
     {"the call has key_ranges, a mask or a bias",
      {cpu, portable, hopper, hopper_short, decode, unfused},
      [](const Problem& p) {
        return p.layouts.key_ranges.present() || p.layouts.mask.present() ||
               p.layouts.bias.present();
      }},
-    {"the call places its queries",
-     {cpu, portable, hopper, hopper_short, decode, unfused, latent},
-     [](const Problem& p) { return !p.aligns_ends; }},
     {"the call is deterministic",
      {cpu, portable, hopper, hopper_short, unfused},
      [](const Problem& p) { return p.deterministic && p.pass == Pass::backward; }},
 
     {"the call is batch_invariant",
-     {cpu, decode, latent},
+     {cpu, prefill, decode, latent},
      [](const Problem& p) { return p.batch_invariant && p.has_cache(); }},
 
     // ---- Layouts of queries and sources of keys ----
@@ -206,7 +207,7 @@ constexpr Option kOptions[] = {
      {cpu, portable, hopper, hopper_short},
      [](const Problem& p) { return p.key_source == KeySource::packed; }},
     {"the queries over a cache are packed",
-     {cpu, decode, latent},
+     {cpu, prefill, decode, latent},
      [](const Problem& p) { return p.has_cache() && p.query_layout == QueryLayout::packed; }},
     {"a sequence's keys do not fit in one block",
      {cpu, portable, hopper, prefill, decode, unfused, latent},
@@ -221,7 +222,7 @@ constexpr Option kOptions[] = {
      {cpu, hopper, prefill, decode, latent},
      [](const Problem& p) { return p.key_source == KeySource::pages; }},
     {"the copy engine cannot follow such pages",
-     {cpu, decode, latent},
+     {cpu, prefill, decode, latent},
      [](const Problem& p) {
        return p.key_source == KeySource::pages &&
               (p.page_size % PageTable::kLeastPageRows != 0 || p.pages == 0 || p.pages > INT32_MAX);
@@ -326,7 +327,9 @@ void require_gpu_limits(const Problem& problem) {
   if (tokens > kMaxGpuCount) refuse_on_gpu("there are ", tokens, " tokens; the limit is 2^30");
   const BatchShape& batch = problem.batch;
   const int64_t items = *std::max_element(batch.sizes, batch.sizes + batch.axes);
-  const int64_t tiles_per_head = tokens / QueryBlock::kQueries + 2 * (1 + problem.packed_sequences);
+  // No kernel has tiles of a cache's keys, nor more of a sequence's queries than its bound allows.
+  const int64_t rows = problem.has_cache() ? problem.longest_queries : tokens;
+  const int64_t tiles_per_head = rows / QueryBlock::kQueries + 2 * (1 + problem.packed_sequences);
   const double tiles = static_cast<double>(items) * static_cast<double>(problem.query_heads) *
                        static_cast<double>(tiles_per_head);
   if (tiles > static_cast<double>(kMaxGpuCount)) {

@@ -18,7 +18,7 @@ enum class Kernel : uint8_t {
   portable,      // tiles of queries by keys, on every card since Ampere
   hopper,        // the same with TMA and wgmma
   hopper_short,  // those of Hopper's in which a block holds all the keys of a head
-  prefill,       // either of the tiled families, over a cache
+  prefill,       // many queries over a cache, on Hopper or any other card
   decode,        // few queries, with the keys split among blocks
   unfused,       // few scores, which pass through the workspace
   latent,        // on Hopper, for values that are the keys' first features

@@ -25,17 +25,11 @@ void plan_packed(const AttentionProblem& problem, const GpuTarget& target, GpuCa
   plan.kernels_offset = plan.tile_map->bytes;
 }
 
-// Returns false, and plans nothing, if the decode kernel suits the call better.
-bool plan_prefill(const AttentionProblem& problem, GpuTarget target, GpuCallPlan& plan) {
-  constexpr int64_t kLeastQueries = 32;
+// Returns false, and plans nothing, if the kernels that are made for caches suit the call better.
+bool plan_cache_as_dense(const AttentionProblem& problem, GpuTarget target, GpuCallPlan& plan) {
   // A cache call is never refused for a family's sake: sm90 is only where it would be anyway.
   if (target.forced_family != "sm80") target.forced_family = {};
-  if (problem.queries < kLeastQueries || target.decode_asked || problem.keys == 0 ||
-      objection(Kernel::prefill, problem, target) || decoding_is_faster(problem, target.gpu) ||
-      (objection(Kernel::hopper, problem, target) &&
-       objection(Kernel::portable, problem, target))) {
-    return false;
-  }
+  if (!suits_dense_kernels(problem, target)) return false;
   const int64_t sequences = problem.batch.count();
   Layout entries = {.type = ElementType::int32, .alignment = alignof(PrefillSequence)};
   entries.batch[0] = sequences > 1 ? sizeof(PrefillSequence) / sizeof(int32_t) : 0;
@@ -78,10 +72,8 @@ void choose_kernels(const AttentionProblem& problem, const GpuTarget& target, Gp
     return;
   }
   if (problem.has_cache()) {
-    if (plan_prefill(problem, target, plan)) return;
-    require_kernel_takes(Kernel::decode, problem, target);
-  }
-  if (problem.has_cache() || decodes(problem, target)) {
+    if (!plan_cache_as_dense(problem, target, plan)) plan.kernels = plan_gpu_cache(problem, target);
+  } else if (decodes(problem, target)) {
     plan.kernels = plan_gpu_decode(problem, target);
   } else {
     plan.kernels = plan_gpu_attention(problem, target);

@@ -6,6 +6,7 @@
 #include "attention/gpu/exact/call.hpp"
 #include "attention/gpu/packed_rows.hpp"
 #include "attention/gpu/passes.hpp"
+#include "attention/gpu/prefill/call.hpp"
 #include "attention/hopper/dispatch.hpp"
 #include "attention/hopper/latent/parameters.hpp"
 #include "attention/hopper/short/launches.hpp"
@@ -126,12 +127,29 @@ void run_tiled(const AttentionProblem& problem, const GpuAttentionPlan& plan,
   }
 }
 
+void run_over_cache(const AttentionProblem& problem, const GpuCachePlan& plan,
+                    const AttentionData& data, std::byte* workspace, void* stream) {
+  const auto launch_decode = [&](const int* busy_multiprocessors) {
+    if (!plan.decode) return;
+    decode::launch(problem, *plan.decode, data, workspace + plan.decode_offset, stream,
+                   busy_multiprocessors);
+  };
+  if (!plan.prefill) return launch_decode(nullptr);
+  const PrefillPlan& own = *plan.prefill;
+  const prefill::Call call = prefill::call_of(problem, own, data, workspace);
+  (own.hopper ? prefill::launch_hopper : prefill::launch_portable)(call, own, stream);
+  launch_decode(own.hopper ? &call.list.totals->busy_multiprocessors : nullptr);
+  (own.hopper ? prefill::finish_hopper : prefill::finish_portable)(call, own, stream);
+}
+
 void run_kernels(const AttentionProblem& problem, const GpuCallPlan& plan,
                  const AttentionData& data, std::byte* workspace, const Queue& queue) {
   if (const auto* const latent = std::get_if<LatentPlan>(&plan.kernels))
     return hopper::latent::launch(problem, *latent, data, workspace, queue.stream);
   const auto* const tiled = std::get_if<GpuAttentionPlan>(&plan.kernels);
-  if (tiled == nullptr) {
+  if (const auto* const cached = std::get_if<GpuCachePlan>(&plan.kernels)) {
+    run_over_cache(problem, *cached, data, workspace, queue.stream);
+  } else if (tiled == nullptr) {
     decode::launch(problem, std::get<GpuDecodePlan>(plan.kernels), data, workspace, queue.stream);
   } else if (plan.tile_map) {
     const varlen::PackedTileMap tile_map = plan.tile_map->bind(workspace);
@@ -162,7 +180,13 @@ void run(const ValidatedAttention& call, const GpuCallPlan& plan, std::byte* wor
     check_values_on_host(call, queue);
   }
   const CachePrologue& prologue = plan.prologue;
-  if (problem.has_cache()) cache::launch_prologue(problem, prologue, data, workspace, queue.stream);
+  if (problem.has_cache()) {
+    const auto* const cached = std::get_if<GpuCachePlan>(&plan.kernels);
+    prefill::Listing listing;
+    if (cached != nullptr && cached->prefill)
+      listing = prefill::listing_of(problem, *cached->prefill, data, workspace + prologue.bytes);
+    cache::launch_prologue(problem, prologue, listing, data, workspace, queue.stream);
+  }
   if (!prologue.copies_any()) return run_kernels(problem, plan, data, workspace, queue);
   run_kernels(prologue.narrowed(problem), plan, prologue.narrowed(data, workspace),
               workspace + prologue.bytes, queue);

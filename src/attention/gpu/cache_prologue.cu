@@ -1,5 +1,6 @@
 #include "attention/gpu/cache_prologue.hpp"
 #include "attention/gpu/good_sequences.cuh"
+#include "attention/gpu/prefill/listing.cuh"
 #include "base/cuda/runtime/grid_loops.cuh"
 #include "base/cuda/tile/numbers.cuh"
 #include "base/float8.hpp"
@@ -96,8 +97,17 @@ __global__ void __launch_bounds__(kThreads, 8)
     cache_prologue(const __grid_constant__ PrologueParameters call) {
   const GivenCacheIndex& index = call.index;
   const int good = index.packed() ? count_good_sequences(call.spare.sequences) : 0;
-  for (int64_t task = blockIdx.x; task < call.tokens * call.tensors; task += gridDim.x)
-    append_token(call, good, task);
+  // The work list takes as long as many tokens, so its block appends none.
+  const int listers = call.listing.present() ? 1 : 0;
+  if (static_cast<int>(blockIdx.x) < listers) {
+    const int items = index.packed() ? good : static_cast<int>(call.items);
+    prefill::ListWriter<kThreads>(call.listing, index, items).write();
+  } else {
+    for (int64_t task = blockIdx.x - listers; task < call.tokens * call.tensors;
+         task += gridDim.x - listers) {
+      append_token(call, good, task);
+    }
+  }
 
   if (call.lengths != nullptr) {
     for_each_thread_task(call.items,
@@ -124,7 +134,9 @@ void launch_prologue(const PrologueParameters& call, void* stream) {
   const int64_t spare_rows = call.spare.sequences.queries.tokens;
   const int64_t blocks = larger(call.tokens * call.tensors,
                                 larger(spare_rows / (8 * kWarps), integers / kThreads) + 1);
-  launch_kernel<cache_prologue>(smaller<int64_t>(blocks, kMostBlocks), kThreads, stream, call);
+  launch_kernel<cache_prologue>(
+      smaller<int64_t>(blocks, kMostBlocks) + (call.listing.present() ? 1 : 0), kThreads, stream,
+      call);
 }
 
 }  // namespace attentile::cuda::cache

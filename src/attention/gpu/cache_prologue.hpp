@@ -6,6 +6,7 @@
 #include "attention/cached/cache_index.hpp"
 #include "attention/cached/cache_scales.hpp"
 #include "attention/cached/prologue.hpp"
+#include "attention/gpu/prefill/work_list.hpp"
 #include "attention/packed/spare_rows.hpp"
 
 namespace attentile::cuda::cache {
@@ -33,6 +34,7 @@ struct PrologueParameters {
   int32_t* lengths;
   int32_t* page_table;
   int64_t table_width;
+  prefill::Listing listing;
 };
 
 void launch_prologue(const PrologueParameters& call, void* stream);
@@ -40,6 +42,7 @@ void launch_prologue(const PrologueParameters& call, void* stream);
 // Nothing is appended to a sequence with a bad offset or length, to a page that does not exist, or
 // to a head with a bad scale.
 void launch_prologue(const AttentionProblem& problem, const CachePrologue& plan,
-                     const AttentionData& data, std::byte* workspace, void* stream);
+                     const prefill::Listing& listing, const AttentionData& data,
+                     std::byte* workspace, void* stream);
 
 }  // namespace attentile::cuda::cache

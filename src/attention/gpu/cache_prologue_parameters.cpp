@@ -29,9 +29,10 @@ Append append_of(const Operand& tokens, const Operand& cache, CacheScale scale,
 }  // namespace
 
 void launch_prologue(const AttentionProblem& problem, const CachePrologue& plan,
-                     const AttentionData& data, std::byte* workspace, void* stream) {
+                     const prefill::Listing& listing, const AttentionData& data,
+                     std::byte* workspace, void* stream) {
   using namespace operand;
-  if (problem.new_keys == 0 && !plan.copies_any()) return;
+  if (problem.new_keys == 0 && !plan.copies_any() && !listing.present()) return;
   const bool packed = problem.query_layout == QueryLayout::packed;
   const int64_t items = problem.batch.count();
   const CacheScales scales = cache_scales(problem, data);
@@ -51,7 +52,8 @@ void launch_prologue(const AttentionProblem& problem, const CachePrologue& plan,
       .cu_seqlens = copy_at(plan.cu_seqlens),
       .lengths = copy_at(plan.lengths),
       .page_table = copy_at(plan.page_table),
-      .table_width = table_width(problem)};
+      .table_width = table_width(problem),
+      .listing = listing};
   launch_prologue(parameters, stream);
 }
 

@@ -1,6 +1,6 @@
 // The forward pass: out = softmax(Q K^T) V, a tile of keys at a time.
 #include "attention/gpu/global_rows.cuh"
-#include "attention/gpu/speculative_softmax.cuh"
+#include "attention/hopper/forward_loop.cuh"
 #include "attention/hopper/forward_results.cuh"
 #include "attention/hopper/mild_softcap.cuh"
 #include "attention/hopper/query_major.cuh"
@@ -13,156 +13,71 @@ struct ForwardParameters {
   QueryMajorInputs inputs;
   ForwardResults results;
   SoftcapPolynomial polynomial;
+  bool zeroes_spare_queries;
 };
 
 template <int kIndex>
 using Pipeline = QueryMajorPipeline<hopper_tiles::kForwardTiles, kIndex, Pass::forward>;
 
-// One warpgroup, with 64 queries of each tile. It multiplies the last weights by V and the queries
-// by the next keys in one go, and then takes the softmax while other groups use the tensor cores.
+// Its rows are neighbouring queries of one head.
 template <typename Element, typename Shared>
-class ForwardConsumer {
+class ForwardConsumer : public ForwardLoop<ForwardConsumer<Element, Shared>, Element, Shared> {
+  using Loop = ForwardLoop<ForwardConsumer, Element, Shared>;
+  friend Loop;
+  using Loop::group_, Loop::output_, Loop::round_, Loop::shared_, Loop::softmax_, Loop::step_;
+  using Loop::work;
+  using typename Loop::Scores, typename Loop::Weights;
+
  public:
   ATTENTILE_DEVICE ForwardConsumer(Shared& shared, const ForwardParameters& parameters, int warp)
-      : shared_(shared),
-        parameters_(parameters),
-        warp_(warp),
-        group_(warp / kGroupWarps),
-        turns_(group_) {}
-
-  ATTENTILE_DEVICE void run() {
-    for (Share share = await_work(); share.own > 0; share = await_work()) {
-      skip_tiles(share.before);
-      // Where no tile is skipped, the loop runs on into the next work, so that the tensor cores
-      // are busy while results are stored.
-      int after = 0;
-      bool follows = false;
-      do {
-        shared_.row_rings[group_].wait(round_);
-        end_step_ = step_ + share.own;
-        take_first_tile(follows);
-        take_other_tiles();
-        ++round_;
-        follows = true;
-        after = share.after;
-      } while (after == 0 && (share = await_work()).own > 0 && share.before == 0);
-
-      shared_.value_ring.wait(step_ - 1);
-      start_output(weights_);
-      finish_output<0>(step_ - 1);
-      skip_tiles(after);
-      store_results();
-    }
-  }
+      : Loop(shared, warp), parameters_(parameters) {}
 
  private:
   static constexpr bool kOnlyCaps = Shared::kTiles.score_features == hopper_tiles::kSoftcap;
   // With more features the products hide the hardware's tanh.
   static constexpr bool kTriesPolynomial = kOnlyCaps && Shared::kKeyFeatures <= 128;
-  using Scores = typename Shared::Scores;
   using Shown = ShownKeys<Shared::kKeys>;
-  using Weights = Fragments<Element, Shared::kKeys>;
 
-  // How many key tiles of a work item this warpgroup skips, takes, and skips again. If it takes
-  // none, the block's work is over.
-  struct Share {
-    int before;
-    int own;
-    int after;
-  };
+  // The tensor cores see what the copy engine wrote without a fence.
+  static ATTENTILE_DEVICE void see_copies() {}
+
+  // The rows after a packed sequence's last are the next sequence's. Their results are dropped, but
+  // they take part in the softmax's votes, and so could change the last bits of the others.
+  ATTENTILE_DEVICE void prepare_queries() {
+    if (!parameters_.zeroes_spare_queries) [[likely]]
+      return;
+    constexpr int kWarpRows = kGroupRows / kGroupWarps;
+    const int first = thread_row(0) & -kWarpRows;
+    const int count = work(round_).rows_of(group_).count;
+    shared_.query_tile(round_, group_)
+        .zero_rows({larger(count, first), count > first ? first + kWarpRows : 0},
+                   [](int) { return true; });
+    share_writes_in_group(group_);
+  }
 
   ATTENTILE_DEVICE const ScoreModifiers& modifiers() const { return parameters_.inputs.modifiers; }
-  ATTENTILE_DEVICE const auto& work(uint32_t round) const {
-    return shared_.works[shared_.work_ring.slot(round)];
+
+  ATTENTILE_DEVICE KeyHeader own_header() const {
+    return shared_.headers[shared_.key_ring.slot(step_)].for_warp(this->warp_);
   }
 
-  ATTENTILE_DEVICE Share await_work() {
-    shared_.work_ring.wait(round_);
-    const int tiles = warp_uniform(work(round_).steps);
-    const Range<int> own = work(round_).own_tiles[group_];
-    const int begin = warp_uniform(own.begin);
-    const int end = warp_uniform(own.end);
-    return {begin, tiles == 0 ? 0 : end - begin, tiles - end};
+  ATTENTILE_DEVICE Shown shown_keys(const KeyHeader& header) const {
+    return Shared::shown_keys(parameters_.inputs.geometry, work(round_), header, group_);
   }
 
-  ATTENTILE_DEVICE void skip_tiles(int count) {
-#pragma unroll 1
-    for (; count > 0; --count) {
-      shared_.key_ring.wait(step_);
-      turns_.wait();
-      turns_.pass();
-      shared_.pass_over(step_++, bias_step_);
-    }
-  }
+  ATTENTILE_DEVICE void pass_over(uint32_t step) { shared_.pass_over(step, bias_step_); }
 
-  // If it `follows` other work, that has a last product to go.
-  ATTENTILE_DEVICE void take_first_tile(bool follows) {
-    Scores scores;
-    if (follows) shared_.value_ring.wait(step_ - 1);
-    shared_.key_ring.wait(step_);
-    turns_.wait();
-    if (follows) start_output(weights_);
-    start_scores(scores);
-    turns_.pass();
-    const KeyHeader header = own_header();
-    output_.template finish<1>();
-    if (follows) {
-      release(shared_.value_ring, step_ - 1);
-      store_results();
-    }
+  ATTENTILE_DEVICE void begin(Scores& scores, const KeyHeader& header) {
     if constexpr (Shared::kDrops) dropout_.begin(modifiers(), work(round_).rows_of(group_));
-    const float scale = to_logits(scores, header, finish_scores<0>(scores, header));
-    softmax_.begin(scores, scale, weights_);
+    const float scale = to_logits(scores, header, this->template finish_scores<0>(scores, header));
+    softmax_.begin(scores, scale, this->weights_);
     if constexpr (kTriesPolynomial) {
       mild_ = __all_sync(kWholeWarp, fmaxf(softmax_.reference(0), softmax_.reference(1)) <
                                          parameters_.polynomial.largest_reference);
     }
-    drop(weights_);
-    output_.clear();
+    drop(this->weights_);
   }
 
-  ATTENTILE_DEVICE void take_other_tiles() {
-    while (step_ != end_step_) {
-      if constexpr (Shared::kTiles.overlaps) {
-        Weights spare;
-        take_tile_overlapped(weights_, spare);
-        if (step_ == end_step_) return copy_weights(spare);
-        take_tile_overlapped(spare, weights_);
-      } else {
-        take_tile();
-      }
-    }
-  }
-
-  ATTENTILE_DEVICE void take_tile() {
-    Scores scores;
-    shared_.value_ring.wait(step_ - 1);
-    shared_.key_ring.wait(step_);
-    turns_.wait();
-    start_output(weights_);
-    start_scores(scores);
-    turns_.pass();
-    const KeyHeader header = own_header();
-    finish_output<1>(step_ - 1);
-    weigh(scores, header, finish_scores<0>(scores, header), weights_, [] {});
-  }
-
-  // Two warpgroups cannot keep the tensor cores busy like that, but they have the registers for a
-  // second set of weights. Their softmax also runs under their own product with V.
-  ATTENTILE_DEVICE void take_tile_overlapped(Weights& last_weights, Weights& weights) {
-    Scores scores;
-    shared_.key_ring.wait(step_);
-    turns_.wait();
-    start_scores(scores);
-    shared_.value_ring.wait(step_ - 1);
-    const KeyHeader header = own_header();
-    start_output(last_weights);
-    turns_.pass();
-    weigh(scores, header, finish_scores<1>(scores, header), weights,
-          [&] { finish_output<0>(step_ - 2); });
-  }
-
-  // From scores to weights, for a tile that is not the first. It calls await_output() once.
   template <typename Await>
   ATTENTILE_DEVICE void weigh(Scores& scores, const KeyHeader& header, const Shown& shown,
                               Weights& weights, Await await_output) {
@@ -174,25 +89,7 @@ class ForwardConsumer {
           return await_output();
       }
     }
-    const float scale = to_logits(scores, header, shown);
-    if (softmax_.attempt(scores, Scaled{scale * kLog2E}, weights, finish)) [[likely]]
-      return await_output();
-    softmax_.update(scores, scale, weights, [&](const float(&factors)[kThreadRows]) {
-      await_output();
-      rescale_output(factors);
-    });
-    finish();
-  }
-
-  // Given a plain copy, ptxas 13.0 puts both sets in the same registers, and overwrites them under
-  // a running product. It cannot know that the grid has one axis.
-  ATTENTILE_DEVICE void copy_weights(const Weights& source) {
-#pragma unroll
-    for (int i = 0; i < Shared::kKeys / 4; ++i) weights_.words[i] = source.words[i] + blockIdx.y;
-  }
-
-  ATTENTILE_DEVICE void rescale_output(const float (&factors)[kThreadRows]) {
-    output_.for_each([&](float& value, int r, int) { value *= factors[r]; });
+    this->exponentiate(scores, to_logits(scores, header, shown), weights, await_output, finish);
   }
 
   ATTENTILE_DEVICE void drop(Weights& weights) const {
@@ -200,41 +97,6 @@ class ForwardConsumer {
       if (Shared::kModified && modifiers().dropout_seed == nullptr) return;
       dropout_.apply(weights, modifiers().dropout, shared_.dropout_keys(step_ - 1));
     }
-  }
-
-  // With the weights of the tile before this one.
-  ATTENTILE_DEVICE void start_output(Weights& weights) {
-    start_product<Element>(output_, Into::add, weights,
-                           shared_.values[shared_.value_ring.slot(step_ - 1)].over_rows());
-  }
-
-  template <int kStartedLater>
-  ATTENTILE_DEVICE void finish_output(uint32_t step) {
-    output_.template finish<kStartedLater>();
-    release(shared_.value_ring, step);
-  }
-
-  ATTENTILE_DEVICE void start_scores(Scores& scores) {
-    const int slot = shared_.key_ring.slot(step_);
-    start_product<Element>(scores, Into::overwrite,
-                           shared_.query_tile(round_, group_).over_columns(),
-                           shared_.keys[slot].over_columns());
-  }
-
-  ATTENTILE_DEVICE KeyHeader own_header() const {
-    return shared_.headers[shared_.key_ring.slot(step_)].for_warp(warp_);
-  }
-
-  // The result is for edge tiles only.
-  template <int kStartedLater>
-  ATTENTILE_DEVICE Shown finish_scores(Scores& scores, const KeyHeader& header) {
-    Shown shown;
-    if (header.is_edge()) [[unlikely]]
-      shown = Shared::shown_keys(parameters_.inputs.geometry, work(round_), header, group_);
-    scores.template finish<kStartedLater>();
-    release(shared_.key_ring, step_++);
-    if (!Shared::kStagesResults && step_ == end_step_) release(shared_.row_rings[group_], round_);
-    return shown;
   }
 
   // Returns the factor that is still missing.
@@ -256,10 +118,8 @@ class ForwardConsumer {
     return Shared::kModified ? 1 : factor;
   }
 
-  // For the work of the round before this one. It has few branches, which are slow in code that
-  // runs seldom.
-  ATTENTILE_DEVICE void store_results() {
-    const uint32_t round = round_ - 1;
+  // It has few branches, which are slow in code that runs seldom.
+  ATTENTILE_DEVICE void store_results(uint32_t round) {
     const RowSpan rows = work(round).tokens_of(group_);
     RowResult results[kThreadRows];
     bool unusual = modifiers().sinks.present();
@@ -281,7 +141,7 @@ class ForwardConsumer {
     release(shared_.work_ring, round);
 
     if constexpr (Shared::kStagesResults) {
-      rescale_output({results[0].factor, results[1].factor});
+      this->rescale_output({results[0].factor, results[1].factor});
       Fragments<Element, Shared::kValueFeatures> rounded;
       rounded.round_from(output_);
       rounded.store(shared_.result_tile(round, group_), 0);
@@ -296,21 +156,8 @@ class ForwardConsumer {
     parameters_.results.store_statistics(rows, results[0], results[1]);
   }
 
-  Shared& shared_;
   const ForwardParameters& parameters_;
-  const int warp_;
-  const int group_;
-  const Turns<Shared::kGroups> turns_;
-
-  uint32_t round_ = 0;     // work items begun before this one
-  uint32_t step_ = 0;      // key tiles whose scores are done or skipped, in all rounds
-  uint32_t end_step_ = 0;  // of this warpgroup's own tiles in this round
   uint32_t bias_step_ = 0;
-
-  Weights weights_;
-  Accumulator<Shared::kValueFeatures> output_;
-  // With few features, searching every tile costs more than the failures do.
-  SpeculativeSoftmax<Element, (Shared::kKeyFeatures > 64)> softmax_;
   RowDropout dropout_;
   bool mild_;  // the warp's logits have so far been within the reach of softcap's polynomial
 };
@@ -337,7 +184,8 @@ __global__ void __launch_bounds__(Pipeline<kIndex>::Roles::kThreads, 1)
 void launch_forward(const LaunchArguments& args, const HopperLaunch& launch) {
   const ForwardParameters parameters{{args, launch, hopper_tiles::kForwardTiles[launch.tiles]},
                                      ForwardResults(args),
-                                     SoftcapPolynomial(args.modifiers())};
+                                     SoftcapPolynomial(args.modifiers()),
+                                     args.problem.batch_invariant && args.tile_map != nullptr};
   with_kernel<hopper_tiles::kForwardTiles.size()>(
       args.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
         using Shared = Pipeline<kIndex>;

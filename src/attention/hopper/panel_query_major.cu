@@ -133,6 +133,9 @@ class QueryScorer {
       PanelScores scores;
       --steps_left_;
       multiply(scores, 0, parameters_.panels.keys);
+      // Later rows may be another sequence's, and must not sway the softmax's vote.
+      if (const int count = rows().count; count < kGroupRows) [[unlikely]]
+        clear_rows(scores, thread_row(0) >= count, thread_row(1) >= count);
       SoftcapTile<kGroupRows> softcap;
       to_logits(scores, softcap, first_key, flags);
       float correction[kThreadRows] = {};

@@ -57,7 +57,7 @@ AttentionProblem packed(AttentionProblem problem) {
 
 AttentionProblem over_cache(ElementType type, int64_t queries, int64_t page_size = 0) {
   AttentionProblem problem = make_problem(forward, type, 4096, 128, 128);
-  problem.queries = queries;
+  problem.queries = problem.longest_queries = queries;
   problem.key_source = page_size > 0 ? KeySource::pages : KeySource::cache;
   problem.page_size = page_size;
   problem.pages = page_size > 0 ? 1000 : 0;
@@ -189,9 +189,10 @@ TEST(Capabilities, ManyQueriesOverACacheRunOnTheTiledKernelsWhereTheyCan) {
   EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 16)), kHopper);
   EXPECT_SAYS(outcome(over_cache(bfloat16, 4096), {kA100, ""}), kPortable);
 
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 8)), "cuda sm90 prefill");
+  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 16), {kA100, ""}), "cuda sm80 prefill");
+
   EXPECT_SAYS(outcome(over_cache(bfloat16, 1)), kDecode);
-  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 8)), kDecode);
-  EXPECT_SAYS(outcome(over_cache(bfloat16, 4096, 16), {kA100, ""}), kDecode);
   EXPECT_SAYS(outcome(over_cache(float32, 4096), {kH100, "sm90"}), kDecode);
 }
 

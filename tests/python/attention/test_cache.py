@@ -105,7 +105,8 @@ def test_a_prefill_chunk(family, draw, page_size, features, dtype):
     caches = Caches(k, v, [230, 0], page_size)
     text = attentile.explain(caches.attend, q)
     hopper = family.name == "sm90" and (page_size or 0) % 16 == 0
-    assert ("cuda sm" in text) == (hopper or (family.gpu and not page_size))
+    dense = "cuda sm90 (" in text or "cuda sm80 (" in text
+    assert dense == (hopper or (family.gpu and not page_size))
     table = caches.table.clone() if page_size else None
     if page_size:  # the pages behind the window, and those not yet reached
         table[0, : 79 // page_size], table[1, 127 // page_size + 1 :] = -1, 1 << 30
