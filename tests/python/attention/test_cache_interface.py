@@ -182,6 +182,7 @@ def test_compile(family, draw, backend):
 
 
 @pytest.mark.parametrize("page_size", [None, 8])
+@pytest.mark.card
 def test_pytorchs_own_operators_agree(family, draw, monkeypatch, page_size):
     use_pytorchs_operators(monkeypatch)
     q, k, v = draw.qkv(3, 64)
