@@ -25,15 +25,19 @@ int64_t mean_chunks(const DeltaProblem& problem) {
 
 // In nanoseconds, from times that were measured for 128 features. The arrays are by slices.
 double estimated_time(const DeltaProblem& problem, int blocks, Prepared prepared, int slices) {
-  constexpr double kFusedStep[] = {2600, 3100};
+  constexpr double kFusedStep = 3300;
+  constexpr double kNarrowFusedStep = 2300;  // when three groups weigh
   constexpr double kLonePreparedStep[] = {1100, 1550};
   constexpr double kCrowdedPreparedStep[] = {1600, 2500};  // when memory is the limit
-  constexpr double kPreparing = 2500;
+  constexpr double kPreparing = 2000;
   constexpr double kLaunch = 3000;
   const auto chunks = static_cast<double>(mean_chunks(problem));
   const double heads = static_cast<double>(problem.sequences * problem.value_heads) / blocks;
   const double tracks = heads * static_cast<double>(ceil_div<int64_t>(slices_of(problem), slices));
-  if (prepared == Prepared::nothing) return chunks * std::max(1.0, tracks) * kFusedStep[slices - 1];
+  if (prepared == Prepared::nothing) {
+    const bool narrow = problem.key_features <= 64 && slices == 1;
+    return chunks * std::max(1.0, tracks) * (narrow ? kNarrowFusedStep : kFusedStep);
+  }
   const double step =
       std::max(kLonePreparedStep[slices - 1], tracks * kCrowdedPreparedStep[slices - 1]);
   return kLaunch + chunks * (heads * kPreparing + step);

@@ -8,7 +8,6 @@ namespace attentile::cuda::delta_kernels::forward {
 namespace {
 
 constexpr int kGroups = 4;
-constexpr int kLoadingWarp = 1;  // of the first group, which has more time than those that weigh
 
 template <int kFeatures>
 struct Shared {
@@ -23,15 +22,64 @@ struct Shared {
   Barrier scored[kMostWeighers];
 };
 
-// For a warp. It waits until the state's groups have read the rows that were there.
+// The groups that hold the state have more time than those that weigh, so they move all the tiles.
 template <int kFeatures>
-ATTENTILE_DEVICE void load_step_rows(const Parameters& parameters, Shared<kFeatures>& shared,
-                                     unsigned n) {
-  ChunkRows<kFeatures>& rows = shared.tiles.stages[shared.rows.acquire(n)].rows;
-  if (elect_one())
-    rows.load(parameters, shared.control.step(n).rows, shared.rows.expect(n, sizeof rows));
-  __syncwarp();
-}
+class StateDuties {
+ public:
+  ATTENTILE_DEVICE StateDuties(const Parameters& parameters, Shared<kFeatures>& shared, int group)
+      : parameters_(parameters),
+        shared_(shared),
+        transfers_(parameters, shared.tiles, shared.control, group),
+        group_(group) {}
+
+  ATTENTILE_DEVICE void begin() const {
+#pragma unroll 1
+    for (int n = 0; n < kStages<kFeatures>; ++n) load_rows(n);
+    load_values(0);
+  }
+
+  ATTENTILE_DEVICE void started(unsigned n) const { load_values(n + 1); }
+  ATTENTILE_DEVICE void rows_read(unsigned n) const { shared_.rows.release(n); }
+  ATTENTILE_DEVICE void all_started(unsigned n) const { load_rows(n + kStages<kFeatures>); }
+
+  ATTENTILE_DEVICE void results_stored(unsigned n, int tokens) const {
+    share_writes_in_group(group_);
+    if (tokens < kChunkTokens) {
+      transfers_.store_some<kGroupThreads>(shared_.control.step(n), n, tokens);
+      share_writes_in_group(group_);
+    } else if (moves_slice()) {
+      if (elect_one()) transfers_.start_store(shared_.control.step(n), n);
+      __syncwarp();
+    }
+  }
+
+  ATTENTILE_DEVICE void end() const { wait_for_bulk_reads(); }
+
+ private:
+  ATTENTILE_DEVICE bool moves_slice() const { return warp_ % kGroupWarps == 0; }
+
+  ATTENTILE_DEVICE void load_values(unsigned n) const {
+    if (!moves_slice() || n >= count_) return;
+    if (elect_one()) transfers_.start_load(shared_.control.step(n), n);
+    __syncwarp();
+  }
+
+  // It waits until both groups have read the rows that were there.
+  ATTENTILE_DEVICE void load_rows(unsigned n) const {
+    if (warp_ != 1 || n >= count_) return;
+    ChunkRows<kFeatures>& rows = shared_.tiles.stages[shared_.rows.acquire(n)].rows;
+    if (elect_one())
+      rows.load(parameters_, shared_.control.step(n).rows, shared_.rows.expect(n, sizeof rows));
+    __syncwarp();
+  }
+
+  const Parameters& parameters_;
+  Shared<kFeatures>& shared_;
+  SliceTransfers transfers_;
+  int group_;
+  unsigned warp_ = warp_index();
+  unsigned count_ = warp_uniform(shared_.control.step_count);
+};
 
 // The first warp has the longest part of the inverse. The last two have the shortest, and use that
 // time to get the group's next chunk ready.
@@ -68,7 +116,8 @@ class WeighingGroup {
     const unsigned next = n + turn_;
     const int tokens = warp_uniform(control_.step(n).rows.count);
     control_.stages.acquire(n);
-    HeadWeights<Element, kFeatures> weights(call_, shared_.tiles.stages[shared_.rows.wait(n)],
+    Stage<kFeatures>& stage = shared_.tiles.stages[shared_.rows.wait(n)];
+    HeadWeights<Element, kFeatures> weights(call_, stage.rows, stage.weights,
                                             shared_.scratch[index_], shared_.gates[index_][round],
                                             group(), {warp_});
     weights.score(tokens);
@@ -136,16 +185,11 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads, 1)
   const int group = warp_index() / kGroupWarps;
   if (group < slices) {
     grow_registers<kStateRegisters>();
-    const unsigned count =
-        warp_index() == kLoadingWarp ? warp_uniform(shared.control.step_count) : 0;
-    const auto load = [&](unsigned n) {
-      if (n < count) load_step_rows(parameters, shared, n);
-    };
-#pragma unroll 1
-    for (int n = 0; n < kStages<kFeatures>; ++n) load(n);
+    const StateDuties<kFeatures> duties(parameters, shared, group);
+    duties.begin();
     StateGroup<Element, kFeatures, true>(parameters, shared.tiles, shared.control, group)
-        .run([&](unsigned n) { shared.rows.release(n); },
-             [&](unsigned n) { load(n + kStages<kFeatures>); });
+        .run(duties);
+    duties.end();
   } else {
     shrink_registers<256 - kStateRegisters>();
     const int index = kGroups - 1 - group;

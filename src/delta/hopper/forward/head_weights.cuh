@@ -13,10 +13,12 @@ namespace attentile::cuda::delta_kernels::forward {
 template <typename Element, int kFeatures>
 class HeadWeights {
  public:
-  ATTENTILE_DEVICE HeadWeights(const Call& call, Stage<kFeatures>& stage, InverseScratch& scratch,
-                               Gates& gates, int group, Place place)
+  ATTENTILE_DEVICE HeadWeights(const Call& call, ChunkRows<kFeatures>& rows,
+                               Weights<kFeatures>& weights, InverseScratch& scratch, Gates& gates,
+                               int group, Place place)
       : call_(call),
-        stage_(stage),
+        rows_(rows),
+        weights_(weights),
         scratch_(scratch),
         gates_(gates),
         group_(group),
@@ -24,20 +26,19 @@ class HeadWeights {
 
   ATTENTILE_DEVICE Place place() const { return place_; }
 
-  // The stage's rows and the gates must have arrived.
+  // The rows and the gates must have arrived.
   ATTENTILE_DEVICE void score(int count) {
-    ChunkRows<kFeatures>& rows = stage_.rows;
     if (count < kChunkTokens) {
-      clear_other_tokens(rows, count, place_);
+      clear_other_tokens(rows_, count, place_);
       share_writes_in_group(group_);
     }
     // A load or a shuffle that follows the start of a product waits until that has read its
     // operands.
-    const Fragments<Element, kFeatures> queries = load_rows<Element>(rows.q, place_);
+    const Fragments<Element, kFeatures> queries = load_rows<Element>(rows_.q, place_);
     const RowNumbers beta = {gates_.beta[place_.row(0)], gates_.beta[place_.row(1)]};
     Square key_scores{};
-    start_product<Element>(key_scores, Into::overwrite, rows.k.over_columns(),
-                           rows.k.over_columns());
+    start_product<Element>(key_scores, Into::overwrite, rows_.k.over_columns(),
+                           rows_.k.over_columns());
     if (call_.l2_norm) {
       RowNumbers squares;
       add_squares(squares, queries);
@@ -47,7 +48,8 @@ class HeadWeights {
     key_scores.finish();
     if (call_.l2_norm) measure_keys(key_scores);
     scores_.clear();
-    start_product<Element>(scores_, Into::overwrite, rows.q.over_columns(), rows.k.over_columns());
+    start_product<Element>(scores_, Into::overwrite, rows_.q.over_columns(),
+                           rows_.k.over_columns());
     norms_.share_key_scores<Element>(scratch_, key_scores, beta, call_, place_);
     scores_.finish();
     // ptxas would compute the later steps' addresses early, when there are no registers for them.
@@ -67,15 +69,14 @@ class HeadWeights {
       factors[r] = norms_.query[r] * fast_exp2(gates_.fine[place_.row(r)]);
     }
     __syncwarp();
-    store_scores<Element>(stage_.weights, scores_, factors, place_);
+    store_scores<Element>(weights_, scores_, factors, place_);
   }
 
   // The weights need a fence and a barrier afterwards.
   ATTENTILE_DEVICE void finish() {
-    Weights<kFeatures>& weights = stage_.weights;
     TwoPieces<Element> x = finish_inverse<Element>(scratch_, place_);
     Square product;
-    start_output_weights(product, x, weights, group_);
+    start_output_weights(product, x, weights_, group_);
 
     const float coarse_total = gates_.coarse[kChunkTokens - 1];
     const float fine_total = gates_.fine[kChunkTokens - 1];
@@ -92,23 +93,24 @@ class HeadWeights {
       output_factors[r] = written * fast_exp2(-fine);
       state_factors[r] = written * fast_exp2((coarse_total - from[r]) + (fine_total - fine));
     }
-    norms_.store(weights, since_start, call_, place_);
-    weights.decays[place_.warp * kWarpThreads + place_.lane] = fast_exp2(coarse_total + fine_total);
+    norms_.store(weights_, since_start, call_, place_);
+    weights_.decays[place_.warp * kWarpThreads + place_.lane] =
+        fast_exp2(coarse_total + fine_total);
     const auto to = gates_.coarse.read(place_);
     finish_output_weights(product, group_);
 
     // Entries of later tokens for earlier ones are zeros, and must not meet an infinite factor.
     product.for_each(
         [&](float& value, int r, int column) { value *= fast_exp2(-fabsf(to[column] - from[r])); });
-    store_scaled<Element>(weights.to_outputs, product, output_factors, place_);
-    store_state_weights(weights, x, state_factors, place_, stage_.rows.k);
+    store_scaled<Element>(weights_.to_outputs, product, output_factors, place_);
+    store_state_weights(weights_, x, state_factors, place_, rows_.k);
   }
 
  private:
   // The four threads of a query's row leave their sums where this warp's scores will be.
   ATTENTILE_DEVICE float* parts_of_squares(int r) const {
     unsigned char* const own =
-        stage_.weights.to_outputs.panels[0] + place_.warp * kBlockSide * kPanelRowBytes;
+        weights_.to_outputs.panels[0] + place_.warp * kBlockSide * kPanelRowBytes;
     return reinterpret_cast<float*>(own) + 4 * (place_.lane / 4 + 8 * r);
   }
 
@@ -129,7 +131,8 @@ class HeadWeights {
   }
 
   const Call& call_;
-  Stage<kFeatures>& stage_;
+  ChunkRows<kFeatures>& rows_;
+  Weights<kFeatures>& weights_;
   InverseScratch& scratch_;
   Gates& gates_;
   int group_;

@@ -61,11 +61,11 @@ struct ColumnNumbers {
 //   S   = diag(decays) S + to_state^T R
 template <int kFeatures>
 struct Weights {
-  SquareTile to_outputs;
-  SquareTile to_state[kFeatures / kPanelColumns];
   ColumnNumbers<kChunkTokens> key_factors;
   ColumnNumbers<kChunkTokens> query_factors;
   ColumnNumbers<Plan::kMostFeatures> decays;
+  SquareTile to_outputs;
+  SquareTile to_state[kFeatures / kPanelColumns];
 };
 
 struct Parameters {

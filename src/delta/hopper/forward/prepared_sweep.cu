@@ -1,5 +1,5 @@
-// The sweep over chunks whose weights lie in the workspace. One warp loads the stages, and one or
-// two warpgroups hold the state.
+// The sweep over chunks whose weights lie in the workspace. One or two warpgroups hold the state.
+// The time of their step is the time of the call, so other warps move all their data.
 #include "base/cuda/ptx/dependent_launch.cuh"
 #include "delta/hopper/forward/state_group.cuh"
 
@@ -12,7 +12,45 @@ template <int kFeatures>
 struct Shared {
   SweepTiles<kFeatures> tiles;
   SweepControl<kFeatures> control;
+  Ring<2> results[2];  // of each group. Their slots are free when the next values have arrived.
 };
+
+struct StateDuties {
+  Ring<2>& results;
+
+  ATTENTILE_DEVICE void started(unsigned /*n*/) const {}
+  ATTENTILE_DEVICE void rows_read(unsigned /*n*/) const {}
+  ATTENTILE_DEVICE void all_started(unsigned /*n*/) const {}
+  ATTENTILE_DEVICE void results_stored(unsigned n, int /*tokens*/) const {
+    fence_shared_writes();
+    results.publish(n);
+  }
+};
+
+// For a warp.
+template <int kFeatures>
+ATTENTILE_DEVICE void move_slice(const Parameters& parameters, Shared<kFeatures>& shared,
+                                 int group) {
+  const SliceTransfers transfers(parameters, shared.tiles, shared.control, group);
+  const Step* const steps = Itinerary::steps_of(parameters, warp_uniform(shared.control.block));
+  const int count = warp_uniform(shared.control.step_count);
+  for (int n = -2; n < count; ++n) {
+    if (n >= 0) {
+      const Step step = steps[n];
+      const int tokens = warp_uniform(step.rows.count);
+      shared.results[group].wait(n);
+      if (tokens < kChunkTokens) {
+        transfers.store_some<kWarpThreads>(step, n, tokens);
+      } else if (elect_one()) {
+        transfers.start_store(step, n);
+      }
+      __syncwarp();
+    }
+    if (n + 2 < count && elect_one()) transfers.start_load(steps[n + 2], n + 2);
+    __syncwarp();
+  }
+  wait_for_bulk_reads();
+}
 
 template <int kFeatures>
 ATTENTILE_DEVICE void load_stages(const Parameters& parameters, Shared<kFeatures>& shared) {
@@ -46,6 +84,9 @@ template <typename Element, int kFeatures>
 __global__ void __launch_bounds__(Roles::kThreads, 1)
     prepared_sweep_kernel(const __grid_constant__ Parameters parameters) {
   auto& shared = dynamic_shared_memory<Shared<kFeatures>>();
+  if (threadIdx.x == 0) {
+    for (Ring<2>& ring : shared.results) ring.init(kGroupWarps, 1);
+  }
   shared.control.start(parameters, 1);
   const int warp = warp_index();
   const int group = warp / kGroupWarps;
@@ -53,10 +94,15 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
     grow_registers<Roles::kConsumerRegisters>();
     if (group < parameters.plan.slices)
       StateGroup<Element, kFeatures, false>(parameters, shared.tiles, shared.control, group)
-          .run([](unsigned) {}, [](unsigned) {});
+          .run(StateDuties{shared.results[group]});
   } else {
     shrink_registers<Roles::kLoaderRegisters>();
-    if (warp % kGroupWarps == 0) load_stages(parameters, shared);
+    const int slice = warp % kGroupWarps - 1;
+    if (slice < 0) {
+      load_stages(parameters, shared);
+    } else if (slice < parameters.plan.slices) {
+      move_slice(parameters, shared, slice);
+    }
   }
 }
 

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "base/cuda/tile/warp_roles.cuh"
+#include "delta/hopper/forward/slice_transfers.cuh"
 #include "delta/hopper/forward/state_borders.cuh"
-#include "delta/hopper/forward/sweep_shared.cuh"
 
 namespace attentile::cuda::delta_kernels::forward {
 
@@ -24,19 +24,19 @@ class StateGroup {
         call_(parameters.call),
         tiles_(tiles),
         control_(control),
+        transfers_(parameters, tiles, control, group),
         group_(group) {}
 
-  // Each warp calls rows_read(n) when it no longer needs step n's q and k, and later meanwhile(n)
-  // when it has nothing else to do in that step.
-  template <typename RowsRead, typename Meanwhile>
-  ATTENTILE_DEVICE void run(RowsRead rows_read, Meanwhile meanwhile) {
-    if (steps_ == 0) return;
-    if (transfers()) load_values(0);
+  // `duties` moves the data. In step n it is told, in this order: started(n), when the first
+  // product runs; rows_read(n), when q and k are no longer needed; all_started(n), when the last
+  // product runs; and results_stored(n, count), when this warp's results have replaced its values.
+  template <typename Duties>
+  ATTENTILE_DEVICE void run(const Duties& duties) {
     for (unsigned n = 0; n < steps_;) {
       State state;
       borders(n).read(state);
       uint32_t check = 0;
-      for (bool ends = false; !ends; ++n) ends = advance(state, check, n, rows_read, meanwhile);
+      for (bool ends = false; !ends; ++n) ends = advance(state, check, n, duties);
       // What is not finite never leaves the state, so one look at the end finds it.
       float state_check = 0;
       state.for_each([&](float value, int, int) { state_check = fmaf(value, 0, state_check); });
@@ -44,14 +44,12 @@ class StateGroup {
         call_.raise_flag(control_.step(n - 1).sequence, control_.step(n - 1).rows.head);
       borders(n - 1).write(state);
     }
-    if (transfers()) wait_for_bulk_reads();
   }
 
  private:
   // Returns whether the state must now be written.
-  template <typename RowsRead, typename Meanwhile>
-  ATTENTILE_DEVICE bool advance(State& state, uint32_t& check, unsigned n, RowsRead rows_read,
-                                Meanwhile meanwhile) {
+  template <typename Duties>
+  ATTENTILE_DEVICE bool advance(State& state, uint32_t& check, unsigned n, const Duties& duties) {
     const Place place{warp_};
     const int count = warp_uniform(control_.step(n).rows.count);
     const bool ends = warp_uniform(control_.step(n).end != Border::none);
@@ -59,18 +57,14 @@ class StateGroup {
     rounded.round_from(state);
     const Stage<kFeatures>& stage = tiles_.stages[control_.stages.wait(n)];
     const Weights<kFeatures>& weights = stage.weights;
-    SquareTile& tile = tiles_.values[group_][n % 2];
+    SquareTile& tile = transfers_.tile(n);
 
     Square recalled{};
     Square outputs{};
     start_product<Element>(recalled, Into::overwrite, rounded, stage.rows.k.over_columns());
     if constexpr (!kRoomy) decay(state, weights, place);
-    if (n + 1 < steps_ && transfers()) {
-      wait_for_bulk_reads();
-      load_values(n + 1);
-    }
-    Barrier& values_loaded = control_.values_loaded[group_][n % 2];
-    values_loaded.wait(n / 2 % 2);
+    duties.started(n);
+    transfers_.wait_for_values(n);
     Tokens residuals;
     for_each_block(residuals, tile, place, [](uint32_t* words, uint32_t address) {
       load_transposed_matrices(words, address);
@@ -80,7 +74,7 @@ class StateGroup {
     if constexpr (kRoomy) {
       recalled.finish();
       start_outputs(outputs, rounded, stage);
-      values_loaded.wait(n / 2 % 2);  // see hold_back_wait; ptxas would also delay the start
+      transfers_.wait_for_values(n);  // see hold_back_wait; ptxas would also delay the start
     }
     subtract(residuals, recalled, key_factors);
 
@@ -96,12 +90,12 @@ class StateGroup {
     if constexpr (!kRoomy)
       for_each_block(residuals, tile, place,
                      [](uint32_t* words, uint32_t address) { load_matrices(words, address); });
-    rows_read(n);
+    duties.rows_read(n);
     query_factors.scale(outputs);
     if (count < kChunkTokens) clear_from(residuals, count, place);
     start_product<Element>(outputs, Into::add, residuals, weights.to_outputs.over_rows());
     start_product<Element>(state, Into::add, residuals, weights.to_state[0].over_rows());
-    meanwhile(n);
+    duties.all_started(n);
     outputs.template finish<1>();
 
     outputs.for_each([&](float& value, int, int) { value *= call_.scale; });
@@ -113,7 +107,7 @@ class StateGroup {
     });
 #pragma unroll
     for (const uint32_t word : results.words) check = add_times_zero<Element>(check, word);
-    write_results(tile, control_.step(n), count);
+    duties.results_stored(n, count);
     state.finish();
     control_.stages.release(n);
     return ends;
@@ -134,21 +128,8 @@ class StateGroup {
     state.pin_all();
   }
 
-  // It is always the same thread, since only that one can wait for its stores.
-  ATTENTILE_DEVICE bool transfers() const { return warp_ == 0 && elect_one(); }
-
   ATTENTILE_DEVICE StateBorders<kFeatures> borders(unsigned n) const {
     return {parameters_, control_.step(n), control_.block, group_};
-  }
-
-  ATTENTILE_DEVICE BoxOrigin origin_of(const Step& step) const {
-    return {step.column + group_ * kSliceColumns, step.rows.first, step.rows.head, step.rows.item};
-  }
-
-  ATTENTILE_DEVICE void load_values(unsigned n) const {
-    Barrier& done = control_.values_loaded[group_][n % 2];
-    done.arrive_expecting(sizeof(SquareTile));
-    copy_box(&tiles_.values[group_][n % 2], parameters_.v, origin_of(control_.step(n)), done);
   }
 
   // Calls move(words, address) for this warp's features of each 16 tokens of a tile.
@@ -186,35 +167,11 @@ class StateGroup {
     }
   }
 
-  ATTENTILE_DEVICE void write_results(const SquareTile& tile, const Step& step, int count) const {
-    share_writes_in_group(group_);
-    const BoxOrigin origin = origin_of(step);
-    if (count == kChunkTokens) {
-      if (transfers()) {
-        store_box(parameters_.out, origin, &tile);
-        commit_bulk_stores();
-      }
-      return;
-    }
-    // The copy engine would go on into the next sequence.
-    const int thread = fresh_thread_index() % kGroupThreads;
-    const int column = origin.column + thread % 8 * 8;
-#pragma unroll 1
-    for (int first = 0; first < count; first += kGroupThreads / 8) {
-      const int token = first + thread / 8;
-      if (token < count && column < call_.value_columns) {
-        Element* const row = call_.out.row<Element>(origin.item, origin.head, origin.row + token);
-        *reinterpret_cast<uint4*>(row + column) = *reinterpret_cast<const uint4*>(
-            tile.panels[0] + swizzled_offset(kChunkTokens, token, thread % 8));
-      }
-    }
-    share_writes_in_group(group_);
-  }
-
   const Parameters& parameters_;
   const Call& call_;
   SweepTiles<kFeatures>& tiles_;
   SweepControl<kFeatures>& control_;
+  SliceTransfers transfers_;
   int group_;
   int warp_ = warp_index() % kGroupWarps;
   unsigned steps_ = warp_uniform(control_.step_count);
