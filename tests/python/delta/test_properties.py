@@ -43,4 +43,5 @@ def test_random_call(family, seed):
     if choose.random() < 0.3:
         options["scale"] = choose.uniform(0.1, 2)
     layouts = [*LAYOUTS, *["contiguous", "token-major"] * 3]
-    check({name: LAYOUTS[choose.choice(layouts)](x) for name, x in inputs.items()}, **options)
+    with family.skip_if_declined():
+        check({name: LAYOUTS[choose.choice(layouts)](x) for name, x in inputs.items()}, **options)

@@ -16,8 +16,9 @@ either_decay = pytest.mark.parametrize("decay", ["head", "feature"])
 
 @each_type(TYPES)
 @pytest.mark.parametrize("decay", DECAYS)
-def test_types_and_decays(draw, dtype, decay):
-    check(draw_inputs(draw, 70, decay, states=(1,), dtype=dtype))
+def test_types_and_decays(family, draw, dtype, decay):
+    with family.skip_if_declined():
+        check(draw_inputs(draw, 70, decay, states=(1,), dtype=dtype))
 
 
 @either_decay
@@ -37,7 +38,8 @@ def test_a_layer_of_a_model(family, draw, decay):
 def test_feature_sizes(family, draw, features, decay):
     tokens = 67 if family.gpu else 35 if math.prod(features) < 5000 else 4
     inputs = draw_inputs(draw, tokens, decay, heads=(1, 1), features=features, states=(1,))
-    check(inputs, l2_norm=features[0] > 2)
+    with family.skip_if_declined():
+        check(inputs, l2_norm=features[0] > 2)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 2, 9, 32, 64, 65, 129])
@@ -146,9 +148,10 @@ def test_rows_of_zeros_under_the_norm(draw):
 
 @each_type((torch.float32, torch.bfloat16))
 @pytest.mark.parametrize(("names", "factor"), [("qk", 1e25), ("v", 1e33), ("v", 1e-30)])
-def test_large_and_small_inputs(draw, dtype, names, factor):
+def test_large_and_small_inputs(family, draw, dtype, names, factor):
     inputs = draw_inputs(draw, 40, dtype=dtype)
-    check(inputs | {name: inputs[name] * factor for name in names}, l2_norm=True)
+    with family.skip_if_declined():
+        check(inputs | {name: inputs[name] * factor for name in names}, l2_norm=True)
 
 
 @either_decay
