@@ -31,7 +31,7 @@ class DescribeSteps final : public StepRunner {
     const char* const states = sweep.reversed() ? "the gradients of states" : "states";
     add("sweep for ", sweep.emits ? kResults[static_cast<int>(sweep.kind)] : states, ", tasks ",
         sweep.tasks(), ", slices ", sweep.x_slices, " x ", sweep.u_slices, ", segments ",
-        sweep.segments, " of ", sweep.segment_tokens, " tokens");
+        sweep.segments, sweep.packed ? " of at most " : " of ", sweep.segment_tokens, " tokens");
   }
   void run(const SegmentScan& scan) override { add("scan over segments: ", scan.segments); }
   void run(const PartSum& sum) override {
@@ -39,6 +39,8 @@ class DescribeSteps final : public StepRunner {
   }
   void run(const RowFactors& /*factors*/) override { add("the normaliser's row factors"); }
   void run(const DecayGradient& /*gradient*/) override { add("the gradient of log_decay"); }
+  void run(const PackedLayout& /*layout*/) override { add("a list of the packed segments"); }
+  void run(const PackedLeftovers& /*step*/) override { add("the tokens outside every sequence"); }
 };
 
 void size_workspace(LinearSteps& plan) {
@@ -122,7 +124,6 @@ GpuLinearPlan plan_for(const LinearProblem& problem, const GpuTarget& target) {
         plan.by_feature.emplace(plan_for(as_delta(problem), target)).workspace_bytes;
     return plan;
   }
-  if (problem.packed()) fail(Fault::unsupported, "no GPU kernel takes cu_seqlens");
   plan.hopper_objection = hopper_ruled_out(target);
   plan.problem = problem;
   plan.tiling = {most_sweep_panels(problem.type(), plan.hopper()) * kPanelColumns,
@@ -130,7 +131,8 @@ GpuLinearPlan plan_for(const LinearProblem& problem, const GpuTarget& target) {
                  target.gpu.multiprocessors,
                  problem.type() == ElementType::float32 ? kLongestFloat32Segment : kLongestSegment,
                  true,
-                 plan.hopper() && problem.type() == ElementType::bfloat16};
+                 plan.hopper() && problem.type() == ElementType::bfloat16,
+                 true};
   plan_copies(plan);
   size_workspace(plan);
   return plan;

@@ -1,6 +1,7 @@
 #include "linear/steps.hpp"
 
 #include <limits>
+#include <optional>
 
 #include "base/planning.hpp"
 #include "base/staging.hpp"
@@ -43,6 +44,9 @@ class StepMaker {
           view = {.data = static_cast<std::byte*>(address), .layout = layout};
         },
         given_, problem.layouts, data);
+    if (!problem.packed() || !tiling.packs) return;
+    packed_ = lay_out_packed(problem, data, new_sweep(SweepKind::out), tiling, buffers_);
+    runner_.run(*packed_);
   }
 
   int64_t bytes() const { return buffers_.layout.bytes(); }
@@ -86,6 +90,11 @@ class StepMaker {
   }
 
  private:
+  // What the states have in place of the batch.
+  BatchShape state_batch() const {
+    return packed_ ? BatchShape{1, {problem_.sequences, 1, 1, 1, 1}} : problem_.batch;
+  }
+
   HeadView shared(HeadView view) const {
     view.group = group_;
     return view;
@@ -107,10 +116,14 @@ class StepMaker {
   // A dense [batch..., heads, parts, rows, columns].
   HeadView new_buffer(int64_t heads, int64_t parts, int64_t rows, int64_t columns,
                       ElementType type = ElementType::absent) {
+    return new_buffer(problem_.batch, heads, parts, rows, columns, type);
+  }
+
+  HeadView new_buffer(const BatchShape& batch, int64_t heads, int64_t parts, int64_t rows,
+                      int64_t columns, ElementType type = ElementType::absent) {
     HeadView view;
     Layout& layout = view.layout;
     layout.type = type != ElementType::absent ? type : wide_type(problem_.type());
-    const BatchShape& batch = problem_.batch;
     view.data = buffers_.take({batch.count(), heads, parts, rows, columns, size_of(layout.type)});
     if (batch.count() == 0 || heads == 0) return view;
     layout.column = 1;
@@ -180,7 +193,15 @@ class StepMaker {
     sweep.extras = extras_;
     sweep.scale = problem_.scale;
     sweep.compact_trace = tiling_.compact_traces;
-    choose_segments(sweep, tiling_);
+    if (!packed_) {
+      choose_segments(sweep, tiling_);
+      return sweep;
+    }
+    sweep.packed = true;
+    sweep.runs = packed_->runs;
+    sweep.packed_parts = packed_->stretches;
+    sweep.segments = packed_->segments;
+    sweep.segment_tokens = smaller<int64_t>(packed_->segment_tokens, problem_.keys);
     return sweep;
   }
 
@@ -194,18 +215,23 @@ class StepMaker {
 
   // Sees to it that each segment of the sweep has its start, and that `final` gets written.
   void find_starts(Sweep& sweep, const StateView& initial, const StateView& final) {
-    if (problem_.causal && sweep.segments == 1) {
+    if (problem_.causal && sweep.segments == (packed_ ? problem_.sequences : 1)) {
       sweep.start = initial;
       sweep.end = final;
+      for (HeadView* view :
+           {&sweep.start.matrix, &sweep.start.sum, &sweep.end.matrix, &sweep.end.sum}) {
+        if (packed_) view->part = view->layout.batch[0];
+      }
       return;
     }
     Sweep sums = sweep;
-    SegmentScan scan{.batch = problem_.batch,
+    SegmentScan scan{.batch = state_batch(),
                      .key_features = problem_.key_features,
                      .value_features = problem_.value_features,
                      .reversed = sweep.reversed(),
                      .tracks_sum = sweep.tracks_sum,
                      .total_only = !problem_.causal,
+                     .first_segments = packed_ ? packed_->first_segments : nullptr,
                      .states = {},
                      .segment_decay = {},
                      .initial = initial,
@@ -224,7 +250,7 @@ class StepMaker {
     if (problem_.causal && !sweep.reversed() && !final.present()) {
       sums.tokens = (sums.segments - 1) * sums.segment_tokens;  // nothing follows the last
     }
-    if (!problem_.causal) choose_segments(sums, tiling_);
+    if (!problem_.causal && !packed_) choose_segments(sums, tiling_);
     sweep.start = sums.end = new_states(sums.heads, sums.segments);
     if (given_.log_decay.present()) {
       sums.segment_decay = new_buffer(sums.heads, sums.segments, 1, 1, ElementType::float64);
@@ -235,17 +261,19 @@ class StepMaker {
     scan.segments = sums.segments;
     scan.states = sums.end.matrix;
     scan.segment_decay = sums.segment_decay;
+    if (packed_) scan.states.layout.batch[0] = scan.segment_decay.layout.batch[0] = 0;
     if (sums.tasks() > 0 && scan.elements() > 0) runner_.run(scan);
     for (HeadView* view : {&sweep.start.matrix, &sweep.start.sum}) {
       if (!sweep.reversed()) view->group = group_;
-      if (!problem_.causal) view->part = 0;
+      if (!problem_.causal && !packed_) view->part = 0;
     }
   }
 
   // `heads` is how many the target has, unless it is a gradient that broadcasts.
-  PartSum new_sum(const HeadView& target, int64_t heads, int64_t rows, int64_t columns) const {
+  PartSum new_sum(const HeadView& target, int64_t heads, int64_t rows, int64_t columns,
+                  bool is_state = false) const {
     PartSum sum;
-    sum.kept = sum.summed = problem_.batch;
+    sum.kept = sum.summed = is_state ? state_batch() : problem_.batch;
     for (int axis = 0; axis < problem_.batch.axes; ++axis) {
       const bool broadcasts = problem_.backward && target.layout.batch[axis] == 0;
       (broadcasts ? sum.kept : sum.summed).sizes[axis] = 1;
@@ -258,11 +286,12 @@ class StepMaker {
     return sum;
   }
 
-  Destination destination_of(PartSum sum, bool fits, int64_t pitch) {
+  Destination destination_of(PartSum sum, bool fits, int64_t pitch, bool is_state = false) {
     if (!sum.target.present()) return {};
     if (fits && sum.summed.count() == 1 && sum.group == 1 && sum.count == 1)
       return {sum.target, {}};
-    sum.parts = new_buffer(heads_, sum.count, sum.rows, pitch);
+    sum.parts =
+        new_buffer(is_state ? state_batch() : problem_.batch, heads_, sum.count, sum.rows, pitch);
     return {sum.parts, sum};
   }
 
@@ -272,8 +301,8 @@ class StepMaker {
   }
 
   Destination state_gradient(const HeadView& target, int64_t columns) {
-    return destination_of(new_sum(target, problem_.key_heads, problem_.key_features, columns), true,
-                          part_pitch(columns, true));
+    return destination_of(new_sum(target, problem_.key_heads, problem_.key_features, columns, true),
+                          true, part_pitch(columns, true), true);
   }
 
   // Runs the sweep, for its result or only for the states that it leaves.
@@ -311,7 +340,7 @@ class StepMaker {
 
   void produce_grad_log_decay(const Sweep& queries, const StateView& later) {
     const HeadView& target = given_.grad_log_decay;
-    const bool totals = target.layout.row == 0;
+    const bool totals = target.layout.row == 0 && !packed_;
     PartSum sum = new_sum(target, problem_.key_heads, totals ? 1 : problem_.keys, 1);
     DecayGradient gradient{queries, later, {}, totals};
     sum.count = gradient.slices() * (totals ? gradient.stretches() : 1);
@@ -341,6 +370,7 @@ class StepMaker {
   LinearOperands<HeadView> given_;
   HeadView factors_;
   HeadView extras_;
+  std::optional<PackedLayout> packed_;
 };
 
 }  // namespace
@@ -351,6 +381,7 @@ StepRunner::~StepRunner() = default;
 int64_t LinearSteps::visit(const LinearData& data, std::byte* workspace, StepRunner& runner) const {
   StepMaker maker(problem, tiling, data, {workspace, reserved}, runner);
   problem.backward ? maker.backward() : maker.forward();
+  if (problem.packed() && tiling.packs) runner.run(leftovers_of(problem, data));
   return maker.bytes();
 }
 

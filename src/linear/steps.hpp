@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/workspace.hpp"
+#include "base/planning.hpp"
 #include "linear/problem.hpp"
 #include "linear/sweep.hpp"
 
@@ -22,6 +22,7 @@ struct SweepTiling {
   int64_t longest_segment = kLongestSegment;  // in chunks
   bool writes_vectors = false;                // a result must have rows of whole, aligned vectors
   bool compact_traces = false;
+  bool packs = false;  // whether one sweep takes all the sequences of a packed call
 };
 
 // As it stands it ignores every step, which is how planning sizes the workspace.
@@ -33,6 +34,8 @@ class StepRunner {
   virtual void run(const PartSum& /*sum*/) {}
   virtual void run(const RowFactors& /*factors*/) {}
   virtual void run(const DecayGradient& /*gradient*/) {}
+  virtual void run(const PackedLayout& /*layout*/) {}
+  virtual void run(const PackedLeftovers& /*step*/) {}
 };
 
 struct LinearSteps {
@@ -48,5 +51,11 @@ struct LinearSteps {
 
 // Decides into how many segments a sweep cuts each sequence. Everything else in it must be set.
 void choose_segments(Sweep& sweep, const SweepTiling& tiling);
+
+// The first and last steps of a packed call. `dense` is one of its sweeps, as if it were not
+// packed.
+PackedLayout lay_out_packed(const LinearProblem& problem, const LinearData& data, Sweep dense,
+                            const SweepTiling& tiling, WorkspaceBuffers& buffers);
+PackedLeftovers leftovers_of(const LinearProblem& problem, const LinearData& data);
 
 }  // namespace attentile

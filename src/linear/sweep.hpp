@@ -1,10 +1,11 @@
-// The five kinds of step that linear attention is made of, on every device.
+// The kinds of step that linear attention is made of, on every device.
 #pragma once
 
 #include <cstdint>
 
 #include "base/feature_map.hpp"
 #include "linear/head_view.hpp"
+#include "linear/packing.hpp"
 
 namespace attentile {
 
@@ -63,6 +64,11 @@ struct Sweep {
   int64_t segments = 1;
   int64_t segment_tokens = 0;
 
+  // In a packed call, a list says where the segments lie, and after them the traces' parts.
+  bool packed = false;
+  const TokenRun* runs = nullptr;
+  int64_t packed_parts = 0;
+
   MappedView x;
   MappedView y;
   MappedView u;
@@ -96,16 +102,20 @@ struct Sweep {
   }
 
   // Whether the state that time enters the chunk with goes into the trace, and into which part.
-  ATTENTILE_HOST_DEVICE bool traces(int64_t chunk) const {
+  ATTENTILE_HOST_DEVICE bool traces(int64_t chunk, bool enters_segment) const {
     if (!compact_trace) return true;
     if (!reversed()) return chunk % kSpanChunks == 0;
-    return (chunk + 1) % kSpanChunks == 0 || (chunk + 1) * kChunkTokens >= tokens;
+    if ((chunk + 1) % kSpanChunks == 0) return true;
+    return packed ? enters_segment : (chunk + 1) * kChunkTokens >= tokens;
   }
   ATTENTILE_HOST_DEVICE int64_t trace_part(int64_t chunk) const {
     return compact_trace ? chunk / kSpanChunks : chunk;
   }
   ATTENTILE_HOST_DEVICE int64_t trace_parts() const {
-    return ceil_div<int64_t>(keys, (compact_trace ? kSpanChunks : 1) * kChunkTokens);
+    return packed ? packed_parts : ceil_div<int64_t>(keys, trace_part_tokens());
+  }
+  ATTENTILE_HOST_DEVICE int trace_part_tokens() const {
+    return (compact_trace ? kSpanChunks : 1) * kChunkTokens;
   }
 
   ATTENTILE_HOST_DEVICE int64_t tasks() const {
@@ -123,6 +133,10 @@ struct SegmentScan {
   bool reversed = false;
   bool tracks_sum = false;
   bool total_only = false;  // writes just the final state, as the first part
+
+  // For a packed call, whose sequences are the batch here. Each has some of the segments, and with
+  // `total_only` all of those get its final state.
+  const int* first_segments = nullptr;
 
   HeadView states;  // each part is a dense matrix, and then its sum
   HeadView segment_decay;

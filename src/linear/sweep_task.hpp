@@ -51,6 +51,25 @@ struct SweepTask {
   }
 };
 
+// The tokens of one part of the traces, in a task of the decay's gradient.
+struct Stretch {
+  int64_t first;
+  int64_t queries_end;
+  int64_t keys_end;
+  int64_t visible_end;  // of the keys that count
+
+  ATTENTILE_HOST_DEVICE Stretch(const Sweep& sweep, const HeadId& head_id, int64_t part)
+      : first(part * sweep.trace_part_tokens()),
+        queries_end(sweep.queries),
+        keys_end(sweep.keys),
+        visible_end(KeyCount(sweep, head_id).keys) {
+    if (!sweep.packed) return;
+    const TokenRun run = sweep.runs[sweep.segments + part];
+    first = run.begin;
+    queries_end = keys_end = visible_end = run.end;
+  }
+};
+
 // The part of a state's matrix that a task holds, indexed by its columns of x and of u.
 template <typename Real>
 struct StateBlock {

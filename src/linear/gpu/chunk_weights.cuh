@@ -72,7 +72,7 @@ class WeightMaker {
       }
       factors_[i] = static_cast<float>(sweep_.scale);
       extras_[i] = 0;
-      if (sweep_.factors.present() && token < sweep_.queries) {
+      if (sweep_.factors.present() && token < (sweep_.packed ? visible_keys_ : sweep_.queries)) {
         factors_[i] = reinterpret_cast<const float*>(sweep_.factors.data)[row_offset_ + token];
         extras_[i] = reinterpret_cast<const float*>(sweep_.extras.data)[row_offset_ + token];
       }

@@ -61,10 +61,11 @@ class ExactSweep {
       if (is_all_nan()) n = step_with_reset(n);
       const bool ended = n >= steps_;
       const int64_t first = first_token(n);
-      const int64_t entry = sweep_.reversed() ? first + kStep : first;
-      const int64_t chunk = first / kChunkTokens;
+      const auto row = static_cast<int>(first - block_.begin);
+      const int entry = sweep_.reversed() ? row + kStep : row;
+      const int64_t chunk = block_.chunk_at(row);
       const bool enters = n == 0 || entry % kChunkTokens == 0;
-      if (ended || (block_.decays() && enters && sweep_.traces(chunk))) {
+      if (ended || (block_.decays() && enters && sweep_.traces(chunk, n == 0))) {
         write_state(ended ? sweep_.end : sweep_.trace,
                     ended ? block_.segment : sweep_.trace_part(chunk));
       }
@@ -221,12 +222,13 @@ class ExactSweep {
     const int64_t token = token_at(first, thread_);
     float factor = static_cast<float>(sweep_.scale);
     float of_query = 0;
-    if (Block::kGeneral && sweep_.factors.present() && token < sweep_.queries) {
+    if (Block::kGeneral && sweep_.factors.present() &&
+        token < smaller(sweep_.queries, block_.end)) {
       const int64_t at = sweep_.factors.offset(block_.head_id) + token;
       factor = reinterpret_cast<const float*>(sweep_.factors.data)[at];
       of_query = reinterpret_cast<const float*>(sweep_.extras.data)[at];
     }
-    const float of_key = token < block_.visible.keys ? 1 : 0;
+    const float of_key = token < block_.weights_end() ? 1 : 0;
     shared_.factors[thread_] = factor;
     shared_.x_extras[thread_] = reversed ? of_key : of_query;
     shared_.y_extras[thread_] = reversed ? of_query : of_key;

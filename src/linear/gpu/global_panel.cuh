@@ -32,8 +32,10 @@ struct GlobalSlice {
   template <int kPanels>
   ATTENTILE_DEVICE void prefetch(int first) const {
     constexpr int kLineColumns = 128 / sizeof(Element);
-    const int row = first + group_thread() / 2;
-    const int column = group_thread() % 2 * kLineColumns;
+    // Worked out anew each time, since the loops that call this have no registers to spare.
+    const int thread = unhoisted(group_thread());
+    const int row = first + thread / 2;
+    const int column = thread % 2 * kLineColumns;
     const Element* const start = data + row * stride + column;
 #pragma unroll
     for (int skip = 0; skip < kPanels * kSide; skip += 2 * kLineColumns) {

@@ -16,5 +16,7 @@ void launch(const SegmentScan& scan, void* stream);
 void launch(const PartSum& sum, void* stream);
 void launch(const RowFactors& factors, void* stream);
 void launch(const DecayGradient& gradient, void* stream);
+void launch(const PackedLayout& layout, void* stream);
+void launch(const PackedLeftovers& step, void* stream);
 
 }  // namespace attentile::cuda::linear_kernels

@@ -27,6 +27,8 @@ class LaunchSteps final : public StepRunner {
     if (gradient.sweep.compact_trace) return launch_span_decay_gradient(gradient, stream_);
     launch(gradient, stream_);
   }
+  void run(const PackedLayout& layout) override { launch(layout, stream_); }
+  void run(const PackedLeftovers& step) override { launch(step, stream_); }
 
   bool hopper_;
   void* stream_;

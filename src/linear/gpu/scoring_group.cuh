@@ -17,7 +17,7 @@ class ScoringGroup {
       : block_(block),
         sweep_(block.sweep),
         non_finite_(non_finite),
-        weight_maker_(sweep_, block.head_id, block.visible.keys),
+        weight_maker_(sweep_, block.head_id, block.weights_end()),
         rows_(static_cast<int>(smaller(block.x_end, block.end) - block.begin)),
         holds_sum_(block.holds_key_sum()) {
     load_weights(0);

@@ -29,8 +29,7 @@ class StateGroup {
       const int first = block_.first_row(n);
       const bool ended = n == block_.chunks;
       if (ended || (Block::kGeneral && sweep_.trace.matrix.present())) {
-        write_state(ended ? sweep_.end : sweep_.trace,
-                    ended ? block_.segment : (block_.begin + first) / kSide);
+        write_state(ended ? sweep_.end : sweep_.trace, ended ? block_.segment : block_.chunk(n));
       }
       if (ended) break;
 

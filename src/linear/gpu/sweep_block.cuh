@@ -94,22 +94,33 @@ struct SweepBlock : SweepTask {
   int first_x;
   int first_u;
 
+  // The whole warp must call it.
   ATTENTILE_DEVICE explicit SweepBlock(const Sweep& whole, uint32_t index = blockIdx.x)
       : SweepTask(whole, index),
         sweep(whole),
-        chunks(ceil_div(static_cast<int>(end - begin), kSide)),
         first_x(static_cast<int>(x_slice) * kPanels * kSide),
-        first_u(static_cast<int>(u_slice) * kSide) {}
+        first_u(static_cast<int>(u_slice) * kSide) {
+    if (whole.packed) {
+      begin = warp_uniform(whole.runs[segment].begin);
+      end = warp_uniform(whole.runs[segment].end);
+    }
+    chunks = ceil_div(static_cast<int>(end - begin), kSide);
+  }
 
   // Within the segment, of the n-th chunk that time reaches. After the last it is past the end.
   ATTENTILE_DEVICE int first_row(int n) const {
     return (sweep.reversed() && n < chunks ? chunks - 1 - n : n) * kSide;
   }
 
-  // The same chunk's number in the sequence.
-  ATTENTILE_DEVICE int64_t chunk(int n) const {
-    return static_cast<uint64_t>(begin + first_row(n)) / kSide;
+  // The same chunk's number in the traces.
+  ATTENTILE_DEVICE int64_t chunk(int n) const { return chunk_at(first_row(n)); }
+  ATTENTILE_DEVICE int64_t chunk_at(int row) const {
+    if (sweep.packed) return sweep.runs[segment].first_chunk + static_cast<uint32_t>(row) / kSide;
+    return static_cast<uint64_t>(begin + row) / kSide;
   }
+
+  // The first token that has no weights. A packed sequence must not read those of the next.
+  ATTENTILE_DEVICE int64_t weights_end() const { return sweep.packed ? end : visible.keys; }
 
   // The segment's part of an operand that has `tokens` in all.
   template <typename Element>

@@ -76,7 +76,7 @@ class KeyGroup {
     } else {
       shared_.vectors[slot].key_sum[panel_].set(published_row_, lane_index() % 2, value);
     }
-    if (block_.traces() && sweep_.traces(block_.chunk(n))) {
+    if (block_.traces() && sweep_.traces(block_.chunk(n), n == 0)) {
       write_sum(sweep_.trace.sum, sweep_.trace_part(block_.chunk(n)));
     }
   }

@@ -97,7 +97,7 @@ class RingStateGroup {
 
   // Only a sweep with a decay does.
   ATTENTILE_DEVICE bool traces(int n) const {
-    return block_.traces() && trace_.present() && sweep_.traces(block_.chunk(n));
+    return block_.traces() && trace_.present() && sweep_.traces(block_.chunk(n), n == 0);
   }
 
   ATTENTILE_DEVICE void round_state(SplitFragments<1> (&rounded)[kPanels]) const {

@@ -50,7 +50,7 @@ class TransferGroup {
         u_(sweep_.u.view, offsets[kU], sizeof(BFloat16), block.begin,
            block.tokens_before(block.y_end), block.first_u, sweep_.u_columns),
         writer_(block, 0, offsets[kResult]),
-        weight_maker_(sweep_, offsets[kDecay], offsets[kFactors], block.visible.keys),
+        weight_maker_(sweep_, offsets[kDecay], offsets[kFactors], block.weights_end()),
         warp_(warp_index() % kGroupWarps) {
     if (!sweep_.reversed() && !block.decays() && !sweep_.factors.present()) {
       steady_chunks_ = block.tokens_before(block.visible.keys) / kSide;

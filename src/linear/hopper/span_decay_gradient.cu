@@ -96,7 +96,7 @@ class SpanBlock {
         sweep_(step.sweep),
         span_(span),
         slice_(slice),
-        visible_keys_(KeyCount(sweep_, head_id).keys),
+        stretch_(sweep_, head_id, span),
         warp_(warp_index()),
         offsets_(head_id, sweep_.x.view, sweep_.y.view, sweep_.gate.view, sweep_.u.view,
                  sweep_.trace.matrix, step.later.matrix, sweep_.trace.sum, step.later.sum,
@@ -104,8 +104,9 @@ class SpanBlock {
         shared_(dynamic_shared_memory<SpanShared<kPanels>>()) {}
 
   ATTENTILE_DEVICE void run() {
+    if (first() >= stretch_.keys_end) return;
     // The decays are asked for first, so that the weights are made while the tiles arrive.
-    WeightMaker<BFloat16> maker(sweep_, offsets_[kDecay], offsets_[kFactors], visible_keys_);
+    WeightMaker<BFloat16> maker(sweep_, offsets_[kDecay], offsets_[kFactors], stretch_.visible_end);
     if (warp_ < kSpanChunks) maker.load(first() + warp_ * kSide);
     copy_wide_tiles();
     SpanPairs of_keys;  // q k^T
@@ -125,7 +126,7 @@ class SpanBlock {
   // In offsets_. The first four have one for each side.
   enum View { kWide = 0, kNarrow = 2, kMatrix = 4, kSum = 6, kDecay = 8, kFactors, kResult };
 
-  ATTENTILE_DEVICE int64_t first() const { return int64_t{span_} * kSpanChunks * kSide; }
+  ATTENTILE_DEVICE int64_t first() const { return stretch_.first; }
 
   // Whether the normaliser's feature is in this block's products.
   ATTENTILE_DEVICE bool has_extra() const { return sweep_.tracks_sum && slice_ == 0; }
@@ -136,7 +137,7 @@ class SpanBlock {
 
   // How many tokens of the span the side has.
   ATTENTILE_DEVICE int tokens(int side) const {
-    const int64_t end = side == kQueries ? sweep_.queries : visible_keys_;
+    const int64_t end = side == kQueries ? stretch_.queries_end : stretch_.visible_end;
     return static_cast<int>(clamped<int64_t>(end - first(), 0, kSpanChunks * kSide));
   }
 
@@ -391,14 +392,14 @@ class SpanBlock {
     const float* const of_other = shared_.crossing + 2 * (1 - chunk);
     overlap = other.faded(overlap) + of_other[0] + of_other[1] + spoiling;
     const float gradient = own.gradient(shared_.pairs[chunk], token, overlap);
-    write(first() + group_thread() < visible_keys_ ? gradient : 0);
+    write(first() + group_thread() < stretch_.visible_end ? gradient : 0);
   }
 
   ATTENTILE_DEVICE void write(float gradient) const {
     float* const results = reinterpret_cast<float*>(step_.result.data) + offsets_[kResult];
     if (!step_.totals) {
       const int64_t token = first() + group_thread();
-      if (token < sweep_.keys) results[slice_ * step_.result.part + token] = gradient;
+      if (token < stretch_.keys_end) results[slice_ * step_.result.part + token] = gradient;
       return;
     }
     gradient = warp_total(gradient);
@@ -414,7 +415,7 @@ class SpanBlock {
   const Sweep& sweep_;
   int span_;
   int slice_;
-  int64_t visible_keys_;
+  Stretch stretch_;
   int warp_;
   ViewOffsets offsets_;
   SpanShared<kPanels>& shared_;

@@ -47,12 +47,13 @@ class DecayBlock {
         sweep_(step.sweep),
         head_id_(head_id),
         chunk_(chunk),
-        visible_(sweep_, head_id),
+        stretch_(sweep_, head_id, chunk),
         shared_(dynamic_shared_memory<DecayShared<kPieces>>()) {}
 
   ATTENTILE_DEVICE void run() {
+    if (first() >= stretch_.keys_end) return;
     if (threadIdx.x < kWarpThreads) {
-      WeightMaker<Element> maker(sweep_, head_id_, visible_.keys);
+      WeightMaker<Element> maker(sweep_, head_id_, stretch_.visible_end);
       maker.load(first());
       shared_.sums.prepare(maker);
     }
@@ -65,7 +66,7 @@ class DecayBlock {
   }
 
  private:
-  ATTENTILE_DEVICE int64_t first() const { return chunk_ * kSide; }
+  ATTENTILE_DEVICE int64_t first() const { return stretch_.first; }
   ATTENTILE_DEVICE int key_features() const { return static_cast<int>(sweep_.u_columns); }
   ATTENTILE_DEVICE int value_features() const { return static_cast<int>(sweep_.x_columns); }
 
@@ -82,7 +83,7 @@ class DecayBlock {
   }
 
   ATTENTILE_DEVICE int64_t end(bool of_keys) const {
-    return smaller(first() + kSide, of_keys ? visible_.keys : sweep_.queries);
+    return smaller(first() + kSide, of_keys ? stretch_.visible_end : stretch_.queries_end);
   }
 
   ATTENTILE_DEVICE RawPanel<Element> load(const Operand& operand, int panel) const {
@@ -227,13 +228,13 @@ class DecayBlock {
     if (token < kSide) shared_.sums.sum_over_keys(shared_.pairs, token);
     __syncthreads();
     float gradient = 0;
-    if (token < kSide && first() + token < visible_.keys) {
+    if (token < kSide && first() + token < stretch_.visible_end) {
       float overlap = 0;
       for (const float sum : shared_.warp_sums) overlap += sum;
       gradient = shared_.sums.gradient(shared_.pairs, token, overlap);
     }
     if (!step_.totals) {
-      if (token < kSide && first() + token < sweep_.keys) {
+      if (token < kSide && first() + token < stretch_.keys_end) {
         step_.result.find<float>(head_id_)[first() + token] = gradient;
       }
       return;
@@ -249,7 +250,7 @@ class DecayBlock {
   const Sweep& sweep_;
   const HeadId& head_id_;
   int64_t chunk_;
-  KeyCount visible_;
+  Stretch stretch_;
   DecayShared<kPieces>& shared_;
 };
 

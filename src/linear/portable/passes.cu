@@ -36,9 +36,12 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ 
   for_each_index(
       scan.batch, scan.heads, scan.elements(), [&](const HeadId& head_id, int64_t element) {
         constexpr int kLoadsAtOnce = 16;
-        const int segments = static_cast<int>(scan.segments);
-        float* const parts = scan.states.find<float>(head_id) + element;
-        const double* const decays = scan.segment_decay.find<const double>(head_id);
+        const bool packed = scan.first_segments != nullptr;
+        const int skipped = packed ? scan.first_segments[head_id.item] : 0;
+        const int segments = packed ? scan.first_segments[head_id.item + 1] - skipped
+                                    : static_cast<int>(scan.segments);
+        float* const parts = scan.states.find<float>(head_id, skipped) + element;
+        const double* const decays = scan.segment_decay.find<const double>(head_id, skipped);
         const float* const initial = state_element(scan, scan.initial, head_id, element);
         const auto segment = [&](int n) { return scan.reversed ? segments - 1 - n : n; };
         double state = initial != nullptr ? *initial : 0;
@@ -56,7 +59,9 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ 
             state = (decays != nullptr ? faded(state, __ldg(decays + at)) : state) + sums[i];
           }
         }
-        if (scan.total_only) *parts = static_cast<float>(state);
+        for (int at = 0; scan.total_only && at < (packed ? segments : 1); ++at) {
+          parts[at * scan.states.part] = static_cast<float>(state);
+        }
         float* const final = state_element(scan, scan.final, head_id, element);
         if (final != nullptr) *final = static_cast<float>(state);
       });

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attentile
+from support.accuracy import assert_same_values
 from support.delta import both_passes, offsets_of
 from support.families import each_type
 from support.linear import FEATURE_MAPS, TYPES, assert_all_accurate, draw_decay
@@ -192,23 +193,35 @@ def test_packed_sequences_with_many_features(draw, dtype):
     check(inputs, cu_seqlens=offsets_of(draw, [11, 19]).long())
 
 
-@pytest.mark.parametrize("causal", [True, False])
-def test_long_packed_sequences_equal_separate_calls(draw, causal, set_threads):
-    def apart(q, k, v, **options):
-        spans = itertools.starmap(slice, itertools.pairwise(options.pop("cu_seqlens").tolist()))
-        results = [ours(q[:, :, at], k[:, :, at], v[:, :, at], **options) for at in spans]
+@pytest.mark.parametrize("kind", ["whole", "log_decay", "nan"])
+def test_long_packed_sequences_equal_separate_calls(draw, kind, set_threads):
+    """They are few enough to be cut into segments."""
+
+    def apart(kv, k_sum, cu_seqlens, **arguments):
+        results = []
+        for index, (begin, end) in enumerate(itertools.pairwise(cu_seqlens.tolist())):
+            start = {"kv": kv[index, None], "k_sum": k_sum[index, None]}
+            tokens = {name: arguments[name][:, :, begin:end] for name in names}
+            results.append(ours(**arguments | start | tokens))
         return torch.cat([out for out, _ in results], 2), torch.cat([each for _, each in results])
 
     set_threads(8)
-    inputs = draw_inputs(draw, 1500, heads=(1, 1), features=(32, 32))
-    options = {"causal": causal, "cu_seqlens": offsets_of(draw, [129, 1300, 71])}
-    found, expected = (both_passes(each, inputs, options) for each in (ours, apart))
-    assert_all_accurate(found, expected, draw.dtype)
+    decays = [] if kind == "whole" else ["log_decay"]
+    names = ["q", "k", "v", *decays]
+    inputs = draw_inputs(draw, 3000, *decays, heads=(2, 1), features=(32, 32), states=3)
+    if kind == "nan":
+        inputs["k"][0, 0, 2000, 0] = math.nan
+        inputs["log_decay"][0, 0, [1900, 2100]] = -math.inf
+    options = {"causal": kind != "whole", "cu_seqlens": offsets_of(draw, [129, 2800, 71])}
+    found, expected = (both_passes(each, inputs, options | NORMALIZED) for each in (ours, apart))
+    for name, value in found.items():
+        assert_same_values(name, value, expected[name], draw.dtype, gradient=True)
 
 
-def test_a_packed_sequence_of_nan_stays_apart(draw):
+@pytest.mark.parametrize("options", [{}, NORMALIZED], ids=["plain", "normalized"])
+def test_a_packed_sequence_of_nan_stays_apart(draw, options):
     inputs = draw_inputs(draw, 100, "log_decay")
-    options = {"cu_seqlens": offsets_of(draw, [30, 47, 23])}
+    options = options | {"cu_seqlens": offsets_of(draw, [30, 47, 23])}
     expected = both_passes(oracle, inputs, options, dtype=torch.float64)
     for each in inputs.values():
         each[:, :, 30:77] = math.nan
