@@ -64,6 +64,7 @@ inline constexpr int kMostSlots = 4;
 }  // namespace delta
 
 struct PortableDeltaPlan {
+  int round_heads = 0;  // so many value heads at a time share the workspace
   int key_steps = 0;
   int value_steps = 0;
   int slots = 0;        // of a sweep's ring

@@ -91,12 +91,15 @@ void launch_chunked(const Call& call, const HopperDeltaBackwardPlan& plan, std::
 
 void launch_chunked(const Call& call, const PortableDeltaPlan& plan, std::byte* workspace,
                     void* stream) {
-  const portable::Launch launch{call, plan, workspace};
-  launch_preparation(launch, stream);
-  launch_sweeps(launch, stream);
-  if (!launch.backward()) return;
-  launch_gradients(launch, stream);
-  if (call.grad_q.present() || call.grad_k.present()) launch_key_gradients(launch, stream);
+  portable::Launch launch{call, plan, workspace};
+  for (; launch.first_head < call.value_heads; launch.first_head += launch.heads) {
+    launch.heads = smaller(plan.round_heads, call.value_heads - launch.first_head);
+    launch_preparation(launch, stream);
+    launch_sweeps(launch, stream);
+    if (!launch.backward()) continue;
+    launch_gradients(launch, stream);
+    if (call.grad_q.present() || call.grad_k.present()) launch_key_gradients(launch, stream);
+  }
 }
 
 void launch_chunked(const Call& call, const HopperForwardPlan& plan, std::byte* workspace,

@@ -16,8 +16,10 @@ struct ChunkTask {
   Chunk chunk;
 
   // The heads of a chunk are neighbours, so that those of a group find q and k in the cache.
-  ATTENTILE_DEVICE ChunkTask(const Call& call, int heads)
-      : number(blockIdx.x / heads), head(blockIdx.x % heads), chunk(call.chunk(number)) {}
+  ATTENTILE_DEVICE ChunkTask(const Call& call, int first_head, int heads)
+      : number(blockIdx.x / heads),
+        head(first_head + blockIdx.x % heads),
+        chunk(call.chunk(number)) {}
 
   template <typename Element>
   ATTENTILE_DEVICE ChunkRows<Element> key_rows(const Call& call, const Rows& tensor,

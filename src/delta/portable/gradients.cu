@@ -6,17 +6,10 @@
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 #include "delta/portable/decay_gradient.cuh"
-#include "delta/portable/traces.cuh"
+#include "delta/portable/trace_products.cuh"
 
 namespace attentile::cuda::delta_kernels::portable {
 namespace {
-
-// One step of a warp's tokens. The L2 norm's factors count as constants until key_gradients.cu.
-struct StepGradients {
-  Tile query;
-  Tile reading_key;
-  Tile writing_key;
-};
 
 template <typename Element, bool kPerFeature>
 class ChunkGradients {
@@ -50,22 +43,25 @@ class ChunkGradients {
         call_(launch.call),
         task_(task),
         shared_(dynamic_shared_memory<Shared>()),
-        traces_(launch, task.head, task.number),
         warp_(warp_index()),
         first_row_(warp_ * kTileSize),
-        grad_out_(call_.grad_out, task.chunk, task.head, call_.value_features, first_row_) {}
+        products_(launch, task, warp_) {}
 
   ATTENTILE_DEVICE void run() {
-    prefetch();
+    products_.prefetch();
+    if constexpr (kPerFeature) {
+      with_decay_rows<Element>(call_, call_.feature_log_decay, task_.chunk, task_.head, first_row_,
+                               [](auto rows) { rows.prefetch(); });
+    }
     shared_.factors.template find<Element>(launch_, task_, watch_);
     __syncthreads();
     find_score_gradients();
-    if (wants_decays()) find_state_products();
+    if (wants_decays()) products_.find_state_products(shared_.state_products);
     __syncthreads();
 #pragma unroll 1
     for (int first = 0; first < launch_.plan.key_steps; first += kTogether) {
       StepGradients steps[kTogether] = {};
-      multiply_by_states(first, steps);
+      products_.multiply_by_states(first, steps);
 #pragma unroll 1
       for (int step = first; step < first + kTogether; ++step) {
         finish_step(step, steps[0]);
@@ -81,39 +77,6 @@ class ChunkGradients {
     return call_.grad_log_decay.present() || call_.grad_feature_log_decay.present();
   }
 
-  ATTENTILE_DEVICE void prefetch() const {
-    const auto lines = [](const std::byte* first, int bytes) {
-#pragma unroll 1
-      for (int at = threadIdx.x * 128; at < bytes; at += kGroupThreads * 128) {
-        prefetch_line(first + at, true);
-      }
-    };
-    const int steps = launch_.plan.value_steps;
-    grad_out_.prefetch();
-    lines(traces_.errors, steps * kChunkTiles * Fine::kBytes);
-    lines(traces_.grad_updates, steps * kChunkTiles * Plain::kBytes);
-    lines(traces_.state, steps * launch_.plan.key_steps * Plain::kBytes);
-    lines(traces_.grad_state, steps * launch_.plan.key_steps * Plain::kBytes);
-    if constexpr (kPerFeature) {
-      with_decay_rows<Element>(call_, call_.feature_log_decay, task_.chunk, task_.head, first_row_,
-                               [](auto rows) { rows.prefetch(); });
-    }
-  }
-
-  ATTENTILE_DEVICE Plain grad_updates(int value_step) const {
-    return Plain::template load_lanes<Side::left>(traces_.grad_updates,
-                                                  value_step * kChunkTiles + warp_);
-  }
-
-  ATTENTILE_DEVICE Fine errors(int value_step, int tile) const {
-    return Fine::template load_lanes<Side::right>(traces_.errors, value_step * kChunkTiles + tile);
-  }
-
-  ATTENTILE_DEVICE Plain state_tile(const std::byte* state, int step, int value_step) const {
-    return Plain::template load_lanes<Side::right>(state,
-                                                   step * launch_.plan.value_steps + value_step);
-  }
-
   ATTENTILE_DEVICE void write_gate(const Numbers& gradient, int token, float value) {
     if (!gradient.present() || token >= task_.chunk.count) return;
     write_number(gradient, task_.gate_offset(gradient, token), value);
@@ -121,19 +84,9 @@ class ChunkGradients {
   }
 
   ATTENTILE_DEVICE void find_score_gradients() {
-    Tile of_scores[kChunkTiles] = {};  // tile n lies n tiles to the left of the diagonal
+    Tile of_scores[kChunkTiles] = {};
     Tile of_system[kChunkTiles] = {};
-#pragma unroll kTogether
-    for (int value_step = 0; value_step < launch_.plan.value_steps; ++value_step) {
-      const Plain grad_out = grad_out_.load(value_step).pieces();
-      const Plain grad_update = grad_updates(value_step);
-#pragma unroll
-      for (int n = 0; n < kChunkTiles; ++n) {
-        const Fine error = errors(value_step, larger(warp_ - n, 0));
-        add_product(of_scores[n], grad_out, error);
-        add_product(of_system[n], grad_update, Plain(error));
-      }
-    }
+    products_.multiply_by_errors(of_scores, of_system);
 
     const TokenFactors& factors = shared_.factors;
     float grad_beta[2] = {};
@@ -175,41 +128,6 @@ class ChunkGradients {
   }
   ATTENTILE_DEVICE Tile reading_factors() const {
     return writing_factors() * (call_.corrects ? -1.0F : 0.0F);
-  }
-
-  ATTENTILE_DEVICE void find_state_products() {
-#pragma unroll 1
-    for (int step = warp_; step < launch_.plan.key_steps; step += kGroupWarps) {
-      Tile products{};
-#pragma unroll 2 * kTogether
-      for (int value_step = 0; value_step < launch_.plan.value_steps; ++value_step) {
-        add_product(products, state_tile(traces_.state, step, value_step),
-                    state_tile(traces_.grad_state, step, value_step));
-      }
-#pragma unroll
-      for (int i = 0; i < kTileValues; ++i) {
-        if (row_of(i) != column_of(i)) continue;
-        shared_.state_products[step * kTileSize + feature_at(row_of(i))] = products[i];
-      }
-    }
-  }
-
-  ATTENTILE_DEVICE void multiply_by_states(int first, StepGradients (&steps)[kTogether]) const {
-#pragma unroll kTogether
-    for (int value_step = 0; value_step < launch_.plan.value_steps; ++value_step) {
-      const Plain grad_out = grad_out_.load(value_step).pieces();
-      const Plain grad_update = grad_updates(value_step);
-      const Plain error = Plain::template load_lanes<Side::right>(
-          traces_.errors + (value_step * kChunkTiles + warp_) * Fine::kBytes, 0);
-#pragma unroll
-      for (int s = 0; s < kTogether; ++s) {
-        const Plain state = state_tile(traces_.state, first + s, value_step);
-        add_product(steps[s].query, grad_out, state);
-        add_product(steps[s].reading_key, grad_update, state);
-        add_product(steps[s].writing_key, error,
-                    state_tile(traces_.grad_state, first + s, value_step));
-      }
-    }
   }
 
   template <bool kTransposes = false>
@@ -391,10 +309,9 @@ class ChunkGradients {
   const Call& call_;
   const ChunkTask& task_;
   Shared& shared_;
-  Traces<Element> traces_;
   int warp_;
   int first_row_;
-  ChunkRows<Element> grad_out_;
+  TraceProducts<Element> products_;
   Watch watch_;
   // Sums over the features: of the decays' gradients, or with a decay for each head of its terms.
   float row_sums_[2] = {};
@@ -404,7 +321,7 @@ class ChunkGradients {
 template <typename Element, bool kPerFeature>
 __global__ void __launch_bounds__(kGroupThreads, kPerFeature || sizeof(Element) == 4 ? 2 : 3)
     gradient_kernel(const __grid_constant__ Launch launch) {
-  const ChunkTask task(launch.call, launch.call.value_heads);
+  const ChunkTask task(launch.call, launch.first_head, launch.heads);
   if (task.chunk.count > 0) ChunkGradients<Element, kPerFeature>(launch, task).run();
 }
 
@@ -417,7 +334,7 @@ void launch_gradients(const Launch& launch, void* stream) {
       using Shared = typename ChunkGradients<Element, kPerFeature>::Shared;
       static_assert(sizeof(Shared) <= delta::kPortableSharedBytes);
       launch_kernel<gradient_kernel<Element, kPerFeature>, sizeof(Shared)>(
-          call.most_chunks * call.value_heads, kGroupThreads, stream, launch);
+          call.most_chunks * launch.heads, kGroupThreads, stream, launch);
     });
   });
 }

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kSteps =
       2 * Format<Element>::kStepsTogether;  // whose loads are on their way at once
   const Call& call = launch.call;
-  const ChunkTask task(call, call.key_heads);
+  const ChunkTask task(call, launch.first_head / call.group, launch.heads / call.group);
   const int warp = warp_index();
   const bool of_queries = warp < kChunkTiles;
   const Rows& gradient = of_queries ? call.grad_q : call.grad_k;
@@ -76,8 +76,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 void launch_key_gradients(const Launch& launch, void* stream) {
   const Call& call = launch.call;
   with_any_element(call.q.type, [&]<typename Element>() {
-    launch_kernel<key_gradient_kernel<Element>>(call.most_chunks * call.key_heads, kThreads, stream,
-                                                launch);
+    launch_kernel<key_gradient_kernel<Element>>(call.most_chunks * (launch.heads / call.group),
+                                                kThreads, stream, launch);
   });
 }
 

@@ -13,9 +13,11 @@ struct Launch {
   Call call;
   PortableDeltaPlan plan;
   std::byte* workspace;
+  int first_head = 0;  // of the value heads of this round
+  int heads = 0;
 
   ATTENTILE_HOST_DEVICE std::byte* part_of(int64_t buffer, int bytes, int head, int chunk) const {
-    return workspace + buffer + (int64_t{head} * call.most_chunks + chunk) * bytes;
+    return workspace + buffer + (int64_t{head - first_head} * call.most_chunks + chunk) * bytes;
   }
   ATTENTILE_HOST_DEVICE std::byte* record(int head, int chunk) const {
     return part_of(plan.records_offset, plan.record.bytes, head, chunk);

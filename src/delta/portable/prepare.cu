@@ -253,7 +253,7 @@ constexpr int kResidentBlocks = kPerFeature || std::is_same_v<Element, float> ? 
 template <typename Element, bool kPerFeature>
 __global__ void __launch_bounds__(kGroupThreads, kResidentBlocks<Element, kPerFeature>)
     prepare_kernel(const __grid_constant__ Launch launch) {
-  const ChunkTask task(launch.call, launch.call.value_heads);
+  const ChunkTask task(launch.call, launch.first_head, launch.heads);
   if (task.chunk.count > 0) Preparation<Element, kPerFeature>(launch, task).run();
 }
 
@@ -264,7 +264,7 @@ void launch_preparation(const Launch& launch, void* stream) {
   with_any_element(call.q.type, [&]<typename Element>() {
     with_flag(call.feature_log_decay.present(), [&]<bool kPerFeature>() {
       launch_kernel<prepare_kernel<Element, kPerFeature>, sizeof(Shared<Element>)>(
-          call.most_chunks * call.value_heads, kGroupThreads, stream, launch);
+          call.most_chunks * launch.heads, kGroupThreads, stream, launch);
     });
   });
 }

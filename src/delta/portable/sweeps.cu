@@ -1,13 +1,13 @@
 // Carries a state through a sequence's chunks, or its gradient back through them.
 //
-// The columns of a state do not affect each other. Each warp has 16 of them, transposed, in shared
-// memory that only it uses, and the block shares the records. In prepare.cu's terms:
+// The columns of a state do not affect each other. Each warp holds 16 of them, and the block
+// shares the records. In prepare.cu's terms:
 //   forward   R = V - keys S;   O = queries S + scores beta R;   S' = decay S + writes beta R
 //   backward  dU = scores^T dO + writes^T dS';   dV = beta dU;
 //             dS = decay dS' + queries^T dO - keys^T dV
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
-#include "delta/portable/chunk_rows.cuh"
+#include "delta/portable/held_state.cuh"
 #include "delta/portable/record_ring.cuh"
 #include "delta/portable/traces.cuh"
 
@@ -40,7 +40,7 @@ class Sweep {
         head_(head),
         value_step_(slice * launch_.plan.sweep_warps + warp_index()),
         chunks_(ceil_div(sequence.length, kChunkTokens)),
-        state_(&dynamic_shared_memory<float4>() + threadIdx.x),
+        state_(call_, &dynamic_shared_memory<float4>(), launch_.plan.key_steps, head, value_step_),
         ring_(parameters.parts[reversed],
               &dynamic_shared_memory<std::byte>() + launch_.plan.key_steps * kStateStepBytes,
               launch_.plan.slots,
@@ -55,16 +55,16 @@ class Sweep {
   }
 
   ATTENTILE_DEVICE void run_forward_pass() {
-    load_state(call_.initial_state);
-    store_state(call_.backup, index_);
+    state_.load(call_.initial_state, sequence_.state);
+    state_.store(call_.backup, index_, watch_);
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) advance<true>(chunk);
-    store_state(call_.final_state, sequence_.state);
+    state_.store(call_.final_state, sequence_.state, watch_);
     watch_.report(call_, index_, head_);
   }
 
   ATTENTILE_DEVICE void run_backward_pass(bool reversed) {
-    load_state(reversed ? call_.grad_final_state : call_.initial_state);
+    state_.load(reversed ? call_.grad_final_state : call_.initial_state, sequence_.state);
     if (!reversed) {
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks_; ++chunk) advance<false>(chunk);
@@ -72,63 +72,11 @@ class Sweep {
     }
 #pragma unroll 1
     for (int chunk = chunks_ - 1; chunk >= 0; --chunk) go_back(chunk);
-    store_state(call_.grad_initial_state, sequence_.state);
+    state_.store(call_.grad_initial_state, sequence_.state, watch_);
     watch_.report(call_, index_, head_);
   }
 
  private:
-  ATTENTILE_DEVICE Tile state_at(int step) const {
-    const float4 low = state_[2 * step * kGroupThreads];
-    const float4 high = state_[(2 * step + 1) * kGroupThreads];
-    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-  }
-
-  ATTENTILE_DEVICE void hold(int step, const Tile& tile) const {
-    state_[2 * step * kGroupThreads] = {tile[0], tile[1], tile[2], tile[3]};
-    state_[(2 * step + 1) * kGroupThreads] = {tile[4], tile[5], tile[6], tile[7]};
-  }
-
-  // Calls visit(value, element) for those of a step's values that lie inside the matrix.
-  template <typename Visit>
-  ATTENTILE_DEVICE void for_each_element(const States& states, float* matrix, int step,
-                                         Visit visit) const {
-    const int row = step * kTileSize + lane_index() % 4 * kSlots;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int column = value_step_ * kTileSize + feature_at(row_of(value_at(half, 0)));
-      const int rows = column < call_.value_features ? call_.key_features - row : 0;
-      float* element = matrix + row * states.strides.row + column * states.column;
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot, element += states.strides.row) {
-        element = held(element);
-        if (slot < rows) visit(value_at(half, slot), *element);
-      }
-    }
-  }
-
-  ATTENTILE_DEVICE void load_state(const States& states) const {
-    float* const matrix = states.matrix(sequence_.state, head_);
-#pragma unroll 2
-    for (int step = 0; step < launch_.plan.key_steps; ++step) {
-      Tile tile{};
-      if (matrix != nullptr) {
-        for_each_element(states, matrix, step, [&](int i, float& element) { tile[i] = element; });
-      }
-      hold(step, tile);
-    }
-  }
-
-  ATTENTILE_DEVICE void store_state(const States& states, int64_t state) {
-    float* const matrix = states.matrix(state, head_);
-#pragma unroll 1
-    for (int step = 0; matrix != nullptr && step < launch_.plan.key_steps; ++step) {
-      const Tile tile = state_at(step);
-      for_each_element(states, matrix, step, [&](int i, float& element) { element = tile[i]; });
-#pragma unroll
-      for (int i = 0; i < kTileValues; ++i) watch_.add(tile[i]);
-    }
-  }
-
   ATTENTILE_DEVICE ChunkRows<Element> rows_of(const Rows& tensor, int chunk) const {
     const int first = chunk * kChunkTokens;
     return {tensor,
@@ -195,7 +143,7 @@ class Sweep {
     for_steps<kReadBytes>([&](int step, SharedBytes part) {
 #pragma unroll
       for (int s = 0; s < kTogether; ++s, part = part + kReadBytes) {
-        const Plain state(state_at(step + s));
+        const Plain state(state_.at(step + s));
         if constexpr (!kEmits) trace_state(traces.state, step + s, state);
 #pragma unroll
         for (int t = 0; t < kChunkTiles; ++t) {
@@ -251,10 +199,10 @@ class Sweep {
         Tile change{};
 #pragma unroll
         for (int t = 0; t < kChunkTiles; ++t) add_product(change, updates[t], right(part, t));
-        states[s] = decayed(state_at(step + s), part, change);
+        states[s] = decayed(state_.at(step + s), part, change);
       }
 #pragma unroll
-      for (int s = 0; s < kTogether; ++s) hold(step + s, states[s]);
+      for (int s = 0; s < kTogether; ++s) state_.set(step + s, states[s]);
     });
   }
 
@@ -270,7 +218,7 @@ class Sweep {
       Tile gradients[kTogether];
 #pragma unroll
       for (int s = 0; s < kTogether; ++s, part = part + kWriteBytes) {
-        const Tile gradient = state_at(step + s);
+        const Tile gradient = state_.at(step + s);
         const Plain pieces(gradient);
         trace_state(traces.grad_state, step + s, pieces);
 #pragma unroll
@@ -279,7 +227,7 @@ class Sweep {
         gradients[s] = decayed(gradient, part, {});
       }
 #pragma unroll
-      for (int s = 0; s < kTogether; ++s) hold(step + s, gradients[s]);
+      for (int s = 0; s < kTogether; ++s) state_.set(step + s, gradients[s]);
     });
 
     const SharedBytes scores = ring_.next();
@@ -310,10 +258,10 @@ class Sweep {
           add_product(through_keys, grad_v[t], right<true>(part, t));
           add_product(through_queries, grad_out[t], right<true>(part, kChunkTiles + t));
         }
-        gradients[s] = state_at(step + s) + (through_keys + through_queries);
+        gradients[s] = state_.at(step + s) + (through_keys + through_queries);
       }
 #pragma unroll
-      for (int s = 0; s < kTogether; ++s) hold(step + s, gradients[s]);
+      for (int s = 0; s < kTogether; ++s) state_.set(step + s, gradients[s]);
     });
   }
 
@@ -324,7 +272,7 @@ class Sweep {
   int head_;
   int value_step_;
   int chunks_;
-  float4* state_;
+  HeldState state_;
   RecordRing ring_;
   Watch watch_;
 };
@@ -341,11 +289,12 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   const int slices = slices_of(parameters.launch);
   const bool reversed = kBackward && blockIdx.x >= gridDim.x / 2;
   const int task = blockIdx.x - (reversed ? gridDim.x / 2 : 0);
-  const int index = task / slices / call.value_heads;
+  const int heads = parameters.launch.heads;
+  const int index = task / slices / heads;
   const Sequence sequence = call.sequence(index);
   if (sequence.length == 0) return;
-  Sweep<Element> sweep(parameters, reversed, index, sequence, task / slices % call.value_heads,
-                       task % slices);
+  Sweep<Element> sweep(parameters, reversed, index, sequence,
+                       parameters.launch.first_head + task / slices % heads, task % slices);
   if (warp_index() >= parameters.launch.plan.sweep_warps) {
     sweep.only_copy(parameters.parts[reversed]);
   } else if constexpr (kBackward) {
@@ -378,7 +327,7 @@ RecordParts parts_of(const Launch& launch, bool reversed) {
 void launch_sweeps(const Launch& launch, void* stream) {
   const Call& call = launch.call;
   const Parameters parameters{launch, {parts_of(launch, false), parts_of(launch, true)}};
-  const int64_t tasks = int64_t{call.sequences.count} * call.value_heads * slices_of(launch);
+  const int64_t tasks = int64_t{call.sequences.count} * launch.heads * slices_of(launch);
   with_any_element(call.q.type, [&]<typename Element>() {
     const size_t bytes = launch.plan.key_steps * kStateStepBytes + launch.plan.slots * kSlotBytes;
     with_flag(launch.backward(), [&]<bool kBackward>() {

@@ -169,3 +169,13 @@ def test_a_step_of_many_sequences(draw, ones, last, features, kernel, transposed
         out = delta_rule_with_states(**arguments)
     delta.assert_accurate("out", out, expected_out, draw.dtype)
     delta.assert_accurate("states", states, expected_states, draw.dtype)
+
+
+@unforced
+@pytest.mark.card
+def test_heads_that_take_turns_with_the_workspace(draw):
+    inputs = draw_inputs(
+        draw, 10, batch=(1400,), heads=(5, 10), dtype=torch.float32, features=(96, 2)
+    )
+    assert "rounds: of 6 value heads" in attentile.explain(ours, **inputs)
+    check(inputs, l2_norm=True)
