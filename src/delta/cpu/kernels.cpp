@@ -17,10 +17,11 @@ constexpr int64_t kWidestRow = DeltaProblem::kMostValueFeatures;
 void clear_spare_tokens(const DeltaCall& call) {
   const DeltaProblem& problem = call.plan.problem;
   const delta::Sequences sequences(problem, call.data);
+  if (!sequences.packed()) return;
   const Range<int> covered = sequences.covered(sequences.count);
   if (covered.size() == problem.tokens) return;
   const auto clear = [&](const Layout& layout, void* data, int64_t heads, int64_t columns) {
-    if (!layout.present()) return;
+    if (!layout.present() || data == nullptr) return;
     clear_rows({layout, data, 0}, heads, 0, covered.begin, columns);
     clear_rows({layout, data, 0}, heads, covered.end, sequences.tokens, columns);
   };
@@ -81,7 +82,7 @@ bool run_in(const DeltaCall& call) {
     }
     if (overflow.noticed()) overflowed.raise();
   });
-  if (problem.layouts.cu_seqlens.present()) clear_spare_tokens(call);
+  clear_spare_tokens(call);
 
   for (int index = 0; index < plan.summed_count; ++index) {
     constexpr int64_t kRowsOfItem = 256;

@@ -212,6 +212,7 @@ void for_each_sequence(const LinearCall& call, const auto& visit) {
   const LinearProblem& packed = call.plan.problem;
   const LinearOperands<Extent> extents = extents_of(packed);
   const delta::Integers offsets(packed.layouts.cu_seqlens, call.data.cu_seqlens);
+  if (!offsets.present()) return;
   for (int64_t index = 0; index < packed.sequences; ++index) {
     LinearProblem problem = packed;
     LinearData data = call.data;
@@ -241,11 +242,12 @@ void for_each_sequence(const LinearCall& call, const auto& visit) {
 // Packed tokens that lie outside every sequence get zeros.
 void clear_spare_tokens(const LinearProblem& problem, const LinearData& data) {
   const delta::Integers offsets(problem.layouts.cu_seqlens, data.cu_seqlens);
+  if (!offsets.present()) return;
   const Range<int64_t> spares[] = {{0, offsets[0]}, {offsets[problem.sequences], problem.keys}};
   const LinearOperands<Extent> extents = extents_of(problem);
   for_each_linear_operand(
       [&](const char*, const Extent& extent, const Layout& layout, void* address) {
-        if (extent.role != Role::result || extent.is_state || !layout.present()) return;
+        if (extent.role != Role::result || extent.is_state || address == nullptr) return;
         for (const auto [begin, end] : spares) {
           clear_rows({layout, address, 0}, extent.heads, begin, end, extent.columns);
         }
