@@ -20,7 +20,7 @@ SIGNATURES = {
     "attention": (
         "(q, k, v, *, scale=None, causal=False, window=None, query_offset=None, key_ranges=None, "
         "mask=None, bias=None, alibi_slopes=None, softcap=None, sinks=None, dropout_p=0.0, "
-        "deterministic=None, return_lse=False, return_weights=False)"
+        "deterministic=None, batch_invariant=False, return_lse=False, return_weights=False)"
     ),
     "attention_scores": (
         "(q, k, *, scale=None, causal=False, feature_map=None, fill=0.0, out=None)"
@@ -29,8 +29,9 @@ SIGNATURES = {
         "(q, k, v, cu_seqlens_q, cu_seqlens_k, *, max_seqlen_q=None, max_seqlen_k=None, **options)"
     ),
     "attention_with_cache": (
-        "(q, k_cache, v_cache, cache_lengths, *, k=None, v=None, page_table=None, causal=True, "
-        "**options)"
+        "(q, k_cache, v_cache, cache_lengths, *, k=None, v=None, page_table=None, "
+        "cu_seqlens_q=None, max_seqlen_q=None, k_scale=None, v_scale=None, causal=True, "
+        "batch_invariant=False, **options)"
     ),
     "batched_matmul": "(x, y, *, contracting_dims=(-1, -2), batching_dims=None)",
     "causal_dot_product": "(Q, K, V)",
