@@ -121,7 +121,7 @@ def test_a_gradient_that_fits_float16_although_its_parts_do_not(draw):
 
 @pytest.mark.gpu
 def test_chunks_of_batch_axes_that_do_not_merge(draw):
-    inputs = draw_inputs(draw, 20, batch=(2, 3), heads=(1, 1), features=(12, 10), states=(2, 3))
+    inputs = draw_inputs(draw, 40, batch=(2, 3), heads=(1, 1), features=(12, 10), states=(2, 3))
     inputs["k"] = inputs["k"][:, :1]
     text = attentile.explain(ours, **inputs)
     assert "every kernel runs 2 times" in text
