@@ -24,6 +24,16 @@ int key_heads_of_round(const DeltaProblem& problem, const RecordLayout& record,
   return static_cast<int>(ceil_div(problem.key_heads, problem.key_heads / heads));
 }
 
+// Two slices in a block share their loads and their start, but each chunk takes longer. Among
+// packed sequences, one long one could then hold up the rest.
+bool pairs_slices(const DeltaProblem& problem, const HopperDeltaBackwardPlan& plan,
+                  const GpuInfo& gpu) {
+  constexpr int64_t kShortTokens = 512;
+  if (plan.record.slices % 2 != 0) return false;
+  if (problem.packed() && problem.tokens > problem.sequences * kShortTokens) return false;
+  return sweeps_of_key_head(problem, plan.record) * plan.round_key_heads > gpu.multiprocessors;
+}
+
 }  // namespace
 
 const char* hopper_backward_objection(const DeltaProblem& problem) {
@@ -40,8 +50,7 @@ HopperDeltaBackwardPlan plan_hopper_backward(const DeltaProblem& problem, const 
   HopperDeltaBackwardPlan plan;
   plan.record = RecordLayout(problem);
   plan.round_key_heads = key_heads_of_round(problem, plan.record, gpu);
-  const double sweeps = sweeps_of_key_head(problem, plan.record) * plan.round_key_heads;
-  plan.block_slices = sweeps > gpu.multiprocessors && plan.record.slices > 1 ? 2 : 1;
+  plan.block_slices = pairs_slices(problem, plan, gpu) ? 2 : 1;
   const int64_t chunks = delta::chunk_bound(problem);
   plan.gradient_blocks =
       static_cast<int>(smaller<int64_t>(chunks * plan.round_key_heads, gpu.multiprocessors));

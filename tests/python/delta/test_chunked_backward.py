@@ -74,9 +74,10 @@ def test_only_some_chunks_are_ill_conditioned(draw, decay):
 @pytest.mark.parametrize("decay", ["head", "both"])
 @pytest.mark.parametrize("slices", [1, 2])
 def test_the_slices_of_a_block_of_the_sweeps(draw, decay, slices):
-    """Three slices leave every second block with one, if blocks take two."""
     heads = 1 if slices == 1 else 24 if draw.device == "cuda" else 2
-    inputs = draw_inputs(draw, 70, decay, heads=(1, heads), features=(96, 192), states=(1,))
+    inputs = draw_inputs(
+        draw, 70, decay, heads=(1, heads), features=(96, 136 if slices == 1 else 200), states=(1,)
+    )
     assert planned(inputs, "value features of a sweep") == 64 * slices
     check(inputs, l2_norm=True)
 

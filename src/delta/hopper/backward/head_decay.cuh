@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/cuda/tile/prefix_sum.cuh"
-#include "delta/hopper/backward/gradient_block.cuh"
+#include "delta/hopper/backward/value_sums.cuh"
 
 namespace attentile::cuda::delta_kernels::backward {
 

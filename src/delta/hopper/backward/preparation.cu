@@ -23,19 +23,34 @@ struct PreparationShared {
     InverseScratch inverse;
   };
   ChunkNumbers numbers;
-  float inverse_beta[kChunkTokens];
+  float right[kChunkTokens];  // see BetaFactors
+  float inverse_left[kChunkTokens];
   float couplings[kGroupWarps];
 };
 
-// One inverse gives the other by scaling its rows and columns with beta, which so must not be 0.
-ATTENTILE_DEVICE float nonzero(float beta) {
-  constexpr float kNegligible = 0x1p-40F;
-  return fabsf(beta) < kNegligible ? kNegligible : beta;
-}
+// With beta = left right, the inverse of I + left L right gives both of the sweeps' inverses by a
+// scaling of its rows and columns. For that a beta of 0 is replaced by a negligible one. In float16
+// the factors are equal, which keeps all entries within its range.
+template <typename Element>
+struct BetaFactors {
+  static constexpr bool kBalanced = std::is_same_v<Element, Float16>;
+  float left;
+  float right = 1;
+
+  ATTENTILE_DEVICE explicit BetaFactors(float beta) {
+    constexpr float kNegligible = kBalanced ? 0x1p-22F : 0x1p-40F;
+    left = fabsf(beta) < kNegligible ? kNegligible : beta;
+    if constexpr (kBalanced) {
+      right = sqrtf(fabsf(left));
+      left = copysignf(right, left);
+    }
+  }
+};
 
 template <typename Element, bool kFeatureDecay>
 class Preparation {
   using Shared = PreparationShared<kFeatureDecay>;
+  using Beta = BetaFactors<Element>;
 
  public:
   ATTENTILE_DEVICE Preparation(const Round& round, Shared& shared)
@@ -52,20 +67,16 @@ class Preparation {
     weigh(scores);
     Fragments<Element, 64> query_scores = piece_of<Element>(scores.queries, piece);
     query_scores.pin_all();
-    const float beta[] = {nonzero(shared_.numbers.beta[thread_row(0)]),
-                          nonzero(shared_.numbers.beta[thread_row(1)])};
+    const float beta[] = {shared_.numbers.beta[thread_row(0)], shared_.numbers.beta[thread_row(1)]};
     measure_coupling(scores.keys, beta);
-    start_inverse<BFloat16>(shared_.inverse, scores.keys, beta);
+    const Beta factors[] = {Beta(beta[0]), Beta(beta[1])};
+    if constexpr (Beta::kBalanced) scale_columns(scores.keys, shared_.right);
+    start_inverse<Element>(shared_.inverse, scores.keys, {factors[0].left, factors[1].left});
     if (threadIdx.x == 0) wait_for_bulk_reads();
     __syncthreads();
 
     store_tile(tile(0) + RecordLayout::scores(), query_scores);
-    Accumulator<64> inverse = finish_inverse<BFloat16>(shared_.inverse).sum();
-    store_tile(tile(0) + RecordLayout::inverse(true), piece_of<Element>(inverse, piece));
-    inverse.for_each([&](float& value, int r, int column) {
-      value *= beta[r] * column_entry(shared_.inverse_beta, column);
-    });
-    store_tile(tile(0) + RecordLayout::inverse(false), piece_of<Element>(inverse, piece));
+    store_inverses(factors, piece);
     const bool split = is_ill_conditioned();
     if (threadIdx.x == 0) shared_.numbers.sweep.split = split;
     share_tiles();
@@ -129,7 +140,9 @@ class Preparation {
       numbers.log_decay[token] = half == 0 ? logs[0] : logs[1];
       numbers.sum_high[token] = static_cast<float>(sum);
       numbers.sum_low[token] = static_cast<float>(sum - static_cast<float>(sum));
-      shared_.inverse_beta[token] = 1 / nonzero(beta);
+      const Beta factors(beta);
+      shared_.right[token] = factors.right;
+      shared_.inverse_left[token] = 1 / factors.left;
     } else {
       numbers.sweep.read[0][token] = -norm * in;
       numbers.sweep.read[1][token] = norm * out;
@@ -206,6 +219,23 @@ class Preparation {
       query_score = column <= diagonal.column(r) ? query_score * of_queries[r] * factor : 0;
       key_score = column < diagonal.column(r) ? key_score * of_keys[r] * factor : 0;
     });
+  }
+
+  // Both are stored transposed.
+  ATTENTILE_DEVICE void store_inverses(const Beta (&factors)[kThreadRows], int piece) {
+    Accumulator<64> forward = finish_inverse<Element>(shared_.inverse).sum();
+    Accumulator<64> reverse = forward;
+    if constexpr (Beta::kBalanced) {
+      const float own[] = {1 / factors[0].right, 1 / factors[1].right};
+      reverse.for_each([&](float& value, int r, int column) {
+        value *= own[r] * column_entry(shared_.right, column);
+      });
+    }
+    store_tile(tile(0) + RecordLayout::inverse(true), piece_of<Element>(reverse, piece));
+    forward.for_each([&](float& value, int r, int column) {
+      value *= factors[r].left * column_entry(shared_.inverse_left, column);
+    });
+    store_tile(tile(0) + RecordLayout::inverse(false), piece_of<Element>(forward, piece));
   }
 
   // How much the tokens undo each other's updates. Where that is much, as with repeated keys or

@@ -20,7 +20,7 @@ struct SweepTask {
   Sequence sequence;
 
   static ATTENTILE_HOST_DEVICE int parts(const Round& round) {
-    return ceil_div(round.layout.slices, round.block_slices);
+    return round.layout.slices / round.block_slices;
   }
 
   // The reverse sweeps take longer, so they start first.
@@ -30,7 +30,7 @@ struct SweepTask {
     const unsigned index = reverse ? blockIdx.x : blockIdx.x - each_way;
     const unsigned state = index / parts(round);
     first_slice = index % parts(round) * round.block_slices;
-    slices = smaller(round.block_slices, round.layout.slices - first_slice);
+    slices = round.block_slices;
     number = state / round.value_heads();
     head = state % round.value_heads();
     sequence = round.call.sequence(number);
