@@ -1,8 +1,8 @@
 // The gradients of a block of 16 features by 16 tokens, where each feature has a decay.
 #pragma once
 
+#include "delta/hopper/backward/block_decays.cuh"
 #include "delta/hopper/backward/value_sums.cuh"
-#include "delta/hopper/block_decays.cuh"
 
 namespace attentile::cuda::delta_kernels::backward {
 

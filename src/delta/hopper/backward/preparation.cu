@@ -7,8 +7,8 @@
 #include "base/cuda/tile/tile_product.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
+#include "delta/hopper/backward/feature_scores.cuh"
 #include "delta/hopper/backward/panels.cuh"
-#include "delta/hopper/feature_scores.cuh"
 #include "delta/hopper/inverse.cuh"
 
 namespace attentile::cuda::delta_kernels::backward {

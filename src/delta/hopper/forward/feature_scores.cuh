@@ -1,9 +1,9 @@
 // A chunk's scores under a decay for each feature: for j <= i, the sum over the features of
 // x_i k_j times the decays of tokens j + 1 to i, where x is q or k.
 //
-// The pairs are split by level as in block_decays.cuh. Each warp owns a block of 16 tokens, and
-// takes the features 16 at a time. The products are in TF32, which is accurate enough for the
-// forward pass and needs no conversion.
+// The pairs are split by level as in backward/block_decays.cuh. Each warp owns a block of 16
+// tokens, and takes the features 16 at a time. The products are in TF32, which is accurate enough
+// for the forward pass and needs no conversion.
 #pragma once
 
 #include "base/cuda/tile/numbers.cuh"

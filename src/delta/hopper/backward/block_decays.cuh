@@ -10,7 +10,7 @@
 #include "base/cuda/ptx/mma.cuh"
 #include "delta/hopper/two_pieces.cuh"
 
-namespace attentile::cuda::delta_kernels {
+namespace attentile::cuda::delta_kernels::backward {
 
 inline constexpr int kBlockLevels = 4;
 
@@ -145,4 +145,4 @@ ATTENTILE_DEVICE void add_row_products(float* sums, const SplitBlock& a, const S
   add_row_products(sums + 4, a.quarters[0], a.quarters[1], b.quarters[1]);
 }
 
-}  // namespace attentile::cuda::delta_kernels
+}  // namespace attentile::cuda::delta_kernels::backward

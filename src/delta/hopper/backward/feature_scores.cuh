@@ -8,9 +8,9 @@
 
 #include "base/cuda/tile/numbers.cuh"
 #include "delta/gpu/call.hpp"
-#include "delta/hopper/block_decays.cuh"
+#include "delta/hopper/backward/block_decays.cuh"
 
-namespace attentile::cuda::delta_kernels {
+namespace attentile::cuda::delta_kernels::backward {
 
 // What the warps tell each other. Steps take turns with two of these, which saves a barrier.
 struct FeatureScratch {
@@ -227,4 +227,4 @@ ATTENTILE_DEVICE FeatureScores feature_scores(const Call& call, const RowSpan& r
   return result;
 }
 
-}  // namespace attentile::cuda::delta_kernels
+}  // namespace attentile::cuda::delta_kernels::backward
