@@ -8,9 +8,9 @@ namespace attentile {
 namespace {
 
 bool in_vectors(const Layout& layout, int64_t features) {
-  const int64_t width = kVectorBytes / size_of(layout.type);
+  const int64_t low_bits = (features | layout.batch[0] | layout.head | layout.row) % kVectorBytes;
   return layout.column == 1 && layout.alignment >= kVectorBytes &&
-         (features | layout.batch[0] | layout.head | layout.row) % width == 0;
+         low_bits * size_of(layout.type) % kVectorBytes == 0;
 }
 
 int64_t longest_queries(const AttentionProblem& problem) {
@@ -46,7 +46,6 @@ int choose_box_rows(const AttentionProblem& problem) {
   for (const int64_t stride : {k.batch[0], k.head, k.row}) {
     if (stride < 0 || stride > kLongestStride) return 0;
   }
-  if (size_of(k.type) != 2) return 0;
   if (problem.key_source != KeySource::pages) return LatentPlan::kKeys;
   const int64_t sizes = problem.page_size | LatentPlan::kKeys;
   const bool fits = sizes % kLeastRows == 0 && problem.pages > 0 &&
@@ -76,15 +75,20 @@ LatentPlan plan_latent(const AttentionProblem& problem, const GpuInfo& gpu) {
   const int64_t heads = problem.group_heads();
   const int64_t task_rows = int64_t{plan.team_blocks} * LatentPlan::kRows;
   const int64_t most_rows = heads * longest_queries(problem);
-  const int64_t groups = problem.batch.count() * problem.key_heads;
-  const int64_t tasks = groups * ceil_div(most_rows, task_rows);
+  const int64_t sequences = problem.batch.count();
+  const int64_t tasks = sequences * problem.key_heads * ceil_div(most_rows, task_rows);
   const auto tiles = static_cast<int>(ceil_div<int64_t>(problem.keys, LatentPlan::kKeys));
   int64_t shares = 0;
+  int64_t rooms = 0;  // for partial results
   if (problem.batch_invariant) {
     const int parts = LatentPlan::invariant_parts(static_cast<int>(heads), tiles);
     plan.may_split = parts > 1;
     plan.partial_rows =
         static_cast<int>(smaller<int64_t>(parts * most_rows, LatentPlan::kMostPartRows));
+    plan.partials_by_token = problem.query_layout == QueryLayout::packed &&
+                             problem.queries * heads * parts < sequences * plan.partial_rows;
+    if (plan.partials_by_token) plan.partial_rows = static_cast<int>(heads * parts);
+    rooms = (plan.partials_by_token ? problem.queries : sequences) * problem.key_heads;
     shares = tasks * parts;
   } else {
     // A partial result of many rows takes as long to write and read as a few tiles of keys do.
@@ -94,13 +98,13 @@ LatentPlan plan_latent(const AttentionProblem& problem, const GpuInfo& gpu) {
     shares = plan.may_split ? ceil_div<int64_t>(tasks * (tiles + 1), plan.least_share) : tasks;
   }
   plan.teams = static_cast<int>(smaller<int64_t>(gpu.multiprocessors / plan.team_blocks, shares));
+  if (!problem.batch_invariant) rooms = int64_t{2} * plan.teams;
 
   WorkspaceLayout workspace;
   workspace.reserve({plan.blocks(), LatentPlan::kReportBytes});
   if (plan.may_split) {
     plan.partials_offset =
-        workspace.reserve({problem.batch_invariant ? groups : int64_t{2} * plan.teams,
-                           plan.partial_rows, LatentPlan::kPartialPitch, sizeof(float)});
+        workspace.reserve({rooms, plan.partial_rows, LatentPlan::kPartialPitch, sizeof(float)});
   }
   plan.workspace_bytes = workspace.bytes();
   return plan;

@@ -33,7 +33,7 @@ struct LatentPlan {
     return parts;
   }
   static constexpr int kMostParts = 64;
-  static constexpr int kMostPartRows = 2048;  // in all the parts of one group
+  static constexpr int kMostPartRows = 1024;  // in all the parts of one group
 
   int teams = 0;
   int team_blocks = 1;
@@ -41,8 +41,10 @@ struct LatentPlan {
   int box_rows = 0;     // that the copy engine loads at a time; 0 if threads gather the keys
   int least_share = 1;  // in units of the schedule
   bool may_split = false;
-  // The rows of partial results for half a team, or under batch_invariant for a sequence's group.
+  // The rows of partial results for half a team. Under batch_invariant they are those for one group
+  // of a sequence, or of a packed token if that takes less room.
   int partial_rows = 0;
+  bool partials_by_token = false;
 
   int64_t partials_offset = 0;  // the reports come first
   int64_t workspace_bytes = 0;

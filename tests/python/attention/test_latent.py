@@ -15,11 +15,10 @@ from support.emulator import EMULATED
 from support.families import HALF_TYPES, each_type
 from support.oracle import formula
 from support.poison import poisoned_allocations
+from support.step import FLOAT8
 from support.tensors import leaves
 
 pytestmark = pytest.mark.per_device("cuda")
-
-_FLOAT8 = torch.float8_e4m3fn
 
 
 def _assert_latent(function, *inputs, **keywords):
@@ -28,7 +27,7 @@ def _assert_latent(function, *inputs, **keywords):
         assert "sm90 (latent)" in attentile.explain(function, *inputs, **keywords)
 
 
-class Step:
+class Batch:
     """Sequences of (queries, keys) over a cache that holds NaN wherever no token is."""
 
     def __init__(self, draw, sequences, heads=(16, 1), features=(576, 512), float8=False):
@@ -37,13 +36,13 @@ class Step:
         capacity = max(keys for _, keys in sequences) // 192 * 192 + 192
         self.k = draw.normal(len(sequences), heads[1], capacity, features[0])
         if float8:
-            self.k = self.k.to(_FLOAT8).to(self.k.dtype)
+            self.k = self.k.to(FLOAT8).to(self.k.dtype)
 
     def arguments(self, page_size=64, items=None, packed=None):
         items = items or range(len(self.sequences))
         queries, keys = zip(*(self.sequences[item] for item in items), strict=True)
         caches = Caches(self.k[items], self.k[items][..., :0], keys, page_size)
-        cache = caches.k.to(_FLOAT8) if self.float8 else caches.k
+        cache = caches.k.to(FLOAT8) if self.float8 else caches.k
         q = [self.q[item] for item in items]
         named = {"k_cache": cache, "v_cache": cache[..., : self.columns]}
         named |= {"cache_lengths": caches.lengths, "page_table": caches.table}
@@ -85,25 +84,25 @@ _MIXED = [(1, 1400), (0, 9), (3, 200), (21, 21), (9, 140), (5, 2), (0, 0)]
 @pytest.mark.parametrize("page_size", [None, 1, 3, 8, 16, 48, 64, 192])
 def test_pages(draw, page_size, dtype):
     draw.dtype = dtype
-    step = Step(draw, _DECODES)
-    step.check(step.arguments(page_size))
+    batch = Batch(draw, _DECODES)
+    batch.check(batch.arguments(page_size))
 
 
 @pytest.mark.parametrize("heads", [(1, 1), (20, 1), (24, 3), (64, 1), (128, 1), (192, 1)], ids=str)
 @pytest.mark.parametrize("sequences", [[(2, 900), (2, 65)], _MIXED], ids=["dense", "packed"])
 def test_heads(draw, heads, sequences):
-    Step(draw, sequences[: 3 if heads[0] > 64 else None], heads).check()
+    Batch(draw, sequences[: 3 if heads[0] > 64 else None], heads).check()
 
 
 @pytest.mark.parametrize("features", [(576, 504), (512, 512), (320, 256), (272, 8)], ids=str)
 @pytest.mark.parametrize("float8", [False, True])
 def test_feature_sizes(draw, features, float8):
-    Step(draw, [(2, 1300), (2, 30)], features=features, float8=float8).check()
+    Batch(draw, [(2, 1300), (2, 30)], features=features, float8=float8).check()
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_options(draw, batch_invariant):
-    step = Step(draw, _MIXED, (8, 2))
+    batch = Batch(draw, _MIXED, (8, 2))
     for chosen in (
         {"causal": False, "sinks": draw.normal(8) + 3},
         {"window": (700, 0), "softcap": 2.0},
@@ -111,46 +110,53 @@ def test_options(draw, batch_invariant):
         {"alibi_slopes": draw.normal(8).abs().float() / 100},
         {"query_offset": -2, "scale": 0.0},
     ):
-        step.check(batch_invariant=batch_invariant, **chosen)
+        batch.check(batch_invariant=batch_invariant, **chosen)
 
 
 @each_type(HALF_TYPES)
 @pytest.mark.parametrize("page_size", [1, 64])
 def test_float8(draw, page_size, dtype):
     draw.dtype = dtype
-    step = Step(draw, _MIXED, (12, 2), float8=True)
+    batch = Batch(draw, _MIXED, (12, 2), float8=True)
     scales = torch.tensor([0.5, 1.25], device=draw.device)
-    step.check(step.arguments(page_size), k_scale=scales, v_scale=3.0)
+    batch.check(batch.arguments(page_size), k_scale=scales, v_scale=3.0)
+    batch = Batch(draw, [(1, 500)], (128, 1), float8=True)
+    batch.check(batch.arguments(page_size))
 
 
 def test_appending(draw):
-    step = Step(draw, [(2, 129), (2, 2)])
-    arguments = step.arguments(None)
-    arguments["k"] = torch.stack([step.k[0, :, 127:129], step.k[1, :, :2]])
+    batch = Batch(draw, [(2, 129), (2, 2)])
+    arguments = batch.arguments(None)
+    arguments["k"] = torch.stack([batch.k[0, :, 127:129], batch.k[1, :, :2]])
     arguments["k_cache"][0, :, 127:] = arguments["k_cache"][1] = math.nan
     arguments["cache_lengths"] -= 2
-    step.check(arguments)
+    batch.check(arguments)
 
 
 @pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize("window", [None, (600, 0)], ids=str)
 def test_a_sequence_has_the_same_bits_in_any_batch(draw, heads, window):
-    step = Step(draw, [(1, 2300), (3, 1000), (2, 40)], (heads, 1))
+    batch = Batch(draw, [(1, 2300), (3, 1000), (2, 40)], (heads, 1))
     chosen = {"batch_invariant": True, "window": window}
-    step.check(**chosen)
-    for item, together in enumerate(step.run(**chosen)):
-        (alone,) = step.run(step.arguments([None, 1, 16][item], [item]), **chosen)
+    batch.check(**chosen)
+    for item, together in enumerate(batch.run(**chosen)):
+        (alone,) = batch.run(batch.arguments([None, 1, 16][item], [item]), **chosen)
         assert all(map(torch.equal, alone, together))
+
+
+def test_a_long_prompt_beside_a_decode_that_is_cut(draw):
+    """Many tokens change where batch_invariant keeps its partial results."""
+    Batch(draw, [(150, 150), (2, 2200)], (6, 2)).check(batch_invariant=True)
 
 
 @pytest.mark.parametrize("keys", [100, 1500])
 @pytest.mark.parametrize("float8", [False, True])
 def test_later_drafts_may_hold_nan(draw, keys, float8):
-    step = Step(draw, [(4, keys)], (4, 1), float8=float8)
+    batch = Batch(draw, [(4, keys)], (4, 1), float8=float8)
     scales = {"k_scale": 0.5, "v_scale": 2.0} if float8 else {}
-    expected = step.expected(0, **scales)
-    step.k[0, :, keys - 2, 300] = math.nan
-    ((out, lse),) = step.run(**scales)
+    expected = batch.expected(0, **scales)
+    batch.k[0, :, keys - 2, 300] = math.nan
+    ((out, lse),) = batch.run(**scales)
     assert_same_values("out", out[:, :2], expected["out"][:, :2])
     assert_same_values("lse", lse[:, :2], expected["lse"][:, :2], out.dtype)
     assert out[:, 2:].isnan().all()
@@ -158,31 +164,31 @@ def test_later_drafts_may_hold_nan(draw, keys, float8):
 
 @pytest.mark.parametrize("keys", [100, 1500])
 def test_sums_that_overflow(draw, keys):
-    step = Step(draw, [(1, keys)], (2, 1))
-    step.q[0][..., 130] = 0
-    step.k[..., 130] = 3e38
-    ((out, _),) = step.run()
-    expected = step.expected(0)["out"]
+    batch = Batch(draw, [(1, keys)], (2, 1))
+    batch.q[0][..., 130] = 0
+    batch.k[..., 130] = 3e38
+    ((out, _),) = batch.run()
+    expected = batch.expected(0)["out"]
     for columns in (slice(130), slice(130, 131), slice(131, None)):
         assert_same_values("out", out[..., columns], expected[..., columns])
 
 
 @pytest.mark.parametrize("scale", [1e4, 1e30, -1e30])
 def test_huge_logits(draw, scale):
-    Step(draw, [(1, 1500), (1, 50)], (3, 1)).check(scale=scale)
+    Batch(draw, [(1, 1500), (1, 50)], (3, 1)).check(scale=scale)
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("page_size", [1, 64])
 def test_bad_lengths_and_pages_spoil_only_their_sequences(draw, page_size, batch_invariant):
-    step = Step(draw, [(1, 1200), (1, 200), (1, 90), (1, 90), (1, 700)])
-    arguments = step.arguments(page_size)
+    batch = Batch(draw, [(1, 1200), (1, 200), (1, 90), (1, 90), (1, 700)])
+    arguments = batch.arguments(page_size)
     arguments["page_table"][0, 11] = -1
     arguments["page_table"][1, 1] = 2**31 - 1
     arguments["cache_lengths"][2:4] = draw.int32([-1, 2**31 - 1])
-    *spoiled, (out, _) = step.run(arguments, batch_invariant=batch_invariant)
+    *spoiled, (out, _) = batch.run(arguments, batch_invariant=batch_invariant)
     assert all(each.isnan().all() for results in spoiled for each in results)
-    assert_same_values("out", out, step.expected(4)["out"])
+    assert_same_values("out", out, batch.expected(4)["out"])
 
 
 @pytest.mark.card
@@ -191,7 +197,7 @@ def test_bad_lengths_and_pages_spoil_only_their_sequences(draw, page_size, batch
 def test_a_full_card(draw, heads, batch_invariant):
     uneven = [(1 + item % 7 // 6, item * 37 % 1100) for item in range(150)]
     for sequences in ([(1, 20000)], [(2, 300)] * 70, uneven, [(300, 700), (1, 3000)]):
-        Step(draw, sequences, (heads, 1)).check(batch_invariant=batch_invariant)
+        Batch(draw, sequences, (heads, 1)).check(batch_invariant=batch_invariant)
 
 
 @pytest.mark.parametrize("queries", [1, 70])

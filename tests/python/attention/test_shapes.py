@@ -32,7 +32,6 @@ def test_feature_sizes(family, draw, features, dtype):
     check(family, *draw.qkv(131, 150, batch=(1,), features=features, dtype=dtype), causal=True)
 
 
-@pytest.mark.also_unfused
 @each_type((torch.float32, *HALF_TYPES))
 @pytest.mark.parametrize("features", [(576, 512), (515, 3), 576], ids=str)
 @pytest.mark.parametrize("queries", [1, 70])

@@ -22,7 +22,8 @@ ATTENTILE_DEVICE float scale_of(const Parameters& call, int group) {
   return fits ? scale : NAN;
 }
 
-ATTENTILE_DEVICE void describe_work(const Parameters& call, const Segment& segment, Work& work) {
+ATTENTILE_DEVICE void describe_work(const Parameters& call, const Segment& segment, bool brief,
+                                    Work& work) {
   const Task& task = segment.task;
   const Range<int> tiles = tiles_of(segment.keys);
   work.segment = segment;
@@ -32,6 +33,8 @@ ATTENTILE_DEVICE void describe_work(const Parameters& call, const Segment& segme
                     .intersect(task.keys_of(call, larger(task.rows - 1, 0)));
   work.scale = scale_of(call, task.group);
   work.value_scale = call.scales.v.at(task.group);
+  // That spares the cache's other contents, but a long stream runs slower for it.
+  work.evicts_first = brief && task.sequence.queries * call.group_heads.value() <= kRows;
   work.spoiled = task.sequence.spoiled || isnan(work.value_scale);
 }
 
@@ -45,7 +48,7 @@ ATTENTILE_DEVICE void pick_work(const Parameters& call, Block& block) {
   for (Schedule schedule(call, blockIdx.x); !schedule.done(); ++round) {
     Work& work = block.works[block.work_ring.acquire(round)];
     const Segment segment = schedule.next();
-    if (lane_index() == 0) describe_work(call, segment, work);
+    if (lane_index() == 0) describe_work(call, segment, schedule.is_brief(), work);
     block.work_ring.publish(round);
     if (segment.whole() || call.batch_invariant) continue;
     if (lane_index() == 0) report.segments[splits] = work.segment;

@@ -21,6 +21,7 @@ inline constexpr int kHalfColumns = LatentPlan::kValueFeatures / 2;
 inline constexpr int kCopyingWarps = kGroupWarps - 1;
 
 using Half = SharedTile<kRows, kHalfColumns>;
+using NarrowHalf = SharedTile<kRows, kHalfColumns / 2>;  // as float8 arrives
 using Tail = SharedTile<kRows, kPanelColumns>;
 static_assert(kRows == kKeys && 2 * kHalfColumns + kPanelColumns == LatentPlan::kKeyFeatures);
 
@@ -49,7 +50,8 @@ struct Work {
   Range<int> common;  // the keys that all its rows see
   float scale;        // of its scores
   float value_scale;
-  bool spoiled;  // by a bad length, page or scale
+  bool evicts_first;  // whether its keys are the first to leave the L2 cache
+  bool spoiled;       // by a bad length, page or scale
 
   // For the rows' sums, once they are whole.
   alignas(8) float factors[kRows];

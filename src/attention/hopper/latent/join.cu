@@ -4,6 +4,7 @@
 #include "attention/hopper/latent/exact.cuh"
 #include "attention/hopper/latent/schedule.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
+#include "base/cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::hopper::latent {
 namespace {
@@ -12,32 +13,82 @@ constexpr int kWarps = 8;
 constexpr int kHelpers = 2;  // blocks, for each of the first kernel's
 constexpr int kColumns = LatentPlan::kValueFeatures;
 
-// A warp's join of one row, or of some of its columns. The more parts there are, the more lanes
-// share them out and the fewer columns a warp takes, so that many loads are always in flight. The
-// order of the sums depends on nothing but the numbers of rows and parts.
-template <typename Element>
-class RowJoin {
- public:
+// What would take too many registers.
+struct JoinMemory {
+  Report report;
+  Segment segments[kWarps];
+};
+
+// What one warp joins at a time: a row, or some of its columns. The more parts there are, the more
+// lanes share them out and the fewer columns a warp takes, so that many loads are always in flight.
+struct Strip {
+  const Segment& segment;
   // The base-2 logarithm of the warps for one row, which is also that of the lanes for one column.
-  static ATTENTILE_DEVICE int spread_of(const Segment& segment) {
-    const int parts = segment.parts.count;
-    int spread = 0;
-    while (2 << spread <= smaller(parts, kWarpThreads) &&
-           segment.task.rows * (2 << spread) <= parts * kHelpers * kWarps) {
-      ++spread;
-    }
-    return spread;
+  int spread;
+  int index;
+
+  ATTENTILE_DEVICE int row() const { return index >> spread; }
+  ATTENTILE_DEVICE Range<int> columns() const {
+    const int first = (index & ((1 << spread) - 1)) * (kColumns >> spread);
+    return {first, first + (kColumns >> spread)};
   }
+};
 
-  ATTENTILE_DEVICE RowJoin(const Parameters& call, const Segment& segment, int spread, int index)
+// For one of `shares` blocks. The order of the sums depends only on the numbers of rows and parts.
+template <typename Visit>
+ATTENTILE_DEVICE void for_each_strip(const Segment& segment, int share, int shares, Visit visit) {
+  const int parts = segment.parts.count;
+  int spread = 0;
+  while (2 << spread <= smaller(parts, kWarpThreads) &&
+         segment.task.rows * (2 << spread) <= parts * kHelpers * kWarps) {
+    ++spread;
+  }
+#pragma unroll 1
+  for (int index = warp_index() * shares + share; index < segment.task.rows << spread;
+       index += kWarps * shares) {
+    visit(Strip{segment, spread, index});
+  }
+}
+
+// The blocks that wrote a task's parts share out their joining. Under batch_invariant the parts lie
+// by sequence, and all blocks share out the sequences.
+template <typename Visit>
+ATTENTILE_DEVICE void for_each_strip(const Parameters& call, const Report& report, Visit visit) {
+#pragma unroll 1
+  for (int split = 0; split < report.splits; ++split) {
+    const Segment& segment = report.segments[split];
+    for_each_strip(segment, segment.parts.own * kHelpers + blockIdx.x % kHelpers,
+                   segment.parts.count * kHelpers, visit);
+  }
+  if (!call.batch_invariant || !call.plan.may_split) return;
+  const int groups = call.items * call.groups;
+  const int shares = larger<int>(gridDim.x / groups, 1);
+  Segment& segment = dynamic_shared_memory<JoinMemory>().segments[warp_index()];
+#pragma unroll 1
+  for (int index = blockIdx.x; index < groups * shares; index += gridDim.x) {
+    const int item = index / shares / call.groups;
+    __syncwarp();
+    if (lane_index() == 0)
+      segment =
+          invariant_segment(call, Sequence::at(call, item), item, index / shares % call.groups);
+    __syncwarp();
+    if (!segment.whole()) for_each_strip(segment, index % shares, shares, visit);
+  }
+}
+
+template <typename Element>
+class Join {
+ public:
+  ATTENTILE_DEVICE Join(const Parameters& call, const Strip& strip)
       : call_(call),
-        task_(segment.task),
-        parts_(segment.parts),
-        spread_(spread),
-        row_(index >> spread),
-        first_column_((index & ((1 << spread) - 1)) * (kColumns >> spread)) {}
+        task_(strip.segment.task),
+        parts_(strip.segment.parts),
+        spread_(strip.spread),
+        row_(strip.row()),
+        first_column_(strip.columns().begin) {}
 
-  ATTENTILE_DEVICE void run() {
+  // Returns false if a result that this thread wrote is not finite.
+  ATTENTILE_DEVICE bool run() {
 #pragma unroll 1
     for (int first = 0; first < parts_.count; first += kLaneParts << spread_)
       add_parts(first + (lane_index() >> (5 - spread_)));
@@ -47,10 +98,7 @@ class RowJoin {
 #pragma unroll
       for (float& value : values_) value += __shfl_xor_sync(kWholeWarp, value, bit);
     }
-    const bool failed = lane_index() < lanes() && !write();
-    __syncwarp();
-    if (__any_sync(kWholeWarp, failed)) [[unlikely]]
-      redo_columns(call_, task_, row_, {first_column_, first_column_ + (kColumns >> spread_)});
+    return lane_index() >= lanes() || write();
   }
 
  private:
@@ -99,7 +147,6 @@ class RowJoin {
     }
   }
 
-  // Returns whether the results are finite.
   ATTENTILE_DEVICE bool write() const {
     const auto [head, query, token] = task_.place(call_, row_);
     const RowResult result = finish_row(call_.modifiers, task_.item, head, reference_,
@@ -133,34 +180,15 @@ class RowJoin {
   float values_[4 * kVectors] = {};
 };
 
-// For one of `shares` blocks.
-template <typename Element>
-ATTENTILE_DEVICE void join(const Parameters& call, const Segment& segment, int share, int shares) {
-  const int spread = RowJoin<Element>::spread_of(segment);
-#pragma unroll 1
-  for (int index = warp_index() * shares + share; index < segment.task.rows << spread;
-       index += kWarps * shares) {
-    RowJoin<Element>(call, segment, spread, index).run();
-  }
-}
-
-// Under batch_invariant the partial results lie by sequence, whichever block wrote them.
-template <typename Element>
-ATTENTILE_DEVICE void join_groups(const Parameters& call) {
-  const int groups = call.plan.may_split ? call.items * call.groups : 0;
-  const int shares = larger<int>(gridDim.x / larger(groups, 1), 1);
-#pragma unroll 1
-  for (int index = blockIdx.x; index < groups * shares; index += gridDim.x) {
-    const int item = index / shares / call.groups;
-    const Segment segment =
-        invariant_segment(call, Sequence::at(call, item), item, index / shares % call.groups);
-    if (!segment.whole()) join<Element>(call, segment, index % shares, shares);
-  }
-}
-
-// The block's helpers go through its schedule again.
+// For a whole warp, after all its joins, so that this takes none of their registers. To find the
+// whole tasks, the block's helpers go through its schedule again.
 template <typename = MaySpill>
-__device__ __attribute__((noinline)) void redo_whole_tasks(const Parameters& call) {
+__device__ __attribute__((noinline)) void redo(const Parameters& call, const Report& report) {
+  __syncwarp();
+  for_each_strip(call, report, [&](const Strip& strip) {
+    redo_columns(call, strip.segment.task, strip.row(), strip.columns());
+  });
+  if (report.alarm == 0) return;
   for (Schedule schedule(call, blockIdx.x / kHelpers); !schedule.done();) {
     const Segment segment = schedule.next();
     if (!segment.whole()) continue;
@@ -176,34 +204,28 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, kHelpers)
     attention_latent_join(const __grid_constant__ Parameters call) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  __shared__ Report report;
+  Report& report = dynamic_shared_memory<JoinMemory>().report;
   if (threadIdx.x < sizeof(Report) / sizeof(int)) {
     reinterpret_cast<int*>(&report)[threadIdx.x] =
         reinterpret_cast<const int*>(&report_of(call, blockIdx.x / kHelpers))[threadIdx.x];
   }
   __syncthreads();
-  if (call.batch_invariant) {
-    join_groups<Element>(call);
-  } else {
-#pragma unroll 1
-    for (int split = 0; split < report.splits; ++split) {
-      const Segment& segment = report.segments[split];
-      join<Element>(call, segment, segment.parts.own * kHelpers + blockIdx.x % kHelpers,
-                    segment.parts.count * kHelpers);
-    }
-  }
-  if (report.alarm != 0) [[unlikely]]
-    redo_whole_tasks(call);
+  bool finite = report.alarm == 0;
+  for_each_strip(call, report,
+                 [&](const Strip& strip) { finite &= Join<Element>(call, strip).run(); });
+  if (!__all_sync(kWholeWarp, finite)) [[unlikely]]
+    redo(call, report);
 }
 
 }  // namespace
 
 void launch_join(const Parameters& parameters, void* stream) {
   with_element(parameters.out.type, [&]<typename Element>() {
-    launch_kernel<attention_latent_join<Element>>({.blocks = parameters.plan.blocks() * kHelpers,
-                                                   .threads = kWarps * kWarpThreads,
-                                                   .early = true},
-                                                  stream, parameters);
+    launch_kernel<attention_latent_join<Element>, sizeof(JoinMemory)>(
+        {.blocks = parameters.plan.blocks() * kHelpers,
+         .threads = kWarps * kWarpThreads,
+         .early = true},
+        stream, parameters);
   });
 }
 

@@ -16,9 +16,22 @@ class Loader {
     block_.follow_work([&](Work& work, uint32_t round) {
       Source source(call_, work, rows_.own_row());
       const int slot = acquire();
-      rows_.start<2>(query_address(work), call_.q.row_bytes, 0, block_.halves[slot]);
-      publish_gathered((call_.float8 ? block_.narrow : block_.full)[slot]);
-      call_.float8 ? load_narrow_keys(work, round, source) : load_keys(work, round, source);
+      rows_.start(query_address(work), call_.q.row_bytes, 0, block_.halves[slot]);
+      publish_gathered(slot);
+      const int steps = warp_uniform(work.steps);
+      evicts_first_ = warp_uniform(work.evicts_first);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, source.advance()) {
+        if (source.is_missing()) work.spoiled = true;
+        const auto add_queries = [&](int with_slot) {
+          if (step == 0) start_rest_of_queries(work, round, with_slot);
+        };
+        if (call_.plan.box_rows > 0 && __all_sync(kWholeWarp, source.suits_boxes())) {
+          copy_tile(source.origin(), step, add_queries);
+        } else {
+          gather_tile(source.address(), add_queries);
+        }
+      }
     });
     wait_for_all_copies();
   }
@@ -30,9 +43,13 @@ class Loader {
     return slot;
   }
 
-  static ATTENTILE_DEVICE void publish_gathered(Barrier& barrier) {
-    extend_until_copied(barrier);
-    arrive_as_warp(barrier);
+  ATTENTILE_DEVICE Barrier& landed(int slot) {
+    return (call_.float8 ? block_.narrow : block_.full)[slot];
+  }
+
+  ATTENTILE_DEVICE void publish_gathered(int slot) {
+    extend_until_copied(landed(slot));
+    arrive_as_warp(landed(slot));
   }
 
   ATTENTILE_DEVICE const char* query_address(const Work& work) const {
@@ -43,85 +60,75 @@ class Loader {
     return rows_.own_row() < task.rows ? row : nullptr;
   }
 
-  ATTENTILE_DEVICE void start_rest_of_queries(const Work& work, uint32_t round) {
+  ATTENTILE_DEVICE void start_rest_of_queries(const Work& work, uint32_t round, int slot) {
     const char* const address = query_address(work);
     block_.queries_read.wait(round % 2 ^ 1);
-    rows_.start<2>(address, call_.q.row_bytes, kHalfColumns, block_.query_back, block_.query_tail);
+    rows_.start(address, call_.q.row_bytes, 2 * kHalfColumns, block_.query_back, block_.query_tail);
+    extend_until_copied(landed(slot));
   }
 
-  // Gathering leaves zeros for the keys that are not wanted, where a box would bring in garbage. It
-  // takes whole rows at once, which memory serves faster if they are scattered.
-  ATTENTILE_DEVICE void load_keys(Work& work, uint32_t round, Source& source) {
-    const int steps = warp_uniform(work.steps);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, source.advance()) {
-      if (source.is_missing()) work.spoiled = true;
-      const int tile = tiles_.take().slot;
-      Tail& tail = block_.tails[tile];
-      if (call_.plan.box_rows > 0 && __all_sync(kWholeWarp, source.suits_boxes())) {
-        const BoxOrigin origin = source.origin();
-        const int front = acquire();
-        copy_boxes(block_.halves[front], origin, 0, front);
-        publish_boxes(front, sizeof(Half));
-        if (step == 0) start_rest_of_queries(work, round);
-        const int back = acquire();
-        copy_boxes(block_.halves[back], origin, kHalfColumns, back);
-        copy_boxes(tail, origin, 2 * kHalfColumns, back, step);
-        if (step == 0) extend_until_copied(block_.full[back]);
-        publish_boxes(back, sizeof(Half) + sizeof(Tail));
-      } else {
-        const char* const address = source.address();
-        const int front = acquire();
-        if (step == 0) start_rest_of_queries(work, round);
-        const int back = acquire();
-        rows_.start<2>(address, call_.k.row_bytes, 0, block_.halves[front], block_.halves[back],
-                       tail);
-        publish_gathered(block_.full[front]);  // which is waited for first
-        arrive_as_warp(block_.full[back]);
-      }
+  // Float8 fills half of its slots, and the summers widen it.
+  ATTENTILE_DEVICE void copy_tile(const BoxOrigin& origin, int step, auto add_queries) {
+    const int panels = call_.float8 ? NarrowHalf::kPanels : Half::kPanels;
+    const int front = acquire();
+    copy_boxes(block_.halves[front].panels[0], origin, {0, panels}, front);
+    publish_boxes(front, panels);
+    Tail& tail = block_.tails[tiles_.take().slot];
+    const int back = acquire();
+    copy_boxes(tail.panels[0], origin, {2 * panels, 2 * panels + 1}, back, step);
+    copy_boxes(block_.halves[back].panels[0], origin, {panels, 2 * panels}, back);
+    add_queries(back);
+    publish_boxes(back, panels + 1);
+  }
+
+  // This leaves zeros for the keys that are not wanted, where a box would bring in garbage. Memory
+  // serves scattered rows faster if they are asked for whole, but float8 has no time to wait.
+  ATTENTILE_DEVICE void gather_tile(const char* address, auto add_queries) {
+    const int bytes = call_.k.row_bytes;
+    Tail& tail = block_.tails[tiles_.take().slot];
+    const int front = acquire();
+    if (call_.float8) {
+      rows_.start(address, bytes, 0, narrow_half(front));
+      publish_gathered(front);
     }
+    const int back = acquire();
+    if (call_.float8) {
+      rows_.start(address, bytes, kHalfColumns, narrow_half(back), tail);
+      extend_until_copied(landed(back));
+    } else {
+      rows_.start(address, bytes, 0, block_.halves[front], block_.halves[back], tail);
+      publish_gathered(front);  // which is waited for first
+    }
+    add_queries(back);
+    arrive_as_warp(landed(back));
   }
 
-  // The lane that has a box's first row copies it. In a cluster the blocks take turns at the
-  // panels, and `turn` says which is first.
-  template <typename Tile>
-  ATTENTILE_DEVICE void copy_boxes(Tile& tile, BoxOrigin origin, int first_column, int slot,
-                                   int turn = 0) {
+  ATTENTILE_DEVICE NarrowHalf& narrow_half(int slot) {
+    return reinterpret_cast<NarrowHalf&>(block_.halves[slot]);
+  }
+
+  // The lane that has a box's first row copies it, for some of the rows' panels. In a cluster the
+  // blocks take turns at the panels, and `turn` says which is first.
+  ATTENTILE_DEVICE void copy_boxes(unsigned char* first, BoxOrigin origin, Range<int> panels,
+                                   int slot, int turn = 0) {
     if (!rows_.has_own_row() || (rows_.own_row() & (call_.plan.box_rows - 1)) != 0) return;
     const int cluster = call_.plan.cluster;
 #pragma unroll 1
-    for (int panel = (turn ^ blockIdx.x) & (cluster - 1); panel < Tile::kPanels; panel += cluster) {
-      origin.column = first_column + panel * kPanelColumns;
-      unsigned char* const target = tile.panels[panel] + rows_.own_row() * kPanelRowBytes;
-      if (cluster == 1) {
-        copy_box(target, call_.key_map, origin, block_.full[slot]);
+    for (int i = (turn ^ blockIdx.x) & (cluster - 1); i < panels.size(); i += cluster) {
+      origin.column = (panels.begin + i) * kPanelColumns;
+      unsigned char* const target = first + (i * kRows + rows_.own_row()) * kPanelRowBytes;
+      if (cluster > 1) {
+        multicast_box(target, call_.key_map, origin, landed(slot), 0b11);
       } else {
-        multicast_box(target, call_.key_map, origin, block_.full[slot], 0b11);
+        copy_box(target, call_.key_map, origin, landed(slot), CachePolicy(evicts_first_));
       }
     }
   }
 
-  ATTENTILE_DEVICE void publish_boxes(int slot, uint32_t bytes) {
+  ATTENTILE_DEVICE void publish_boxes(int slot, int panels) {
     __syncwarp();
-    if (lane_index() == 0) block_.full[slot].arrive_expecting(rows_.own_row() == 0 ? bytes : 0);
-  }
-
-  // The summers widen them. Each half leaves as soon as it has a slot, to give them time for that.
-  ATTENTILE_DEVICE void load_narrow_keys(Work& work, uint32_t round, Source& source) {
-    const int steps = warp_uniform(work.steps);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, source.advance()) {
-      if (source.is_missing()) work.spoiled = true;
-      const char* const address = source.address();
-      const int front = acquire();
-      rows_.start<1>(address, call_.k.row_bytes, 0, block_.halves[front]);
-      publish_gathered(block_.narrow[front]);
-      if (step == 0) start_rest_of_queries(work, round);
-      const int back = acquire();
-      rows_.start<1>(address, call_.k.row_bytes, kHalfColumns, block_.halves[back],
-                     block_.tails[tiles_.take().slot]);
-      publish_gathered(block_.narrow[back]);
-    }
+    if (lane_index() == 0)
+      landed(slot).arrive_expecting(rows_.own_row() == 0 ? panels * sizeof(Tail) : 0);
   }
 
   const Parameters& call_;
@@ -129,6 +136,7 @@ class Loader {
   WarpRows rows_;
   Block::HalfCursor halves_;
   Block::TileCursor tiles_;
+  bool evicts_first_ = false;
 };
 
 }  // namespace attentile::cuda::hopper::latent

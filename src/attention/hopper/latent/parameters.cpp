@@ -26,7 +26,7 @@ void launch(const AttentionProblem& problem, const LatentPlan& plan, const Atten
   const int64_t outer_size = paged ? problem.pages : problem.batch.count();
   const int64_t page_size = paged ? problem.page_size : problem.keys;
   const RowMap key_map(outer_size, problem.key_heads, page_size, problem.key_features,
-                       args.strides(layouts.k), size_of(problem.type()), plan.box_rows);
+                       args.strides(layouts.k), size_of(layouts.k.type), plan.box_rows);
   const Parameters parameters{
       .key_map = plan.box_rows > 0 ? encode_tensor_map(data.k, key_map) : CUtensorMap{},
       .plan = plan,

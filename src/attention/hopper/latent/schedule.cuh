@@ -28,8 +28,10 @@ ATTENTILE_DEVICE Segment invariant_segment(const Parameters& call, const Sequenc
   const int rows = sequence.queries * call.group_heads.value();
   const Range<int> keys = sequence.band_of(0, sequence.queries - 1);
   const int step = smaller(rows, LatentPlan::kMostPartRows) * LatentPlan::kPartialPitch;
-  float* const first = call.partials + (int64_t{item} * call.groups + group) *
-                                           (call.plan.partial_rows * LatentPlan::kPartialPitch);
+  const int64_t room = call.plan.partials_by_token
+                           ? int64_t{sequence.first_token} * call.groups + group * sequence.queries
+                           : int64_t{item} * call.groups + group;
+  float* const first = call.partials + room * call.plan.partial_rows * LatentPlan::kPartialPitch;
   return {{sequence, item, group, 0, rows},
           keys,
           {LatentPlan::invariant_parts(rows, tiles_of(keys).size()), 0, step, first, first + step}};
@@ -44,13 +46,13 @@ class Schedule {
 
   ATTENTILE_DEVICE bool done() const { return left_ <= 0; }
 
+  // Whether all that the call reads is within a few times the L2 cache's size.
+  ATTENTILE_DEVICE bool is_brief() const { return share_ <= 40; }
+
   ATTENTILE_DEVICE Segment next() {
     const Pieces& pieces = pieces_;
 #pragma unroll 1
-    while (piece_ >= pieces.count(call_)) [[unlikely]] {
-        look_up(++item_);
-        piece_ = 0;
-      }
+    for (; piece_ >= pieces.count(call_); piece_ = 0) [[unlikely]] look_up(++item_);
     const int rest = pieces.units - unit_;
     const Range<int> units{unit_,
                            cuts_ && left_ < rest ? unit_ + static_cast<int>(left_) : pieces.units};

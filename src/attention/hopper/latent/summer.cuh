@@ -70,7 +70,7 @@ class Summer {
     const int slot = half_of(round, number).slot;
     block_.weighed[tile].wait(parity);
     const float2 corrections = row_pair(block_.corrections[tile]);
-    fence_shared_writes();  // for the scorer's writes, which has no time to spare
+    fence_shared_writes();  // on behalf of the scorer, which has no time to spare
     if (__any_sync(kWholeWarp, corrections.x != 1 || corrections.y != 1)) [[unlikely]]
       multiply(sums, corrections);
     if (half_ == 1) block_.back_due[tile].wait(parity);

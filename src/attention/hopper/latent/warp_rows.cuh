@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "attention/hopper/latent/block.cuh"
-#include "base/cuda/ptx/gather.cuh"
 
 namespace attentile::cuda::hopper::latent {
 
@@ -17,23 +16,19 @@ class WarpRows {
   ATTENTILE_DEVICE int own_row() const { return first_ + smaller(lane_index(), count_ - 1); }
   ATTENTILE_DEVICE bool has_own_row() const { return lane_index() < count_; }
 
-  // Starts to copy the rows' columns from `first_column` on, to one tile after another. Null rows,
-  // and columns past their `bytes`, become zeros. A vector of one-byte elements waits in the first
-  // of the two places that it will fill.
-  template <int kElementBytes>
-  ATTENTILE_DEVICE void start(const char* own_address, int bytes, int first_column,
+  // Starts to copy the rows from `first_byte` on, to one tile after another. Null rows, and what
+  // lies past their `bytes`, become zeros.
+  ATTENTILE_DEVICE void start(const char* own_address, int bytes, int first_byte,
                               auto&... tiles) const {
-    constexpr int kSourcePanel = kPanelColumns * kElementBytes;
-    constexpr int kRowLanes = kSourcePanel / 16;
-    const int first_byte = first_column * kElementBytes + lane_index() % kRowLanes * 16;
-    for_each_row<kRowLanes>([&](int row, int offset) {
+    first_byte += lane_index() % kRowLanes * 16;
+    for_each_row([&](int row, int offset) {
       const auto address = __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(own_address), row);
       const int present_bytes = address == 0 ? 0 : bytes - first_byte;
       const char* const source = reinterpret_cast<const char*>(address) + first_byte;
       int byte = 0;
       const auto copy = [&]<typename Tile>(Tile& tile) {
 #pragma unroll
-        for (int panel = 0; panel < Tile::kPanels; ++panel, byte += kSourcePanel)
+        for (int panel = 0; panel < Tile::kPanels; ++panel, byte += kPanelRowBytes)
           copy_vector(tile.address() + offset + panel * sizeof(Tail), source + byte,
                       byte < present_bytes);
       };
@@ -43,18 +38,18 @@ class WarpRows {
 
  private:
   static constexpr int kMostRows = round_up(ceil_div(kRows, kCopyingWarps), 8);
+  static constexpr int kRowLanes = kPanelRowBytes / 16;
 
-  // Calls visit(row of the warp's, this lane's byte in a panel), with kRowLanes lanes to a row.
-  template <int kRowLanes, typename Visit>
+  // Calls visit(row of the warp's, this lane's byte in a panel).
+  template <typename Visit>
   ATTENTILE_DEVICE void for_each_row(Visit visit) const {
-    constexpr int kRowsAtOnce = kWarpThreads / kRowLanes;
-    const int vector = lane_index() % kRowLanes * (8 / kRowLanes);
 #pragma unroll 1
     for (int eight = 0; eight < count_; eight += 8) {
 #pragma unroll
-      for (int i = 0; i < 8; i += kRowsAtOnce) {
+      for (int i = 0; i < 8; i += kWarpThreads / kRowLanes) {
         const int row = i + lane_index() / kRowLanes;
-        visit(eight + row, (first_ + eight) * kPanelRowBytes + swizzled_offset(kRows, row, vector));
+        visit(eight + row, (first_ + eight) * kPanelRowBytes +
+                               swizzled_offset(kRows, row, lane_index() % kRowLanes));
       }
     }
   }
