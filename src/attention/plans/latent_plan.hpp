@@ -24,7 +24,8 @@ struct LatentPlan {
   // hasten a small batch, and their partial results slow down a large one; the square root is a
   // compromise. It never falls with more tiles, and never rises with more rows.
   ATTENTILE_HOST_DEVICE static int invariant_parts(int rows, int tiles) {
-    const int weight = ceil_div(smaller(rows, kRows), 8);
+    const int block_rows = smaller(rows, kRows);
+    const int weight = larger(block_rows * block_rows / 256, 2);
     int parts = 1;
     while (parts < kMostParts && (parts + 1) * (parts + 1) * weight <= tiles &&
            int64_t{parts + 1} * rows <= kMostPartRows) {

@@ -136,7 +136,7 @@ def test_appending(draw):
 @pytest.mark.parametrize("heads", [16, 128])
 @pytest.mark.parametrize("window", [None, (600, 0)], ids=str)
 def test_a_sequence_has_the_same_bits_in_any_batch(draw, heads, window):
-    batch = Batch(draw, [(1, 2300), (3, 1000), (2, 40)], (heads, 1))
+    batch = Batch(draw, [(1, 4200), (3, 1000), (2, 40)], (heads, 1))
     chosen = {"batch_invariant": True, "window": window}
     batch.check(**chosen)
     for item, together in enumerate(batch.run(**chosen)):
@@ -146,7 +146,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch(draw, heads, window):
 
 def test_a_long_prompt_beside_a_decode_that_is_cut(draw):
     """Many tokens change where batch_invariant keeps its partial results."""
-    Batch(draw, [(150, 150), (2, 2200)], (6, 2)).check(batch_invariant=True)
+    Batch(draw, [(150, 150), (2, 900)], (6, 2)).check(batch_invariant=True)
 
 
 @pytest.mark.parametrize("keys", [100, 1500])
