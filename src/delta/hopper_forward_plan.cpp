@@ -27,8 +27,8 @@ int64_t mean_chunks(const DeltaProblem& problem) {
 double estimated_time(const DeltaProblem& problem, int blocks, Prepared prepared, int slices) {
   constexpr double kFusedStep = 3300;
   constexpr double kNarrowFusedStep = 2300;  // when three groups weigh
-  constexpr double kLonePreparedStep[] = {1100, 1550};
-  constexpr double kCrowdedPreparedStep[] = {1600, 2500};  // when memory is the limit
+  constexpr double kLonePreparedStep[] = {1000, 1550};
+  constexpr double kCrowdedPreparedStep[] = {1800, 3000};  // between an H200's and an H100's
   constexpr double kPreparing = 2000;
   constexpr double kLaunch = 3000;
   const auto chunks = static_cast<double>(mean_chunks(problem));

@@ -1,3 +1,4 @@
+// Describes the tensors to the copy engine, and launches the kernels that the plan names.
 #include "base/cuda/runtime/tensor_map.hpp"
 #include "delta/hopper/forward/launch.hpp"
 #include "delta/hopper/forward/parameters.cuh"
