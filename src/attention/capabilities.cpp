@@ -193,9 +193,10 @@ constexpr Option kOptions[] = {
      [](const Problem& p) { return p.batch_invariant && p.has_cache(); }},
 
     // ---- Layouts of queries and sources of keys ----
+    // Decoding would pay its start for each launch, but batch_invariant allows no other kernel.
     {"the batch axes do not merge into one",
      {cpu, portable, hopper, hopper_short, unfused},
-     [](const Problem& p) { return p.batch.axes > 1; }},
+     [](const Problem& p) { return p.batch.axes > 1 && !p.batch_invariant; }},
     // The unfused kernels would round it after each launch.
     {"a 16-bit bias has a gradient, and the batch axes do not merge into one",
      {cpu, portable, hopper},

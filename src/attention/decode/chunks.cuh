@@ -23,20 +23,27 @@ struct Node {
   ATTENTILE_DEVICE int slot() const { return 2 * level + (index & 1); }
 };
 
-// Takes a piece of the chunk that this block has just computed. If the task is then complete,
-// `total` is its sum. Otherwise the largest node that is complete goes to the workspace.
-ATTENTILE_DEVICE void add_chunk(const Parameters& call, const DecodeTiles& tiles,
-                                const Segment& segment, int row, int column, Partial& total) {
-  const auto place = [&](Node node) {
-    return partial_row(call, tiles, blockIdx.x, node.slot(), row);
-  };
-  Node node{0, segment.parts.begin};
+// Takes some pieces of the chunk that this block has just computed, so that their loads are in
+// flight at once. Each becomes that of the largest node that is now complete, which it returns.
+template <int kCount>
+ATTENTILE_DEVICE Node add_chunk(const Parameters& call, const DecodeTiles& tiles,
+                                const Segment& segment, int chunk, const Piece (&pieces)[kCount],
+                                Partial (&totals)[kCount]) {
+  Node node{0, chunk};
 #pragma unroll 1
   for (; node.is_right_child() && node.parent().first_chunk() >= segment.first_held;
        node = node.parent()) {
-    total.add(Partial::read(place(node.sibling()), tiles.columns, column));
+    Partial siblings[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      siblings[i] =
+          Partial::read(partial_row(call, tiles, blockIdx.x, node.sibling().slot(), pieces[i].row),
+                        tiles.columns, pieces[i].column);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals[i].add(siblings[i]);
   }
-  if (!segment.completes_task()) total.write(place(node), tiles.columns, column);
+  return node;
 }
 
 // The sum of chunk(first) and the kCount - 1 that follow it. From `count` on they are empty.
@@ -53,25 +60,31 @@ ATTENTILE_DEVICE Partial sum_of_chunks(int first, int count, Chunk chunk) {
   }
 }
 
-// The nodes that blocks left of a task that they shared.
-class SharedChunks {
+// Whether a task that blocks shared has chunks in more than one of them.
+ATTENTILE_DEVICE bool has_scattered_chunks(const Runs& runs, const FirstTask& first) {
+  const int last_chunk = first.first_unit + first.cost.units() - first.cost.chunk_units;
+  return runs.owner_of(first.first_unit) != runs.owner_of(last_chunk);
+}
+
+// One node of such a task, as the sum of those that blocks left in the workspace. Where a block
+// left a larger node, that counts as its first part, and its other parts as empty.
+class ScatteredNode {
  public:
-  ATTENTILE_DEVICE SharedChunks(const Parameters& call, const Runs& runs, const FirstTask& first)
-      : call_(call), runs_(runs), first_(first) {}
+  ATTENTILE_DEVICE ScatteredNode(const Parameters& call, const Runs& runs, const FirstTask& first,
+                                 Node wanted)
+      : call_(call), runs_(runs), first_(first), wanted_(wanted) {
+    first_block_ = runs.owner_of(first.first_unit + wanted.first_chunk() * first.cost.chunk_units);
+    first_held_ = chunks_of(first_block_);
+  }
 
-  // If not, one block had them all, and has written the results.
-  ATTENTILE_DEVICE bool need_joining() const { return owner_of(0) != owner_of(count() - 1); }
-  ATTENTILE_DEVICE int count() const { return 1 << first_.cost.levels; }
-
-  // A piece of `wanted`. Where a block left a larger node, that counts as its first part, and its
-  // other parts as empty.
-  ATTENTILE_DEVICE Partial sum_of(Node wanted, int row, int column) const {
+  ATTENTILE_DEVICE Partial sum(int row, int column) const {
     Partial left_children[DecodeChunks::kMaxLevels + 1];
     Partial total;
+    int block = first_block_;
+    Range<int> held = first_held_;
 #pragma unroll 1
-    for (int chunk = wanted.first_chunk(); chunk < wanted.first_chunk() + wanted.chunks();) {
-      const int block = owner_of(chunk);
-      const Range<int> held = chunks_of(block);
+    for (int chunk = wanted_.first_chunk(); chunk < wanted_.first_chunk() + wanted_.chunks();) {
+      while (chunk >= held.end) held = chunks_of(++block);
       Node node{0, chunk};
       while (held.covers(node.parent().first_chunk(), 2 * node.chunks())) node = node.parent();
       if (node.first_chunk() < chunk) break;
@@ -79,7 +92,7 @@ class SharedChunks {
       total = Partial::read(partial_row(call_, call_.tiles, block, node.slot(), row),
                             call_.tiles.columns, column);
 #pragma unroll 1
-      for (; node.is_right_child() && node.level < wanted.level; node = node.parent())
+      for (; node.is_right_child() && node.level < wanted_.level; node = node.parent())
         total.add(left_children[node.level]);
       left_children[node.level] = total;
     }
@@ -87,22 +100,21 @@ class SharedChunks {
   }
 
  private:
-  ATTENTILE_DEVICE int owner_of(int chunk) const {
-    return runs_.owner_of(first_.first_unit + chunk * first_.cost.chunk_units);
-  }
-
   ATTENTILE_DEVICE Range<int> chunks_of(int block) const {
     const auto first_from = [&](int unit) {
-      const unsigned within = clamped(unit - first_.first_unit, 0, first_.cost.units());
-      return static_cast<int>(ceil_div<unsigned>(within, first_.cost.chunk_units));
+      return first_.cost.first_chunk_from(
+          clamped(unit - first_.first_unit, 0, first_.cost.units()));
     };
     const Range<int> run = runs_.of(block);
     return {first_from(run.begin), first_from(run.end)};
   }
 
   const Parameters& call_;
-  const Runs& runs_;
+  Runs runs_;
   const FirstTask& first_;
+  Node wanted_;
+  int first_block_;
+  Range<int> first_held_;
 };
 
 }  // namespace attentile::cuda::decode

@@ -15,9 +15,9 @@ namespace attentile::cuda::decode {
 // For queries that went through adapt_queries(). A panel of them meets half a panel of the keys.
 template <typename Tier>
 requires(Tier::kFloat8 && !Tier::kFloat32) ATTENTILE_DEVICE Scores
-    multiply_keys(const char* queries, const char* keys, int pitch) {
-  const uint32_t left = first_step_of(queries);
-  const uint32_t right = first_step_of_keys(keys);
+    multiply_keys(RowBlock queries, RowBlock keys, int pitch) {
+  const uint32_t left = queries.first_step;
+  const uint32_t right = keys.first_step;
   Scores scores{};
 #pragma unroll Tier::kUnrolling
   for (int panel = 0; panel < pitch; panel += kPanelRowBytes) {
@@ -44,7 +44,7 @@ requires(Tier::kFloat8 && !Tier::kFloat32) ATTENTILE_DEVICE Scores
 // Leaves the outputs kWeightGain times too large.
 template <typename Tier>
 requires(Tier::kFloat8 && !Tier::kFloat32) ATTENTILE_DEVICE
-    void add_values(Outputs& outputs, Scores weights, const SeenKeys& seen, const char* values,
+    void add_values(Outputs& outputs, Scores weights, const SeenKeys& seen, RowBlock values,
                     int columns) {
   weights.for_each([](float& weight, int, int) { weight *= kWeightGain; });
   Fragments<Float16, DecodeTiles::kWarpKeys> left;
@@ -54,7 +54,7 @@ requires(Tier::kFloat8 && !Tier::kFloat32) ATTENTILE_DEVICE
     return 0x3120U | (~seen.masks[2 * half] & 0x0404U) | (~seen.masks[2 * half + 1] & 0x4040U);
   };
   const uint32_t orders[2] = {order(0), order(1)};
-  const uint32_t right = first_step_of(values);
+  const uint32_t right = values.first_step;
   for_each_column_block<kStepBytes>(columns, [&](int column) {
     uint32_t bytes[4];
     load_transposed_matrices(bytes, moved_along(right, Tier::kFirstValueByte + column));
@@ -87,8 +87,8 @@ struct Tf32Four {
 // A panel of the queries meets one step of the keys.
 template <typename Tier>
 requires(Tier::kFloat8&& Tier::kFloat32) ATTENTILE_DEVICE Scores
-    multiply_keys(const char* queries, const char* keys, int pitch) {
-  const uint32_t right = first_step_of_keys(keys);
+    multiply_keys(RowBlock queries, RowBlock keys, int pitch) {
+  const uint32_t right = keys.first_step;
   Scores scores{};
   Scores small_terms{};
 #pragma unroll 1
@@ -100,7 +100,7 @@ requires(Tier::kFloat8&& Tier::kFloat32) ATTENTILE_DEVICE Scores
     for (int i = 0; i < 2; ++i) {
       const auto features_of = [&](int row) {
         return *reinterpret_cast<const uint4*>(
-            queries + panel * kBlockRows +
+            queries.data + panel * kBlockRows +
             swizzled_offset(kBlockRows, row, 4 * i + lane_index() % 4));
       };
       const uint4 upper = features_of(lane_index() / 4);
@@ -125,10 +125,10 @@ requires(Tier::kFloat8&& Tier::kFloat32) ATTENTILE_DEVICE Scores
 
 template <typename Tier>
 requires(Tier::kFloat8&& Tier::kFloat32) ATTENTILE_DEVICE
-    void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen,
-                    const char* values, int columns) {
+    void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen, RowBlock values,
+                    int columns) {
   const Tf32Pairs<8> left = split_weights(weights);
-  const uint32_t right = first_step_of(values);
+  const uint32_t right = values.first_step;
   for_each_column_block<kStepBytes>(columns, [&](int column) {
     uint32_t bytes[4];
     load_transposed_matrices(bytes, moved_along(right, column));

@@ -24,11 +24,12 @@ class JoinShare {
     pieces_.end = smaller(pieces_.begin + share, first.task.rows * row_pieces_);
     const int largest =
         call.chunks.present() ? smaller(1 << first.cost.levels, kWarpThreads) : kWarpThreads;
-    while (team < largest && team * kBatch < blocks.size() && 2 * team * share <= kThreads) {
+    while (team < largest && team * kBatch < blocks.size() && 2 * team * share <= threads()) {
       team *= 2;
     }
   }
 
+  static ATTENTILE_DEVICE int threads() { return blockDim.x; }
   ATTENTILE_DEVICE int warp_pieces() const { return kWarpThreads / team; }
   ATTENTILE_DEVICE int member() const { return lane_index() / warp_pieces(); }
 
@@ -37,7 +38,7 @@ class JoinShare {
   ATTENTILE_DEVICE void for_each_piece(Visit visit) const {
 #pragma unroll 1
     for (int first = pieces_.begin + own_warp() * warp_pieces(); first < pieces_.end;
-         first += kThreads / team) {
+         first += threads() / team) {
       const int piece = first + lane_index() % warp_pieces();
       visit(piece < pieces_.end && member() == 0, smaller(piece, pieces_.end - 1) / row_pieces_,
             piece % row_pieces_ * Partial::kWidth);
@@ -77,8 +78,8 @@ __device__ __attribute__((noinline)) void redo_joined(const Parameters& call) {
 
 // The grid is the first kernel's, and blocks find their shares while that still runs. For two of
 // them to fit beside it they must keep to 64 registers, so the exact route spills.
-template <typename = MaySpill>
-__global__ void __launch_bounds__(kThreads, 8)
+template <typename Result, typename = MaySpill>
+__global__ void __launch_bounds__(DecodeTiles::kMaxJoinThreads, 2)
     join_shares(const __grid_constant__ Parameters call) {
   let_next_kernel_start();
   // What follows in the stream relies on this kernel's ending after the first.
@@ -86,27 +87,30 @@ __global__ void __launch_bounds__(kThreads, 8)
   const Schedule schedule(call, call.tiles);
   if (schedule.done()) return;
   const FirstTask first = schedule.first_task();
-  const SharedChunks chunks(call, schedule.runs(), first);
-  if (!first.began_earlier || (call.chunks.present() && !chunks.need_joining())) return;
+  if (!first.began_earlier) return;
   const JoinShare share(call, schedule.runs(), first);
 
   bool finite = true;
-  share.for_each_piece([&](bool writer, int row, int column) {
-    wait_for_earlier_kernels();
-    const Node own{first.cost.levels - (__ffs(share.team) - 1), share.member()};
-    Partial total = call.chunks.present() ? chunks.sum_of(own, row, column)
-                                          : share.sum_of_blocks(call, row, column);
-    total.add_up(share.warp_pieces());
-    if (writer) finite &= total.write_results(call, first.task, row, column);
-  });
+  if (call.chunks.present()) [[unlikely]] {
+    if (!has_scattered_chunks(schedule.runs(), first)) return;
+    const ScatteredNode own(call, schedule.runs(), first,
+                            {first.cost.levels - (__ffs(share.team) - 1), share.member()});
+    share.for_each_piece([&](bool writer, int row, int column) {
+      wait_for_earlier_kernels();
+      Partial total = own.sum(row, column);
+      total.add_up_as_tree(share.warp_pieces());
+      if (writer) finite &= total.write_results<Result>(call, first.task, row, column);
+    });
+  } else {
+    share.for_each_piece([&](bool writer, int row, int column) {
+      wait_for_earlier_kernels();
+      Partial total = share.sum_of_blocks(call, row, column);
+      total.add_up(share.warp_pieces());
+      if (writer) finite &= total.write_results<Result>(call, first.task, row, column);
+    });
+  }
   if (!__all_sync(kWholeWarp, finite)) [[unlikely]]
     redo_joined(call);
-}
-
-template <typename Policy = MaySpill>
-void launch_join(const Parameters& parameters, const GpuDecodePlan& plan, void* stream) {
-  launch_kernel<join_shares<Policy>>(
-      {.blocks = plan.blocks, .threads = kThreads, .early = plan.hopper}, stream, parameters);
 }
 
 }  // namespace

@@ -12,17 +12,31 @@ namespace {  // each family compiles its own
 
 // For a whole warp, after all its passes, so that this takes none of their registers.
 __device__ __attribute__((noinline)) void redo_shares(const Parameters& call) {
-  Schedule schedule(call, call.tiles);
-  for (schedule.start_at_whole_chunk(); !schedule.done();) {
+  for (Schedule schedule(call, call.tiles); !schedule.done();) {
     const Segment segment = schedule.next();
-    if (call.cluster <= 1 && !segment.completes_task()) continue;
+    if (!segment.completes()) continue;
 #pragma unroll 1
-    for (Pieces piece = call.cluster > 1 ? Pieces::in_cluster(call, call.tiles, segment)
-                                         : Pieces::in_block(call.tiles);
-         __any_sync(kWholeWarp, piece.within(segment.task)); piece.advance()) {
-      redo_pieces(call, segment.task, piece.within(segment.task), piece.row(), piece.column());
+    for (Pieces each = call.cluster > 1 ? Pieces::in_cluster(call, call.tiles)
+                                        : Pieces::in_block(call.tiles);
+         __any_sync(kWholeWarp, each.within(segment.task)); each.advance()) {
+      const auto [row, column] = each.piece();
+      redo_pieces(call, segment.task, each.within(segment.task), row, column);
     }
   }
+}
+
+// The general builds hold the widest results, and before Hopper have no registers left for what a
+// pass needs only at its ends. So each warp keeps its segment at the end of shared memory.
+template <typename Tier>
+ATTENTILE_DEVICE const Segment& parked(const Segment& segment, const DecodeTiles& tiles) {
+  static_assert(DecodeTiles::kWarps * sizeof(Segment) <= DecodeTiles::kParkedBytes);
+  if constexpr (Tier::kFixed) return segment;
+  auto* const places =
+      reinterpret_cast<Segment*>(shared_memory() + tiles.shared_bytes - DecodeTiles::kParkedBytes);
+  __syncwarp();
+  if (lane_index() == 0) places[own_warp()] = segment;
+  __syncwarp();
+  return places[own_warp()];
 }
 
 // float32 has no register to spare, so another compiler may spill a few.
@@ -33,9 +47,10 @@ __global__ void __launch_bounds__(kThreads, Tier::kResidentBlocks)
   const bool overlaps = call.busy_multiprocessors != nullptr;
   if (!overlaps) wait_for_earlier_kernels();
   bool finite = true;
-  Schedule schedule(call, tiles);
-  for (schedule.start_at_whole_chunk(); !schedule.done();) {
-    finite &= SegmentPass<Tier>(call, tiles, schedule.next()).run();
+  for (Schedule schedule(call, tiles); !schedule.done();) {
+    const Segment segment = schedule.next();
+    if (warp_uniform(segment.parts.size()) > 0)
+      finite &= SegmentPass<Tier>(call, tiles, parked<Tier>(segment, tiles)).run();
   }
   if (!__all_sync(kWholeWarp, finite)) [[unlikely]]
     redo_shares(call);
@@ -45,15 +60,17 @@ __global__ void __launch_bounds__(kThreads, Tier::kResidentBlocks)
 
 template <typename Tier>
 void launch_tier(const Parameters& parameters, const GpuDecodePlan& plan, void* stream) {
-  launch_kernel<attend_shares<Tier>>(
-      {.blocks = plan.blocks,
-       .threads = kThreads,
-       .shared_bytes = static_cast<size_t>(plan.tiles.shared_bytes()),
-       .shared_limit = static_cast<size_t>(plan.shared_limit),
-       .cluster = larger(plan.cluster, 1),
-       .early = plan.hopper},
-      stream, parameters);
-  if (plan.cluster == 0) launch_join(parameters, plan, stream);
+  launch_kernel<attend_shares<Tier>>({.blocks = plan.blocks,
+                                      .threads = kThreads,
+                                      .shared_bytes = static_cast<size_t>(plan.tiles.shared_bytes),
+                                      .shared_limit = static_cast<size_t>(plan.shared_limit),
+                                      .cluster = larger(plan.cluster, 1),
+                                      .early = plan.hopper},
+                                     stream, parameters);
+  if (plan.cluster > 0) return;
+  launch_kernel<join_shares<typename Tier::Result>>(
+      {.blocks = plan.blocks, .threads = plan.join_threads, .early = plan.hopper}, stream,
+      parameters);
 }
 
 // Calls run<Element, Stored>() with the types of the call's Tier.

@@ -10,13 +10,43 @@
 
 namespace attentile::cuda::decode {
 
-// Each warp loads an equal run of a tile's rows.
+// Eight neighbouring lanes copy one row of a panel. Between them they look up the four rows that
+// they will copy of the keys, and then those of the values.
+inline constexpr int kPanelThreads = kPanelRowBytes / 16;
+inline constexpr int kRowsAtOnce = kWarpThreads / kPanelThreads;
+inline constexpr int kFirstValueLane = kPanelThreads / 2;
+
+ATTENTILE_DEVICE bool looks_up_values() { return lane_index() % kPanelThreads >= kFirstValueLane; }
+
+// A tile in shared memory. Each warp loads an equal run of its rows.
 struct SharedRows {
-  char* data;
+  int offset;
   int pitch;
   int count;
 
   ATTENTILE_DEVICE int of_each_warp() const { return count / DecodeTiles::kWarps; }
+
+  ATTENTILE_DEVICE int row_to_look_up() const {
+    const int row = lane_index() % kFirstValueLane * kRowsAtOnce + lane_index() / kPanelThreads;
+    return own_warp() * of_each_warp() + (row & (of_each_warp() - 1));
+  }
+
+  // The address of this lane's first copy.
+  ATTENTILE_DEVICE uint32_t corner() const {
+    const unsigned row = own_warp() * of_each_warp() + lane_index() / kPanelThreads;
+    return shared_address(shared_memory()) + offset + row / kBlockRows * kBlockRows * pitch +
+           swizzled_offset(kBlockRows, row % kBlockRows, lane_index() % kPanelThreads);
+  }
+};
+
+// What the lanes of a warp have looked up. The whole warp constructs it.
+struct RowAddresses {
+  const char* own;
+  unsigned present;  // a bit for each of this lane's eight
+
+  ATTENTILE_DEVICE RowAddresses(const char* address, bool wanted)
+      : own(address),
+        present(__ballot_sync(kWholeWarp, wanted) >> (lane_index() & -kPanelThreads)) {}
 };
 
 template <typename Element>
@@ -31,29 +61,27 @@ ATTENTILE_DEVICE Vector<Element> gather_vector(const char* first, int64_t stride
   return vector;
 }
 
-// Starts the copy of this warp's rows, whose addresses are in the lanes from `first_lane` on. Null
-// rows, and features that the source lacks, become zeros.
+// Starts the copy of this warp's rows, whose addresses are in each eight lanes from `first_lane`
+// on. Absent rows, and features that the source lacks, become zeros.
 template <typename Tier, typename Element, int kUnrolling, typename Copy>
-ATTENTILE_DEVICE void load_rows(const SharedRows& target, const char* address, int first_lane,
+ATTENTILE_DEVICE void load_rows(const SharedRows& target, uint32_t corner,
+                                const RowAddresses& addresses, int first_lane,
                                 const RowSource& source, int features, Copy start_copy) {
-  constexpr int kPanelThreads = kPanelRowBytes / 16;
-  constexpr int kRowsAtOnce = kWarpThreads / kPanelThreads;
   const int first_byte = lane_index() % kPanelThreads * 16;
-  const unsigned own_row = own_warp() * target.of_each_warp() + lane_index() / kPanelThreads;
-  const uint32_t corner =
-      unhoisted(shared_address(target.data) + own_row / kBlockRows * kBlockRows * target.pitch +
-                swizzled_offset(kBlockRows, own_row % kBlockRows, first_byte / 16));
+  const int present_bytes = features * int{sizeof(Element)} - first_byte;
   // Calls copy(shared address, source row, byte of that row, whether the row has that byte).
   const auto for_each_vector = [&]<int kRows, int kPanels>(auto copy) {
 #pragma unroll kRows
     for (int row = 0; row < target.of_each_warp(); row += kRowsAtOnce) {
-      const auto from = __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(address),
-                                    first_lane + row + lane_index() / kPanelThreads);
-      const int present_bytes = from == 0 ? 0 : features * int{sizeof(Element)} - first_byte;
+      const int lane = first_lane + row / kRowsAtOnce;
+      const auto from =
+          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(addresses.own), lane, kPanelThreads);
+      const bool present = (addresses.present >> lane & 1) != 0;
 #pragma unroll kPanels
       for (int byte = 0; byte < target.pitch; byte += kPanelRowBytes) {
         copy((corner ^ (row & 7) * 16) + row * kPanelRowBytes + byte * kBlockRows,
-             reinterpret_cast<const char*>(from), first_byte + byte, byte < present_bytes);
+             reinterpret_cast<const char*>(from), first_byte + byte,
+             present && byte < present_bytes);
       }
     }
   };
@@ -74,84 +102,95 @@ ATTENTILE_DEVICE void load_rows(const SharedRows& target, const char* address, i
   } else {
     for_each_vector.template operator()<1, 1>(
         [&](uint32_t to, const char* row, int byte, bool present) {
-          *reinterpret_cast<Vector<Element>*>(target.data + (to - shared_address(target.data))) =
+          char* const memory = shared_memory();
+          *reinterpret_cast<Vector<Element>*>(memory + (to - shared_address(memory))) =
               gather_vector<Element>(row + byte * source.column, source.column,
                                      present ? features * int{sizeof(Element)} - byte : 0);
         });
   }
 }
 
-// Copies one tile of keys and values after another. The first half of a warp's lanes look up its
-// keys, and the second its values. A page is asked for a tile early, so that the copies never wait
-// for the page table.
+// Copies one tile of keys and values after another. A page is asked for a tile early, so that the
+// copies never wait for the page table. A contiguous cache counts as one page for each sequence.
 template <typename Tier>
 class KeyLoader {
   using Stored = Tier::Stored;
-  static constexpr int kHalfWarp = kWarpThreads / 2;
 
  public:
   ATTENTILE_DEVICE KeyLoader(const Parameters& call, const DecodeTiles& tiles, const Task& task,
                              Range<int> keys)
-      : call_(call), tiles_(tiles), task_(task), tile_(keys) {
-    const int warp_keys = tiles.keys / DecodeTiles::kWarps;
-    own_key_ = own_warp() * warp_keys + lane_index() % warp_keys;
+      : call_(call), tiles_(tiles), task_(task), tile_(keys), page_(call.paged ? 0 : task.item) {
+    table_ = call.cache.page_table + task.item * call.cache.table_item_stride;
+    own_key_ = Tier::kept(key_rows().row_to_look_up());
     look_up();
+    corner_ = Tier::kept(key_rows().corner());
     const auto head_of = [&](const RowSource& source) {
       const int head = source.heads_served.divide(task.first_head).quotient;
       return source.data + head * source.strides.head;
     };
     const int64_t column_bytes = call.v.column * int{sizeof(Stored)};
-    const bool values = lane_index() >= kHalfWarp;
+    const bool values = looks_up_values();
     head_ = values ? head_of(call.v) + task.first_column * column_bytes - Tier::kFirstValueByte
                    : head_of(call.k);
-    outer_bytes_ = values ? call.v.strides.batch : call.k.strides.batch;
-    row_bytes_ = values ? call.v.strides.row : call.k.strides.row;
+    page_bytes_ = Tier::kept(values ? call.v.strides.batch : call.k.strides.batch);
+    row_bytes_ = Tier::kept(values ? call.v.strides.row : call.k.strides.row);
   }
 
-  // Does nothing after the last tile.
-  ATTENTILE_DEVICE void start_tile(char* stage) {
-    if (tile_.empty()) return;
-    const bool missing = wanted() && call_.cache.paged() && !call_.cache.exists(outer_);
-    missed_a_page_ |= missing;
-    const char* const address =
-        wanted() && !missing ? head_ + outer_ * outer_bytes_ + row_ * row_bytes_ : nullptr;
+  // Into the stage at this offset. It does nothing after the last tile.
+  ATTENTILE_DEVICE void start_tile(int stage) {
+    if (tile_.empty()) [[unlikely]]
+      return;
+    const bool exists = page_ < call_.pages;
+    missed_a_page_ |= exists ? 0 : 1;
+    const RowAddresses addresses(head_ + page_ * page_bytes_ + row_ * row_bytes_,
+                                 wanted() && exists);
     tile_.begin += tiles_.keys;
     look_up();
-    if constexpr (Tier::kFixed) {
-      load<4>(stage, address, StreamingCopy(call_.evicts_first));
+    if constexpr (Tier::kPaired) {  // the other copies would have the L2 cache fetch 128 bytes
+      load<4>(stage, addresses, [](uint32_t to, const char* from, bool present) {
+        copy_prefix(to, from, present ? 16 : 0);
+      });
+    } else if constexpr (Tier::kFixed) {
+      load<4>(stage, addresses, StreamingCopy(call_.evicts_first));
     } else {
-      load<2>(stage, address, copy_vector);
+      load<2>(stage, addresses, copy_vector);
     }
   }
 
-  ATTENTILE_DEVICE bool missed_a_page() const { return missed_a_page_; }
+  ATTENTILE_DEVICE bool missed_a_page() const { return missed_a_page_ != 0; }
 
  private:
+  ATTENTILE_DEVICE SharedRows key_rows() const { return {0, tiles_.key_pitch, tiles_.keys}; }
+
   template <int kUnrolling, typename Copy>
-  ATTENTILE_DEVICE void load(char* stage, const char* address, Copy copy) const {
-    const SharedRows keys{stage, tiles_.key_pitch, tiles_.keys};
+  ATTENTILE_DEVICE void load(int stage, const RowAddresses& addresses, Copy copy) const {
+    const SharedRows keys = key_rows();
+    const uint32_t corner = Tier::kFixed ? unhoisted(corner_ + stage) : corner_ + stage;
     if constexpr (Tier::kPaired) {
-      const bool of_values = lane_index() * 16 % kPanelRowBytes >= Tier::kFirstValueByte;
+      const bool values = looks_up_values();
       return load_rows<Tier, Stored, kUnrolling>(
-          keys, address, of_values ? kHalfWarp : 0, call_.k,
-          of_values ? Tier::kFirstValueByte + call_.v.features : call_.k.features, copy);
+          keys, corner, addresses, values ? kFirstValueLane : 0, call_.k,
+          values ? Tier::kFirstValueByte + call_.v.features : call_.k.features, copy);
     }
-    load_rows<Tier, Stored, kUnrolling>(keys, address, 0, call_.k, call_.k.features, copy);
+    load_rows<Tier, Stored, kUnrolling>(keys, corner, addresses, 0, call_.k, call_.k.features,
+                                        copy);
     if (tiles_.value_pitch == 0) return;
-    const SharedRows values{stage + keys.count * keys.pitch, tiles_.value_pitch, tiles_.keys};
-    load_rows<Tier, Stored, kUnrolling>(values, address, kHalfWarp, call_.v,
+    const int key_bytes = keys.count * keys.pitch;
+    const SharedRows values{stage + key_bytes, tiles_.value_pitch, tiles_.keys};
+    load_rows<Tier, Stored, kUnrolling>(values, Tier::kFixed ? corner + key_bytes : values.corner(),
+                                        addresses, kFirstValueLane, call_.v,
                                         call_.v.features - task_.first_column, copy);
   }
 
   ATTENTILE_DEVICE bool wanted() const { return tile_.begin + own_key_ < tile_.end; }
 
+  // A key that is not wanted keeps the page before it.
   ATTENTILE_DEVICE void look_up() {
-    outer_ = task_.item;
-    row_ = tile_.begin + own_key_;
-    if (!call_.cache.paged() || !wanted()) return;
-    const auto [page, row] = call_.page_size.divide(row_);
-    outer_ = call_.cache.page(task_.item, page);
+    const auto [entry, row] = call_.page_size.divide(tile_.begin + own_key_);
+    const int32_t* const address =
+        table_ + static_cast<unsigned>(entry) * call_.cache.table_page_stride;
     row_ = row;
+    if (call_.paged && wanted()) page_ = *address;
   }
 
   const Parameters& call_;
@@ -159,12 +198,14 @@ class KeyLoader {
   const Task& task_;
   Range<int> tile_;  // from the next tile's first key to the end of all
   int own_key_;      // within a tile
+  uint32_t corner_;
+  const int32_t* table_;
   const char* head_;
-  int64_t outer_bytes_;
+  int64_t page_bytes_;
   int64_t row_bytes_;
-  int outer_;
-  int row_;
-  bool missed_a_page_ = false;
+  unsigned page_;
+  unsigned row_;
+  int missed_a_page_ = 0;
 };
 
 }  // namespace attentile::cuda::decode

@@ -1,37 +1,39 @@
 #include "attention/decode/parameters.hpp"
 
+#include "attention/gpu/batch_slices.hpp"
+
 namespace attentile::cuda::decode {
 namespace {
 
-RowSource row_source(const Layout& layout, const void* data, int64_t features, int64_t heads_served,
-                     bool in_vectors) {
+RowSource row_source(const Layout& layout, int batch_axis, const void* data, int64_t features,
+                     int64_t heads_served, bool in_vectors) {
   const int64_t bytes = size_of(layout.type);
   return {.data = static_cast<const char*>(data),
-          .strides = {layout.batch[0] * bytes, layout.head * bytes, layout.row * bytes},
+          .strides = {layout.batch[batch_axis] * bytes, layout.head * bytes, layout.row * bytes},
           .column = layout.column,
           .features = static_cast<int>(features),
           .heads_served = Divisor(static_cast<int>(heads_served)),
           .in_vectors = in_vectors};
 }
 
-}  // namespace
-
-void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const AttentionData& data,
-            std::byte* workspace, void* stream, const int* busy_multiprocessors) {
-  if (plan.blocks == 0) return;
+void launch_slice(const LaunchArguments& args, const GpuDecodePlan& plan,
+                  const int* busy_multiprocessors) {
+  const AttentionProblem& problem = args.problem;
+  const AttentionData& data = args.data;
   const CacheIndex cache = cache_index(problem, data);
-  CommonGpuPlan whole_batch;
-  whole_batch.items = problem.batch.count();
-  const LaunchArguments args{problem, whole_batch, data, workspace, stream, {}, 0, nullptr};
   const AttentionOperands<Layout>& layouts = problem.layouts;
   const int64_t heads = problem.query_heads;
   const Parameters parameters{
       .tiles = plan.tiles,
       .chunks = plan.chunks,
+      .blocks = Divisor(static_cast<int>(plan.blocks)),
       .item_blocks = Divisor(plan.tiles.tasks(plan.most_queries) * larger(plan.cluster, 1)),
       .group_heads = Divisor(plan.tiles.group_heads),
-      .page_size =
-          Divisor(static_cast<int>(larger<int64_t>(smaller(cache.page_size, problem.keys), 1))),
+      .page_size = Divisor(static_cast<int>(larger<int64_t>(
+          cache.paged() ? smaller(cache.page_size, problem.keys) : problem.keys, 1))),
+      .pages = static_cast<unsigned>(cache.paged() ? smaller(cache.pages, int64_t{1} << 31)
+                                                   : args.items()),
+      .paged = cache.paged(),
       .items = args.items(),
       .queries = static_cast<int>(problem.queries),
       .most_queries = plan.most_queries,
@@ -44,11 +46,12 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
       .evicts_first = plan.evicts_first,
       .modified = problem.softcap > 0 || layouts.bias.present() || layouts.alibi_slopes.present() ||
                   layouts.mask.present(),
-      .q = row_source(layouts.q, data.q, problem.key_features, 1, plan.q_in_vectors),
-      .k = row_source(layouts.k, data.k, problem.key_features, heads / problem.key_heads,
-                      plan.k_in_vectors),
-      .v = row_source(layouts.v, data.v, problem.value_features, heads / problem.value_heads,
-                      plan.v_in_vectors),
+      .q = row_source(layouts.q, plan.batch_axis, data.q, problem.key_features, 1,
+                      plan.q_in_vectors),
+      .k = row_source(layouts.k, plan.batch_axis, data.k, problem.key_features,
+                      heads / problem.key_heads, plan.k_in_vectors),
+      .v = row_source(layouts.v, plan.batch_axis, data.v, problem.value_features,
+                      heads / problem.value_heads, plan.v_in_vectors),
       .stored = layouts.k.type,
       .cache = cache,
       .scales = cache_scales(problem, data),
@@ -61,9 +64,22 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
       .out = args.numbers(data.out, layouts.out),
       .out_in_vectors = plan.out_in_vectors,
       .statistics = args.statistics(),
-      .partials = reinterpret_cast<float*>(workspace),
+      .partials = reinterpret_cast<float*>(args.workspace),
       .slots = plan.slots};
-  (plan.hopper ? launch_hopper : launch_portable)(parameters, plan, stream);
+  (plan.hopper ? launch_hopper : launch_portable)(parameters, plan, args.stream);
+}
+
+}  // namespace
+
+void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const AttentionData& data,
+            std::byte* workspace, void* stream, const int* busy_multiprocessors) {
+  if (plan.blocks == 0) return;
+  CommonGpuPlan slices;
+  slices.batch_axis = plan.batch_axis;
+  slices.items = plan.items;
+  for_each_slice(
+      {problem, slices, data, workspace, stream, {}, 0, nullptr},
+      [&](const LaunchArguments& args) { launch_slice(args, plan, busy_multiprocessors); });
 }
 
 }  // namespace attentile::cuda::decode

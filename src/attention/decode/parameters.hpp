@@ -25,9 +25,12 @@ struct RowSource {
 struct Parameters {
   DecodeTiles tiles;
   DecodeChunks chunks;
+  Divisor blocks;
   Divisor item_blocks;  // if tasks have clusters
   Divisor group_heads;
-  Divisor page_size;
+  Divisor page_size;  // the capacity, if the keys are contiguous
+  unsigned pages;     // or the sequences
+  bool paged;
   int items;
   int queries;
   int most_queries;  // of a sequence that the kernel takes

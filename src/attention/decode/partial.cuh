@@ -8,24 +8,30 @@
 namespace attentile::cuda::decode {
 
 // Writes the first `count` of four results, from `offset` on.
+template <typename Element>
 ATTENTILE_DEVICE void store_columns(const Parameters& call, int64_t offset, int count,
                                     const float (&values)[4]) {
-  const Numbers& out = call.out;
-  if (!call.out_in_vectors) [[unlikely]] {
+  struct alignas(4 * sizeof(Element)) Elements {
+    Element four[4];
+  };
+  const Elements rounded{
+      {Element(values[0]), Element(values[1]), Element(values[2]), Element(values[3])}};
+  auto* const out = static_cast<Element*>(call.out.data) + offset;
+  if (call.out_in_vectors) [[likely]] {
+    if (count > 0) *reinterpret_cast<Elements*>(out) = rounded;
+  } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (i < count) write_number(out, offset + i * out.column, values[i]);
+      if (i < count) out[i * call.out.column] = rounded.four[i];
     }
-  } else if (count > 0) {
-    with_number_type(out.type, [&]<typename Element>() {
-      struct alignas(4 * sizeof(Element)) Elements {
-        Element four[4];
-      };
-      *reinterpret_cast<Elements*>(static_cast<Element*>(out.data) + offset) = {
-          {Element(values[0]), Element(values[1]), Element(values[2]), Element(values[3])}};
-    });
   }
 }
+
+// Where a Partial lies in a task.
+struct Piece {
+  int row;
+  int column;
+};
 
 // Four columns of one row. Weights are relative to the reference. One that saw no key holds zeros.
 struct Partial {
@@ -85,8 +91,24 @@ struct Partial {
   }
 
   // For the whole warp. Lanes that are a multiple of `step`, a power of two, apart add up what they
-  // hold, in the order of a binary tree.
+  // hold.
   ATTENTILE_DEVICE void add_up(int step) {
+    float largest = reference;
+#pragma unroll 1
+    for (int bit = step; bit < kWarpThreads; bit *= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, bit));
+    }
+    move_to(largest);
+#pragma unroll 1
+    for (int bit = step; bit < kWarpThreads; bit *= 2) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, bit);
+#pragma unroll
+      for (float& value : weighted) value += __shfl_xor_sync(kWholeWarp, value, bit);
+    }
+  }
+
+  // The same, with the bits of add() along a binary tree.
+  ATTENTILE_DEVICE void add_up_as_tree(int step) {
 #pragma unroll 1
     for (int bit = step; bit < kWarpThreads; bit *= 2) {
       const auto of_other = [&](float own) { return __shfl_xor_sync(kWholeWarp, own, bit); };
@@ -109,7 +131,8 @@ struct Partial {
     for (float& value : weighted) value *= factor;
   }
 
-  // Returns false if any of them may not be finite.
+  // Returns false if any of them may not be finite. The Element is void if the cache is float8.
+  template <typename Element>
   ATTENTILE_DEVICE bool write_results(const Parameters& call, const Task& task, int row,
                                       int column) const {
     const auto [head, query] = task.place(call, row);
@@ -117,14 +140,21 @@ struct Partial {
     if (sum == 0 && !call.hides_within_ranges()) [[unlikely]]
       total = checked_sum(sum, task.keys_of(call, Sequence(call, task.item), row));
     const RowResult result = finish_row(call.modifiers, task.item, head, reference, total);
-    const float value_scale = value_scale_of(call, head);
+    const float value_scale = std::is_void_v<Element> ? value_scale_of(call, head) : 1;
     float values[kWidth];
     // Adding 0 clears the sign of a zero, which depends on how many empty parts there were.
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values[i] = fmaf(weighted[i], result.factor, 0) * value_scale;
     column += task.first_column;
-    store_columns(call, call.out.offset(task.item, head, query, column), call.v.features - column,
-                  values);
+    const auto store = [&]<typename Result>() {
+      store_columns<Result>(call, call.out.offset(task.item, head, query, column),
+                            call.v.features - column, values);
+    };
+    if constexpr (std::is_void_v<Element>) {
+      with_number_type(call.out.type, store);
+    } else {
+      store.template operator()<Element>();
+    }
 
     if (column == 0 && (call.statistics.lse.present() || call.statistics.row_stats.present()))
       call.statistics.write(task.item, head, query, result.reference, result.log_sum());

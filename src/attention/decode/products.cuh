@@ -45,23 +45,36 @@ struct Tf32Pairs {
 // One load of matrices takes this much of each of 16 rows.
 inline constexpr int kStepBytes = 32;
 
-// This lane's address for such a load, of the queries or the values.
-ATTENTILE_DEVICE uint32_t first_step_of(const char* rows) {
-  return shared_address(rows) + swizzled_offset(kBlockRows, lane_index() % 16, lane_index() / 16);
-}
+// Sixteen rows in shared memory.
+struct RowBlock {
+  const char* data;
+  uint32_t first_step;  // this lane's address for such a load
 
-ATTENTILE_DEVICE uint32_t first_step_of_keys(const char* keys) {
-  const int lane = lane_index();
-  return shared_address(keys) + swizzled_offset(kBlockRows, lane % 8 + lane / 16 * 8, lane / 8 % 2);
-}
+  static ATTENTILE_DEVICE RowBlock of_queries_or_values() {
+    return of_lane(lane_index() % 16, lane_index() / 16);
+  }
+  static ATTENTILE_DEVICE RowBlock of_keys() {
+    return of_lane(lane_index() % 8 + lane_index() / 16 * 8, lane_index() / 8 % 2);
+  }
+
+  ATTENTILE_DEVICE RowBlock operator+(int bytes) const {
+    return {data + bytes, first_step + bytes};
+  }
+
+ private:
+  static ATTENTILE_DEVICE RowBlock of_lane(int row, int vector) {
+    return {shared_memory(),
+            shared_address(shared_memory()) + swizzled_offset(kBlockRows, row, vector)};
+  }
+};
 
 // `pitch` is that of the queries.
 template <typename Tier>
 requires(!Tier::kFloat8) ATTENTILE_DEVICE Scores
-    multiply_keys(const char* queries, const char* keys, int pitch) {
+    multiply_keys(RowBlock queries, RowBlock keys, int pitch) {
   using Element = Tier::Element;
-  const uint32_t left = first_step_of(queries);
-  const uint32_t right = first_step_of_keys(keys);
+  const uint32_t left = queries.first_step;
+  const uint32_t right = keys.first_step;
   Scores scores{};
   Scores small_terms{};
 #pragma unroll Tier::kUnrolling
@@ -116,13 +129,13 @@ ATTENTILE_DEVICE void for_each_column_block(int columns, Visit visit) {
 
 template <typename Tier>
 requires(!Tier::kFloat8 && !Tier::kFloat32) ATTENTILE_DEVICE
-    void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen,
-                    const char* values, int columns) {
+    void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen, RowBlock values,
+                    int columns) {
   using Element = Tier::Element;
   Fragments<Element, DecodeTiles::kWarpKeys> left;
   left.round_from(weights);
   const uint32_t masks[2] = {seen.of_pair(0), seen.of_pair(1)};
-  const uint32_t right = first_step_of(values);
+  const uint32_t right = values.first_step;
   for_each_column_block<16>(columns, [&](int column) {
     uint32_t b[4];
     load_transposed_matrices(b, moved_along(right, column * 2));
@@ -144,8 +157,8 @@ ATTENTILE_DEVICE Tf32Pairs<8> split_weights(const Scores& weights) {
 
 template <typename Tier>
 requires(!Tier::kFloat8 && Tier::kFloat32) ATTENTILE_DEVICE
-    void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen,
-                    const char* values, int columns) {
+    void add_values(Outputs& outputs, const Scores& weights, const SeenKeys& seen, RowBlock values,
+                    int columns) {
   const Tf32Pairs<8> left = split_weights(weights);
   uint32_t rows[4];
 #pragma unroll
@@ -157,7 +170,7 @@ requires(!Tier::kFloat8 && Tier::kFloat32) ATTENTILE_DEVICE
     uint32_t b[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      b[i] = *reinterpret_cast<const uint32_t*>(values + moved_along(rows[i], column * 4)) &
+      b[i] = *reinterpret_cast<const uint32_t*>(values.data + moved_along(rows[i], column * 4)) &
              seen.masks[i];
     }
     const Tf32Pairs<4> right(b);

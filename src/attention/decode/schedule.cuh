@@ -1,107 +1,39 @@
 // Shares the work out among blocks, from lengths that only the device knows.
 //
-// A task costs one unit for each tile of keys that it sees, and one for starting and ending. All
+// A task costs one unit for each tile of keys that it sees, and a few for starting and ending. All
 // tasks are laid end to end, and each block takes an equal run of units. So a block shares at most
 // its first and its last task with other blocks. If tasks are cut into chunks, a block takes those
-// that start in its run, one at a time.
+// that start in its run.
 //
 // If tasks have clusters of their own, each has as many units as those have blocks.
 #pragma once
 
-#include "attention/decode/task.cuh"
+#include "attention/decode/units.cuh"
 #include "base/cuda/tile/prefix_sum.cuh"
 
 namespace attentile::cuda::decode {
 
-// A tile's keys are a power of two.
-ATTENTILE_DEVICE int tiles_in(Range<int> keys, const DecodeTiles& tiles) {
-  return (keys.size() + tiles.keys - 1) >> (__ffs(tiles.keys) - 1);
-}
-
-// What each of a sequence's tasks costs.
-struct TaskCost {
-  int tasks;
-  int levels = 0;  // of its chunks; without any, the whole task counts as one
-  int chunk_units;
-
-  // The queries in the middle stand for all of a long sequence's.
-  ATTENTILE_DEVICE TaskCost(const Parameters& call, const DecodeTiles& tiles,
-                            const Sequence& sequence)
-      : tasks(tiles.tasks(sequence.queries())) {
-    const int margin = larger(sequence.queries() - DecodeTiles::kMaxRows, 0) / 2;
-    const Range<int> tokens = sequence.tokens();
-    int key_tiles =
-        tiles_in(sequence.band_of(tokens.begin + margin, tokens.end - margin - 1), tiles);
-    if (call.chunks.present()) levels = call.chunks.levels(tasks, key_tiles);
-    // Arithmetic binds the tasks that have the most rows.
-    const int rows = sequence.queries() * tiles.group_heads;
-    if (call.cache.packed() && rows > DecodeTiles::kMaxRows / 2) key_tiles *= 2;
-    chunk_units = (key_tiles >> levels >> call.unit_shift) + 1;
-  }
-
-  ATTENTILE_DEVICE int units() const { return chunk_units << levels; }
-};
-
-// A block's part of one task: some of its units, or one of its chunks.
+// A block's part of one task: some of its units, or of its chunks.
 struct Segment {
   Sequence sequence;
   Task task;
   int task_parts;
   Range<int> parts;
   int first_held;  // the first of the task's parts that this block takes
+  // At the end of this part the block has the task's results, or its share of a cluster's.
+  int completing_end;
+  int keyless_parts = 0;  // the first ones, which pay for the start
 
-  // Whether the block has then been through the whole task.
-  ATTENTILE_DEVICE bool completes_task() const {
-    return first_held == 0 && parts.end == task_parts;
+  ATTENTILE_DEVICE bool completes() const { return parts.end == completing_end; }
+
+  // Where a part starts among the keys that the task sees, which may be fewer than the parts allow
+  // for. The rounding does no harm, as neighbours agree on their boundary.
+  ATTENTILE_DEVICE int first_key(int part, Range<int> seen, const DecodeTiles& tiles) const {
+    const float part_tiles =
+        __fdividef(tiles_in(seen, tiles), larger(task_parts - keyless_parts, 1));
+    const auto tile = static_cast<int>(__fmul_rn(part_tiles, larger(part - keyless_parts, 0)));
+    return part >= task_parts ? seen.end : smaller(seen.begin + tile * tiles.keys, seen.end);
   }
-
-  // Its share of the keys that the task sees, which may be fewer than the parts allow for. The
-  // rounding does no harm, as neighbours agree on their boundary.
-  ATTENTILE_DEVICE Range<int> keys_among(Range<int> seen, const DecodeTiles& tiles) const {
-    const float part_tiles = __fdividef(tiles_in(seen, tiles), task_parts);
-    const auto boundary = [&](int part) {
-      return part >= task_parts
-                 ? seen.end
-                 : seen.begin + static_cast<int>(__fmul_rn(part_tiles, part)) * tiles.keys;
-    };
-    return seen.intersect({boundary(parts.begin), boundary(parts.end)});
-  }
-};
-
-// Equal runs of all the units, one for each block that has a multiprocessor.
-class Runs {
- public:
-  Runs() = default;
-
-  // The spare blocks come first, so that they have left by the time that the last ones start.
-  ATTENTILE_DEVICE Runs(const Parameters& call, int total) : total_(total) {
-    unsigned blocks = gridDim.x;
-    if (call.busy_multiprocessors != nullptr) {
-      const unsigned idle = call.multiprocessors - *call.busy_multiprocessors;
-      blocks = larger(blocks * idle / call.multiprocessors, 1U);
-    }
-    first_block_ = gridDim.x - blocks;
-    blocks_ = smaller<int>(blocks, total);  // with fewer units than blocks, the last ones get none
-  }
-
-  ATTENTILE_DEVICE Range<int> of(int block) const {
-    const int run = block - first_block_;
-    return run < 0 || run >= blocks_ ? Range<int>{} : Range<int>{start_of(run), start_of(run + 1)};
-  }
-
-  ATTENTILE_DEVICE int owner_of(int unit) const {
-    return first_block_ + static_cast<int>((int64_t{unit + 1} * blocks_ - 1) / total_);
-  }
-
- private:
-  ATTENTILE_DEVICE int start_of(unsigned run) const {
-    const unsigned blocks = blocks_;
-    return run * (total_ / blocks) + run * (total_ % blocks) / blocks;
-  }
-
-  int total_ = 0;
-  int first_block_ = 0;
-  int blocks_ = 0;
 };
 
 // The task in which a block's run starts.
@@ -130,8 +62,9 @@ class Schedule {
     left_ = spare ? 0 : 1;
   }
 
-  ATTENTILE_DEVICE bool done() const { return left_ <= 0; }
-  ATTENTILE_DEVICE const Runs& runs() const { return runs_; }
+  // For the whole warp.
+  ATTENTILE_DEVICE bool done() const { return warp_uniform(left_) <= 0; }
+  ATTENTILE_DEVICE Runs runs() const { return {call_, total_}; }
 
   // For equal shares, before anything else changes the schedule.
   ATTENTILE_DEVICE FirstTask first_task() const {
@@ -139,53 +72,67 @@ class Schedule {
     const TaskCost cost(call_, tiles_, sequence);
     const int task = static_cast<unsigned>(unit_) / cost.units();
     const int first = unit_ - task * cost.units();
-    return {Task(call_, tiles_, item_, sequence, task), cost, runs_.of(blockIdx.x).begin - first,
+    return {Task(call_, tiles_, item_, sequence, task), cost, runs().of(blockIdx.x).begin - first,
             first > 0};
   }
 
-  // Leaves a chunk that started before the run to its own block. It must come before next().
-  ATTENTILE_DEVICE void start_at_whole_chunk() {
-    if (!call_.chunks.present() || call_.cluster > 0 || done()) return;
-    const TaskCost cost(call_, tiles_, Sequence(call_, item_));
-    const int chunk = ceil_div<unsigned>(unit_, cost.chunk_units);
-    first_chunk_ = chunk & ((1 << cost.levels) - 1);
-    advance(chunk * cost.chunk_units - unit_, cost);
-  }
-
   ATTENTILE_DEVICE Segment next() {
-    if (call_.cluster > 0) return next_in_cluster();
-    if (call_.cache.packed() && unit_ == 0) skip_sequences_without_tasks();
+    if (call_.cluster == 0 && call_.cache.packed() && unit_ == 0) skip_sequences_without_tasks();
     const Sequence sequence(call_, item_);
-    const TaskCost cost(call_, tiles_, sequence);
-    const int chunk = static_cast<unsigned>(unit_) / cost.chunk_units;
-    const int first = unit_ - chunk * cost.chunk_units;
-    Segment segment{sequence,
-                    Task(call_, tiles_, item_, sequence, chunk >> cost.levels),
-                    cost.chunk_units,
-                    {first, smaller(cost.chunk_units, first + left_)},
-                    first};
-    if (call_.chunks.present()) {
-      segment.task_parts = 1 << cost.levels;
-      const int own = chunk & (segment.task_parts - 1);
-      if (own == 0) first_chunk_ = 0;
-      segment.parts = {own, own + 1};
-      segment.first_held = first_chunk_;
+    if (call_.cluster > 0) {
+      const int rank = unit_ & (call_.cluster - 1);
+      const Task task(call_, tiles_, item_, sequence, unit_ >> (__ffs(call_.cluster) - 1 & 31));
+      left_ = 0;
+      Segment segment{sequence, task, call_.cluster, {rank, rank + 1}, rank, rank + 1};
+      if (call_.chunks.present()) [[unlikely]]
+        take_chunks_in_cluster(segment, rank);
+      return segment;
     }
-    advance(cost.chunk_units - first, cost);
+    const TaskCost cost(call_, tiles_, sequence);
+    const int task = static_cast<unsigned>(unit_) / cost.units();
+    const int first = unit_ - task * cost.units();
+    Segment segment{sequence,        Task(call_, tiles_, item_, sequence, task),
+                    cost.units(),    {first, smaller(cost.units(), first + left_)},
+                    first,           first == 0 ? cost.units() : -1,
+                    cost.start_units};
+    int units = segment.parts.size();
+    if (call_.chunks.present()) [[unlikely]]
+      units = take_chunks(segment, cost) - first;
+    advance(units, cost);
     return segment;
   }
 
  private:
-  // A task may have fewer chunks than its cluster has blocks.
-  ATTENTILE_DEVICE Segment next_in_cluster() {
-    left_ = 0;
-    const Sequence sequence(call_, item_);
-    const int rank = unit_ & (call_.cluster - 1);
-    return {sequence,
-            Task(call_, tiles_, item_, sequence, unit_ >> (__ffs(call_.cluster) - 1 & 31)),
-            call_.chunks.present() ? 1 << TaskCost(call_, tiles_, sequence).levels : call_.cluster,
-            {rank, rank + 1},
-            rank};
+  // Sets a segment to the chunks from `held` that the block has not yet taken. If the copies
+  // cannot go on from one to the next, it gets only the first. Returns whether any remain.
+  ATTENTILE_DEVICE bool take_of(Range<int> held, Segment& segment) {
+    segment.first_held = held.begin - (call_.cluster > 0 ? 0 : chunks_taken_);
+    segment.parts = {segment.first_held + chunks_taken_, held.end};
+    segment.keyless_parts = 0;
+    if (tiles_.stages_beside_partials(segment.task.rows) < 2)
+      segment.parts.end = smaller(held.end, segment.parts.begin + 1);
+    const bool remain = segment.parts.end < held.end;
+    chunks_taken_ = remain ? chunks_taken_ + 1 : 0;
+    return remain;
+  }
+
+  // Turns a segment's units into the chunks that start in them, of which there may be none.
+  // Returns the unit at which the run goes on.
+  ATTENTILE_DEVICE int take_chunks(Segment& segment, const TaskCost& cost) {
+    const Range<int> units = segment.parts;
+    const bool remain =
+        take_of({cost.first_chunk_from(units.begin), cost.first_chunk_from(units.end)}, segment);
+    segment.task_parts = 1 << cost.levels;
+    segment.completing_end = segment.first_held == 0 ? segment.task_parts : -1;
+    return remain ? segment.parts.end * cost.chunk_units : units.end;
+  }
+
+  // A task may have fewer chunks than its cluster has blocks. The rest get one without keys.
+  ATTENTILE_DEVICE void take_chunks_in_cluster(Segment& segment, int rank) {
+    segment.task_parts = 1 << TaskCost(call_, tiles_, segment.sequence).levels;
+    const int each = larger(segment.task_parts >> (__ffs(call_.cluster) - 1 & 31), 1);
+    segment.completing_end = (rank + 1) * each;
+    left_ = take_of({rank * each, (rank + 1) * each}, segment) ? 1 : 0;
   }
 
   ATTENTILE_DEVICE void advance(int units, const TaskCost& cost) {
@@ -224,8 +171,8 @@ class Schedule {
       }
       const auto [before, total] = warp_prefix(own);
       if (left_ == 0) {
-        runs_ = Runs(call_, total);
-        const Range<int> run = runs_.of(blockIdx.x);
+        total_ = total;
+        const Range<int> run = runs().of(blockIdx.x);
         unit_ = run.begin;
         left_ = run.size();
         if (done()) return;
@@ -238,11 +185,11 @@ class Schedule {
 
   const Parameters& call_;
   const DecodeTiles& tiles_;
-  Runs runs_;
+  int total_ = 0;
   int left_;
   int item_;
-  int unit_;  // among all the item's
-  int first_chunk_ = 0;
+  int unit_;              // among all the item's
+  int chunks_taken_ = 0;  // of the task, in earlier segments
 };
 
 }  // namespace attentile::cuda::decode

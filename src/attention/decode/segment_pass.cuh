@@ -2,43 +2,14 @@
 #pragma once
 
 #include "attention/decode/chunks.cuh"
+#include "attention/decode/pieces.cuh"
 #include "attention/decode/warp_rows.cuh"
 #include "base/cuda/ptx/cache.cuh"
 #include "base/cuda/ptx/cluster.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
-#include "base/cuda/tile/warp_roles.cuh"
 
 namespace attentile::cuda::decode {
 namespace {  // each family compiles its own
-
-// The pieces of a task that one thread joins. A piece is the columns of one Partial.
-class Pieces {
- public:
-  ATTENTILE_DEVICE static Pieces in_block(const DecodeTiles& tiles) {
-    return {tiles, threadIdx.x, kThreads};
-  }
-
-  // The blocks take turns at eight pieces.
-  ATTENTILE_DEVICE static Pieces in_cluster(const Parameters& call, const DecodeTiles& tiles,
-                                            const Segment& segment) {
-    constexpr unsigned kRun = 8;
-    const unsigned first = (threadIdx.x / kRun * call.cluster + segment.parts.begin) * kRun;
-    return {tiles, first + threadIdx.x % kRun, static_cast<unsigned>(kThreads * call.cluster)};
-  }
-
-  ATTENTILE_DEVICE int row() const { return piece_ / row_pieces_; }
-  ATTENTILE_DEVICE int column() const { return piece_ % row_pieces_ * Partial::kWidth; }
-  ATTENTILE_DEVICE bool within(const Task& task) const { return piece_ < task.rows * row_pieces_; }
-  ATTENTILE_DEVICE void advance() { piece_ += step_; }
-
- private:
-  ATTENTILE_DEVICE Pieces(const DecodeTiles& tiles, unsigned first, unsigned step)
-      : row_pieces_(tiles.columns / Partial::kWidth), piece_(first), step_(step) {}
-
-  unsigned row_pieces_;
-  unsigned piece_;
-  unsigned step_;
-};
 
 template <typename Tier>
 class SegmentPass {
@@ -51,18 +22,27 @@ class SegmentPass {
         tiles_(tiles),
         segment_(segment),
         task_(segment.task),
-        row_shift_(DecodeTiles::row_shift_for(task_.rows)),
-        stages_(call.tiles.stages[row_shift_]) {}
+        row_shift_(warp_uniform(DecodeTiles::row_shift_for(task_.rows))),
+        stages_(call.tiles.stages[row_shift_]) {
+    if (call.chunks.present() && segment.parts.size() > 1) [[unlikely]] {
+      stages_ = smaller(stages_, tiles.stages_beside_partials(task_.rows));
+      partials_offset_ = tiles.query_bytes(row_shift_) + stages_ * tiles.stage_bytes();
+    }
+    stages_ = warp_uniform(stages_);
+    oldest_stage_ = stage_offset(0);
+  }
 
   // The first copies start before anything else is set up. Returns false if a result that this
   // thread wrote may not be finite.
   ATTENTILE_DEVICE bool run() {
     if (call_.cluster > 0 && call_.cache.paged()) prefetch_pages();
-    const Range<int> keys = segment_.keys_among(keys_of_task(), tiles_);
+    const Range<int> seen = keys_of_task();
+    const Range<int> keys{first_key_of(segment_.parts.begin, seen),
+                          first_key_of(segment_.parts.end, seen)};
     KeyLoader<Tier> loader(call_, tiles_, task_, keys);
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
-      loader.start_tile(stage_data(stage));
+      loader.start_tile(stage_offset(stage));
       if (stage == 0 && !keys.empty()) load_queries();
       commit_copies();
     }
@@ -72,18 +52,29 @@ class SegmentPass {
     const bool bad_inputs =
         segment_.sequence.spoiled() || (Tier::kFloat8 && has_bad_scale(call_, task_.first_head));
     let_next_kernel_start();  // any sooner, and it would slow the start of the copies
-    if (Tier::kFloat8 && !Tier::kFloat32 && !keys.empty()) {
-      wait_for_oldest_stage();
-      __syncthreads();
-      adapt_queries(queries(), tiles_.query_bytes(row_shift_), call_.out.type, scales.query_gain);
+    if (!keys.empty()) wait_for_queries(scales.query_gain);
+    int end_part = segment_.parts.end;
+    Range<int> some = keys;
+    if (call_.chunks.present()) [[unlikely]] {
+      end_part = segment_.parts.begin + 1;
+      some.end = first_key_of(end_part, seen);
     }
-    attend(rows, loader, keys);
-    const bool spoiled = __syncthreads_or(bad_inputs || loader.missed_a_page());
-    rows.store(shared_partial((own_warp() >> key_shift()) * tile_rows() + warp_first_row()),
-               spoiled);
-    __syncthreads();
-    join_warps();
-    call_.cluster > 1 ? join_cluster() : __syncthreads();
+    while (true) {
+      attend(rows, loader, some);
+      const bool spoiled = __syncthreads_or(bad_inputs || loader.missed_a_page());
+      rows.store(shared_partial((own_warp() >> key_shift()) * task_.rows + warp_first_row()),
+                 spoiled);
+      __syncthreads();
+      if (!call_.chunks.present()) [[likely]] {
+        join_warps();
+        break;
+      }
+      join_warps_of_chunk(end_part - 1);
+      if (warp_uniform(segment_.parts.end - end_part) == 0) break;
+      rows.start_afresh();
+      some = {some.end, first_key_of(++end_part, Tier::kFixed ? seen : keys_of_task())};
+    }
+    call_.cluster > 1 && segment_.completes() ? join_cluster() : __syncthreads();
     return finite_;
   }
 
@@ -98,12 +89,12 @@ class SegmentPass {
     return own_warp() * DecodeTiles::kWarpRows & (tile_rows() - 1);
   }
 
-  static ATTENTILE_DEVICE char* queries() { return &dynamic_shared_memory<char>(); }
-  ATTENTILE_DEVICE char* stage_data(int stage) const {
-    return queries() + tiles_.query_bytes(row_shift_) + stage * tiles_.stage_bytes();
+  ATTENTILE_DEVICE int stage_offset(int stage) const {
+    return tiles_.query_bytes(row_shift_) + stage * tiles_.stage_bytes();
   }
   ATTENTILE_DEVICE float* shared_partial(int row) const {
-    return &dynamic_shared_memory<float>() + row * tiles_.partial_pitch();
+    return reinterpret_cast<float*>(shared_memory() + partials_offset_) +
+           row * tiles_.partial_pitch();
   }
 
   // The page table then travels with the length, and not after it.
@@ -126,90 +117,141 @@ class SegmentPass {
     return sequence.band_of(task_.place(call_, 0).query, task_.place(call_, task_.rows - 1).query);
   }
 
+  ATTENTILE_DEVICE int first_key_of(int part, Range<int> seen) const {
+    return warp_uniform(segment_.first_key(part, seen, tiles_));
+  }
+
   ATTENTILE_DEVICE void load_queries() const {
-    const SharedRows target{queries(), tiles_.query_pitch, tile_rows()};
-    const int row = own_warp() * target.of_each_warp() + lane_index();
+    const SharedRows target{0, tiles_.query_pitch, tile_rows()};
+    const int row = target.row_to_look_up();
     const auto [head, query] = task_.place(call_, row);
-    const char* const address = call_.q.data + call_.q.strides.offset(task_.item, head, query);
-    load_rows<Tier, Element, 1>(target, row < task_.rows ? address : nullptr, 0, call_.q,
-                                call_.q.features, copy_vector);
+    const RowAddresses addresses(call_.q.data + call_.q.strides.offset(task_.item, head, query),
+                                 row < task_.rows);
+    load_rows<Tier, Element, 1>(target, target.corner(), addresses, 0, call_.q, call_.q.features,
+                                copy_vector);
+  }
+
+  ATTENTILE_DEVICE void wait_for_queries(float gain) const {
+    wait_for_oldest_stage();
+    __syncthreads();
+    if constexpr (Tier::kFloat8 && !Tier::kFloat32) {
+      adapt_queries(shared_memory(), tiles_.query_bytes(row_shift_), call_.out.type, gain);
+      __syncthreads();
+    }
   }
 
   ATTENTILE_DEVICE void attend(WarpRows<Tier>& rows, KeyLoader<Tier>& loader, Range<int> keys) {
-    // If each warp uses just the keys that it loads, it waits for the others only for the queries.
+    // If each warp uses just the keys that it loads, it never waits for the others.
     const bool shares_keys = key_shift() > 0 || tiles_.keys < DecodeTiles::kMaxKeys;
-    int stage = 0;
+    const auto synchronise = [&] {
+      __syncwarp();
+      if (shares_keys) __syncthreads();
+    };
+    const int own_key = (warp_index() >> key_shift()) * DecodeTiles::kWarpKeys;
+    const bool has_keys = tiles_.keys == DecodeTiles::kMaxKeys || own_key < tiles_.keys;
 #pragma unroll 1
     for (int first_key = keys.begin; first_key < keys.end; first_key += tiles_.keys) {
       wait_for_oldest_stage();
-      shares_keys || first_key == keys.begin ? __syncthreads() : __syncwarp();
-      attend_tile(rows, first_key, stage_data(stage));
-      shares_keys ? __syncthreads() : __syncwarp();
-      loader.start_tile(stage_data(stage));
+      synchronise();
+      if (has_keys) attend_tile(rows, first_key, own_key);
+      synchronise();
+      loader.start_tile(oldest_stage_);
       commit_copies();
-      stage = stage + 1 == stages_ ? 0 : stage + 1;
+      oldest_stage_ += tiles_.stage_bytes();
+      if (oldest_stage_ == stage_offset(stages_)) oldest_stage_ = stage_offset(0);
     }
   }
 
-  template <int kStages = Tier::kMostStages>
   ATTENTILE_DEVICE void wait_for_oldest_stage() const {
-    if constexpr (kStages > 1) {
-      if (stages_ < kStages) return wait_for_oldest_stage<kStages - 1>();
-    }
-    wait_for_copies<kStages - 1>();
+    static_assert(DecodeTiles::kMaxStages == 3);
+    wait_for_copies<2>();
+    if (stages_ < 3) [[unlikely]]
+      stages_ == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
   }
 
-  ATTENTILE_DEVICE void attend_tile(WarpRows<Tier>& rows, int first_key, const char* keys) const {
+  ATTENTILE_DEVICE void attend_tile(WarpRows<Tier>& rows, int first_key, int key) const {
     const bool apart = tiles_.value_pitch != 0;
-    const char* const values = apart ? keys + tiles_.keys * tiles_.key_pitch : keys;
+    const int values = oldest_stage_ + (apart ? tiles_.keys * tiles_.key_pitch : 0);
     const int value_pitch = apart ? tiles_.value_pitch : tiles_.key_pitch;
 #pragma unroll 1
-    for (int key = (own_warp() >> key_shift()) * DecodeTiles::kWarpKeys; key < tiles_.keys;
-         key += DecodeTiles::kMaxKeys >> key_shift()) {
-      rows.attend(first_key + key, queries() + warp_first_row() * tiles_.query_pitch,
-                  keys + key * tiles_.key_pitch, values + key * value_pitch);
-    }
+    do {
+      rows.attend(first_key + key, oldest_stage_ + key * tiles_.key_pitch,
+                  values + key * value_pitch);
+      key += DecodeTiles::kMaxKeys >> key_shift();
+    } while (key < tiles_.keys);
   }
 
   // In a cluster, a block's results replace its first warps'. Their totals go beside the warps',
   // which other threads still read.
   ATTENTILE_DEVICE int block_totals() const { return tiles_.columns + 2; }
 
+  ATTENTILE_DEVICE Partial sum_of_warps(Piece piece) const {
+    Partial total;
+    total.absorb<DecodeTiles::kWarps>(DecodeTiles::kWarps >> key_shift(), [&](int part) {
+      return Partial::read(shared_partial(piece.row + part * task_.rows), tiles_.columns,
+                           piece.column);
+    });
+    return total;
+  }
+
+  // The slot is for a sum that is not complete.
+  ATTENTILE_DEVICE void hand_over(const Partial& total, Piece piece, bool complete, int slot) {
+    const auto [row, column] = piece;
+    if (!complete) {
+      total.write(partial_row(call_, tiles_, blockIdx.x, slot, row), tiles_.columns, column);
+    } else if (call_.cluster > 1) {
+      total.write(shared_partial(row), block_totals(), column);
+    } else {
+      finite_ &= total.write_results<typename Tier::Result>(call_, task_, row, column);
+    }
+  }
+
   ATTENTILE_DEVICE void join_warps() {
+    const int slot = slot_of_share(segment_.parts.begin == 0);
 #pragma unroll 1
-    for (Pieces piece = Pieces::in_block(tiles_); piece.within(task_); piece.advance()) {
-      const int row = piece.row();
-      const int column = piece.column();
-      Partial total;
-      total.absorb<DecodeTiles::kWarps>(DecodeTiles::kWarps >> key_shift(), [&](int part) {
-        return Partial::read(shared_partial(row + part * tile_rows()), tiles_.columns, column);
-      });
-      if (call_.cluster > 1) {
-        total.write(shared_partial(row), block_totals(), column);
-        continue;
+    for (Pieces each = Pieces::in_block(tiles_); each.within(task_); each.advance())
+      hand_over(sum_of_warps(each.piece()), each.piece(), segment_.completes(), slot);
+  }
+
+  // The same for a chunk, which also joins the block's earlier ones.
+  ATTENTILE_DEVICE void join_warps_of_chunk(int chunk) {
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (Pieces each = Pieces::in_block(tiles_); each.within(task_);) {
+      Pieces ahead = each;
+      Piece pieces[kBatch];
+      Partial totals[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, ahead.advance()) {
+        pieces[i] = ahead.within(task_) ? ahead.piece() : each.piece();
+        if (ahead.within(task_)) totals[i] = sum_of_warps(pieces[i]);
       }
-      if (call_.chunks.present()) {
-        add_chunk(call_, tiles_, segment_, row, column, total);
-      } else if (!segment_.completes_task()) {
-        const int slot = slot_of_share(segment_.parts.begin == 0);
-        total.write(partial_row(call_, tiles_, blockIdx.x, slot, row), tiles_.columns, column);
+      const Node node = add_chunk(call_, tiles_, segment_, chunk, pieces, totals);
+#pragma unroll 1
+      for (int i = 0; i < kBatch && each.within(task_); ++i, each.advance()) {
+        hand_over(totals[0], each.piece(), chunk + 1 == segment_.completing_end, node.slot());
+#pragma unroll
+        for (int j = 1; j < kBatch; ++j) totals[j - 1] = totals[j];
       }
-      if (segment_.completes_task()) finite_ &= total.write_results(call_, task_, row, column);
     }
   }
 
   ATTENTILE_DEVICE void join_cluster() {
     share_in_cluster();
 #pragma unroll 1
-    for (Pieces piece = Pieces::in_cluster(call_, tiles_, segment_); piece.within(task_);
-         piece.advance()) {
-      const int row = piece.row();
-      const int column = piece.column();
-      const Partial total =
-          sum_of_chunks<DecodeTiles::kMaxCluster>(0, call_.cluster, [&](int block) {
-            return Partial::read(in_block(shared_partial(row), block), block_totals(), column);
-          });
-      finite_ &= total.write_results(call_, task_, row, column);
+    for (Pieces each = Pieces::in_cluster(call_, tiles_); each.within(task_); each.advance()) {
+      const int row = each.piece().row;
+      const int column = each.piece().column;
+      const auto of_block = [&](int block) {
+        return Partial::read(in_block(shared_partial(row), block), block_totals(), column);
+      };
+      Partial total;
+      if (call_.chunks.present()) [[unlikely]] {
+        total = sum_of_chunks<DecodeTiles::kMaxCluster>(0, call_.cluster, of_block);
+      } else {
+        total.absorb<DecodeTiles::kMaxCluster>(call_.cluster, of_block);
+      }
+      finite_ &= total.write_results<typename Tier::Result>(call_, task_, row, column);
     }
     wait_for_cluster();
   }
@@ -220,6 +262,8 @@ class SegmentPass {
   const Task& task_;
   int row_shift_;
   int stages_;
+  int oldest_stage_;  // its offset
+  int partials_offset_ = 0;
   bool finite_ = true;
 };
 

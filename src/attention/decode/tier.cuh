@@ -5,6 +5,7 @@
 
 #include "attention/decode/parameters.hpp"
 #include "base/cuda/ptx/threads.cuh"
+#include "base/cuda/tile/warp_roles.cuh"
 #include "base/float8.hpp"
 #include "base/swizzle.hpp"
 
@@ -18,6 +19,7 @@ inline constexpr int kBlockRows = 16;
 inline constexpr int kPanelBytes = kBlockRows * kPanelRowBytes;
 
 ATTENTILE_DEVICE int own_warp() { return threadIdx.x / kWarpThreads; }
+ATTENTILE_DEVICE char* shared_memory() { return &dynamic_shared_memory<char>(); }
 
 // Products are of Elements, and the cache holds Stored numbers. With 0 features it takes every
 // call. Otherwise all rows have that width and are aligned vectors, so its loops are unrolled: a
@@ -27,14 +29,22 @@ struct Tier {
   using Element = ElementType;
   using Stored = StoredType;
   static constexpr bool kFloat8 = std::is_same_v<Stored, Float8>;
+  // Of the results, if this build knows it.
+  using Result = std::conditional_t<kFloat8, void, Element>;
   static constexpr bool kFloat32 = std::is_same_v<Element, float>;
   static constexpr bool kFixed = kFeatures != 0;
   static constexpr int kUnrolling = kFixed ? 4 : 1;
   static constexpr int kRowBytes = kFeatures * sizeof(Stored);
   static constexpr bool kPaired = DecodeTiles::pairs_at_fixed_width(kRowBytes);
   static constexpr int kFirstValueByte = kPaired ? kRowBytes : 0;  // in its row of shared memory
-  static constexpr int kMostStages = kRowBytes > 128 ? 3 : DecodeTiles::kMaxStages;
   static constexpr int kResidentBlocks = kFixed ? DecodeTiles::blocks_at_fixed_width(kRowBytes) : 2;
+
+  // For the whole warp. Where there are registers to spare, the compiler then keeps the value, and
+  // does not work it out again for every tile.
+  template <typename Integer>
+  static ATTENTILE_DEVICE Integer kept(Integer value) {
+    return kFixed && kFeatures <= 128 ? unhoisted(value) : value;
+  }
 
   static ATTENTILE_DEVICE DecodeTiles tiles_of(const Parameters& call) {
     DecodeTiles tiles = call.tiles;

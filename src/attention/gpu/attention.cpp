@@ -1,6 +1,7 @@
 // Enqueues a planned attention call on a GPU. Only under ATTENTILE_CHECK does it allocate or wait.
 
 #include "attention/decode/parameters.hpp"
+#include "attention/gpu/batch_slices.hpp"
 #include "attention/gpu/cache_prologue.hpp"
 #include "attention/gpu/cache_updates.hpp"
 #include "attention/gpu/exact/call.hpp"
@@ -45,40 +46,23 @@ PageTable page_table_of(const CacheIndex& index) {
           .page_size = Divisor(static_cast<int>(index.page_size))};
 }
 
-// Kernels see one batch axis, so each index of the others gets launches of its own.
-void launch_kernels(const GpuAttentionPlan& plan, const CommonGpuPlan& common,
-                    const AttentionData& data, std::byte* workspace, void* stream,
-                    const varlen::PackedTileMap* tile_map, const PageTable& pages) {
-  BatchShape outer = plan.staged.batch;
-  outer.sizes[common.batch_axis] = 1;
-  for (int64_t index = 0; index < outer.count(); ++index) {
-    LaunchArguments args{plan.staged, common, data,     workspace, stream,
-                         outer,       index,  tile_map, pages};
-    for (const Operand* each : kOfKernels) {
-      void*& pointer = args.data.*each->data;
-      if (pointer == nullptr) continue;
-      const Layout& layout = plan.staged.layouts.*each->layout;
-      pointer = static_cast<std::byte*>(pointer) +
-                layout.batch_offset(outer, index) * size_of(layout.type);
-    }
-    launch_scans(args);
-    if (plan.unfused) {
-      unfused::run(args, *plan.unfused);
-      continue;
-    }
-    const bool backward = args.problem.pass == Pass::backward;
-    if (plan.short_rows) {
-      (backward ? hopper::short_rows::launch_backward : hopper::short_rows::launch_forward)(
-          args, *plan.short_rows);
-    } else if (backward) {
-      const bool key_major = plan.hopper && plan.hopper->key_major[0];
-      launch_backward_preparation(args,
-                                  key_major ? plan.hopper->key_major[0]->upkeep : std::nullopt);
-    }
-    if (plan.hopper) hopper::run(args, *plan.hopper);
-    if (plan.portable) portable::run(args, *plan.portable);
-    if (common.sink_sums_offset) launch_sink_gradient(args);
+void launch_kernels(const GpuAttentionPlan& plan, const LaunchArguments& args) {
+  launch_scans(args);
+  if (plan.unfused) {
+    unfused::run(args, *plan.unfused);
+    return;
   }
+  const bool backward = args.problem.pass == Pass::backward;
+  if (plan.short_rows) {
+    (backward ? hopper::short_rows::launch_backward : hopper::short_rows::launch_forward)(
+        args, *plan.short_rows);
+  } else if (backward) {
+    const bool key_major = plan.hopper && plan.hopper->key_major[0];
+    launch_backward_preparation(args, key_major ? plan.hopper->key_major[0]->upkeep : std::nullopt);
+  }
+  if (plan.hopper) hopper::run(args, *plan.hopper);
+  if (plan.portable) portable::run(args, *plan.portable);
+  if (args.plan.sink_sums_offset) launch_sink_gradient(args);
 }
 
 // `whole` has the caller's own problem and tensors.
@@ -114,7 +98,9 @@ void run_tiled(const AttentionProblem& problem, const GpuAttentionPlan& plan,
     }
   }
   if (plan.common) {
-    launch_kernels(plan, *plan.common, staged, workspace, queue.stream, tile_map, pages);
+    for_each_slice(
+        {plan.staged, *plan.common, staged, workspace, queue.stream, {}, 0, tile_map, pages},
+        [&](const LaunchArguments& args) { launch_kernels(plan, args); });
   }
   for (const auto& [name, operand, staging] : plan.copies) {
     if (staging.direction == Staging::Direction::out) {

@@ -1,5 +1,6 @@
 #include "attention/plans/decode_plan.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -34,9 +35,10 @@ int64_t keys_in_sight(const AttentionProblem& problem, int64_t queries) {
 }
 
 bool in_vectors(const Layout& layout, int64_t features) {
-  const int64_t width = kVectorBytes / size_of(layout.type);
+  int64_t steps = features | layout.head | layout.row;
+  for (const int64_t stride : layout.batch) steps |= stride;
   return layout.column == 1 && layout.alignment >= kVectorBytes &&
-         (features | layout.batch[0] | layout.head | layout.row) % width == 0;
+         steps % kVectorBytes * size_of(layout.type) % kVectorBytes == 0;
 }
 
 // Values that are too wide for a warp go to several tasks, each of which reads the keys. If they
@@ -66,19 +68,18 @@ void choose_columns(const AttentionProblem& problem, DecodeTiles& tiles) {
       round_up(ceil_div(columns, 1 << tiles.column_shift), larger(kStep, kPanelRowBytes / stored));
 }
 
-// Gives each task as many stages as fit, up to about what keeps memory busy. Returns false if that
-// leaves one too few.
+// Gives each task as many stages as fit. Returns false if that leaves one too few.
 bool fit_stages(int resident_blocks, int least_stages, const GpuInfo& gpu, DecodeTiles& tiles) {
   constexpr int64_t kReservedBytes = 1024;  // by the driver, for each block
-  constexpr int kBytesInFlight = 96 << 10;
   const auto room = static_cast<int>((gpu.shared_memory_bytes + kReservedBytes) / resident_blocks -
                                      kReservedBytes);
-  const int most = clamped(kBytesInFlight / tiles.stage_bytes(), 3, DecodeTiles::kMaxStages);
   for (int shift = 0; shift <= tiles.row_shift; ++shift) {
     tiles.stages[shift] =
-        clamped((room - tiles.query_bytes(shift)) / tiles.stage_bytes(), least_stages, most);
+        clamped((room - DecodeTiles::kParkedBytes - tiles.query_bytes(shift)) / tiles.stage_bytes(),
+                least_stages, DecodeTiles::kMaxStages);
   }
-  return tiles.shared_bytes() <= room;
+  tiles.shared_bytes = room;
+  return tiles.least_shared_bytes() <= room;
 }
 
 // These two decide the order of the sums.
@@ -91,8 +92,9 @@ void choose_rows_and_keys(int64_t group_rows, const GpuInfo& gpu, DecodeTiles& t
       if (fit_stages(resident_blocks, least_stages, gpu, tiles)) return;
     }
   }
-  fail(Fault::unsupported, "no GPU kernel takes this call: decoding needs ", tiles.shared_bytes(),
-       " bytes of shared memory; the card has ", gpu.shared_memory_bytes);
+  fail(Fault::unsupported, "no GPU kernel takes this call: decoding needs ",
+       tiles.least_shared_bytes(), " bytes of shared memory; the card has ",
+       gpu.shared_memory_bytes);
 }
 
 // Returns how many blocks a multiprocessor holds.
@@ -141,7 +143,7 @@ struct Bounds {
 
 Bounds bounds_of(const AttentionProblem& problem, const GpuDecodePlan& plan) {
   const DecodeTiles& tiles = plan.tiles;
-  const int64_t sequences = problem.batch.count();
+  const int64_t sequences = plan.items;
   Bounds bounds{.usual_queries = plan.most_queries,
                 .tasks = sequences * tiles.tasks(plan.most_queries),
                 .key_tiles = static_cast<int>(
@@ -161,31 +163,39 @@ Bounds bounds_of(const AttentionProblem& problem, const GpuDecodePlan& plan) {
 
 // Blocks of its own save a task the schedule and the second kernel. But they cannot help another
 // task, so they are used only if even a full sequence leaves each of them little to do.
-int choose_cluster(const AttentionProblem& problem, const GpuDecodePlan& plan, const Bounds& bounds,
-                   const GpuInfo& gpu) {
+int choose_cluster(const GpuDecodePlan& plan, const Bounds& bounds, const GpuInfo& gpu) {
   constexpr int kFewTiles = 8;
   const DecodeTiles& tiles = plan.tiles;
   // Every sequence gets the blocks of the longest, and most of those would be idle.
   if (tiles.row_tiles(bounds.usual_queries) < tiles.row_tiles(plan.most_queries)) return 0;
-  const int64_t tasks = problem.batch.count() * tiles.tasks(plan.most_queries);
+  const int64_t tasks = plan.items * tiles.tasks(plan.most_queries);
   if (tasks > kMaxUnits) return 0;
   // A small slice of a card may have no room for a cluster.
   const int largest = plan.hopper && gpu.multiprocessors > 16 ? DecodeTiles::kMaxCluster : 1;
-  if (plan.chunks.present()) {  // a block for each
-    const int cluster = 1 << bounds.levels;
-    const bool fits = cluster <= largest && cluster * tasks <= 2 * int64_t{gpu.multiprocessors};
-    return cluster == 1 || fits ? cluster : 0;
-  }
+  // A task may have too many chunks for its blocks to hold one each, and then they need workspace.
+  if (plan.chunks.present() && bounds.levels == 0) return 1;
+  if (plan.chunks.present() && tasks > 8 * int64_t{gpu.multiprocessors}) return 0;
+  const int parts = plan.chunks.present() ? 1 << bounds.levels : bounds.key_tiles;
   int cluster = 1;
-  while (2 * cluster <= smaller(largest, bounds.key_tiles) &&
-         2 * cluster * tasks <= gpu.multiprocessors) {
+  while (2 * cluster <= smaller(largest, parts) && 2 * cluster * tasks <= gpu.multiprocessors) {
     cluster *= 2;
   }
   const bool fills_card = 10 * cluster * tasks >= 9 * int64_t{gpu.multiprocessors};
   const int row_shift = DecodeTiles::row_shift_for(
       smaller(bounds.usual_queries * tiles.group_heads, tiles.tile_rows()));
   const int most_tiles = (fills_card ? 2 * kFewTiles : kFewTiles) >> row_shift;
-  return bounds.key_tiles <= most_tiles * cluster ? cluster : 0;
+  return bounds.key_tiles <= most_tiles * cluster || cluster == parts ? cluster : 0;
+}
+
+// Small blocks of the second kernel can start beside the first. Larger ones pay only if a few
+// blocks must join many rows between them, at four columns for each thread.
+int choose_join_threads(const GpuDecodePlan& plan, const Bounds& bounds) {
+  constexpr int64_t kLeast = 128;
+  const DecodeTiles& tiles = plan.tiles;
+  const int64_t most = DecodeTiles::kMaxJoinThreads / (plan.chunks.present() ? 1 : 2);
+  const int64_t rows = smaller(bounds.usual_queries * tiles.group_heads, tiles.rows);
+  const int64_t pieces = rows * tiles.columns / 4 / ceil_div(plan.blocks, bounds.tasks);
+  return static_cast<int>(std::bit_floor(static_cast<uint64_t>(clamped(pieces, kLeast, most))));
 }
 
 }  // namespace
@@ -201,7 +211,9 @@ bool decoding_is_faster(const AttentionProblem& problem, const GpuInfo& gpu) {
   const int64_t group_rows = problem.queries * group_heads;
   if (problem.queries == 1 || group_rows <= DecodeTiles::kWarpRows) return true;
 
-  const auto heads = static_cast<double>(problem.batch.count() * problem.query_heads);
+  constexpr int64_t kUsualBatch = 4;
+  const int64_t batch = problem.batch_invariant ? kUsualBatch : problem.batch.count();
+  const auto heads = static_cast<double>(batch * problem.query_heads);
   const auto count = [](int64_t size, int64_t tile) {
     return static_cast<double>(ceil_div(size, tile));
   };
@@ -221,6 +233,9 @@ GpuDecodePlan plan_gpu_decode(const AttentionProblem& problem, const GpuTarget& 
   GpuDecodePlan plan;
   if (!problem.has_rows() || longest == 0 || longest > most_queries) return plan;
   plan.most_queries = static_cast<int>(longest);
+  const int64_t* const sizes = problem.batch.sizes;
+  plan.batch_axis = static_cast<int>(std::max_element(sizes, sizes + problem.batch.axes) - sizes);
+  plan.items = sizes[plan.batch_axis];
   plan.multiprocessors = gpu.multiprocessors;
   plan.shared_limit = gpu.shared_memory_bytes;
   plan.q_in_vectors = in_vectors(problem.layouts.q, problem.key_features);
@@ -231,6 +246,7 @@ GpuDecodePlan plan_gpu_decode(const AttentionProblem& problem, const GpuTarget& 
   plan.hopper = hopper_ruled_out(target) == nullptr;
   if (problem.batch_invariant) plan.chunks.filling = 3 * gpu.multiprocessors / 2;
   const int resident_blocks = choose_tiles(problem, gpu, plan);
+  if (!problem.batch_invariant) plan.tiles.shared_bytes = plan.tiles.least_shared_bytes();
 
   const DecodeTiles& tiles = plan.tiles;
   const Bounds bounds = bounds_of(problem, plan);
@@ -238,15 +254,18 @@ GpuDecodePlan plan_gpu_decode(const AttentionProblem& problem, const GpuTarget& 
   const int64_t short_stream_tiles = 4 * gpu.l2_bytes / tiles.stage_bytes();
   plan.evicts_first = tiles.row_tiles(bounds.usual_queries) == 1 &&
                       bounds.key_tiles <= short_stream_tiles / bounds.tasks;
-  plan.cluster = choose_cluster(problem, plan, bounds, gpu);
+  plan.cluster = choose_cluster(plan, bounds, gpu);
   if (plan.cluster > 0) {
-    plan.blocks = problem.batch.count() * tiles.tasks(plan.most_queries) * plan.cluster;
-    return plan;
+    plan.blocks = plan.items * tiles.tasks(plan.most_queries) * plan.cluster;
+    plan.slots =
+        2 * larger(bounds.levels - std::countr_zero(static_cast<unsigned>(plan.cluster)), 0);
+  } else {
+    while (bounds.key_tiles >> plan.unit_shift > kMaxUnits / 2 / bounds.tasks) ++plan.unit_shift;
+    plan.blocks = smaller(int64_t{resident_blocks} * gpu.multiprocessors,
+                          bounds.tasks * (bounds.key_tiles + 1));
+    plan.slots = 2 * (plan.chunks.present() ? bounds.levels : 1);
+    plan.join_threads = choose_join_threads(plan, bounds);
   }
-  while (bounds.key_tiles >> plan.unit_shift > kMaxUnits / 2 / bounds.tasks) ++plan.unit_shift;
-  plan.blocks = smaller(int64_t{resident_blocks} * gpu.multiprocessors,
-                        bounds.tasks * (bounds.key_tiles + 1));
-  plan.slots = 2 * (plan.chunks.present() ? bounds.levels : 1);
   WorkspaceLayout workspace;
   workspace.reserve({plan.blocks, plan.slots, tiles.rows, tiles.partial_pitch(), sizeof(float)});
   plan.workspace_bytes = workspace.bytes();
@@ -259,7 +278,7 @@ std::string describe(const GpuDecodePlan& plan) {
   std::string text =
       concatenate("kernel: cuda decode\ntiles: ", tiles.rows, " rows x ", tiles.keys, " keys x ",
                   tiles.columns, " columns, ", tiles.stages[tiles.row_shift], " stages, ",
-                  tiles.shared_bytes(), " bytes of shared memory\nblocks: ", plan.blocks,
+                  tiles.shared_bytes, " bytes of shared memory\nblocks: ", plan.blocks,
                   plan.cluster > 0 ? concatenate(", ", plan.cluster, " to each task\n")
                                    : ", with equal shares of all keys\n");
   if (plan.chunks.present()) text += "keys: in chunks that follow each sequence's own lengths\n";

@@ -21,8 +21,10 @@ struct DecodeTiles {
   static constexpr int kMaxKeys = kWarps * kWarpKeys;
   static constexpr int kMaxColumns = 256;  // of a warp
   static constexpr int kColumnStep = 64;
-  static constexpr int kMaxStages = 6;
+  static constexpr int kMaxStages = 3;
   static constexpr int kMaxCluster = 8;
+  static constexpr int kParkedBytes = 384;  // of shared memory, in which warps keep their place
+  static constexpr int kMaxJoinThreads = 512;
   // A partial result is a row's columns, then its reference logit and its sum, and padding.
   static constexpr int kPartialExtra = 8;
 
@@ -57,6 +59,7 @@ struct DecodeTiles {
   int query_pitch = 0;  // in bytes, of whole panels
   int key_pitch = 0;
   int value_pitch = 0;  // 0 if the values lie in the rows of the keys
+  int shared_bytes = 0;
 
   ATTENTILE_HOST_DEVICE int tile_rows() const { return kWarpRows << row_shift; }
   // Of each group, in a sequence of this many queries.
@@ -72,13 +75,26 @@ struct DecodeTiles {
   }
   ATTENTILE_HOST_DEVICE int stage_bytes() const { return keys * (key_pitch + value_pitch); }
   ATTENTILE_HOST_DEVICE int partial_pitch() const { return columns + kPartialExtra; }
+  // Of all the warps of a task.
+  ATTENTILE_HOST_DEVICE int partial_bytes(int task_rows) const {
+    return (kWarps >> row_shift_for(task_rows) >> column_shift) * task_rows * partial_pitch() *
+           int{sizeof(float)};
+  }
 
-  // When a task ends, each warp's partial results take the place of the queries and the stages.
-  int shared_bytes() const {
-    int bytes = (kMaxRows >> column_shift) * partial_pitch() * int{sizeof(float)};
+  // When a task ends, its partial results take the place of the queries and the stages.
+  int least_shared_bytes() const {
+    int bytes = partial_bytes(kWarpRows);
     for (int shift = 0; shift <= row_shift; ++shift)
       bytes = larger(bytes, query_bytes(shift) + stages[shift] * stage_bytes());
-    return bytes;
+    return bytes + kParkedBytes;
+  }
+
+  // How many stages fit if the partial results lie behind them instead. With two or more, the
+  // copies need not stop between a task's chunks.
+  ATTENTILE_HOST_DEVICE int stages_beside_partials(int task_rows) const {
+    const int room =
+        shared_bytes - query_bytes(row_shift_for(task_rows)) - partial_bytes(task_rows);
+    return (room - kParkedBytes) / stage_bytes();
   }
 };
 
@@ -86,8 +102,10 @@ struct DecodeTiles {
 // of a binary tree of sums. There are enough for the sequence to fill the card alone.
 struct DecodeChunks {
   static constexpr int kMaxLevels = 8;
-  static constexpr int kUsualTiles = 5;   // the least in each of many chunks
-  static constexpr int kSpareTiles = 12;  // and in each of more than fill the card
+  // The fewest tiles in each of two chunks, of many, and of more than fill the card.
+  static constexpr int kLeastTiles = 3;
+  static constexpr int kUsualTiles = 6;
+  static constexpr int kSpareTiles = 12;
 
   int filling = 0;  // about as many blocks as keep memory busy; 0 without batch_invariant
 
@@ -100,7 +118,8 @@ struct DecodeChunks {
     ATTENTILE_KEEP_ROLLED
     for (; count < kMaxLevels && tasks <= filling >> count; ++count) {
       const bool filled = 2 * tasks > filling >> count;
-      if (key_tiles >> (count + 1) < (filled ? kSpareTiles : smaller(count + 2, kUsualTiles)))
+      if (key_tiles >> (count + 1) <
+          (filled ? kSpareTiles : smaller(count + kLeastTiles, kUsualTiles)))
         break;
     }
     return count;
@@ -110,6 +129,8 @@ struct DecodeChunks {
 struct GpuDecodePlan {
   DecodeTiles tiles;
   DecodeChunks chunks;
+  int batch_axis = 0;    // each index of the others has launches of its own
+  int64_t items = 0;     // along it
   int most_queries = 0;  // longer sequences are left to another kernel
   int64_t blocks = 0;    // 0 if there is no row
   int multiprocessors = 0;
@@ -129,7 +150,8 @@ struct GpuDecodePlan {
   bool v_in_vectors = true;
   bool out_in_vectors = true;
 
-  int slots = 0;  // in the workspace, for each block: tiles of partial results
+  int join_threads = 0;  // in a block of the second kernel
+  int slots = 0;         // in the workspace, for each block: tiles of partial results
   int64_t workspace_bytes = 0;
 };
 

@@ -195,7 +195,7 @@ TEST(DecodePlan, EveryProblemFitsEveryCard) {
           for (const int64_t value_features : {0, 65, 256, 257, 512, 576}) {
             const DecodeTiles tiles =
                 plan_gpu_decode(decoding(type, queries, features, value_features), {gpu, ""}).tiles;
-            ASSERT_LE(tiles.shared_bytes(), gpu.shared_memory_bytes);
+            ASSERT_LE(tiles.shared_bytes, gpu.shared_memory_bytes);
             ASSERT_GE(tiles.rows * tiles.row_tiles(static_cast<int>(queries)), 4 * queries);
             ASSERT_GE(tiles.columns * tiles.column_parts, value_features);
             ASSERT_LE(tiles.warp_columns, DecodeTiles::kMaxColumns);

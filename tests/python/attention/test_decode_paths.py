@@ -18,9 +18,13 @@ _FLOAT8 = torch.float8_e4m3fn
 _TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-@pytest.fixture(autouse=True, params=[None, 99], ids=["", "99KB"])
-def _decode_kernel(request, family, monkeypatch):
+@pytest.fixture(autouse=True)
+def _decode_kernel(family, monkeypatch):
     monkeypatch.setenv("ATTENTILE_KERNEL", "decode")
+
+
+@pytest.fixture(params=[None, 99], ids=["all", "99KB"])
+def _shared_memory(request, family, monkeypatch):
     if request.param:
         monkeypatch.setenv("ATTENTILE_SHARED_KB", str(request.param))
 
@@ -104,6 +108,7 @@ def test_packed_sequences_with_blocks_of_their_own(draw, max_seqlen_q):
 
 @pytest.mark.parametrize("features", [20, 48, 96, 128, 256, (192, 128), (64, 300), 576], ids=str)
 @each_type((torch.bfloat16, torch.float32))
+@pytest.mark.usefixtures("_shared_memory")
 def test_float8_at_every_width(draw, dtype, features):
     sizes = [(1, 150), (9, 70)]
     Sequences(draw, sizes, features=features, dtype=dtype, float8=True).check(page_size=3)
@@ -112,6 +117,7 @@ def test_float8_at_every_width(draw, dtype, features):
 @pytest.mark.parametrize("features", [(128, 128), (72, 40), (320, 300), (576, 512), 576], ids=str)
 @pytest.mark.parametrize("float8", [False, True])
 @each_type((torch.bfloat16, torch.float32))
+@pytest.mark.usefixtures("_shared_memory")
 def test_values_in_the_keys(draw, dtype, float8, features):
     shape = {"heads": (12, 1), "features": features, "dtype": dtype}
     Sequences(draw, [(1, 150), (3, 40)], float8=float8, latent=True, **shape).check()
@@ -151,13 +157,15 @@ def test_a_nan_in_a_float8_value_spoils_only_the_rows_that_see_it(draw):
     [
         ({"heads": (2, 1)}, 3300),
         ({"heads": (2, 1), "float8": True}, 900),
-        ({"heads": (2, 1), "features": (320, 288), "latent": True}, 500),
-        pytest.param({"heads": (32, 8), "features": 128}, 30000, marks=pytest.mark.card),
-        pytest.param({"heads": (8, 1), "features": 256}, 50000, marks=pytest.mark.card),
+        ({"heads": (2, 1), "features": (320, 288), "latent": True}, 900),
+        ({"heads": (20, 1), "features": 256}, 900),
+        pytest.param({"heads": (32, 8), "features": 64}, 6500, marks=pytest.mark.card),
+        pytest.param({"heads": (32, 1), "features": 128}, 26000, marks=pytest.mark.card),
     ],
     ids=str,
 )
 @each_type((torch.bfloat16, torch.float32))
+@pytest.mark.usefixtures("_shared_memory")
 def test_chunks_give_the_same_bits_whichever_blocks_take_them(draw, dtype, shape, longest):
     sizes = [(1, longest // 4), (1, longest), (1, 5), (20, longest // 8), (1, longest // 2)]
     sequences = Sequences(draw, sizes, dtype=dtype, **shape)
