@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from attentile._errors import UnsupportedError
 from attentile._transformers import NAMES
 from attentile._transformers.documents import separate_at_starts, with_documents
 from attentile._transformers.layer_code import compresses_keys
@@ -70,6 +71,27 @@ def tell_layers_of_documents(model: PreTrainedModel) -> None:
     if forwards_keywords and not hasattr(model, "attentile_parameters"):
         model.attentile_parameters = tuple(parameters)  # type: ignore[assignment]
         model.register_forward_pre_hook(_add_packing, with_kwargs=True)
+        if any(
+            type(each).__name__.endswith("Compressor") and hasattr(each, "compress_rate")
+            for each in model.modules()
+        ):
+            model.register_forward_pre_hook(_refuse_documents, with_kwargs=True)
+
+
+def _refuse_documents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """DeepSeek V4 shows each query the compressed keys from the row's start, whoever owns them."""
+    if model.config._attn_implementation not in NAMES:
+        return
+    message = (
+        f"attentile: {type(model).__name__} compresses keys across packed documents, so they would "
+        "see each other; give each document a row of its own"
+    )
+    given = dict(zip(model.attentile_parameters, args, strict=False)) | kwargs
+    packing, offsets = kwargs.get("attentile_packing"), kwargs.get("cu_seq_lens_q")
+    if packing is not None and is_tracing(packing.starts):
+        torch._assert_async(~packing.starts.any(), message)
+    elif packing is not None or (offsets is not None and len(offsets) > _rows(given) + 1):
+        raise UnsupportedError(message)
 
 
 def _add_packing(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

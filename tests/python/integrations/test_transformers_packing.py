@@ -160,3 +160,17 @@ def test_no_layer_waits_and_nothing_holds_every_pair_of_tokens(family, kind):
         assert 0 < costs.largest < tokens * tokens
         waits.add(costs.waits)
     assert len(waits) == 1
+
+
+def test_a_model_that_compresses_keys_across_documents_refuses_them(family):
+    model = tiny_model("deepseek_v4", "attentile", family.device)
+    row = packed_row(model)
+    offsets = torch.tensor([0, DOCUMENTS[0], sum(DOCUMENTS)], device=family.device)
+    for marks in (
+        row,
+        {"input_ids": row["input_ids"], "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
+    ):
+        with pytest.raises(NotImplementedError, match="compresses keys across packed documents"):
+            model(**marks)
+    one_document = row | {"position_ids": torch.arange(sum(DOCUMENTS), device=family.device)[None]}
+    assert model(**one_document).logits.isfinite().all()

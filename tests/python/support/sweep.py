@@ -215,7 +215,7 @@ def compare(name, device, trials=tuple(TRIALS)):
                 expected = _if_eager_can(run, tiny_model(name, "sdpa", device))
             if expected is None:
                 if trial in _REFERENCES and _if_eager_can(run, eager):
-                    run(ours)  # which must not fail
+                    _run_or_refuse_documents(run, ours)
                 continue
             try:
                 errors[trial] = relative_error(run(ours), expected)
@@ -235,6 +235,14 @@ def compare(name, device, trials=tuple(TRIALS)):
         return Outcome("refused" if refused else "obscure", f"{trial}: {_summary(error)}", errors)
     wrong = [f"{trial}: {error:.2g}" for trial, error in errors.items() if not error <= TOLERANCE]
     return Outcome("wrong" if wrong else "right", ", ".join(wrong), errors)
+
+
+def _run_or_refuse_documents(run, model):
+    try:
+        run(model)
+    except NotImplementedError as error:
+        if "across packed documents" not in str(error):
+            raise
 
 
 def _classes(model):
