@@ -131,6 +131,7 @@ void launch_portable(const Call& call, const PrefillPlan& plan, void* stream) {
     using Block = Prefill<Element, portable::Shape<prefill_tiles::kPortable, kIndex>>;
     constexpr size_t kBytes = sizeof(typename Block::Shared);
     static_assert(kBytes <= kPortableLeastSharedBytes);
+    // These are general kernels, and that for 128 features spills a few registers.
     launch_kernel<portable::attention_portable<Block, MaySpill>, kBytes>(
         plan.blocks, Block::kThreads, stream, call);
   });

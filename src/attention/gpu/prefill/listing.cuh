@@ -257,11 +257,11 @@ class ListWriter {
     const int heavy_blocks = smaller(
         clamped(blocks_ - (works - heavy_works), smaller(wanted, blocks_), blocks_), heavy_works);
     const int blocks = smaller(blocks_, works);
-    *listing_.list.totals = {.entries = static_cast<int>(total >> kEntryShift),
+    *listing_.list.totals = {.blocks = blocks,
+                             .entries = static_cast<int>(total >> kEntryShift),
                              .works = works,
                              .heavy_works = heavy_works,
                              .slots = slots_in(total),
-                             .blocks = blocks,
                              .heavy_blocks = heavy_blocks,
                              .busy_multiprocessors = shares_card_ ? blocks : 0,
                              .next = {heavy_blocks, heavy_works + blocks - heavy_blocks},

@@ -32,11 +32,12 @@ struct alignas(16) ListedTiles {
 // Work items are in two queues. Arithmetic bounds those of the heavy one, which come first, and
 // memory those of the light one. A persistent kernel's blocks each prefer one of them.
 struct alignas(16) ListTotals {
+  // That take part. Anywhere else, ptxas 13.0 keeps its address for the loaders, which then spill.
+  int blocks;
   int entries;
   int works;
   int heavy_works;
   int slots;
-  int blocks;  // that take part
   int heavy_blocks;
   int busy_multiprocessors;  // that the decode kernel should not count on
   int next[2];               // to be claimed in each queue
