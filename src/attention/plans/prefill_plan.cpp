@@ -84,9 +84,9 @@ float decoded_key_cost(const AttentionProblem& problem, const Tiling& tiling, in
 bool prefill_takes(const AttentionProblem& problem, const GpuTarget& target) {
   const AttentionLayouts& layouts = problem.layouts;
   const auto in_vectors = [](const Layout& layout, int64_t features) {
-    const int64_t width = kVectorBytes / size_of(layout.type);
+    const int64_t steps = features | layout.batch[0] | layout.head | layout.row;
     return layout.column == 1 && layout.alignment >= kVectorBytes && features > 0 &&
-           (features | layout.batch[0] | layout.head | layout.row) % width == 0;
+           steps * size_of(layout.type) % kVectorBytes == 0;
   };
   return problem.has_rows() && problem.keys > 0 &&
          2 * problem.batch.count() < 1 << Tiling::kEntryBits &&
