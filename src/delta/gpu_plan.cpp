@@ -27,7 +27,12 @@ const char* objection_to_chunks(const DeltaProblem& problem, const GpuTarget& ta
   if (problem.tokens == 0 || problem.sequences == 0 || problem.value_heads == 0) {
     return "the call is empty";
   }
-  if (problem.backward) return nullptr;
+  if (problem.backward) {
+    // Every token then rewrites the whole state, so the terms of a decay's gradient cancel.
+    const bool cancels =
+        problem.corrects && problem.key_features == 1 && problem.type() == ElementType::bfloat16;
+    return cancels ? "keys of one feature need more precision than bfloat16's" : nullptr;
+  }
   const bool one_wave = delta::token_tasks(problem) <= 2 * int64_t{target.gpu.multiprocessors};
   int64_t most = one_wave && target.forced_family.empty() ? kTokensOfLaunches : kFewTokens;
   // Even if one sequence has them all, they take little longer than moving the others' states.

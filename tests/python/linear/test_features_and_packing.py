@@ -106,7 +106,10 @@ def test_gated_linear_attention_without_a_state(draw):
 
 @pytest.mark.parametrize("features", [(1, 1), (16, 16), (130, 64), (256, 512)], ids=str)
 def test_feature_sizes(draw, features):
-    inputs = draw_inputs(draw, 9, "feature_log_decay", heads=(1, 1), features=features, states=1)
+    tokens = 200 if features == (1, 1) else 9  # the error of a few numbers is a matter of luck
+    inputs = draw_inputs(
+        draw, tokens, "feature_log_decay", heads=(1, 1), features=features, states=1
+    )
     # The normaliser cancels a query of one feature, whose gradient is then all rounding error.
     check(inputs, **NORMALIZED if features[0] > 1 else {})
 
