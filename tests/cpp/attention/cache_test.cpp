@@ -206,6 +206,28 @@ TEST(DecodePlan, EveryProblemFitsEveryCard) {
   }
 }
 
+TEST(DecodePlan, UnderBatchInvarianceTheTilesOfKeysIgnoreTheQueries) {
+  for (const GpuInfo& gpu : {kH100, kRtx}) {
+    for (const ElementType type : {ElementType::bfloat16, ElementType::float32}) {
+      for (int64_t features = 32; features <= 576; features += 32) {
+        for (const int variant : {0, 1, 2, 3}) {
+          AttentionProblem problem = decoding(type, 1, features, features);
+          problem.batch_invariant = true;
+          problem.values_in_keys = (variant & 1) != 0;
+          if (variant >= 2) problem.layouts.k.type = problem.layouts.v.type = ElementType::float8;
+          const DecodeTiles few = plan_gpu_decode(problem, {gpu, ""}).tiles;
+          problem.queries = 1000;
+          const DecodeTiles many = plan_gpu_decode(problem, {gpu, ""}).tiles;
+          ASSERT_EQ(few.keys, many.keys);
+          ASSERT_LE(few.least_shared_bytes(), few.shared_bytes);
+          ASSERT_LE(many.least_shared_bytes(), many.shared_bytes);
+          ASSERT_LE(many.shared_bytes, gpu.shared_memory_bytes);
+        }
+      }
+    }
+  }
+}
+
 TEST(DecodePlan, OneQueryFillsTheCardAndReadsEachKeyHeadOnce) {
   const GpuDecodePlan plan =
       plan_gpu_decode(decoding(ElementType::bfloat16, 1, 128, 128), {kH100, ""});
