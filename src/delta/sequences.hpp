@@ -94,19 +94,6 @@ struct Sequences {
     if (good == 0) return {};
     return {static_cast<int>(offsets[0]), static_cast<int>(offsets[good])};
   }
-
-  // Numbers the chunks of all sequences without a table: a good sequence's chunks start here, and
-  // end before the next one's. Some numbers stay unused.
-  ATTENTILE_HOST_DEVICE int64_t first_chunk(int index, int chunk_tokens) const {
-    if (packed()) return offsets[index] / chunk_tokens + index;
-    return int64_t{index} * ceil_div(tokens, chunk_tokens);
-  }
 };
-
-// How many numbers Sequences::first_chunk may use.
-inline int64_t most_chunks(const DeltaProblem& problem, int64_t chunk_tokens) {
-  if (problem.packed()) return problem.tokens / chunk_tokens + problem.sequences;
-  return problem.sequences * ceil_div(problem.tokens, chunk_tokens);
-}
 
 }  // namespace attentile::delta

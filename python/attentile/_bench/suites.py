@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, bfloat16, float16, float32
 
 from attentile._bench import survey
@@ -182,8 +183,8 @@ def _steps(decoding: int, longest: int, shrink: int = 1) -> dict[str, list[tuple
     def prompts(*sizes: tuple[int, int]) -> list[tuple[int, int]]:
         return [(queries // shrink, keys // shrink) for queries, keys in sizes]
 
-    # With this seed, 128 lengths have the mean of their range.
-    lengths = random.Random(1).choices(range(500, longest + 1), k=decoding)
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(500, longest, (decoding,), generator=generator).tolist()
     decodes = [(1, length) for length in lengths]
     return {
         "decode": decodes,

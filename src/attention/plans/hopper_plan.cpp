@@ -230,7 +230,8 @@ class Planner {
 
   // Going forward, a warpgroup without queries costs little, so a small call can spread out.
   int tile_queries(const QueryMajorTiles& tiles) const {
-    if (problem_.pass == Pass::backward) return tiles.queries();
+    // A tile's size decides which rows share a warp, and where a window's tiles of keys start.
+    if (problem_.pass == Pass::backward || problem_.batch_invariant) return tiles.queries();
     const int64_t heads = common_.items * problem_.query_heads;
     // Under a long causal mask, a block can take a long tile and a short one.
     constexpr int64_t kLongRow = 1024;
