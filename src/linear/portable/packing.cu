@@ -13,6 +13,12 @@ using delta_kernels::kNaN;
 // Every block looks for bad offsets itself.
 constexpr int64_t kMostBlocks = 128;
 
+// Numbers the runs of `length` tokens without a table: a good sequence's runs start here, and end
+// before the next one's. Some numbers stay unused.
+ATTENTILE_DEVICE int64_t first_run(const delta::Sequences& sequences, int index, int length) {
+  return sequences.offsets[index] / length + index;
+}
+
 // The run with this number, among those of `length` tokens.
 ATTENTILE_DEVICE TokenRun find_run(const PackedLayout& layout, int good, int64_t number,
                                    int length) {
@@ -20,16 +26,16 @@ ATTENTILE_DEVICE TokenRun find_run(const PackedLayout& layout, int good, int64_t
   int sequence = -1;
   for (int after = good; sequence + 1 < after;) {
     const int middle = (sequence + after) / 2;
-    (sequences.first_chunk(middle, length) <= number ? sequence : after) = middle;
+    (first_run(sequences, middle, length) <= number ? sequence : after) = middle;
   }
   if (sequence < 0) return {};
   const Range<int> tokens = sequences.at(sequence).tokens;
-  const int64_t skipped = (number - sequences.first_chunk(sequence, length)) * length;
+  const int64_t skipped = (number - first_run(sequences, sequence, length)) * length;
   if (skipped >= tokens.size()) return {};
   const int begin = tokens.begin + static_cast<int>(skipped);
   const int64_t stretch_chunks = layout.stretch_tokens / kChunkTokens;
   return {begin, begin + smaller(length, tokens.end - begin),
-          sequences.first_chunk(sequence, layout.stretch_tokens) * stretch_chunks +
+          first_run(sequences, sequence, layout.stretch_tokens) * stretch_chunks +
               skipped / kChunkTokens};
 }
 
@@ -44,7 +50,7 @@ __global__ void __launch_bounds__(kLoopThreads)
   for_each_thread_task(layout.sequences.count + 1, [&](int64_t sequence) {
     const int last = smaller(static_cast<int>(sequence), good);
     layout.first_segments[sequence] =
-        good == 0 ? 0 : static_cast<int>(layout.sequences.first_chunk(last, layout.segment_tokens));
+        good == 0 ? 0 : static_cast<int>(first_run(layout.sequences, last, layout.segment_tokens));
   });
 }
 
