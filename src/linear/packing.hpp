@@ -1,7 +1,7 @@
 // What a GPU adds to the steps of a packed call, whose lengths the host does not know.
 //
 // Its sweeps see one long sequence, in segments that never reach across the end of a packed one.
-// Segments are numbered as delta::Sequences::first_chunk numbers chunks, so some are empty.
+// Segments are numbered without a table (first_run in portable/packing.cu), so some are empty.
 #pragma once
 
 #include <cstdint>

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.generation import continuous_batching
-from transformers.generation.continuous_batching import initialization
+from transformers.generation.continuous_batching import initialization, input_outputs
 
 from attentile._errors import UnsupportedError
 from attentile._transformers import NAMES
@@ -68,6 +68,7 @@ def serve_continuous_batching() -> None:
 
     manager.__init__, manager.switch_to_cb_friendly_attn = __init__, switch_to_cb_friendly_attn
     cache.update = update
+    _wait_for_cleared_inputs()
 
     # transformers 5.17 sets memory aside for masks, unless it takes the model for flash-attn's.
     sizing = vars(sys.modules[cache.__module__])
@@ -75,6 +76,23 @@ def serve_continuous_batching() -> None:
         sizing["is_flash_attention_requested"] = lambda config, *args, **kwargs: (
             config._attn_implementation in NAMES or is_flash(config, *args, **kwargs)
         )
+
+
+def _wait_for_cleared_inputs() -> None:
+    """transformers 5.17 clears its inputs on one stream, and fills them on another without waiting.
+
+    On a busy card the first step could then run on zeros.
+    """
+    inputs: Any = input_outputs.ContinuousBatchingIOs
+    clear = inputs._reset_static_tensors
+
+    @functools.wraps(clear)
+    def _reset_static_tensors(self: Any, full_reset: bool = False) -> None:
+        clear(self, full_reset=full_reset)
+        if full_reset and self.device.type == "cuda" and self.config._attn_implementation in NAMES:
+            torch.cuda.current_stream(self.device).synchronize()
+
+    inputs._reset_static_tensors = _reset_static_tensors
 
 
 def _prepare(model: Any) -> None:

@@ -60,7 +60,7 @@ ATTENTILE_INLINE Terms terms_of_float8(__m256i codes) {
 
 // Converts a tile into the reader's buffer, and lists its rows there.
 inline void widen_float8_rows(const TileReader<float>& reader, Span keys, const BFloat16** rows) {
-  const Float8* sources[kCpuTileKeys];
+  const Float8* sources[kCpuTileKeys] = {};
   reader.locate(keys, sources);
   const int64_t stride = reader.layout().column;
   for (int64_t index = 0; index < keys.size(); ++index) {

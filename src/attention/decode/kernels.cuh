@@ -63,7 +63,7 @@ void launch_tier(const Parameters& parameters, const GpuDecodePlan& plan, void* 
   launch_kernel<attend_shares<Tier>>({.blocks = plan.blocks,
                                       .threads = kThreads,
                                       .shared_bytes = static_cast<size_t>(plan.tiles.shared_bytes),
-                                      .shared_limit = static_cast<size_t>(plan.shared_limit),
+                                      .shared_limit = most_shared_bytes(),
                                       .cluster = larger(plan.cluster, 1),
                                       .early = plan.hopper},
                                      stream, parameters);

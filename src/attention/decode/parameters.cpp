@@ -1,6 +1,7 @@
 #include "attention/decode/parameters.hpp"
 
 #include "attention/gpu/batch_slices.hpp"
+#include "base/cuda/runtime/check.hpp"
 
 namespace attentile::cuda::decode {
 namespace {
@@ -70,6 +71,15 @@ void launch_slice(const LaunchArguments& args, const GpuDecodePlan& plan,
 }
 
 }  // namespace
+
+size_t most_shared_bytes() {
+  int device = 0;
+  int bytes = 0;
+  check(cudaGetDevice(&device), "finding the current device");
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "asking for the shared memory");
+  return static_cast<size_t>(bytes);
+}
 
 void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const AttentionData& data,
             std::byte* workspace, void* stream, const int* busy_multiprocessors) {

@@ -79,4 +79,7 @@ void launch(const AttentionProblem& problem, const GpuDecodePlan& plan, const At
 void launch_portable(const Parameters& parameters, const GpuDecodePlan& plan, void* stream);
 void launch_hopper(const Parameters& parameters, const GpuDecodePlan& plan, void* stream);
 
+// The card's own limit. A kernel is given it only once, so it must not follow ATTENTILE_SHARED_KB.
+size_t most_shared_bytes();
+
 }  // namespace attentile::cuda::decode

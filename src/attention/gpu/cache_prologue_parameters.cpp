@@ -15,7 +15,7 @@ Append append_of(const Operand& tokens, const Operand& cache, CacheScale scale,
   const Layout& from = problem.layouts.*tokens.layout;
   const Layout& to = problem.layouts.*cache.layout;
   const MatrixShape shape = shape_of(tokens, problem);
-  const int64_t width = kVectorBytes / size_of(problem.type());
+  const int64_t width = problem.type() == ElementType::float32 ? 4 : 8;  // of a vector
   return {from,
           data.*tokens.data,
           to,

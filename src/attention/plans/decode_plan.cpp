@@ -237,7 +237,6 @@ GpuDecodePlan plan_gpu_decode(const AttentionProblem& problem, const GpuTarget& 
   plan.batch_axis = static_cast<int>(std::max_element(sizes, sizes + problem.batch.axes) - sizes);
   plan.items = sizes[plan.batch_axis];
   plan.multiprocessors = gpu.multiprocessors;
-  plan.shared_limit = gpu.shared_memory_bytes;
   plan.q_in_vectors = in_vectors(problem.layouts.q, problem.key_features);
   plan.k_in_vectors = in_vectors(problem.layouts.k, problem.key_features);
   plan.v_in_vectors =

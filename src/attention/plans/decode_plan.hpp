@@ -134,7 +134,6 @@ struct GpuDecodePlan {
   int most_queries = 0;  // longer sequences are left to another kernel
   int64_t blocks = 0;    // 0 if there is no row
   int multiprocessors = 0;
-  int64_t shared_limit = 0;
   // Each task has this many blocks of its own, a power of two. If 0, all blocks take equal shares
   // of all the keys, and a second kernel joins their results.
   int cluster = 0;

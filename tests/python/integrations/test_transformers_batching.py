@@ -11,7 +11,11 @@ import attentile
 transformers = pytest.importorskip("transformers")
 attentile.register_transformers()
 
-from transformers.generation.continuous_batching import cache, continuous_api  # noqa: E402
+from transformers.generation.continuous_batching import (  # noqa: E402
+    cache,
+    continuous_api,
+    input_outputs,
+)
 
 from attentile._transformers import paged_step  # noqa: E402
 from support.tiny_inputs import words  # noqa: E402
@@ -138,3 +142,16 @@ def test_other_implementations_are_untouched(family):
 def test_a_hybrid_model_is_refused(family):
     with pytest.raises(ValueError, match="BambaForCausalLM has recurrent layers"):
         tiny_model("bamba", "attentile").init_continuous_batching()
+
+
+@pytest.mark.card
+@pytest.mark.per_device("cuda")
+def test_the_first_step_waits_for_its_inputs_to_be_cleared(family, monkeypatch):
+    clear = input_outputs.ContinuousBatchingIOs.reset
+
+    def clear_late(self):
+        torch.cuda._sleep(200_000_000)  # as if another process had the card
+        clear(self)
+
+    monkeypatch.setattr(input_outputs.ContinuousBatchingIOs, "reset", clear_late)
+    _assert_generates_as_eager(tiny_model("llama", "attentile", family.device), "llama")
