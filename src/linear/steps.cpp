@@ -377,6 +377,8 @@ class StepMaker {
 
 // Not inline, or Clang would emit a copy beside the kernels of each instruction set.
 StepRunner::~StepRunner() = default;
+void StepRunner::run(const PackedLayout& /*layout*/) {}
+void StepRunner::run(const PackedLeftovers& /*step*/) {}
 
 int64_t LinearSteps::visit(const LinearData& data, std::byte* workspace, StepRunner& runner) const {
   StepMaker maker(problem, tiling, data, {workspace, reserved}, runner);

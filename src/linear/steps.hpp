@@ -34,8 +34,9 @@ class StepRunner {
   virtual void run(const PartSum& /*sum*/) {}
   virtual void run(const RowFactors& /*factors*/) {}
   virtual void run(const DecayGradient& /*gradient*/) {}
-  virtual void run(const PackedLayout& /*layout*/) {}
-  virtual void run(const PackedLeftovers& /*step*/) {}
+  // Not inline: the CPU's runner inherits them, and each instruction set would compile its own.
+  virtual void run(const PackedLayout& layout);
+  virtual void run(const PackedLeftovers& step);
 };
 
 struct LinearSteps {
