@@ -89,7 +89,9 @@ def _refuse_documents(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     given = dict(zip(model.attentile_parameters, args, strict=False)) | kwargs
     packing, offsets = kwargs.get("attentile_packing"), kwargs.get("cu_seq_lens_q")
     if packing is not None and is_tracing(packing.starts):
-        torch._assert_async(~packing.starts.any(), message)
+        # A graph cannot raise, but it stops at an index that is out of range.
+        starts = packing.starts
+        packing.starts = starts[None].index_select(0, starts.any().long().view(1))[0]
     elif packing is not None or (offsets is not None and len(offsets) > _rows(given) + 1):
         raise UnsupportedError(message)
 

@@ -69,7 +69,8 @@ class ForwardConsumer : public ForwardLoop<ForwardConsumer<Element, Shared>, Ele
 
   ATTENTILE_DEVICE void begin(Scores& scores, const KeyHeader& header) {
     if constexpr (Shared::kDrops) dropout_.begin(modifiers(), work(round_).rows_of(group_));
-    const float scale = to_logits(scores, header, this->template finish_scores<0>(scores, header));
+    const float scale =
+        to_logits(scores, header, this->template finish_scores<0>(scores, header), false);
     softmax_.begin(scores, scale, this->weights_);
     if constexpr (kTriesPolynomial) {
       mild_ = __all_sync(kWholeWarp, fmaxf(softmax_.reference(0), softmax_.reference(1)) <
@@ -89,7 +90,8 @@ class ForwardConsumer : public ForwardLoop<ForwardConsumer<Element, Shared>, Ele
           return await_output();
       }
     }
-    this->exponentiate(scores, to_logits(scores, header, shown), weights, await_output, finish);
+    this->exponentiate(scores, to_logits(scores, header, shown, softmax_.settled()), weights,
+                       await_output, finish);
   }
 
   ATTENTILE_DEVICE void drop(Weights& weights) const {
@@ -99,11 +101,14 @@ class ForwardConsumer : public ForwardLoop<ForwardConsumer<Element, Shared>, Ele
     }
   }
 
-  // Returns the factor that is still missing.
-  ATTENTILE_DEVICE float to_logits(Scores& scores, const KeyHeader& header, const Shown& shown) {
+  // Returns the factor that is still missing. `settled` rows have met a logit of ordinary size,
+  // which outweighs any key whose product overflowed.
+  ATTENTILE_DEVICE float to_logits(Scores& scores, const KeyHeader& header, const Shown& shown,
+                                   bool settled) {
     if constexpr (Shared::kModified) {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers().scale); });
-      expose_overflow(scores, modifiers());
+      if (!settled) [[unlikely]]
+        expose_overflow(scores, modifiers());
       SoftcapTile<Shared::kKeys> softcap;
       shared_.template modify<Element>(scores, softcap, parameters_.inputs, work(round_), header,
                                        group_, bias_step_);

@@ -170,20 +170,21 @@ def _products_past_the_bottom(draw, queries, dtype, size):
 @pytest.mark.parametrize("queries", [3, 70])
 @pytest.mark.parametrize("features", [64, 128, 320])
 @pytest.mark.parametrize("keys", [90, 400])
-@pytest.mark.parametrize("overflowing", ["first", "all"])
+@pytest.mark.parametrize("overflowing", ["first", "last", "all"])
 def test_products_that_overflow_beside_the_lowest_bias(
     family, draw, queries, features, keys, overflowing
 ):
-    """With "first" that key alone has no bias, and wins. With "all" the bias absorbs the logits."""
+    """One such key has no bias, and wins. If all overflow, the bias absorbs their logits."""
     q, k, v = draw.qkv(
         queries, keys, batch=(1,), heads=(2, 1), features=features, dtype=torch.bfloat16
     )
     q, k = torch.zeros_like(q), torch.zeros_like(k)
     q[..., 0] = 2.0**66
-    k[..., : 1 if overflowing == "first" else keys, 0] = -(2.0**66)
+    chosen = {"first": 0, "last": -1, "all": slice(None)}[overflowing]
+    k[..., chosen, 0] = -(2.0**66)
     bias = torch.full((queries, keys), torch.finfo(torch.float32).min, device=q.device)
-    if overflowing == "first":
-        bias[:, 0] = 0
+    if overflowing != "all":
+        bias[:, chosen] = 0
     actual, expected = _both(family, (q, k, v), draw.like(q), bias=bias, scale=1e-10)
     for name in ("out", "dv"):
         assert_accurate(name, actual[name], expected[name], q.dtype, gradient=name == "dv")
