@@ -127,3 +127,12 @@ def test_export(draw):
     assert "attentile.attention" in program.graph_module.code
     inputs = draw.qkv(33, 47)
     assert torch.equal(program.module()(*inputs), Layer()(*inputs))
+
+
+def test_a_graph_from_before_batch_invariant_still_runs(draw):
+    q, k, v = (each.requires_grad_() for each in draw.qkv(5, 9))
+    options = (None, 0.0, True, None, None, None, 0.0, None, False, False)
+    out = torch.ops.attentile.attention.default(q, k, v, *[None] * 7, *options)[0]
+    expected = attentile.attention(q, k, v, causal=True)
+    assert torch.equal(out, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), v) for x in (out, expected)))
