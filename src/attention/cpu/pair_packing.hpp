@@ -72,6 +72,7 @@ inline void widen_float8_rows(const TileReader<float>& reader, Span keys, const 
       const Float8* source = sources[index] + first * stride;
       Float8 gathered[kTerms];
       if (stride != 1) [[unlikely]] {
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): locate() gave every key a row
         for (int64_t at = 0; at < count; ++at) gathered[at] = source[at * stride];
         source = gathered;
       }
