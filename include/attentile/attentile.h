@@ -16,7 +16,10 @@
 #include "attentile/detail/linear_attention.h"
 #include "attentile/detail/merge.h"
 #include "attentile/detail/products.h"
+#include "attentile/detail/sparse_attention.h"
 #include "attentile/detail/sparse_scores.h"
+#include "attentile/detail/sparse_select.h"
+#include "attentile/detail/tangent.h"
 #include "attentile/detail/varlen.h"
 #include "attentile/detail/vnm.h"
 
