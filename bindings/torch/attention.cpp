@@ -1,4 +1,4 @@
-// The operators of softmax attention: dense, packed and cached, and merging.
+// The operators of softmax attention: dense, packed, sparse and cached, and merging.
 #include "call.hpp"
 
 namespace attentile::torch {
@@ -56,11 +56,15 @@ Returns read_options(Call& call, Struct& args) {
   return returns;
 }
 
-// What both passes of dense and of packed attention read.
-template <bool kPacked>
+enum class Kind { dense, packed, sparse };
+
+// What both passes read.
+template <Kind kKind>
 struct Attention {
   Args args = sized_struct<Args>();
-  attentile_sequences sequences = sized_struct<attentile_sequences>();
+  // Where the keys of each query lie. A dense call does not use it.
+  using Keys = std::conditional_t<kKind == Kind::sparse, attentile_key_lists, attentile_sequences>;
+  Keys keys = sized_struct<Keys>();
 
   explicit Attention(Call& call) {
     read_qkv(call, args);
@@ -70,41 +74,52 @@ struct Attention {
     read_hiding(call, args);
     call.optional_input("alibi_slopes", args.alibi_slopes);
     call.optional_input("dropout_seed", args.dropout_seed);
-    if (!kPacked) return;
-    call.input("cu_seqlens_q", sequences.cu_seqlens_q);
-    call.optional_input("cu_seqlens_k", sequences.cu_seqlens_k);
+    if constexpr (kKind == Kind::packed) {
+      call.input("cu_seqlens_q", keys.cu_seqlens_q);
+      call.optional_input("cu_seqlens_k", keys.cu_seqlens_k);
+    } else if constexpr (kKind == Kind::sparse) {
+      call.input("indices", keys.indices);
+    }
   }
 
   Returns options(Call& call) {
     const Returns returns = read_options(call, args);
-    if (kPacked) {
-      sequences.max_seqlen_q = call.integer("max_seqlen_q");
-      sequences.max_seqlen_k = call.integer("max_seqlen_k");
+    if constexpr (kKind == Kind::packed) {
+      keys.max_seqlen_q = call.integer("max_seqlen_q");
+      keys.max_seqlen_k = call.integer("max_seqlen_k");
+    } else if constexpr (kKind == Kind::sparse) {
+      keys.block_queries = call.integer("block_queries");
+      keys.block_keys = call.integer("block_keys");
     }
     return returns;
   }
 };
 
-template <bool kPacked>
+template <Kind kKind>
 void forward(Call& call) {
-  Attention<kPacked> inputs(call);
-  auto& [args, sequences] = inputs;
+  Attention<kKind> inputs(call);
+  auto& [args, keys] = inputs;
   const Returns returns = inputs.options(call);
   call.result("out", args.out);
   call.result("lse", args.lse, returns.lse);
   call.result("weights", args.weights, returns.weights);
   call.result("row_stats", args.row_stats, call.saves());
-  if (kPacked) {
-    call.run(ATTENTILE_FORWARD(attentile_attention_varlen, inputs.args), &sequences);
+  if constexpr (kKind == Kind::packed) {
+    call.run(ATTENTILE_FORWARD(attentile_attention_varlen, inputs.args), &keys);
+  } else if constexpr (kKind == Kind::sparse) {
+    const auto describe = [&](attentile_tensor* view) {
+      return attentile_attention_result(&inputs.args, view);
+    };
+    call.run(describe, ATTENTILE_PASS(attentile_sparse_attention), &args, &keys);
   } else {
     call.run(ATTENTILE_FORWARD(attentile_attention, inputs.args));
   }
 }
 
-template <bool kPacked>
+template <Kind kKind>
 void backward(Call& call) {
-  Attention<kPacked> inputs(call);
-  auto& [args, sequences] = inputs;
+  Attention<kKind> inputs(call);
+  auto& [args, keys] = inputs;
   auto gradients = sized_struct<Gradients>();
   read_saved(call, args, gradients);
   call.optional_input("grad_lse", gradients.lse);
@@ -115,8 +130,10 @@ void backward(Call& call) {
   call.gradient(gradients.bias, args.bias);
   call.gradient(gradients.sinks, args.sinks);
   call.gradient(gradients.alibi_slopes, args.alibi_slopes);
-  if (kPacked) {
-    call.run(ATTENTILE_BACKWARD(attentile_attention_varlen, args), &sequences, &gradients);
+  if constexpr (kKind == Kind::packed) {
+    call.run(ATTENTILE_BACKWARD(attentile_attention_varlen, args), &keys, &gradients);
+  } else if constexpr (kKind == Kind::sparse) {
+    call.run(ATTENTILE_BACKWARD(attentile_sparse_attention, args), &keys, &gradients);
   } else {
     call.run(ATTENTILE_BACKWARD(attentile_attention, args), &gradients);
   }
@@ -238,13 +255,15 @@ void merge_backward(Call& call) {
   call.run(ATTENTILE_BACKWARD(attentile_merge_attention, args), &gradients);
 }
 
-ATTENTILE_OPERATOR(attention, forward<false>);
-ATTENTILE_OPERATOR(attention_backward, backward<false>);
+ATTENTILE_OPERATOR(attention, forward<Kind::dense>);
+ATTENTILE_OPERATOR(attention_backward, backward<Kind::dense>);
 ATTENTILE_SHORT_OVERLOAD(attention, plain, plain_forward<false>);
 ATTENTILE_SHORT_OVERLOAD(attention, plain_saving, plain_forward<true>);
 ATTENTILE_SHORT_OVERLOAD(attention_backward, plain, plain_backward);
-ATTENTILE_OPERATOR(attention_varlen, forward<true>);
-ATTENTILE_OPERATOR(attention_varlen_backward, backward<true>);
+ATTENTILE_OPERATOR(attention_varlen, forward<Kind::packed>);
+ATTENTILE_OPERATOR(attention_varlen_backward, backward<Kind::packed>);
+ATTENTILE_OPERATOR(sparse_attention, forward<Kind::sparse>);
+ATTENTILE_OPERATOR(sparse_attention_backward, backward<Kind::sparse>);
 ATTENTILE_OPERATOR(attention_with_cache, with_cache<false>);
 ATTENTILE_OPERATOR(attention_with_cache_appending, with_cache<true>);
 ATTENTILE_SHORT_OVERLOAD(attention_with_cache, plain, plain_with_cache);

@@ -14,6 +14,7 @@
 #include "attentile/detail/linear_attention.hpp"
 #include "attentile/detail/merge.hpp"
 #include "attentile/detail/products.hpp"
+#include "attentile/detail/sparse_attention.hpp"
 #include "attentile/detail/sparse_scores.hpp"
 #include "attentile/detail/varlen.hpp"
 #include "attentile/detail/vnm.hpp"

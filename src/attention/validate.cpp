@@ -293,9 +293,10 @@ void ValidatedAttention::check_tensors() {
   }
 }
 
-void ValidatedAttention::lay_out_tensors() {
-  std::array<Layout*, kMaxOperands> layouts;
+void ValidatedAttention::lay_out_tensors(std::span<Layout* const> further) {
+  std::array<Layout*, CallMemory::kCapacity + 1> layouts;  // v may be left out of memory_
   size_t count = 0;
+  for (Layout* const layout : further) layouts[count++] = layout;
   for (const auto& [operand, name, view, access] : given()) {
     const Argument argument(name, view);
     // An empty gradient's strides say nothing of which axes it is summed over.

@@ -23,9 +23,22 @@ class ValidatedAttention : public ValidatedCall<AttentionProblem, AttentionData>
  public:
   // After `args` come the sequences if they are packed, and the gradients in the backward pass.
   template <typename... Structs>
-  explicit ValidatedAttention(const attentile_attention_args* args, const Structs*... structs) {
-    if ((std::is_same_v<Structs, attentile_attention_gradients> || ...))
-      problem_.pass = Pass::backward;
+  explicit ValidatedAttention(const attentile_attention_args* args, const Structs*... structs)
+      : ValidatedAttention(pass_of<Structs...>(), args, structs...) {
+    lay_out_tensors();
+  }
+  explicit ValidatedAttention(const attentile_attention_with_cache_args* given);
+
+  // The tensor that the caller gave for an operand, which may be absent.
+  Argument operator[](const Operand& operand) const;
+
+ protected:
+  // For a call that has further tensors. It checks all of attention's own, and reads the options.
+  // The derived class then adds its tensors to memory_, and ends with lay_out_tensors(). Under
+  // Pass::backward, `out` and `row_stats` are inputs.
+  template <typename... Structs>
+  ValidatedAttention(Pass pass, const attentile_attention_args* args, const Structs*... structs) {
+    problem_.pass = pass;
     if ((std::is_same_v<Structs, attentile_sequences> || ...)) {
       problem_.query_layout = QueryLayout::packed;
       problem_.key_source = KeySource::packed;
@@ -34,12 +47,24 @@ class ValidatedAttention : public ValidatedCall<AttentionProblem, AttentionData>
     (take(structs), ...);
     check_tensors();
     read_options(options, problem_);
-    lay_out_tensors();
   }
-  explicit ValidatedAttention(const attentile_attention_with_cache_args* given);
 
-  // The tensor that the caller gave for an operand, which may be absent.
-  Argument operator[](const Operand& operand) const;
+  template <typename... Structs>
+  static constexpr Pass pass_of() {
+    return (std::is_same_v<Structs, attentile_attention_gradients> || ...) ? Pass::backward
+                                                                           : Pass::forward;
+  }
+
+  // The struct that the constructor was given, with every field of this release.
+  const attentile_attention_args& whole_args(const attentile_attention_args* given) const {
+    return given->size >= sizeof(*given) ? *given : args_;
+  }
+
+  // The batch axes as the caller gave them, or the packed sequences.
+  const Shape& batch() const { return batch_; }
+
+  // `further` are layouts over batch(), whose batch axes are merged with those of the rest.
+  void lay_out_tensors(std::span<Layout* const> further = {});
 
  private:
   // Trivial, so that the unused ones cost nothing.
@@ -63,7 +88,6 @@ class ValidatedAttention : public ValidatedCall<AttentionProblem, AttentionData>
 
   // Once all tensors are taken, q first.
   void check_tensors();
-  void lay_out_tensors();
 
   // Filled only if the caller's structs are those of an earlier release, and so too short.
   attentile_attention_args args_;
@@ -74,7 +98,7 @@ class ValidatedAttention : public ValidatedCall<AttentionProblem, AttentionData>
   static constexpr size_t kMaxOperands = sizeof(AttentionData) / sizeof(void*);
   std::array<Given, kMaxOperands> given_;
   size_t count_ = 0;
-  Shape batch_;  // or the packed sequences
+  Shape batch_;
 };
 
 }  // namespace attentile

@@ -80,6 +80,43 @@ void build_attention(Call& call) {
   ATTENTILE_ADD_PASS(call, attentile_attention_backward, args, gradients);
 }
 
+void build_sparse_attention(Call& call) {
+  auto& args = call.make<attentile_attention_args>();
+  auto& lists = call.make<attentile_key_lists>();
+  const Sizes batch = call.batch();
+  const Heads heads(call);
+  const Sizes rows = join(batch, {heads.queries, call.size()});
+  const int64_t keys = call.size(1);
+  const int64_t features = call.size(1);
+  call.set(args.q, join(rows, {features}));
+  call.set(args.k, call.broadcast(join(batch, {heads.keys, keys, features}), 2));
+  if (call.choose.seldom()) {
+    call.expose(args.v = args.k);
+  } else {
+    call.set(args.v, call.broadcast(join(batch, {heads.keys, keys, features}), 2));
+  }
+  call.set(args.out, join(rows, {features}));
+  lists.block_queries = call.choose.one_of({1, 2, 5, 128});
+  lists.block_keys = call.choose.one_of({1, 3, 16, 128});
+  const auto blocks = [](int64_t tokens, int64_t size) {
+    return tokens / size + (tokens % size != 0 ? 1 : 0);
+  };
+  const int64_t list_heads = call.choose.one_of({int64_t{1}, heads.keys, heads.queries});
+  call.set(lists.indices,
+           join(batch, {list_heads, blocks(rows.back(), lists.block_queries), call.size()}),
+           call.choose.one_of({ATTENTILE_INT32, ATTENTILE_INT64}));
+  call.fill(lists.indices, [&](int64_t index) {
+    return std::min(index * 5 % 11, blocks(keys, lists.block_keys)) - 1;
+  });
+  if (call.choose.flag()) set_dense_inputs(call, args, rows, keys);
+  set_scalars(call, args);
+  args.bias = args.alibi_slopes = {};
+  args.batch_invariant = args.has_window_left = args.has_window_right = 0;
+  const auto& gradients = prepare_training(call, args, rows);
+  ATTENTILE_ADD_PASS(call, attentile_sparse_attention, args, lists);
+  ATTENTILE_ADD_PASS(call, attentile_sparse_attention_backward, args, lists, gradients);
+}
+
 void build_varlen(Call& call) {
   auto& args = call.make<attentile_attention_args>();
   auto& sequences = call.make<attentile_sequences>();

@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::array kBuilders = {build_attention,
                                   build_varlen,
+                                  build_sparse_attention,
                                   build_cache,
                                   build_merge,
                                   build_linear_attention,

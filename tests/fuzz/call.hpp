@@ -148,6 +148,7 @@ struct Heads {
 };
 
 void build_attention(Call& call);
+void build_sparse_attention(Call& call);
 void build_varlen(Call& call);
 void build_cache(Call& call);
 void build_merge(Call& call);

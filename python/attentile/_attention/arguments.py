@@ -13,7 +13,7 @@ _SEED_LIMIT = 1 << 62
 
 
 class Inputs(NamedTuple):
-    """A packed call has cu_seqlens_q and cu_seqlens_k after these."""
+    """After these a packed call has cu_seqlens_q and cu_seqlens_k, and a sparse one indices."""
 
     q: Tensor
     k: Tensor
@@ -49,7 +49,8 @@ class CachedInputs(NamedTuple):
 class Options(NamedTuple):
     """A packed call has max_seqlen_q and max_seqlen_k after these.
 
-    One over a cache has max_seqlen_q, and then k_scale and v_scale if those are numbers.
+    A sparse one has the two sizes of a block. One over a cache has max_seqlen_q, and then k_scale
+    and v_scale if those are numbers.
     """
 
     scale: float | None

@@ -1,4 +1,4 @@
-"""Dense and packed attention as operations: their results, autocast and derivative."""
+"""Dense, packed and sparse attention as operations: their results, autocast and derivative."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast, autocast_unless_float32
-from attentile._attention import fallback, packed_fallback
+from attentile._attention import fallback, packed_fallback, sparse_fallback
 from attentile._attention.arguments import DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS
 from attentile._layout import Spec, batch_and_heads, dense, dense_like, wide_type
 from attentile._native.operation import Backward, Derivative, Operation
@@ -62,7 +62,7 @@ def _derivative(backward: Backward) -> Derivative:
 
 # After the forward pass's options it takes `partial_rows`, as the C struct describes it.
 DENSE_BACKWARD = Backward("attention", settle=_settle_determinism)
-# Both give out, lse and weights.
+# All give out, lse and weights.
 DENSE = Operation(
     "attention",
     _dense_layouts,
@@ -78,4 +78,13 @@ PACKED = Operation(
     cast=_cast,
     derivative=_derivative(Backward("attention_varlen", settle=_settle_determinism)),
     hidden=1,
+)
+SPARSE = Operation(
+    "sparse_attention",
+    _dense_layouts,
+    formula=sparse_fallback.run,
+    cast=_cast,
+    derivative=_derivative(Backward("sparse_attention", "sparse.attention", _settle_determinism)),
+    hidden=1,
+    label="sparse.attention",
 )

@@ -1,8 +1,9 @@
-"""Batched sparse products."""
+"""Sparse attention, and batched sparse products."""
 
+from attentile._attention.sparse import attention
 from attentile.sparse._bmm import bmm
 from attentile.sparse._csr import BatchedCSR
 from attentile.sparse._scores import scores
 from attentile.sparse._vnm import VNM
 
-__all__ = ["VNM", "BatchedCSR", "bmm", "scores"]
+__all__ = ["VNM", "BatchedCSR", "attention", "bmm", "scores"]

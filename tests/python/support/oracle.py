@@ -20,6 +20,8 @@ def formula(
     alibi_slopes=None,
     softcap=None,
     sinks=None,
+    indices=None,
+    block_size=(1, 1),
     dropout_gains=None,
     **_,
 ):
@@ -56,6 +58,10 @@ def formula(
         keep &= (key_ranges[..., 0, None] <= j) & (j < key_ranges[..., 1, None])
     if mask is not None:
         keep &= mask
+    if indices is not None:
+        times = times_listed(indices, block_size, heads, queries, keys)
+        keep &= times > 0
+        logits = logits + times.clamp(min=1).double().log().to(q.dtype)
     logits = logits.masked_fill(~keep, -math.inf)
 
     if sinks is not None:
@@ -68,3 +74,13 @@ def formula(
     if dropout_gains is not None:
         weights = weights * dropout_gains.to(q.dtype)
     return {"out": weights @ v, "lse": lse, "weights": weights}
+
+
+def times_listed(indices, block_size, heads, queries, keys):
+    """How often each query's list names each key, as [..., Hq, L, S]."""
+    head, query, key = (torch.arange(n, device=indices.device) for n in (heads, queries, keys))
+    lists = indices if indices.dim() > 2 else indices[None]
+    blocks = torch.arange(-(-keys // block_size[1]), device=indices.device)
+    times = (lists[..., None] == blocks).sum(dim=-2)
+    times = times[..., head * lists.shape[-3] // max(heads, 1), :, :]
+    return times[..., query // block_size[0], :][..., key // block_size[1]]

@@ -1,0 +1,12 @@
+// How the CPU runs a call of attention to listed keys.
+#pragma once
+
+#include <cstdint>
+
+namespace attentile {
+
+struct CpuSparsePlan {
+  int64_t workspace_bytes = 0;
+};
+
+}  // namespace attentile
