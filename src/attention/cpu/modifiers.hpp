@@ -130,7 +130,8 @@ class Alibi {
 template <typename Real>
 class Dropout {
  public:
-  explicit Dropout(const Block& block)
+  // `first_query` is for a call that has only some of the queries that the bits were drawn for.
+  explicit Dropout(const Block& block, int64_t first_query = 0)
       : present_(block.call().problem.dropout_p > 0),
         sequences_(block.call().sequences),
         formula_(Formula::with_probability(block.call().problem.dropout_p)) {
@@ -141,7 +142,8 @@ class Dropout {
     for (int64_t row = 0; row < round_up(block.rows(), kLanes<Real>); ++row) {
       const int64_t query = block.query(row);
       if (!owner.tokens.covers(query, 1)) owner = owner_of(sequences_.queries, query);
-      const auto state = dropout_row(seed, owner.item, block.head(row), query - owner.tokens.begin);
+      const auto state =
+          dropout_row(seed, owner.item, block.head(row), first_query + query - owner.tokens.begin);
       factors_[row] = state.factor;
       terms_[row] = state.term;
     }

@@ -1,56 +1,15 @@
 #include "attention/plans/portable_plan.hpp"
 
-#include <climits>
-
-#include "attention/capabilities.hpp"
+#include "attention/plans/portable_planner.hpp"
 #include "attention/plans/portable_tiles.hpp"
 #include "base/failure.hpp"
 
 namespace attentile {
 namespace {
 
-bool needs_general_kernels(const AttentionProblem& problem) {
-  return modifies_scores(problem) || problem.layouts.grad_weights.present() ||
-         !scale_folds(problem.scale);
-}
-
-int checked_count(int64_t count) {
-  if (count > INT_MAX) {
-    fail(Fault::unsupported, "a kernel would have ", count, " tiles; the limit is 2^31 - 1");
-  }
-  return static_cast<int>(count);
-}
-
-class Planner {
+class Planner : public PortablePlanner {
  public:
-  Planner(const AttentionProblem& problem, const GpuInfo& gpu, const CommonGpuPlan& common,
-          WorkspaceLayout& workspace)
-      : problem_(problem),
-        layouts_(problem.layouts),
-        gpu_(gpu),
-        common_(common),
-        workspace_(workspace) {}
-
-  PortableSplits splits() {
-    PortableSplits all{
-        split(layouts_.q, problem_.query_heads, problem_.queries, problem_.key_features),
-        split(layouts_.k, problem_.key_heads, problem_.keys, problem_.key_features),
-        split(layouts_.v, problem_.value_heads, problem_.keys, problem_.value_features),
-        {}};
-    if (problem_.pass == Pass::backward) {
-      all.grad_out =
-          split(layouts_.grad_out, problem_.query_heads, problem_.queries, problem_.value_features);
-    }
-    return all;
-  }
-
-  // `columns` are those of the result.
-  template <typename List>
-  PortableLaunch query_major(const List& list, int64_t columns) const {
-    const int index = first_fit(list);
-    return launch(index, list.at(static_cast<size_t>(index)), columns,
-                  {problem_.query_heads, problem_.queries, problem_.group_heads(), problem_.keys});
-  }
+  using PortablePlanner::PortablePlanner;
 
   PortableLaunch key_major() const {
     const int index = first_fit(portable_tiles::kKeyGradients);
@@ -118,80 +77,7 @@ class Planner {
     }
     return plan;
   }
-
- private:
-  struct Workload {
-    int64_t heads;
-    int64_t kept_rows;
-    int64_t heads_per_stream;  // neighbouring heads that the same rows pass by
-    int64_t passing_rows;
-  };
-
-  template <typename List>
-  int first_fit(const List& list, int64_t widest = INT_MAX) const {
-    const bool general = needs_general_kernels(problem_);
-    for (size_t index = 0; index < list.size(); ++index) {
-      const auto& tiles = list[index];
-      const bool takes_problem = tiles.split() == (problem_.type() == ElementType::float32) &&
-                                 (tiles.general() || !general) &&
-                                 (tiles.wide() || problem_.most_features() <= tiles.features);
-      const bool fits_card = shared_bytes_of(tiles) <= gpu_.shared_memory_bytes &&
-                             (common_.hopper || tiles.products() == Products::mma);
-      if (takes_problem && fits_card && tiles.features <= widest) return static_cast<int>(index);
-    }
-    fail(Fault::internal_error, "no portable kernel fits a problem that was accepted");
-  }
-
-  // Uneven tiles go longest first, over as many heads as the L2 cache has room for.
-  PortableLaunch launch(int index, const PortableTiles& tiles, int64_t columns,
-                        const Workload& work) const {
-    const bool items_share_bias = layouts_.bias.present() &&
-                                  layouts_.bias.batch[common_.batch_axis] == 0 &&
-                                  layouts_.bias.row != 0;
-    int64_t section = items_share_bias ? common_.items : work.heads_per_stream;
-    if (has_uneven_tiles(problem_)) {
-      const int64_t rows_in_cache = gpu_.l2_bytes / 3 / larger<int64_t>(problem_.key_bytes(), 1);
-      section *= larger<int64_t>(rows_in_cache / larger<int64_t>(work.passing_rows, 1), 1);
-    }
-    const PortableLaunch result{
-        index,
-        tiles.products(),
-        tiles.kept,
-        static_cast<int>(ceil_div<int64_t>(columns, tiles.features)),
-        {static_cast<int>(common_.items), static_cast<int>(work.heads),
-         static_cast<int>(count_tiles(problem_, work.kept_rows, tiles.kept)),
-         static_cast<int>(smaller(section, common_.items * work.heads)), items_share_bias}};
-    checked_count(result.blocks());
-    return result;
-  }
-
-  PortableSplit split(const Layout& layout, int64_t heads, int64_t rows, int64_t columns) {
-    constexpr int64_t kVectorHalves = 8;
-    PortableSplit plan{layout.batch[common_.batch_axis] == 0 ? 1 : common_.items,
-                       layout.head == 0 ? 1 : heads, rows, round_up(columns, kVectorHalves)};
-    plan.halves_offset =
-        workspace_.reserve({plan.items, plan.heads, rows, plan.columns, 2 * sizeof(uint16_t)});
-    plan.magnitudes_offset = workspace_.reserve({plan.items, plan.heads, rows, sizeof(float)});
-    return plan;
-  }
-
-  const AttentionProblem& problem_;
-  const AttentionOperands<Layout>& layouts_;
-  const GpuInfo& gpu_;
-  const CommonGpuPlan& common_;
-  WorkspaceLayout& workspace_;
 };
-
-template <typename List>
-std::string describe_tiles(const List& list, int index, const char* kept, const char* passing,
-                           int64_t blocks) {
-  const PortableTiles& tiles = list.at(static_cast<size_t>(index));
-  return concatenate(tiles.general() ? "general" : "plain", " tier",
-                     tiles.products() == Products::wgmma ? " with wgmma" : "", ", tiles of ",
-                     tiles.kept, " ", kept, " x ", tiles.passing, " ", passing, " x ",
-                     tiles.features, tiles.wide() ? " features at a time; " : " features; ", blocks,
-                     " blocks\n");
-}
 
 template <typename List>
 std::string describe_query_major(const char* name, const List& list,
