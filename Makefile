@@ -1,13 +1,14 @@
 # Each goal installs what it needs on Debian 12, then does its work.
 #
 #   make demo     build, install into .venv, and compare with PyTorch on the best device
-#   make test     the tests; or one part: test-cpp, test-python, test-install, test-fuzz,
-#                 test-address (with the undefined-behaviour sanitizer)
+#   make test     the tests; or one part: test-cpp, test-python, test-julia, test-install,
+#                 test-fuzz, test-address (with the undefined-behaviour sanitizer)
 #   make lint     clang-format, ruff, mypy and clang-tidy; `make format` applies the first two
 #   make ci       lint and test side by side, abridged, with the GPU kernels compiled
 #   make test-long  over an hour more; or one part: test-unabridged (what ci leaves out), test-neon,
 #                 test-thread, test-fuzz-long, test-properties, test-newest-torch, test-emulated,
-#                 test-transformers, test-toolchains, test-wheel
+#                 test-transformers, test-toolchains, test-wheel, test-julia-package
+#   make bench-julia  time Attentile.jl beside C and Julia's BLAS
 #   make wheel    the release in dist/: an sdist, and from it a manylinux_2_28 wheel for every card
 #   make dev      a build for working on the library, used in place
 #   make clean    remove the builds, and keep .venv
@@ -74,10 +75,20 @@ export CUDACXX := $(shell ATTENTILE_CUDA=$(CUDA) scripts/find-cuda.sh nvcc 2> /d
 endif
 FETCHED_NVCC := $(filter $(NVCC_12) $(NVCC_13),$(CUDACXX))
 
+# Debian has no Julia, so it comes from conda-forge.
+OLDEST_JULIA := $(BUILD)/julia-1.10/bin/julia
+NEWEST_JULIA := $(BUILD)/julia-1.12/bin/julia
+JULIA ?= $(or $(shell command -v julia),$(OLDEST_JULIA))
+FETCHED_JULIA := $(filter $(OLDEST_JULIA) $(NEWEST_JULIA),$(JULIA))
+HAS_JULIA := $(shell for each in $(JULIA) micromamba mamba conda; do command -v $$each; done)
+RUN_JULIA := ATTENTILE_LIBRARY=$(BUILD)/wheel/libattentile.so JULIA_DEPOT_PATH=$(BUILD)/julia-depot: \
+	$(JULIA) --startup-file=no --project=bindings/julia
+
 .PHONY: demo wheel ci ci-packages test lint lint-python lint-cpp format dev clean checked-wheel address-build
 .PHONY: test-cpp test-python test-install test-address test-fuzz
 .PHONY: test-long test-unabridged test-neon test-thread test-toolchains test-wheel
 .PHONY: test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
+.PHONY: test-julia test-julia-package bench-julia
 .PHONY: build-tools cpp-test-tools test-tools python-lint-tools cpp-lint-tools
 
 # $(call install_requirements,EXTRA): what the package's build and that extra need, without the package.
@@ -129,7 +140,10 @@ ci-packages:
 	scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(SANITIZER_PACKAGES) \
 		$(LINT_PACKAGES)
 
-test: test-address test-fuzz test-cpp test-python test-install
+test: test-address test-fuzz test-cpp test-python test-install $(if $(HAS_JULIA),test-julia)
+ifeq ($(HAS_JULIA),)
+	@echo 'Skipped test-julia, which needs julia, micromamba, mamba or conda on the PATH.'
+endif
 
 # The one build with CUDA: the C++ tests come from the wheel's own objects.
 checked-wheel: test-tools $(FETCHED_NVCC)
@@ -140,6 +154,16 @@ test-cpp: checked-wheel
 
 test-python: checked-wheel
 	$(call run_pytest,$(BIN)/python) $(if $(ABRIDGED),-m 'not long and not large') tests/python
+
+# Most of the time goes into compiling the tests, so they are not optimised.
+test-julia: checked-wheel $(FETCHED_JULIA)
+	$(RUN_JULIA) --optimize=0 --threads=2 --depwarn=error bindings/julia/test/runtests.jl
+
+test-julia-package: build-tools $(NEWEST_JULIA)
+	scripts/check-julia-package.sh $(NEWEST_JULIA)
+
+bench-julia: checked-wheel $(FETCHED_JULIA)
+	$(RUN_JULIA) --threads=$(JOBS) bindings/julia/benchmark/attention.jl
 
 test-install: checked-wheel
 	scripts/check-python-install.sh $(BIN)/python $(BUILD)/dist/*.whl
@@ -176,7 +200,7 @@ test-thread: cpp-test-tools
 	$(CTEST) $(BUILD)/thread --tests-regex googletest
 
 test-long: test-unabridged test-neon test-thread test-fuzz-long test-properties test-newest-torch \
-	test-emulated test-transformers test-toolchains test-wheel
+	test-emulated test-transformers test-toolchains test-wheel test-julia-package
 
 test-unabridged:
 	$(MAKE) CUDA=ON CARDS=all ABRIDGED= test-cpp test-python lint-cpp \
@@ -270,6 +294,9 @@ python-lint-tools: test-tools
 $(NVCC_12): | build-tools
 	scripts/install-conda-packages.sh $(BUILD)/nvcc-12 cuda-nvcc-impl=12.9 || \
 		CUDACXX= ATTENTILE_CUDA=ON scripts/find-cuda.sh nvcc
+
+$(BUILD)/julia-%/bin/julia:
+	scripts/install-conda-packages.sh $(BUILD)/julia-$* julia=$*
 
 # Wheels hold no links, and the emulator's CMake project finds a toolkit by these.
 $(NVCC_13): | build-tools
