@@ -78,9 +78,9 @@ FETCHED_NVCC := $(filter $(NVCC_12) $(NVCC_13),$(CUDACXX))
 # Debian has no Julia, so it comes from conda-forge.
 OLDEST_JULIA := $(BUILD)/julia-1.10/bin/julia
 NEWEST_JULIA := $(BUILD)/julia-1.12/bin/julia
-JULIA ?= $(or $(shell command -v julia),$(OLDEST_JULIA))
+JULIA ?= $(or $(shell command -v julia || true),$(OLDEST_JULIA))
 FETCHED_JULIA := $(filter $(OLDEST_JULIA) $(NEWEST_JULIA),$(JULIA))
-HAS_JULIA := $(shell for each in $(JULIA) micromamba mamba conda; do command -v $$each; done)
+HAS_JULIA := $(shell for each in $(JULIA) micromamba mamba conda; do command -v $$each || true; done)
 RUN_JULIA := ATTENTILE_LIBRARY=$(BUILD)/wheel/libattentile.so JULIA_DEPOT_PATH=$(BUILD)/julia-depot: \
 	$(JULIA) --startup-file=no --project=bindings/julia
 

@@ -1,7 +1,6 @@
 /* Prints the seconds that one causal call takes from C, on arrays in Julia's default order.
  *
  *   attention FEATURES HEADS TOKENS BATCH THREADS < q, k and v as float32 */
-#define _POSIX_C_SOURCE 199309L
 #include <attentile/attentile.h>
 #include <stdio.h>
 #include <stdlib.h>
