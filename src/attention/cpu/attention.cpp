@@ -39,9 +39,11 @@ void write_zeros(const Operand& gradient, const AttentionProblem& problem,
   }
 }
 
-void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
-                 const AttentionData& data, std::byte* workspace, const Threads& threads,
-                 const varlen::Sequences& sequences = {}) {
+}  // namespace
+
+void cpu::run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
+                      const AttentionData& data, std::byte* workspace, const Threads& threads,
+                      const varlen::Sequences& sequences, const GivenLists* lists) {
   write_zeros(kZeroGradBias, problem, data);
   if (plan.blocks == 0) {
     for (const Operand* gradient :
@@ -67,7 +69,8 @@ void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
                            threads,
                            cache,
                            sequences,
-                           scales};
+                           scales,
+                           lists};
   if (problem.pass == Pass::backward)
     return ATTENTILE_BUILD_FOR(plan.instruction_set, attention_backward)(call);
   const std::span plans = plan.sequence_plans
@@ -77,8 +80,6 @@ void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
   ATTENTILE_BUILD_FOR(plan.instruction_set, attention_forward)
   (call, plans.data(), std::ssize(plans));
 }
-
-}  // namespace
 
 void run(const ValidatedAttention& call, const CpuCallPlan& plan, std::byte* workspace,
          const Threads& threads) {

@@ -17,28 +17,33 @@ struct BlockSums {
   AddTo<Real> grad_q;  // [folded head][query][feature]
   AddTo<Real> grad_k;  // [key][feature]
   AddTo<Real> grad_v;
+  const KeySlots& slots;
 };
 
 template <typename Real>
 class BackwardBlock {
  public:
-  BackwardBlock(const Block& block, int64_t worker, BlockSums<Real> sums, Real gain)
+  // Tiles of keys are dealt to the parts in turn. Listed keys are dealt before they form tiles.
+  BackwardBlock(const Block& block, int64_t key_part, int64_t worker, BlockSums<Real> sums,
+                Real gain)
       : block_(block),
         call_(block.call()),
         plan_(call_.plan),
         features_(call_.problem.key_features),
         gain_(gain),
         sums_(sums),
-        scores_(block, {0, call_.problem.keys}, worker, GradientOf::scaled_products, gain),
-        queries_(sums.grad_k, features_, scratch_at<Real>(call_, worker, plan_.scratch.query_rows),
+        share_{all_keys(call_).window, key_part, plan_.gradient_group.parts},
+        listed_(listed_keys_of(call_, worker)),
+        scores_(block, share_, worker, GradientOf::scaled_products, gain),
+        queries_(sums.grad_k, features_, sums.slots,
+                 scratch_at<Real>(call_, worker, plan_.scratch.query_rows),
                  scratch_at<Pair>(call_, worker, plan_.scratch.paired_gradients)),
-        grad_out_(sums.grad_v, call_.problem.value_features,
+        grad_out_(sums.grad_v, call_.problem.value_features, sums.slots,
                   scratch_at<Real>(call_, worker, plan_.scratch.grad_out_rows),
                   scratch_at<Pair>(call_, worker, plan_.scratch.paired_weights)),
         grad_q_(scratch_at<Real>(call_, worker, plan_.scratch.sums)) {}
 
-  // Key tiles are dealt to the parts in turn.
-  void run(int64_t key_part) {
+  void run() {
     const Span tiles = tiles_of(scores_.keys());
     if (tiles.empty()) return;
     queries_.read(block_, ATTENTILE_OPERAND(call_, q, block_.item()), 1);
@@ -47,7 +52,8 @@ class BackwardBlock {
     for (int64_t first = tiles.begin; first < tiles.end; first += kCpuSegmentTiles) {
       fill_zeros(grad_q_, round_up(block_.rows(), kPanelRows<Real>) * features_);
       for (int64_t tile = first; tile < smaller(first + kCpuSegmentTiles, tiles.end); ++tile) {
-        if (tile % plan_.gradient_group.parts == key_part && scores_.start_tile(tile)) run_tile();
+        const bool ours = listed_ != nullptr || tile % share_.parts == share_.part;
+        if (ours && scores_.start_tile(tile)) run_tile();
       }
       if (sums_.grad_q.data != nullptr) flush_grad_q();
       scores_.flush_row_sums(largest_key_);
@@ -61,6 +67,8 @@ class BackwardBlock {
   void run_tile() {
     const Span tile = scores_.tile_keys();
     largest_key_ = larger(largest_key_, scores_.key_tile().measure());
+    queries_.start_tile(tile, listed_);
+    grad_out_.start_tile(tile, listed_);
     bool edge = false;
     for (int64_t row = 0; row < block_.rows(); row += kPanelRows<Real>) {
       const Span seen = scores_.compute_panel(row);
@@ -116,6 +124,8 @@ class BackwardBlock {
   Real gain_;
   Real largest_key_ = 0;
   BlockSums<Real> sums_;
+  KeyShare share_;
+  const int64_t* listed_;
   ScoreGradients<Real> scores_;
   RowFactor<Real> queries_;
   RowFactor<Real> grad_out_;

@@ -18,13 +18,23 @@ template <typename Real>
 struct GradientSums {
   const Layout& layout;
   void* result;
-  Real* sums;
+  AddTo<Real> sums;
   int64_t query_heads_per_head;
   int64_t rows;
   int64_t features;
-  int64_t pitch;
   double scale;
+  bool of_keys;
 };
+
+void write_zeros(const TensorRows& matrix, Span rows, int64_t features) {
+  const Layout& layout = matrix.layout();
+  const int64_t together = layout.column == 1 ? features : 1;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t column = 0; column < features; column += together) {
+      fill_zeros(matrix.at(row, column).data, together * size_of(layout.type));
+    }
+  }
+}
 
 // The batch items and heads that add to the same gradients of q, k or v.
 template <typename Real>
@@ -40,26 +50,36 @@ class GradientGroup {
         batch_(problem_.batch, [this](int axis) { return group_.shares_axis[axis]; }),
         outer_(index * group_.query_heads / problem_.query_heads),
         first_head_(index * group_.query_heads % problem_.query_heads),
-        gradients_{{problem_.layouts.grad_q, call.data.grad_q, sums_in(buffer, group_.grad_q), 1,
-                    problem_.queries, problem_.key_features, call.plan.key_pitch, problem_.scale},
-                   {problem_.layouts.grad_k, call.data.grad_k, sums_in(buffer, group_.grad_k),
-                    problem_.query_heads / problem_.key_heads, problem_.keys, problem_.key_features,
-                    call.plan.key_pitch, problem_.scale},
-                   {problem_.layouts.grad_v, call.data.grad_v, sums_in(buffer, group_.grad_v),
-                    problem_.query_heads / problem_.value_heads, problem_.keys,
-                    problem_.value_features, call.plan.value_pitch, 1}} {}
+        slots_(call, buffer),
+        gradients_{{problem_.layouts.grad_q, call.data.grad_q,
+                    sums_in(buffer, group_.grad_q, call.plan.key_pitch), 1, problem_.queries,
+                    problem_.key_features, problem_.scale, false},
+                   {problem_.layouts.grad_k, call.data.grad_k,
+                    sums_in(buffer, group_.grad_k, call.plan.key_pitch),
+                    problem_.query_heads / problem_.key_heads, group_.key_rows,
+                    problem_.key_features, problem_.scale, true},
+                   {problem_.layouts.grad_v, call.data.grad_v,
+                    sums_in(buffer, group_.grad_v, call.plan.value_pitch),
+                    problem_.query_heads / problem_.value_heads, group_.key_rows,
+                    problem_.value_features, 1, true}} {}
 
   void clear(int64_t part) const {
-    for_each_share(part,
-                   [](const Gradient& /*gradient*/, AddTo<Real> sums, int64_t rows, Run /*first*/) {
-                     fill_zeros(sums.data, rows * sums.pitch);
-                     if (sums.errors != 0) fill_zeros(sums.data + sums.errors, rows * sums.pitch);
-                   });
+    if (part == 0 && slots_.present()) fill_slots();
+    for_each_matrix([&](const Gradient& gradient, AddTo<Real> all, const TensorRows& result) {
+      const Span rows = share_of(gradient.rows, part);
+      const AddTo<Real> sums = all.at(rows.begin, 0);
+      fill_zeros(sums.data, rows.size() * sums.pitch);
+      // TileSums clears the errors of listed keys.
+      if (sums.errors != 0 && !(gradient.of_keys && call_.lists != nullptr))
+        fill_zeros(sums.data + sums.errors, rows.size() * sums.pitch);
+      if (gradient.of_keys && slots_.present() && attempt_.first())
+        write_zeros(result, share_of(problem_.keys, part), gradient.features);
+    });
   }
 
   void accumulate(int64_t worker, int64_t query_part, int64_t key_part) const {
     for_each_block(query_part, [&](const Block& block, const BlockSums<Real>& sums) {
-      BackwardBlock<Real>(block, worker, sums, attempt_.gain()).run(key_part);
+      BackwardBlock<Real>(block, key_part, worker, sums, attempt_.gain()).run();
     });
   }
 
@@ -72,24 +92,41 @@ class GradientGroup {
   }
 
   void write(int64_t part) const {
-    for_each_share(part, [&](const Gradient& gradient, AddTo<Real> sums, int64_t rows, Run first) {
-      const Run column{first.data, first.type, gradient.layout.row};
-      if (!all_finite(sums.data, rows, gradient.features, sums.pitch)) attempt_.report_overflow();
+    for_each_matrix([&](const Gradient& gradient, AddTo<Real> all, const TensorRows& result) {
+      const Span rows = share_of(gradient.rows, part);
+      const AddTo<Real> sums = all.at(rows.begin, 0);
+      if (!all_finite(sums.data, rows.size(), gradient.features, sums.pitch))
+        attempt_.report_overflow();
       const SplitScale<Real> scale(gradient.scale, -attempt_.exponent());
       Real factor = scale.of_queries * scale.of_sums;
       if (!__builtin_isnormal(factor)) {  // then it takes two steps
         factor = scale.of_sums;
-        scale_row(sums.data, rows * sums.pitch, scale.of_queries);
+        scale_row(sums.data, rows.size() * sums.pitch, scale.of_queries);
       }
-      for (int64_t row = 0; row < rows; ++row) {
-        attempt_.write(sums.at(row, 0).data, gradient.features, factor,
-                       {column.from(row).data, first.type, first.stride});
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const int64_t token = gradient.of_keys ? slots_.key_of(row) : row;
+        if (token >= 0)
+          attempt_.write(all.at(row, 0).data, gradient.features, factor, result.at(token));
       }
     });
   }
 
  private:
   using Gradient = GradientSums<Real>;
+
+  Span share_of(int64_t rows, int64_t part) const {
+    return {rows * part / group_.parts, rows * (part + 1) / group_.parts};
+  }
+
+  void fill_slots() const {
+    slots_.fill([&](const auto& visit) {
+      for (int64_t member = 0; member < batch_.inner_count(); ++member) {
+        for (int64_t head = 0; head < group_.query_heads; head += call_.plan.folded_heads) {
+          visit(batch_.item(outer_, member), first_head_ + head);
+        }
+      }
+    });
+  }
 
   // Calls visit(block, sums). Blocks are dealt to the parts by where their gradient of q lies, so
   // parts never share one.
@@ -104,7 +141,7 @@ class GradientGroup {
           return gradient.layout.present() ? sums_of(gradient, member, head) : AddTo<Real>{};
         };
         const BlockSums<Real> sums{if_wanted(gradients_[0]), if_wanted(gradients_[1]),
-                                   if_wanted(gradients_[2])};
+                                   if_wanted(gradients_[2]), slots_};
         for (int64_t index = 0; index < plan.query_blocks; ++index) {
           if ((fold * plan.query_blocks + index) % group_.parts != query_part) continue;
           visit(Block(call_, batch_.item(outer_, member), first_head_ + head, index), sums);
@@ -113,33 +150,32 @@ class GradientGroup {
     }
   }
 
-  Real* sums_in(int64_t buffer, int64_t offset) const {
-    return workspace_at<Real>(call_, call_.plan.group_sums + buffer * group_.bytes + offset);
+  AddTo<Real> sums_in(int64_t buffer, CpuSumsLayout layout, int64_t pitch) const {
+    const int64_t offset = call_.plan.group_sums + buffer * group_.bytes + layout.offset;
+    return {workspace_at<Real>(call_, offset), pitch, layout.errors / int64_t{sizeof(Real)}};
   }
 
   // `head` is a query head, counted from the gradient group's first.
   AddTo<Real> sums_of(const Gradient& gradient, int64_t member, int64_t head) const {
     const int64_t slot = batch_.slot(gradient.layout, member).index;
     const int64_t matrix = (slot * group_.query_heads + head) / gradient.query_heads_per_head;
-    const int64_t errors = group_.errors / static_cast<int64_t>(sizeof(Real));
-    return {gradient.sums + matrix * gradient.rows * gradient.pitch, gradient.pitch, errors};
+    return gradient.sums.at(matrix * gradient.rows, 0);
   }
 
-  // Calls visit(gradient, sums, rows, first row of the result) for a part's share of each matrix.
+  // Calls visit(gradient, sums, result) for each head of each batch item of each gradient.
   template <typename Visit>
-  void for_each_share(int64_t part, const Visit& visit) const {
+  void for_each_matrix(const Visit& visit) const {
     for (const Gradient& gradient : gradients_) {
-      if (!gradient.layout.present()) continue;
-      const Span rows{gradient.rows * part / group_.parts,
-                      gradient.rows * (part + 1) / group_.parts};
+      const Layout& layout = gradient.layout;
+      if (!layout.present()) continue;
       const int64_t step = gradient.query_heads_per_head;
       for (int64_t member = 0; member < batch_.inner_count(); ++member) {
-        if (!batch_.slot(gradient.layout, member).first) continue;
-        const TensorRows result(gradient.layout, gradient.result, problem_.batch,
-                                batch_.item(outer_, member));
+        if (!batch_.slot(layout, member).first) continue;
+        const int64_t item = layout.batch_offset(problem_.batch, batch_.item(outer_, member));
         for (int64_t head = 0; head < group_.query_heads; head += step) {
-          visit(gradient, sums_of(gradient, member, head).at(rows.begin, 0), rows.size(),
-                result.row((first_head_ + head) / step, rows.begin));
+          visit(gradient, sums_of(gradient, member, head),
+                TensorRows(layout, gradient.result,
+                           item + (first_head_ + head) / step * layout.head));
         }
       }
     }
@@ -152,6 +188,7 @@ class GradientGroup {
   BatchSplit batch_;
   int64_t outer_;
   int64_t first_head_;
+  KeySlots slots_;
   Gradient gradients_[3];  // of q, k and v
 };
 

@@ -77,7 +77,7 @@ class BiasGradient {
   }
 
   void add_block(const Block& block, Span keys, int64_t worker, double* sums) const {
-    ScoreGradients<Real> scores(block, keys, worker, GradientOf::logits, attempt_.gain());
+    ScoreGradients<Real> scores(block, {keys}, worker, GradientOf::logits, attempt_.gain());
     const FloatMode mode(Denormals::flushed);
     const Span tiles = tiles_of(scores.keys());
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {

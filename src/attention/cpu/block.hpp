@@ -60,10 +60,7 @@ Real largest_of(const Real* sizes, int64_t count) {
 class Block {
  public:
   Block(const AttentionCall& call, int64_t item, int64_t first_head, int64_t query_block)
-      : Block(call, item, first_head,
-              call.plan.queries.intersect(
-                  {call.plan.queries.begin + query_block * call.plan.block_queries,
-                   call.plan.queries.begin + (query_block + 1) * call.plan.block_queries})) {}
+      : Block(call, item, first_head, queries_of(call, query_block)) {}
 
   Block(const AttentionCall& call, int64_t item, int64_t first_head, Span queries)
       : call_(call), item_(item), first_head_(first_head), queries_(queries) {
@@ -182,21 +179,22 @@ class Block {
   template <typename Real>
   TileReader<Real> key_reader(int64_t worker) const {
     const AttentionProblem& problem = call_.problem;
-    return TileReader<Real>(call_, problem.layouts.k, call_.data.k, item_,
-                            shared_head(problem.key_heads), problem.key_features,
-                            scratch_at<Real>(call_, worker, call_.plan.scratch.keys),
-                            call_.plan.key_pitch,
-                            scratch_at<BFloat16>(call_, worker, call_.plan.scratch.bfloat16_keys));
+    return TileReader<Real>(
+        call_, problem.layouts.k, call_.data.k, item_, shared_head(problem.key_heads),
+        problem.key_features, scratch_at<Real>(call_, worker, call_.plan.scratch.keys),
+        call_.plan.key_pitch, scratch_at<BFloat16>(call_, worker, call_.plan.scratch.bfloat16_keys),
+        listed_keys_of(call_, worker));
   }
 
   template <typename Real>
   TileReader<Real> value_reader(int64_t worker) const {
     const AttentionProblem& problem = call_.problem;
-    return TileReader<Real>(
-        call_, problem.layouts.v, call_.data.v, item_, shared_head(problem.value_heads),
-        problem.value_features, scratch_at<Real>(call_, worker, call_.plan.scratch.values),
-        call_.plan.value_pitch,
-        scratch_at<BFloat16>(call_, worker, call_.plan.scratch.bfloat16_values));
+    return TileReader<Real>(call_, problem.layouts.v, call_.data.v, item_,
+                            shared_head(problem.value_heads), problem.value_features,
+                            scratch_at<Real>(call_, worker, call_.plan.scratch.values),
+                            call_.plan.value_pitch,
+                            scratch_at<BFloat16>(call_, worker, call_.plan.scratch.bfloat16_values),
+                            listed_keys_of(call_, worker));
   }
 
  private:
@@ -205,6 +203,19 @@ class Block {
     uint8_t query;
   };
   static_assert(kCpuMaxBlockRows <= 256);
+
+  // A block ends where the queries of its list do.
+  static Span queries_of(const AttentionCall& call, int64_t query_block) {
+    Span all = call.plan.queries;
+    if (call.lists != nullptr) {
+      const int64_t size = call.lists->shape.block_queries;
+      const int64_t list = query_block / call.lists->plan.blocks_per_list;
+      all = all.intersect({list * size, (list + 1) * size});
+      query_block %= call.lists->plan.blocks_per_list;
+    }
+    const int64_t first = all.begin + query_block * call.plan.block_queries;
+    return all.intersect({first, first + call.plan.block_queries});
+  }
 
   template <typename Real>
   static int64_t strip_offset(int64_t row, int64_t features) {

@@ -6,6 +6,7 @@
 
 #include "attention/cpu/block.hpp"
 #include "attention/cpu/pairs.hpp"
+#include "attention/cpu/tile_sums.hpp"
 #include "base/cpu/simd/product.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -188,42 +189,44 @@ class PanelFactor {
 };
 
 // A block's rows of q or grad_out, which the gradients of k or v are combinations of. It does
-// nothing if that gradient's sums are null.
+// nothing if that gradient is not wanted.
 template <typename Real>
 class RowFactor {
  public:
   // `kept` is where pairs keep their factors.
-  RowFactor(AddTo<Real> sums, int64_t features, Real* buffer, Pair* kept)
-      : sums_(sums), features_(features), data_(buffer), kept_(kept) {}
+  RowFactor(AddTo<Real> sums, int64_t features, const KeySlots& slots, Real* buffer, Pair* kept)
+      : sums_(sums, features, slots), features_(features), data_(buffer), kept_(kept) {}
 
   // `factor` is a power of two.
   void read(const Block& block, const TensorRows& tensor, Real factor) {
-    if (sums_.data == nullptr) return;
+    if (!sums_.wanted()) return;
     if constexpr (kMayPair<Real>) {
       paired_ = in_pairs(block.call());
       if (paired_) {
         return pairs_.read(block, tensor, features_, factor,
-                           static_cast<Pair*>(static_cast<void*>(data_)), sums_.pitch, kept_);
+                           static_cast<Pair*>(static_cast<void*>(data_)), sums_.pitch(), kept_);
       }
     }
     for (int64_t row = 0; row < block.rows(); ++row) {
-      Real* const target = data_ + row * sums_.pitch;
+      Real* const target = data_ + row * sums_.pitch();
       read_run(block.row_of(tensor, row), features_, target);
       if (factor != 1) scale_row(target, features_, factor);
     }
-    finite_ = all_finite(data_, block.rows(), features_, sums_.pitch);
+    finite_ = all_finite(data_, block.rows(), features_, sums_.pitch());
   }
+
+  void start_tile(Span keys, const int64_t* listed) { sums_.locate(keys, listed); }
 
   // Takes each panel of factors as soon as it is computed. Wide ones stay where they are.
   void keep([[maybe_unused]] Strip<Real> factors) const {
     if constexpr (kMayPair<Real>) {
-      if (paired_) pairs_.keep(factors, sums_);
+      if (paired_) pairs_.keep(factors, sums_.from(factors.keys.begin));
     }
   }
 
   // In place of that, for keys that a panel skipped.
   void keep_gaps(Strip<Real> factors) const {
-    if (sums_.data == nullptr) return;
+    if (!sums_.wanted()) return;
     if constexpr (kMayPair<Real>) {
       if (paired_) return pairs_.keep_zeros(factors.first_row, factors.keys);
     }
@@ -235,23 +238,32 @@ class RowFactor {
 
   // sums[key] += the rows from that of `factors` up to `end_row`, each times its factor.
   void combine(Strip<Real> factors, int64_t end_row) const {
-    if (sums_.data == nullptr) return;
+    if (!sums_.wanted()) return;
+    const AddToRows<Real> target = sums_.from(factors.keys.begin);
     if constexpr (kMayPair<Real>) {
-      if (paired_) return pairs_.combine_into(sums_, factors.keys, {factors.first_row, end_row});
+      if (paired_) return pairs_.combine_into(target, factors.keys, {factors.first_row, end_row});
     }
-    const LeftFactor<Real> left{factors.data, factors.pitch, 1};
-    const RightFactor<Real> right{data_ + factors.first_row * sums_.pitch, sums_.pitch};
-    const AddTo<Real> target = sums_.at(factors.keys.begin, 0);
-    const int64_t depth = end_row - factors.first_row;
-    if (finite_) {
-      add_product<Gaps::none>(left, right, factors.keys.size(), depth, features_, target);
-    } else {
-      add_product<Gaps::left>(left, right, factors.keys.size(), depth, features_, target);
-    }
+    finite_ ? multiply<Gaps::none>(factors, end_row, target)
+            : multiply<Gaps::left>(factors, end_row, target);
   }
 
  private:
-  AddTo<Real> sums_;  // [key][feature], at the pitch of the buffer
+  template <Gaps kGaps>
+  void multiply(Strip<Real> factors, int64_t end_row, AddToRows<Real> target) const {
+    const LeftFactor<Real> left{factors.data, factors.pitch, 1};
+    const RightFactor<Real> right{data_ + factors.first_row * sums_.pitch(), sums_.pitch()};
+    for (int64_t column = 0; column < features_;) {
+      const bool whole = features_ - column > (kProductVectors - 1) * kLanes<Real>;
+      const auto product =
+          whole ? multiply_panel<kGaps, kProductVectors, Real, RightFactor<Real>, AddToRows<Real>>
+                : multiply_panel<kGaps, 1, Real, RightFactor<Real>, AddToRows<Real>>;
+      product(left, right.from_column(column), factors.keys.size(), end_row - factors.first_row,
+              target.from_column(column));
+      column += (whole ? kProductVectors : 1) * kLanes<Real>;
+    }
+  }
+
+  TileSums<Real> sums_;  // at the pitch of the buffer
   int64_t features_;
   Real* data_;
   Pair* kept_;

@@ -65,12 +65,13 @@ class OnlineSoftmax {
 template <typename Real>
 class ForwardBlock {
  public:
-  ForwardBlock(const Block& block, int64_t worker)
+  ForwardBlock(const Block& block, int64_t split, int64_t worker)
       : block_(block),
         call_(block.call()),
         plan_(call_.plan),
+        split_(split),
         features_(call_.problem.value_features),
-        visibility_(block, {0, call_.problem.keys}),
+        visibility_(block, share(), worker),
         logits_(block, visibility_, worker),
         dropout_(block),
         keys_(TileFactor<Real>::of_keys(block, worker, TileUse::dots)),
@@ -83,17 +84,10 @@ class ForwardBlock {
       fill_zeros(scores_, smaller(visibility_.keys().size(), kCpuTileKeys) * decode_pitch());
   }
 
-  // Splits share out the keys that the block sees, which may be few of those in a cache.
-  void attend(int64_t split, const Totals<Real>& totals) {
-    const Span all = tiles_of(visibility_.keys(), plan_.first_key);
-    const bool fixed = call_.problem.batch_invariant;
+  void attend(const Totals<Real>& totals) {
+    const auto [first, end] = tiles_of_split();
+    const Span tiles = tiles_of(visibility_.keys(), plan_.first_key).intersect({first, end});
     const int64_t step = plan_.segment_tiles;
-    const auto boundary = [&](int64_t at) {
-      if (!fixed) return all.begin + all.size() * at / plan_.key_splits;
-      return at == plan_.key_splits ? all.end : (all.begin / step + at) * step;
-    };
-    const int64_t first = boundary(split);
-    const Span tiles = all.intersect({first, boundary(split + 1)});
     attend_segment(tiles.intersect({first, first + step}), totals);
     for (int64_t tile = first + step; tile < tiles.end; tile += step) {
       attend_segment(tiles.intersect({tile, tile + step}), segment_totals_);
@@ -120,6 +114,26 @@ class ForwardBlock {
   }
 
  private:
+  // A split takes a part of a list, so that it need not read the rest.
+  KeyShare share() const {
+    const Span all = all_keys(call_).window;
+    if (call_.lists == nullptr) return {all};
+    const int64_t places = ceil_div(all.end, plan_.key_splits);
+    return {all.intersect({split_ * places, (split_ + 1) * places})};
+  }
+
+  // Other splits share out the keys that the block sees, which may be few of those in a cache.
+  Span tiles_of_split() const {
+    const Span all = tiles_of(visibility_.keys(), plan_.first_key);
+    if (call_.lists != nullptr) return all;
+    const int64_t step = plan_.segment_tiles;
+    const auto boundary = [&](int64_t at) {
+      if (!call_.problem.batch_invariant) return all.begin + all.size() * at / plan_.key_splits;
+      return at == plan_.key_splits ? all.end : (all.begin / step + at) * step;
+    };
+    return {boundary(split_), boundary(split_ + 1)};
+  }
+
   Span keys_of_tile(int64_t tile) const { return keys_of_tiles({tile, tile + 1}, plan_.first_key); }
 
   int64_t decode_pitch() const {
@@ -251,6 +265,7 @@ class ForwardBlock {
   const Block& block_;
   const AttentionCall& call_;
   const CpuAttentionPlan& plan_;
+  int64_t split_;
   int64_t features_;
   Visibility<Real> visibility_;
   Logits<Real> logits_;
@@ -274,11 +289,11 @@ void attend(const AttentionCall& call, int64_t worker, int64_t work) {
   const int64_t splits = call.plan.key_splits;
   const AmxScope amx(call);
   const Block block = Block::numbered(call, work / splits);
-  ForwardBlock<Real> forward(block, worker);
+  ForwardBlock<Real> forward(block, work % splits, worker);
   const Totals<Real> totals =
       splits > 1 ? split_totals<Real>(block, work)
                  : Totals<Real>(block, scratch_at<Real>(call, worker, call.plan.scratch.totals));
-  forward.attend(work % splits, totals);
+  forward.attend(totals);
   if (splits > 1) return;
   if (!call.problem.layouts.weights.present()) return totals.write(nullptr);
   FinalSoftmax<Real> softmax;
@@ -308,7 +323,7 @@ void attention_forward(const AttentionCall& call, const CpuAttentionPlan* plans,
         if (plan[left / 2].*first <= at) plan += left / 2;
       }
       step({call.problem, *plan, call.data, call.workspace, call.threads, call.cache,
-            call.sequences, call.scales},
+            call.sequences, call.scales, call.lists},
            worker, at - plan->*first);
     });
   };

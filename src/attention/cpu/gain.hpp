@@ -47,6 +47,7 @@ class BackwardAttempt {
   explicit BackwardAttempt(Attempt attempt)
       : attempt_(attempt), gain_(gain_of<Real>(Pass::backward, attempt)) {}
 
+  bool first() const { return attempt_ == Attempt::first; }
   Real gain() const { return gain_; }
   int exponent() const { return gain_exponent<Real>(Pass::backward, attempt_); }
   bool needs_repair() const { return needs_repair_.raised(); }

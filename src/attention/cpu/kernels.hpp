@@ -8,6 +8,7 @@
 #include "attention/packed/sequences.hpp"
 #include "attention/plans/cpu_plan.hpp"
 #include "attention/problem.hpp"
+#include "attention/sparse/cpu/given_lists.hpp"
 #include "base/cpu/runtime/each_build.hpp"
 #include "base/cpu/runtime/threads.hpp"
 
@@ -23,6 +24,7 @@ struct AttentionCall {
   const GivenCacheIndex& cache;        // absent, unless k and v are caches
   const varlen::Sequences& sequences;  // absent, unless the problem stands in for packed ones
   const CacheScales& scales;
+  const GivenLists* lists;  // null, unless the queries see only listed keys
 };
 
 // `plans` are those of the sequences, or just the call's own.

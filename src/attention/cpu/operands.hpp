@@ -26,6 +26,32 @@ T* scratch_at(const AttentionCall& call, int64_t worker, int64_t offset) {
   return workspace_at<T>(call, worker * call.plan.scratch.bytes + offset);
 }
 
+// `offset` is a member of the CpuListsPlan.
+template <typename T>
+T* list_scratch_at(const AttentionCall& call, int64_t worker, int64_t offset) {
+  const CpuListsPlan& plan = call.lists->plan;
+  return workspace_at<T>(call, plan.scratch + worker * plan.scratch_bytes + offset);
+}
+
+// Null in a call without lists. In one with lists, what the kernels call a key is a position in
+// this array (sparse/cpu/listed_keys.hpp), whose last element is repeated kRowsAhead times.
+inline int64_t* listed_keys_of(const AttentionCall& call, int64_t worker) {
+  if (call.lists == nullptr) return nullptr;
+  return list_scratch_at<int64_t>(call, worker, call.lists->plan.listed_keys);
+}
+
+// The keys that one visit to a block is concerned with.
+struct KeyShare {
+  Span window;  // of the keys, or of the places in a list
+  // Listed keys are also dealt into parts, whatever their places. The visit takes one of those.
+  int64_t part = 0;
+  int64_t parts = 1;
+};
+
+inline KeyShare all_keys(const AttentionCall& call) {
+  return {{0, call.lists == nullptr ? call.problem.keys : call.lists->plan.keys}};
+}
+
 // Tiles start at multiples of their size, so a row's result does not depend on its block.
 inline Span tiles_of(Span keys, int64_t first_key = 0) {
   if (keys.empty()) return {};
@@ -93,8 +119,10 @@ template <typename Real>
 class TileReader {
  public:
   TileReader(const AttentionCall& call, const Layout& layout, void* data, int64_t item,
-             int64_t head, int64_t features, Real* buffer, int64_t pitch, BFloat16* halves)
+             int64_t head, int64_t features, Real* buffer, int64_t pitch, BFloat16* halves,
+             const int64_t* listed)
       : cache_(call.cache),
+        listed_(listed),
         first_key_(call.plan.first_key),
         layout_(layout),
         item_(item),
@@ -113,19 +141,21 @@ class TileReader {
   int64_t first_key() const { return first_key_; }
   BFloat16* halves() const { return halves_; }
 
-  // Where each key's row starts.
+  // Where each key's row starts, and how far from there one lies that is worth prefetching.
   template <typename Stored>
-  void locate(Span keys, const Stored** rows) const {
-    for_each_row(
-        keys, [&](int64_t index, int64_t offset) { rows[index] = first_.as<Stored>() + offset; });
+  void locate(Span keys, const Stored** rows, int64_t* aheads) const {
+    for_each_row(keys, [&](int64_t index, int64_t offset, int64_t ahead) {
+      rows[index] = first_.as<Stored>() + offset;
+      aheads[index] = ahead;
+    });
   }
 
   // Converted to Real, at a pitch that suits the processor's cache.
   Tile copy(Span keys) const {
     with_key_type<Real>(first_.type, [&]<typename Stored>() {
-      for_each_row(keys, [&](int64_t index, int64_t offset) {
+      for_each_row(keys, [&](int64_t index, int64_t offset, int64_t ahead) {
         widen(first_.as<Stored>() + offset, first_.stride, features_, buffer_ + index * pitch_,
-              kRowsAhead * layout_.row);
+              ahead);
       });
     });
     auto* const bytes = static_cast<std::byte*>(static_cast<void*>(buffer_));
@@ -140,16 +170,23 @@ class TileReader {
   void list(Span keys, RowList& list) const {
     if (!reads_in_place()) return list.assign(copy(keys), keys);
     const int64_t bytes = size_of(first_.type);
-    for_each_row(keys, [&](int64_t index, int64_t offset) {
+    for_each_row(keys, [&](int64_t index, int64_t offset, int64_t /*ahead*/) {
       list.rows[index] = first_.data + offset * bytes;
     });
     list.finish(first_.type, keys, layout_.head * bytes);
   }
 
  private:
-  // Calls visit(index among the keys, offset from first_).
+  // Calls visit(index among the keys, offset from first_, distance to a later row).
   template <typename Visit>
   ATTENTILE_INLINE void for_each_row(Span keys, const Visit& visit) const {
+    if (listed_ != nullptr) {
+      for (int64_t key = keys.begin; key < keys.end; ++key) {
+        visit(key - keys.begin, listed_[key] * layout_.row,
+              (listed_[key + kRowsAhead] - listed_[key]) * layout_.row);
+      }
+      return;
+    }
     for (int64_t key = keys.begin; key < keys.end;) {
       int64_t end = keys.end;
       int64_t offset = key * layout_.row;
@@ -159,11 +196,14 @@ class TileReader {
         offset = cache_.page(item_, index) * layout_.batch[0] +
                  (key - index * cache_.page_size) * layout_.row;
       }
-      for (; key < end; ++key, offset += layout_.row) visit(key - keys.begin, offset);
+      for (; key < end; ++key, offset += layout_.row) {
+        visit(key - keys.begin, offset, kRowsAhead * layout_.row);
+      }
     }
   }
 
   const GivenCacheIndex& cache_;
+  const int64_t* listed_;
   int64_t first_key_;
   const Layout& layout_;
   int64_t item_;

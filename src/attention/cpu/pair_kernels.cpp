@@ -39,11 +39,11 @@ void list_rows(const Block& block, const TensorRows& tensor, int64_t features, f
                Span rows, SourceRows& source) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     source.rows[row - rows.begin] = block.row_of(tensor, row).as<BFloat16>();
+    source.aheads[row - rows.begin] = kRowsAhead * tensor.layout().row;
   }
   source.present = {0, rows.size()};
   source.features = features;
   source.stride = tensor.layout().column;
-  source.ahead = kRowsAhead * tensor.layout().row;
   source.exponent = __builtin_ilogbf(factor);
 }
 
@@ -104,16 +104,16 @@ void PairTile::read(const TileReader<float>& reader, Span keys) {
   origin_ = start_of_tile(keys.begin, reader.first_key());
   source_.present = {keys.begin - origin_, keys.end - origin_};
   source_.features = reader.features();
-  source_.ahead = kRowsAhead * reader.layout().row;
   source_.exponent = 0;
   source_.stride = reader.layout().column;
   const BFloat16** const rows = source_.rows + source_.present.begin;
+  int64_t* const aheads = source_.aheads + source_.present.begin;
   if (reader.layout().type == ElementType::float8) {
     widen_float8_rows(reader, keys, rows);
     source_.stride = 1;
-    source_.ahead = 0;
+    fill_zeros(aheads, keys.size());
   } else {
-    reader.locate(keys, rows);
+    reader.locate(keys, rows, aheads);
   }
   pack();
 }
@@ -251,7 +251,7 @@ Pair* PairRows::factors_at(int64_t key, int64_t row) const {
   return factors_ + key % kCpuTileKeys * kCpuKeptPitch + row / 2;
 }
 
-void PairRows::keep(Strip<float> factors, AddTo<float> sums) const {
+void PairRows::keep(Strip<float> factors, AddToRows<float> sums) const {
   // The rows that pad a panel may hold anything.
   const __mmask32 real = first_terms(source_.present.end - factors.first_row);
   Pair* target = factors_at(factors.keys.begin, factors.first_row);
@@ -270,7 +270,7 @@ void PairRows::keep_zeros(int64_t first_row, Span keys) const {
   }
 }
 
-void PairRows::add_irregular(Strip<float> factors, AddTo<float> sums) const {
+void PairRows::add_irregular(Strip<float> factors, AddToRows<float> sums) const {
   const Span rows = source_.present.intersect({factors.first_row, factors.first_row + kPanel});
   const float scale = __builtin_ldexpf(1, source_.exponent);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -280,7 +280,7 @@ void PairRows::add_irregular(Strip<float> factors, AddTo<float> sums) const {
       // Even a product with 1 would flush a denormal.
       const Vector<float> scaled = source_.exponent == 0 ? values : values * scale;
       for (int64_t key = factors.keys.begin; key < factors.keys.end; ++key) {
-        float* const target = sums.at(key, first).data;
+        float* const target = sums.row(key - factors.keys.begin).data + first;
         const Vector<float> factor = splat(factors.at(key)[row - rows.begin]);
         const Vector<float> sum = add_term<Gaps::left>(factor, scaled, load(target));
         store(target, values == 0 ? load(target) : sum);
@@ -289,13 +289,13 @@ void PairRows::add_irregular(Strip<float> factors, AddTo<float> sums) const {
   }
 }
 
-void PairRows::combine_into(AddTo<float> sums, Span keys, Span rows) const {
+void PairRows::combine_into(AddToRows<float> sums, Span keys, Span rows) const {
   const Span pairs = pairs_of(product_, rows);
   const PairMatrix left{factors_at(keys.begin, rows.begin), kCpuKeptPitch};
   for (int64_t first = 0; first < source_.features; first += 2 * kLanes<float>) {
     const PairMatrix right{across_.data + pairs.begin * across_.pitch + first, across_.pitch};
     multiply(product_, left, right, keys.size(), pairs.size(),
-             ceil_div(source_.features - first, kLanes<float>), sums.at(keys.begin, first));
+             ceil_div(source_.features - first, kLanes<float>), sums.from_column(first));
   }
 }
 

@@ -61,7 +61,8 @@ ATTENTILE_INLINE Terms terms_of_float8(__m256i codes) {
 // Converts a tile into the reader's buffer, and lists its rows there.
 inline void widen_float8_rows(const TileReader<float>& reader, Span keys, const BFloat16** rows) {
   const Float8* sources[kCpuTileKeys] = {};
-  reader.locate(keys, sources);
+  int64_t aheads[kCpuTileKeys];
+  reader.locate(keys, sources, aheads);
   const int64_t stride = reader.layout().column;
   for (int64_t index = 0; index < keys.size(); ++index) {
     BFloat16* const target = reader.halves() + index * reader.pitch();
@@ -89,13 +90,13 @@ class TermReader {
   explicit TermReader(const SourceRows& source)
       : features_(source.features),
         stride_(source.stride),
-        ahead_(source.ahead),
         shift_(in_exponent(source.exponent)),
         lowest_(in_exponent(1 + larger(-source.exponent, 0))),
         limit_(in_exponent(255 - larger(source.exponent, 0))) {}
 
   // Right for regular elements. It only notes the range of the magnitudes, which is quick.
-  ATTENTILE_INLINE PairVector hopefully(const BFloat16* row, int64_t first) {
+  ATTENTILE_INLINE PairVector hopefully(const BFloat16* row, int64_t first, int64_t ahead) {
+    prefetch<kTerms>(row + first + ahead);
     const Terms terms = load_terms(row, first);
     const Terms sizes = terms & 0x7fff;
     const Terms below = sizes - 1;  // which puts a zero last
@@ -128,7 +129,6 @@ class TermReader {
     if (stride_ != 1) [[unlikely]] {
       return gather_terms(row + first * stride_, stride_, features_ - first);
     }
-    prefetch<kTerms>(row + first + ahead_);
     if (first + kTerms <= features_) return load_as<Terms>(row + first);
     return reinterpret<Terms>(
         _mm512_maskz_loadu_epi16(first_terms(features_ - first), row + first));
@@ -136,7 +136,6 @@ class TermReader {
 
   int64_t features_;
   int64_t stride_;
-  int64_t ahead_;
   Terms shift_;
   // The magnitudes that are normal numbers both before and after the shift.
   Terms lowest_;
@@ -166,8 +165,9 @@ ATTENTILE_INLINE void pack_with(const SourceRows& source, bool keep_non_finite, 
                                 const Arrange& arrange) {
   TermReader reader(source);
   packed.any_irregular = false;
-  arrange([&](int64_t row, int64_t first)
-              __attribute__((always_inline)) { return reader.hopefully(source.rows[row], first); });
+  arrange([&](int64_t row, int64_t first) __attribute__((always_inline)) {
+    return reader.hopefully(source.rows[row], first, source.aheads[row]);
+  });
   if (reader.all_were_regular()) return;
   __builtin_memset(packed.irregular, 0, sizeof packed.irregular);
   arrange([&](int64_t row, int64_t first) __attribute__((noinline)) {

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "attention/cpu/block.hpp"
+#include "attention/cpu/tile_sums.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
@@ -52,10 +53,10 @@ class AmxScope {
 // Rows of a bfloat16 tensor, which stand for themselves times 2^exponent.
 struct SourceRows {
   const BFloat16* rows[kCpuMaxBlockRows];
-  Span present;  // the other rows count as zeros
+  int64_t aheads[kCpuMaxBlockRows];  // from each row to one that is worth prefetching
+  Span present;                      // the other rows count as zeros
   int64_t features;
   int64_t stride;
-  int64_t ahead;  // from a row to one that is worth prefetching
   int exponent;
 };
 
@@ -128,16 +129,17 @@ class PairRows {
   void read(const Block& block, const TensorRows& tensor, int64_t features, float factor,
             Pair* buffer, int64_t pitch, Pair* factors);
 
-  // Keeps a panel of factors. Irregular elements are added to `sums` at once.
-  void keep(Strip<float> factors, AddTo<float> sums) const;
+  // Keeps a panel of factors. Irregular elements are added at once. In both functions `sums` start
+  // at the first of the keys.
+  void keep(Strip<float> factors, AddToRows<float> sums) const;
   void keep_zeros(int64_t first_row, Span keys) const;
 
   // sums[key] += some whole panels' rows, each times its factor.
-  void combine_into(AddTo<float> sums, Span keys, Span rows) const;
+  void combine_into(AddToRows<float> sums, Span keys, Span rows) const;
 
  private:
   Pair* factors_at(int64_t key, int64_t row) const;
-  void add_irregular(Strip<float> factors, AddTo<float> sums) const;
+  void add_irregular(Strip<float> factors, AddToRows<float> sums) const;
 
   PairProduct product_;
   SourceRows source_;

@@ -5,8 +5,14 @@
 
 #include "attention/packed/plan.hpp"
 #include "attention/plans/cpu_plan.hpp"
+#include "attention/sparse/cpu/given_lists.hpp"
+#include "base/cpu/runtime/threads.hpp"
 
 namespace attentile::cpu {
+
+void run_kernels(const AttentionProblem& problem, const CpuAttentionPlan& plan,
+                 const AttentionData& data, std::byte* workspace, const Threads& threads,
+                 const varlen::Sequences& sequences = {}, const GivenLists* lists = nullptr);
 
 void append_to_cache(const AttentionProblem& problem, const AttentionData& data);
 

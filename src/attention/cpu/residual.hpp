@@ -105,7 +105,7 @@ class ResidualCorrection {
     Real* const panels = scratch_at<Real>(call_, worker_, scratch.sums);
     Real* const scores = scratch_at<Real>(call_, worker_, scratch.scores);
     fill_zeros(panels, round_up(block.rows(), kPanelRows<Real>) * features_);
-    SavedWeights<Real> saved(block, {0, call_.problem.keys}, worker_, TileUse::both);
+    SavedWeights<Real> saved(block, all_keys(call_), worker_, TileUse::both);
     saved.for_each_panel(block.rows(), scores, [&](Strip<Real> panel) {
       weigh(saved, panel, block.strips_from<Real>(panel.first_row), weights);
       saved.key_tile.measure();

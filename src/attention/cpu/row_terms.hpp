@@ -16,7 +16,7 @@ template <typename Real>
 void add_weight_terms(const Block& block, int64_t worker, Real gain, Real* sums) {
   const AttentionCall& call = block.call();
   const TensorRows grad_weights = ATTENTILE_OPERAND(call, grad_weights, block.item());
-  SavedWeights<Real> saved(block, {0, call.problem.keys}, worker, TileUse::dots);
+  SavedWeights<Real> saved(block, all_keys(call), worker, TileUse::dots);
   Real* const scores = scratch_at<Real>(call, worker, call.plan.scratch.scores);
   const auto add_strip = [&](Strip<Real> strip) {
     saved.softmax.weigh(strip);

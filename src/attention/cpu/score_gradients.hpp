@@ -32,12 +32,12 @@ inline CpuRowSums& row_sums_of(const Block& block, int64_t row) {
   return row_sums_at(block.call(), block.item(), block.head(row), block.query(row));
 }
 
-// The weights of a block for the keys in `window`, from the statistics that the forward pass saved.
+// The weights of a block for a share of the keys, from the statistics that the forward pass saved.
 template <typename Real>
 class SavedWeights {
  public:
-  SavedWeights(const Block& block, Span window, int64_t worker, TileUse use)
-      : visibility(block, window),
+  SavedWeights(const Block& block, KeyShare share, int64_t worker, TileUse use)
+      : visibility(block, share, worker),
         logits(block, visibility, worker),
         dropout(block),
         key_tile(TileFactor<Real>::of_keys(block, worker, use)) {
@@ -77,10 +77,10 @@ enum class GradientOf { logits, scaled_products };
 template <typename Real>
 class ScoreGradients {
  public:
-  ScoreGradients(const Block& block, Span window, int64_t worker, GradientOf wanted, Real gain)
+  ScoreGradients(const Block& block, KeyShare share, int64_t worker, GradientOf wanted, Real gain)
       : block_(block),
         call_(block.call()),
-        saved_(block, window, worker, wanted == GradientOf::logits ? TileUse::dots : TileUse::both),
+        saved_(block, share, worker, wanted == GradientOf::logits ? TileUse::dots : TileUse::both),
         value_tile_(TileFactor<Real>::of_values(block, worker, TileUse::dots)),
         grad_weights_(ATTENTILE_OPERAND(call_, grad_weights, block.item())),
         one_panel_(in_pairs(call_)),

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "attention/cpu/block.hpp"
+#include "attention/sparse/cpu/listed_keys.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
@@ -53,8 +54,8 @@ inline bool hides_any(Run mask, Span keys) {
 template <typename Real>
 class Visibility {
  public:
-  // Only keys in `window` will be asked about.
-  Visibility(const Block& block, Span window)
+  // Only the share's keys will be asked about. Listed ones are lined up in the worker's scratch.
+  Visibility(const Block& block, KeyShare share, int64_t worker)
       : block_(block), mask_(ATTENTILE_OPERAND(block.call(), mask, block.item())) {
     const AttentionCall& call = block.call();
     const TensorRows ranges = ATTENTILE_OPERAND(call, key_ranges, block.item());
@@ -67,11 +68,19 @@ class Visibility {
         keys = keys.intersect({*block.row_of(ranges, row, 0).as<int32_t>(),
                                *block.row_of(ranges, row, 1).as<int32_t>()});
       }
-      keys = keys.intersect(window);
-      if (mask_.present()) keys = trim_mask(block.row_of(mask_, row), keys);
-      if (bias.present()) keys = trim_bias(block.row_of(bias, row), keys);
+      if (call.lists == nullptr) {
+        keys = keys.intersect(share.window);
+        if (mask_.present()) keys = trim_mask(block.row_of(mask_, row), keys);
+        if (bias.present()) keys = trim_bias(block.row_of(bias, row), keys);
+      }
       begins_[row] = keys.begin;
       ends_[row] = keys.end;
+    }
+    if (call.lists != nullptr) {
+      listed_.line_up(block, begins_, ends_, share, worker);
+      keys_ = listed_.positions();
+      for (Panel& panel : panels_) panel = {.any = keys_, .all = keys_};
+      return;
     }
     for (int64_t row = 0; row < block.rows(); row += kPanelRows<Real>) add_panel(row);
   }
@@ -81,6 +90,7 @@ class Visibility {
 
   // The same for the panel that starts at `first_row`, among the keys of a tile.
   Span keys_of_panel(int64_t first_row, Span tile) const {
+    if (listed_.hides_any()) return listed_.seen_by_panel<Real>(first_row, tile);
     const Panel& panel = panels_[first_row / kPanelRows<Real>];
     const Span keys = panel.any.intersect(tile);
     if (!panel.holes || keys.empty()) return keys;
@@ -111,6 +121,7 @@ class Visibility {
 
   // Sets the hidden scores to -inf, whatever they were.
   void hide(Strip<Real> strip) const {
+    if (listed_.hides_any()) return listed_.hide(strip);
     const Panel& panel = panels_[strip.first_row / kPanelRows<Real>];
     const Span inner = panel.all.intersect(strip.keys);
     if (inner.size() < strip.keys.size()) hide_outside_runs(strip, inner);
@@ -187,6 +198,7 @@ class Visibility {
 
   const Block& block_;
   TensorRows mask_;
+  ListedKeys listed_;
   Span keys_;
   int64_t begins_[kCpuMaxBlockRows];
   int64_t ends_[kCpuMaxBlockRows];

@@ -20,9 +20,11 @@ constexpr int64_t kLeastSplitTiles = 4;
 // Under batch_invariant a row has about this many segments, which are then its splits.
 constexpr int64_t kFixedSegments = 32;
 
-int64_t heads_to_fold(const AttentionProblem& problem) {
-  const int64_t sharing = problem.group_heads();
-  int64_t folded = std::min(sharing, kMaxFoldedHeads);
+int64_t heads_to_fold(const AttentionProblem& problem, const CpuExtent& extent) {
+  const int64_t sharing = std::gcd(problem.group_heads(), extent.list_heads);
+  // A list of one query has no other rows to spread the cost of gathering its keys over.
+  const bool only_heads = extent.list_heads > 0 && extent.queries == 1;
+  int64_t folded = std::min(sharing, only_heads ? 2 * kMaxFoldedHeads : kMaxFoldedHeads);
   while (sharing % folded != 0) --folded;
   return folded;
 }
@@ -35,13 +37,14 @@ int64_t groups_to_fold(const AttentionProblem& problem, const CpuExtent& extent,
     return layout.column == 1 && features % kCpuFeatureGranule == 0;
   };
   const bool possible = !layouts.weights.present() && problem.key_heads == problem.value_heads &&
+                        group == problem.group_heads() &&
                         readable_in_place(layouts.k, problem.key_features) &&
                         readable_in_place(layouts.v, problem.value_features);
   const bool interleaved = std::abs(layouts.k.head) / kCpuTileKeys < std::abs(layouts.k.row);
   if (!possible || (!interleaved && extent.keys > kCpuTileKeys)) return 1;
-  int64_t groups =
-      std::min(kCpuRowGranule / padded_decode_rows(group * extent.queries), problem.key_heads);
-  while (problem.key_heads % groups != 0) --groups;
+  const int64_t alike = std::gcd(problem.key_heads, extent.list_heads / group);
+  int64_t groups = std::min(kCpuRowGranule / padded_decode_rows(group * extent.queries), alike);
+  while (alike % groups != 0) --groups;
   return groups;
 }
 
@@ -59,7 +62,7 @@ PairProduct choose_pairs(const AttentionProblem& problem, const CpuAttentionPlan
 // The products are the same in both passes, which must round the logits alike.
 void choose_products(const AttentionProblem& problem, const CpuExtent& extent,
                      CpuAttentionPlan& plan) {
-  plan.folded_heads = heads_to_fold(problem);
+  plan.folded_heads = heads_to_fold(problem, extent);
   plan.folded_groups = 1;
   // The backward pass of packed sequences does not tell them apart, and so cannot decode only some.
   const bool may_decode = !problem.batch_invariant || problem.packed_sequences == 0;
@@ -79,7 +82,7 @@ int64_t totals_bytes(const AttentionProblem& problem, const CpuAttentionPlan& pl
 
 double cpu_work(const AttentionProblem& problem, const CpuExtent& extent) {
   // With few rows the time goes into reading keys and values, which costs as much as 8 rows do.
-  const int64_t group = heads_to_fold(problem);
+  const int64_t group = heads_to_fold(problem, extent);
   const int64_t groups = extent.items * (problem.query_heads / group);
   return static_cast<double>(groups) *
          static_cast<double>(std::max(extent.queries * group, int64_t{8})) *
@@ -134,6 +137,13 @@ void choose_key_splits(const AttentionProblem& problem, const CpuExtent& extent,
   }
   const int64_t rows = plan.blocks * plan.block_queries * plan.folded_heads;
   if (rows > room / totals_bytes(problem, plan) / plan.key_splits) plan.key_splits = 1;
+}
+
+void split_keys(const AttentionProblem& problem, const CpuExtent& extent, double threads,
+                CpuAttentionPlan& plan) {
+  choose_key_splits(problem, extent, threads, split_room(problem, plan), plan);
+  plan.split_bytes = split_bytes(problem, plan);
+  plan.threads = std::min(plan.threads, plan.end_of_work());
 }
 
 int64_t split_bytes(const AttentionProblem& problem, const CpuAttentionPlan& plan) {

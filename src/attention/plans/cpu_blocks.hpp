@@ -7,11 +7,12 @@
 
 namespace attentile {
 
-// Sequences of equal lengths.
+// Sequences of equal lengths, or the queries of each list of keys.
 struct CpuExtent {
   int64_t items;
   int64_t queries;
-  int64_t keys;  // that the queries may see
+  int64_t keys;            // that the queries may see
+  int64_t list_heads = 0;  // the neighbouring query heads that share a list, if there are lists
 };
 
 // In multiply-adds, roughly.
@@ -26,7 +27,11 @@ void choose_blocks(const AttentionProblem& problem, const CpuExtent& extent, dou
 void choose_key_splits(const AttentionProblem& problem, const CpuExtent& extent, double threads,
                        int64_t room, CpuAttentionPlan& plan);
 
-// What they do take.
+// The same for a whole call, whose plan is left with the room and the threads that they need.
+void split_keys(const AttentionProblem& problem, const CpuExtent& extent, double threads,
+                CpuAttentionPlan& plan);
+
+// What the totals take.
 int64_t split_bytes(const AttentionProblem& problem, const CpuAttentionPlan& plan);
 
 // Room for the splits that the plan's threads can use, however the keys are shared among sequences.

@@ -10,36 +10,17 @@
 namespace attentile {
 namespace {
 
-// Adding up more float32 terms than this one by one costs more accuracy than a gradient can spare.
-constexpr int64_t kMaxPlainTerms = 1024;
-
 int64_t wide_bytes(const AttentionProblem& problem) { return size_of(wide_type(problem.type())); }
 
-// An odd number of granules, so that a column of a tile spreads over all cache sets.
-int64_t pitch_for(int64_t features) {
-  return (ceil_div(features, kCpuFeatureGranule) | 1) * kCpuFeatureGranule;
-}
-
-// The batch items of a gradient that one gradient group writes.
-int64_t own_items(const AttentionProblem& problem, const GradientGroupLayout& gradient_group,
-                  const Layout& gradient) {
-  int64_t items = 1;
-  for (int axis = 0; axis < problem.batch.axes; ++axis) {
-    if (gradient_group.shares_axis[axis] && gradient.batch[axis] != 0)
-      items *= problem.batch.sizes[axis];
-  }
-  return items;
-}
-
 // The count that leaves the fewest threads idle, given that each part repacks the queries.
-int64_t choose_parts(const AttentionProblem& problem, const CpuAttentionPlan& plan) {
+int64_t choose_parts(const AttentionProblem& problem, int64_t keys, const CpuAttentionPlan& plan) {
   const int64_t blocks = own_items(problem, plan.gradient_group, problem.layouts.grad_q) *
                          (plan.gradient_group.query_heads / plan.folded_heads) * plan.query_blocks;
-  const int64_t most = std::min({plan.threads, blocks, ceil_div(problem.keys, kCpuTileKeys)});
+  const int64_t most = std::min({plan.threads, blocks, ceil_div(keys, kCpuTileKeys)});
   const auto time_with = [&](int64_t parts) {
     const auto rounds =
         static_cast<double>(ceil_div(plan.gradient_group.count * parts, plan.threads));
-    const double repacking = 32.0 * static_cast<double>(parts) / static_cast<double>(problem.keys);
+    const double repacking = 32.0 * static_cast<double>(parts) / static_cast<double>(keys);
     const double waiting = parts > 1 ? 0.1 : 0;  // for the slowest part of each round
     return rounds / static_cast<double>(parts) * (1 + repacking + waiting);
   };
@@ -50,43 +31,13 @@ int64_t choose_parts(const AttentionProblem& problem, const CpuAttentionPlan& pl
   return best;
 }
 
-void form_groups(const AttentionProblem& problem, CpuAttentionPlan& plan) {
-  const auto& layouts = problem.layouts;
-  GradientGroupLayout& gradient_group = plan.gradient_group;
-  const int64_t per_key_head = problem.query_heads / problem.key_heads;
-  const int64_t per_value_head = problem.query_heads / problem.value_heads;
-  gradient_group.query_heads = std::lcm(per_key_head, per_value_head);
-  gradient_group.count = problem.query_heads / gradient_group.query_heads;
-  for (int axis = 0; axis < problem.batch.axes; ++axis) {
-    for (const Layout* gradient : {&layouts.grad_q, &layouts.grad_k, &layouts.grad_v}) {
-      gradient_group.shares_axis[axis] |= gradient->present() && gradient->batch[axis] == 0;
-    }
-    if (!gradient_group.shares_axis[axis]) gradient_group.count *= problem.batch.sizes[axis];
-  }
-
-  WorkspaceLayout sums;
-  const auto reserve = [&](const Layout& gradient, int64_t heads, int64_t rows, int64_t pitch) {
-    const int64_t items = gradient.present() ? own_items(problem, gradient_group, gradient) : 0;
-    return sums.reserve({items, heads, rows, pitch, wide_bytes(problem)});
-  };
-  gradient_group.grad_q =
-      reserve(layouts.grad_q, gradient_group.query_heads, problem.queries, plan.key_pitch);
-  gradient_group.grad_k = reserve(layouts.grad_k, gradient_group.query_heads / per_key_head,
-                                  problem.keys, plan.key_pitch);
-  gradient_group.grad_v = reserve(layouts.grad_v, gradient_group.query_heads / per_value_head,
-                                  problem.keys, plan.value_pitch);
-  if (plan.blocks / gradient_group.count > kMaxPlainTerms)
-    gradient_group.errors = sums.reserve({sums.bytes()});
-  gradient_group.bytes = sums.bytes();
-  gradient_group.parts = choose_parts(problem, plan);
-}
-
-CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, const CpuAttentionPlan& plan) {
+CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, int64_t most_keys,
+                                 const CpuAttentionPlan& plan) {
   const int64_t element = wide_bytes(problem);
   const int64_t rows = round_up(plan.block_queries * plan.folded_heads, kCpuRowGranule);
   const bool paired = plan.pairs != PairProduct::none;
   // AMX reads 16 rows at a time, from any key on.
-  const int64_t keys = paired ? kCpuTileKeys + 16 : std::min(problem.keys, kCpuTileKeys);
+  const int64_t keys = paired ? kCpuTileKeys + 16 : std::min(most_keys, kCpuTileKeys);
   WorkspaceLayout buffers;
   CpuScratchLayout scratch;
   scratch.queries = buffers.reserve({rows, plan.key_pitch, element});
@@ -127,15 +78,92 @@ CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, const CpuAtten
 
 }  // namespace
 
-CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu) {
+int64_t cpu_pitch_for(int64_t features) {
+  return (ceil_div(features, kCpuFeatureGranule) | 1) * kCpuFeatureGranule;
+}
+
+int64_t own_items(const AttentionProblem& problem, const GradientGroupLayout& gradient_group,
+                  const Layout& tensor) {
+  int64_t items = 1;
+  for (int axis = 0; axis < problem.batch.axes; ++axis) {
+    if (gradient_group.shares_axis[axis] && tensor.batch[axis] != 0)
+      items *= problem.batch.sizes[axis];
+  }
+  return items;
+}
+
+CpuAttentionPlan start_cpu_plan(const AttentionProblem& problem, const CpuInfo& cpu) {
   CpuAttentionPlan plan;
   plan.pass = problem.pass;
   plan.instruction_set = cpu.instruction_set;
   if (!problem.has_rows()) return plan;
-
-  plan.key_pitch = pitch_for(problem.key_features);
-  plan.value_pitch = pitch_for(problem.value_features);
+  plan.key_pitch = cpu_pitch_for(problem.key_features);
+  plan.value_pitch = cpu_pitch_for(problem.value_features);
   plan.queries = {0, problem.queries};
+  return plan;
+}
+
+void form_gradient_groups(const AttentionProblem& problem, int64_t keys, CpuAttentionPlan& plan) {
+  const auto& layouts = problem.layouts;
+  GradientGroupLayout& group = plan.gradient_group;
+  group.query_heads =
+      std::lcm(problem.query_heads / problem.key_heads, problem.query_heads / problem.value_heads);
+  group.count = problem.query_heads / group.query_heads;
+  for (int axis = 0; axis < problem.batch.axes; ++axis) {
+    for (const Layout* gradient : {&layouts.grad_q, &layouts.grad_k, &layouts.grad_v}) {
+      group.shares_axis[axis] |= gradient->present() && gradient->batch[axis] == 0;
+    }
+    if (!group.shares_axis[axis]) group.count *= problem.batch.sizes[axis];
+  }
+  group.parts = choose_parts(problem, keys, plan);
+  // A group in one part is finished by the worker that starts it, which then reuses the sums.
+  group.at_once = group.parts == 1 ? std::min(plan.threads, group.count) : group.count;
+}
+
+void lay_out_gradient_sums(const AttentionProblem& problem, int64_t key_rows, bool query_errors,
+                           bool key_errors, CpuAttentionPlan& plan) {
+  const auto& layouts = problem.layouts;
+  GradientGroupLayout& group = plan.gradient_group;
+  WorkspaceLayout sums;
+  const auto reserve = [&](const Layout& gradient, int64_t all_heads, int64_t rows, int64_t pitch,
+                           bool errors) {
+    const int64_t items = gradient.present() ? own_items(problem, group, gradient) : 0;
+    const int64_t heads = group.query_heads / (problem.query_heads / all_heads);
+    CpuSumsLayout layout{sums.reserve({items, heads, rows, pitch, wide_bytes(problem)})};
+    if (errors) layout.errors = sums.reserve({sums.bytes() - layout.offset}) - layout.offset;
+    return layout;
+  };
+  group.key_rows = key_rows;
+  group.grad_q =
+      reserve(layouts.grad_q, problem.query_heads, problem.queries, plan.key_pitch, query_errors);
+  group.grad_k = reserve(layouts.grad_k, problem.key_heads, key_rows, plan.key_pitch, key_errors);
+  group.grad_v =
+      reserve(layouts.grad_v, problem.value_heads, key_rows, plan.value_pitch, key_errors);
+  group.bytes = sums.bytes();
+}
+
+void lay_out_workspace(const AttentionProblem& problem, int64_t keys, int64_t sequence_plans,
+                       CpuAttentionPlan& plan) {
+  plan.scratch = lay_out_scratch(problem, keys, plan);
+  WorkspaceLayout workspace;
+  workspace.reserve({plan.threads, plan.scratch.bytes});
+  plan.split_totals = workspace.reserve({plan.split_bytes});
+  if (sequence_plans > 0)
+    plan.sequence_plans = workspace.reserve({sequence_plans, sizeof(CpuAttentionPlan)});
+  if (problem.pass == Pass::backward) {
+    plan.row_terms = workspace.reserve(
+        {problem.batch.count(), problem.query_heads, problem.queries, wide_bytes(problem)});
+    plan.row_sums = workspace.reserve(
+        {problem.batch.count(), problem.query_heads, problem.queries, sizeof(CpuRowSums)});
+    plan.group_sums = workspace.reserve({plan.gradient_group.at_once, plan.gradient_group.bytes});
+  }
+  plan.workspace_bytes = workspace.bytes();
+}
+
+CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu) {
+  CpuAttentionPlan plan = start_cpu_plan(problem, cpu);
+  if (!problem.has_rows()) return plan;
+
   const bool forward = problem.pass == Pass::forward;
   const bool by_sequence =
       problem.has_cache() || (forward && problem.batch_invariant && problem.packed_sequences > 0);
@@ -152,32 +180,13 @@ CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuIn
   if (by_sequence) {
     plan.split_bytes = split_room(problem, plan);
   } else if (forward) {
-    choose_key_splits(problem, extent, threads, split_room(problem, plan), plan);
-    plan.split_bytes = split_bytes(problem, plan);
-    plan.threads = std::min(plan.threads, plan.end_of_work());
+    split_keys(problem, extent, threads, plan);
   } else {
-    form_groups(problem, plan);
+    form_gradient_groups(problem, problem.keys, plan);
+    const bool errors = plan.blocks / plan.gradient_group.count > kCpuMaxPlainTerms;
+    lay_out_gradient_sums(problem, problem.keys, errors, errors, plan);
   }
-  plan.scratch = lay_out_scratch(problem, plan);
-
-  const int64_t element = wide_bytes(problem);
-  WorkspaceLayout workspace;
-  workspace.reserve({plan.threads, plan.scratch.bytes});
-  plan.split_totals = workspace.reserve({plan.split_bytes});
-  if (by_sequence) plan.sequence_plans = workspace.reserve({sequences, sizeof(CpuAttentionPlan)});
-  if (problem.pass == Pass::backward) {
-    plan.row_terms =
-        workspace.reserve({problem.batch.count(), problem.query_heads, problem.queries, element});
-    plan.row_sums = workspace.reserve(
-        {problem.batch.count(), problem.query_heads, problem.queries, sizeof(CpuRowSums)});
-    // A gradient group in one part is finished by the worker that starts it, which then reuses the
-    // sums.
-    const int64_t at_once = plan.gradient_group.parts == 1
-                                ? std::min(plan.threads, plan.gradient_group.count)
-                                : plan.gradient_group.count;
-    plan.group_sums = workspace.reserve({at_once, plan.gradient_group.bytes});
-  }
-  plan.workspace_bytes = workspace.bytes();
+  lay_out_workspace(problem, problem.keys, by_sequence ? sequences : 0, plan);
   return plan;
 }
 

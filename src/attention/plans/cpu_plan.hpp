@@ -16,6 +16,8 @@ inline constexpr int64_t kCpuMaxDecodeRows = 8;
 inline constexpr int64_t kCpuTileKeys = 96;
 // Running sums start afresh after this many tiles, so rounding errors stay small in long rows.
 inline constexpr int64_t kCpuSegmentTiles = 64;
+// Adding up more float32 terms than this one by one costs more accuracy than a gradient can spare.
+inline constexpr int64_t kCpuMaxPlainTerms = 1024;
 // The keys of one work item of the bias gradient.
 inline constexpr int64_t kCpuBiasKeys = 4 * kCpuTileKeys;
 // Buffers are padded to these, which suit the vectors of every instruction set.
@@ -72,6 +74,12 @@ struct CpuRowSums {
   bool has_residual;     // false unless the row's statistics are those of these keys alone
 };
 
+// A gradient group's sums for one gradient, in bytes.
+struct CpuSumsLayout {
+  int64_t offset = 0;
+  int64_t errors = 0;  // from each sum to its rounding error; 0 if too few terms add up to need it
+};
+
 // A gradient group is the batch items and heads that add to the same gradients of q, k or v.
 struct GradientGroupLayout {
   bool shares_axis[kMaxBatchAxes] = {};  // whether a gradient group spans this batch axis
@@ -80,12 +88,12 @@ struct GradientGroupLayout {
   // A gradient group's queries and keys are each dealt into this many parts, to occupy as many
   // threads.
   int64_t parts = 1;
+  int64_t at_once = 0;  // the gradient groups that have sums at the same time
 
-  // One gradient group's sums, as offsets in bytes.
-  int64_t grad_q = 0;
-  int64_t grad_k = 0;
-  int64_t grad_v = 0;
-  int64_t errors = 0;  // from each sum to its rounding error; 0 if too few blocks add up to need it
+  CpuSumsLayout grad_q;
+  CpuSumsLayout grad_k;
+  CpuSumsLayout grad_v;
+  int64_t key_rows = 0;  // in the sums of one head of k or v
   int64_t bytes = 0;
 };
 
@@ -136,6 +144,21 @@ struct CpuAttentionPlan {
 };
 
 CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuInfo& cpu);
+
+// The steps of that, which the plan for listed keys also takes. A block sees at most `keys`.
+CpuAttentionPlan start_cpu_plan(const AttentionProblem& problem, const CpuInfo& cpu);
+void form_gradient_groups(const AttentionProblem& problem, int64_t keys, CpuAttentionPlan& plan);
+void lay_out_gradient_sums(const AttentionProblem& problem, int64_t key_rows, bool query_errors,
+                           bool key_errors, CpuAttentionPlan& plan);
+void lay_out_workspace(const AttentionProblem& problem, int64_t keys, int64_t sequence_plans,
+                       CpuAttentionPlan& plan);
+
+// An odd number of granules, so that a column of a tile spreads over all cache sets.
+int64_t cpu_pitch_for(int64_t features);
+
+// The batch items of a tensor that one gradient group has.
+int64_t own_items(const AttentionProblem& problem, const GradientGroupLayout& gradient_group,
+                  const Layout& tensor);
 
 // Lines of "name: value", each ended by a newline.
 std::string describe(const CpuAttentionPlan& plan);

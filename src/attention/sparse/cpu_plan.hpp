@@ -1,11 +1,35 @@
-// How the CPU runs a call of attention to listed keys.
+// How the CPU runs a call of attention to listed keys. See docs/internals/cpu.md.
 #pragma once
 
 #include <cstdint>
 
+#include "attention/plans/cpu_plan.hpp"
+
 namespace attentile {
 
+// What the dense kernels need besides their own plan. Offsets are in bytes.
+struct CpuListsPlan {
+  int64_t keys = 0;             // that one list has room for
+  int64_t blocks_per_list = 1;  // of each group of folded heads
+
+  // Each worker's buffers for ListedKeys.
+  int64_t scratch = 0;  // in the workspace
+  int64_t scratch_bytes = 0;
+  int64_t positions = 0;  // that each buffer has room for
+  int64_t listed_keys = 0;
+  int64_t seeing_rows = 0;
+
+  // Backward: if a gradient group lists fewer blocks of keys than there are, it has sums for only
+  // that many, and a KeySlots to find them by.
+  int64_t slots = 0;
+  int table_bits = 0;  // 0 without a table
+  int64_t tables = 0;  // in the workspace
+  int64_t table_bytes = 0;
+};
+
 struct CpuSparsePlan {
+  CpuAttentionPlan kernels;
+  CpuListsPlan lists;
   int64_t workspace_bytes = 0;
 };
 
