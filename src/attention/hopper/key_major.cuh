@@ -31,9 +31,11 @@ struct alignas(16) DropoutPair {
   DropoutRow<uint32_t> of[2];
 };
 
-template <int kIndex>
+// The inputs say which queries see a tile of keys.
+template <int kIndex, const auto& kList = hopper_tiles::kKeyMajorTiles,
+          typename InputsType = KeyMajorInputs>
 struct KeyMajorPipeline {
-  static constexpr KeyMajorTiles kTiles = hopper_tiles::kKeyMajorTiles[kIndex];
+  static constexpr KeyMajorTiles kTiles = kList[kIndex];
   static constexpr bool kModified = kTiles.score_features != hopper_tiles::kPlain;
   static constexpr bool kBiased = (kTiles.score_features & hopper_tiles::kAddsBias) != 0;
   static constexpr bool kNonlinear =
@@ -52,6 +54,7 @@ struct KeyMajorPipeline {
   using QueryTile = SharedTile<kQueries, kFeatures>;
   using ValueTile = SharedTile<kKeys, kTiles.value_features>;
   using GradientTile = SharedTile<kQueries, kTiles.value_features>;
+  using Inputs = InputsType;
   using Work = KeyWork<kKeys, kQueries>;
 
   KeyTile keys[kTiles.key_stages];
@@ -109,7 +112,7 @@ struct KeyMajorPipeline {
   }
 
   template <typename Chores = NoChores>
-  ATTENTILE_DEVICE void load(const KeyMajorInputs& inputs, int warp, Chores chores = {}) {
+  ATTENTILE_DEVICE void load(const Inputs& inputs, int warp, Chores chores = {}) {
     if (warp == 0) {
       pick_key_work(works, work_ring, nearly_done, inputs, kTiles.results, chores);
     } else if (warp == 1) {
@@ -120,13 +123,11 @@ struct KeyMajorPipeline {
   }
 
  private:
-  ATTENTILE_DEVICE void load_queries(const KeyMajorInputs& inputs) {
-    // Claiming work any earlier than this would unbalance the end of the grid.
-    constexpr int kStepsOfNotice = 2;
+  ATTENTILE_DEVICE void load_queries(const Inputs& inputs) {
     uint32_t step = 0;
     uint32_t bias_step = 0;
     follow_work(works, work_ring, [&](const Work& work, uint32_t round) {
-      const uint32_t notice_step = step + larger(work.steps - kStepsOfNotice, 0);
+      const uint32_t notice_step = step + larger(work.steps - Inputs::kStepsOfNotice, 0);
       work.for_each_tile(inputs, [&](int head, int query, int flags) {
         if (elect_one()) {
           if (step == notice_step) {

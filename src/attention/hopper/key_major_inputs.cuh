@@ -12,6 +12,9 @@ namespace attentile::cuda::hopper {
 using hopper_tiles::KeyMajorTiles;
 
 struct KeyMajorInputs : KernelInputs {
+  // Claiming work any earlier than this would unbalance the end of the grid.
+  static constexpr int kStepsOfNotice = 2;
+
   TensorMaps maps;
   WorkSource source;
   ResultRows grad_k;
@@ -37,6 +40,24 @@ struct KeyMajorInputs : KernelInputs {
 
   ATTENTILE_DEVICE int block_of(int item, int head, int query) const {
     return first_block(item, head) + query / QueryBlock::kQueries;
+  }
+
+  ATTENTILE_DEVICE int claim(int round) const { return source.claim(round); }
+
+  // For a whole warp. Calls visit(head, tile, offered) for every 32 of the query tiles that may see
+  // a work's keys, one in each lane. A group's heads follow each other at every position, or works
+  // of different lengths would drift apart.
+  ATTENTILE_DEVICE void offer_query_tiles(const auto& work, auto visit) const {
+    const unsigned heads = heads_per_group;
+    const unsigned count = work.tiles.size() * heads;
+#pragma unroll 1
+    for (unsigned first = 0; first < count; first += kWarpThreads) {
+      const unsigned index = first + lane_index();
+      const int head = work.head_group * heads + index % heads;
+      const int passed = index / heads;
+      visit(head, work.descends ? work.tiles.end - 1 - passed : work.tiles.begin + passed,
+            index < count);
+    }
   }
 };
 

@@ -11,7 +11,8 @@
 
 namespace attentile::cuda::hopper {
 
-// It lies in shared memory. A whole warp calls each method.
+// It lies in shared memory. A whole warp calls each method. Their `inputs` are KeyMajorInputs, or
+// derived ones that offer other queries.
 template <int kKeys, int kQueries>
 struct KeyWork {
   int steps;  // query tiles; 0 marks the end of the block's work
@@ -27,7 +28,7 @@ struct KeyWork {
   // sooner it starts, so those end together, and move in step on their way up.
   bool descends;
 
-  ATTENTILE_DEVICE void describe(const KeyMajorInputs& inputs, int index) {
+  ATTENTILE_DEVICE void describe(const auto& inputs, int index) {
     const Geometry& geometry = inputs.geometry;
     const RowSpan rows = keys_at(inputs, index);
     const Range<int> own{rows.first, rows.first + smaller(rows.count, kKeys)};
@@ -60,7 +61,7 @@ struct KeyWork {
   // Calls visit(head, query, flags) for each step, with the first query and the TileFlags of its
   // tile.
   template <typename Visit>
-  ATTENTILE_DEVICE void for_each_tile(const KeyMajorInputs& inputs, Visit visit) const {
+  ATTENTILE_DEVICE void for_each_tile(const auto& inputs, Visit visit) const {
     search(inputs, [&](int head, int query, Range<int>, int flags) {
       for_each_lane_with(flags != 0, [&](int lane) {
         visit(__shfl_sync(kWholeWarp, head, lane), __shfl_sync(kWholeWarp, query, lane),
@@ -96,21 +97,14 @@ struct KeyWork {
   }
 
   // Calls visit(head, query, seen, flags) for every 32 of the query tiles, one in each lane, with
-  // the keys that the tile sees and its TileFlags, which are 0 if it sees none. A group's heads
-  // follow each other at every position, or works of different lengths would drift apart.
+  // the keys that the tile sees and its TileFlags, which are 0 if it sees none.
   template <typename Visit>
-  ATTENTILE_DEVICE void search(const KeyMajorInputs& inputs, Visit visit) const {
+  ATTENTILE_DEVICE void search(const auto& inputs, Visit visit) const {
     const Geometry& geometry = inputs.geometry;
-    const unsigned heads = inputs.heads_per_group;
-    const unsigned count = tiles.size() * heads;
-#pragma unroll 1
-    for (unsigned first = 0; first < count; first += kWarpThreads) {
-      const unsigned index = first + lane_index();
-      const int head = head_group * heads + index % heads;
-      const int passed = index / heads;
-      const int query = (descends ? tiles.end - 1 - passed : tiles.begin + passed) * kQueries;
+    inputs.offer_query_tiles(*this, [&, visit](int head, int tile, bool offered) {
+      const int query = tile * kQueries;
       Range<int> sees = seen;
-      int flags = index < count ? kTileLive : 0;
+      int flags = offered ? kTileLive : 0;
       if (flags != 0 && geometry.irregular()) {
         const QueryBlock* const own = inputs.blocks + inputs.block_of(item, head, query);
         sees = own[0].seen.intersect(sees).bounding_range(own[kLastBlock].seen.intersect(sees));
@@ -120,7 +114,7 @@ struct KeyWork {
                           item, head, {query, smaller(query + kQueries, geometry.queries)}, sees);
       }
       visit(head, query, sees, flags);
-    }
+    });
   }
 };
 
@@ -135,13 +129,13 @@ struct NoChores {
 // that no query sees get their `results` here, and never reach the other warps.
 template <typename Work, int kStages, typename Chores = NoChores>
 ATTENTILE_DEVICE void pick_key_work(Work (&works)[kStages], Ring<kStages>& ring,
-                                    Barrier& nearly_done, const KeyMajorInputs& inputs,
+                                    Barrier& nearly_done, const auto& inputs,
                                     hopper_tiles::Gradients results, Chores chores = {}) {
   // The other warps touch nothing in global memory until they get work.
   if (!inputs.overlaps_query_gradient) wait_for_earlier_kernels();
   uint32_t round = 0;
   for (int claims = 0;; ++claims) {
-    const int index = inputs.source.claim(claims);
+    const int index = inputs.claim(claims);
     Work& work = works[ring.acquire(round)];
     if (index >= inputs.source.schedule.size()) {
       end_work(work, ring, round);

@@ -135,11 +135,13 @@ class ShownKeys {
   static ATTENTILE_DEVICE int own_row() { return thread_row(fresh_thread_index() % kThreadRows); }
 
   // `visible` is that of own_row(). If the tile is `masked`, its first key is a multiple of 16.
+  // The keys after the first 64 lie `gap` further on.
   ATTENTILE_DEVICE void find(Range<int> visible, bool masked, const Geometry& geometry,
-                             const Corner& corner) {
+                             const Corner& corner, int gap = 0) {
 #pragma unroll
     for (int i = 0; i < kOwnWords; ++i) {
-      const int first = corner.key + (2 * i + fresh_thread_index() / kThreadRows % 2) * 32;
+      const int first =
+          corner.key + (2 * i + fresh_thread_index() / kThreadRows % 2) * 32 + i * gap;
       const auto before = [&](int key) {
         return static_cast<uint32_t>((uint64_t{1} << clamped(key - first, 0, 32)) - 1);
       };

@@ -88,7 +88,9 @@ ATTENTILE_DEVICE void release(Ring<kStages>& ring, uint32_t item) {
 
 // Four warps run ahead of the consumers, each with a ring of its own, so that none waits behind
 // another: one picks the work, and the others load keys (with the bias), values and queries.
-template <const auto& kList, int kIndex, Pass kPass>
+// A pipeline whose keys lie elsewhere derives from this, with its own Work, Header and loaders.
+template <const auto& kList, int kIndex, Pass kPass,
+          template <int, int> typename WorkOf = QueryWork, typename HeaderType = KeyHeader>
 struct QueryMajorPipeline {
   static constexpr QueryMajorTiles kTiles = kList[kIndex];
   static constexpr bool kModified = (kTiles.score_features & hopper_tiles::kScales) != 0;
@@ -108,7 +110,8 @@ struct QueryMajorPipeline {
   // Results then leave through the slot of their queries, and the kernel brings its own row warp.
   static constexpr bool kStagesResults = kRowStages > 1;
   static constexpr int kRowWarp = 3;
-  using Work = QueryWork<kGroups, kKeys>;
+  using Work = WorkOf<kGroups, kKeys>;
+  using Header = HeaderType;
   using Roles = WarpRoles<kGroups>;
   using QueryTile = SharedTile<kGroupRows, kKeyFeatures>;
   using GradientTile = SharedTile<kGroupRows, kValueFeatures>;
@@ -122,7 +125,7 @@ struct QueryMajorPipeline {
   // They are read after their keys' slot is released, and written before it is acquired.
   Slots<DropoutKeys<kKeys>, kHashesKeys ? 2 * kTiles.key_stages : 0> key_hashes;
   Work works[kWorkStages];
-  KeyHeader headers[kTiles.key_stages];
+  Header headers[kTiles.key_stages];
   Ring<kRowStages> row_rings[kGroups];
   Ring<kTiles.key_stages> key_ring;
   Ring<kTiles.value_stages> value_ring;
@@ -209,7 +212,7 @@ struct QueryMajorPipeline {
     return shown;
   }
 
- private:
+ protected:
   static ATTENTILE_DEVICE KeyHeader header_of(const Work& work, int first_key, int flags) {
     const bool edge = !work.common[lane_index() % Work::kStrips].covers(first_key, kKeys) ||
                       (flags & kTileMasked) != 0;

@@ -89,6 +89,7 @@ struct KeyMajorTiles {
   int query_stages;
   int gradient_stages;
   int value_features = features;
+  bool halves_keys = features > 128;  // which only a kernel for dK and dV alone can
 
   static constexpr int kGroups = 2;
 
@@ -100,7 +101,7 @@ struct KeyMajorTiles {
   }
 
   // One warpgroup has dV and the other dK, of the same keys.
-  constexpr bool splits_roles() const { return results == kDKV && features > 128; }
+  constexpr bool splits_roles() const { return results == kDKV && halves_keys; }
   constexpr int keys() const { return splits_roles() ? kGroupRows : kGroups * kGroupRows; }
 };
 
