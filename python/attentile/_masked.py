@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attentile._layout import wide_type
+from attentile._native.steps import total
 
 
 def split_factor(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,7 +46,9 @@ def masked_product(
     """`a @ b`, where only the elements that a mask marks exist, in the gradients too."""
     if a_mask is None and b_mask is None and out_mask is None:
         return a @ b
-    out: Tensor = _MaskedProduct.apply(a, b, a_mask, b_mask, out_mask)  # type: ignore[no-untyped-call]
+    # torch.compile takes no Function that has a `jvp`.
+    function: Any = _MaskedProduct if torch.compiler.is_compiling() else _WithTangent
+    out: Tensor = function.apply(a, b, a_mask, b_mask, out_mask)
     return out
 
 
@@ -54,9 +57,14 @@ def _flipped(mask: Tensor | None) -> Tensor | None:
 
 
 class _MaskedProduct(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def setup_context(ctx: Any, arguments: Any, _: Any) -> None:
         ctx.save_for_backward(*arguments)
+
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
         a, b, a_mask, b_mask, out_mask = arguments
         a = a if a_mask is None else a.where(a_mask, 0)
         b = b if b_mask is None else b.where(b_mask, 0)
@@ -83,3 +91,22 @@ class _MaskedProduct(torch.autograd.Function):
             grad_b = masked_product(a.mT, grad, _flipped(a_mask), out_mask, b_mask)
             grad_b = grad_b.sum_to_size(b.shape)
         return grad_a, grad_b, None, None, None
+
+
+class _WithTangent(_MaskedProduct):
+    @staticmethod
+    def setup_context(ctx: Any, arguments: Any, _: Any) -> None:
+        ctx.save_for_backward(*arguments)
+        ctx.save_for_forward(*arguments)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+        return (None,) * 5 if grad is None else _MaskedProduct.backward(ctx, grad)
+
+    @staticmethod
+    def jvp(ctx: Any, *moved: Any) -> Any:
+        a, b, *masks = ctx.saved_tensors
+        by_a = None if moved[0] is None else masked_product(moved[0], b, *masks)
+        by_b = None if moved[1] is None else masked_product(a, moved[1], *masks)
+        return total(1, [by_a], [by_b])[0]

@@ -21,6 +21,7 @@ from attentile._attention.arguments import (
     length_limit,
     read_options,
 )
+from attentile._attention.axes import cached_axes, fold_cached
 from attentile._errors import ArgumentError
 from attentile._explain import current_report
 from attentile._layout import Spec, dense, dense_like, wide_type
@@ -188,6 +189,14 @@ def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
 
 
 _READING, _APPENDING = (
-    Operation(name, _layouts, formula=_formula, cast=_cast, label=_NAME)
+    Operation(
+        name,
+        _layouts,
+        formula=_formula,
+        cast=_cast,
+        axes=cached_axes,
+        fold=fold_cached,
+        label=_NAME,
+    )
     for name in (_NAME, f"{_NAME}_appending")
 )

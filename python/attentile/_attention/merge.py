@@ -121,5 +121,10 @@ _MERGE = Operation(
     _layouts,
     formula=_in_pytorch,
     derivative=Derivative(lambda parts, *_: parts, _gradients),
+    axes={
+        f"{name}{part}": axes
+        for part in (*range(_MAX_PARTS), "")
+        for name, axes in (("out", "*Hld"), ("lse", "*Hl"))
+    },
     tensor_labels=[f"{name}[{part}]" for part in range(_MAX_PARTS) for name in ("outs", "lses")],
 )

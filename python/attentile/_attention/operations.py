@@ -9,6 +9,7 @@ from torch import Tensor
 from attentile._arguments import autocast, autocast_unless_float32
 from attentile._attention import fallback, packed_fallback, sparse_fallback
 from attentile._attention.arguments import DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS
+from attentile._attention.axes import DENSE_AXES, PACKED_AXES
 from attentile._layout import Spec, batch_and_heads, dense, dense_like, wide_type
 from attentile._native.operation import Backward, Derivative, Operation
 from attentile._native.operator import Options, Tensors
@@ -66,6 +67,7 @@ DENSE_BACKWARD = Backward("attention", settle=_settle_determinism)
 DENSE = Operation(
     "attention",
     _dense_layouts,
+    axes=DENSE_AXES,
     formula=fallback.run,
     cast=_cast,
     derivative=_derivative(DENSE_BACKWARD),
@@ -74,6 +76,7 @@ DENSE = Operation(
 PACKED = Operation(
     "attention_varlen",
     _packed_layouts,
+    axes=PACKED_AXES,
     formula=packed_fallback.run,
     cast=_cast,
     derivative=_derivative(Backward("attention_varlen", settle=_settle_determinism)),
@@ -82,6 +85,7 @@ PACKED = Operation(
 SPARSE = Operation(
     "sparse_attention",
     _dense_layouts,
+    axes=DENSE_AXES,
     formula=sparse_fallback.run,
     cast=_cast,
     derivative=_derivative(Backward("sparse_attention", "sparse.attention", _settle_determinism)),

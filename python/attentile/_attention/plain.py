@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attentile._arguments import needs_gradient
 from attentile._attention.operations import DENSE
-from attentile._native.operation import FAILURES, is_tracing, ordinary_device
+from attentile._native.operation import FAILURES, backward_pass, is_tracing, ordinary_device
 from attentile._native.operator import Options, Tensors, short_overload
 
 _forward = short_overload("attention.plain")
@@ -94,8 +94,8 @@ class _Attention(torch.autograd.Function):
             pass
         tensors, options = _in_full(*saved[:5], scale, diagonal)
         needed = (*needed[:3], *[False] * (len(tensors) - 3))
-        given = (*given, None, None)
-        return tuple(DENSE.derivative.gradients((*tensors, *saved[5:]), options, needed, given)[:4])
+        saved, given = (*tensors, *saved[5:]), (*given, None, None)
+        return backward_pass(DENSE, options, saved, needed, given)[:4]
 
 
 _apply: Any = super(torch.autograd.Function, _Attention).apply  # as for any Operation

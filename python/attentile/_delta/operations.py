@@ -7,11 +7,22 @@ import torch
 
 from attentile._arguments import autocast
 from attentile._delta import fallback
-from attentile._delta.arguments import out_layout, result_layouts
+from attentile._delta.arguments import Inputs, out_layout, result_layouts
+from attentile._native.mapping import into_sequences, without_batch
 from attentile._native.operation import Backward, Derivative, Operation
 from attentile._native.operator import Options, Tensors
 
 _BACKWARD = Backward("delta_rule")
+_CU_SEQLENS = Inputs._fields.index("cu_seqlens")
+_AXES = {
+    **dict.fromkeys(
+        ("q", "k", "v", "out", "feature_log_decay", "initial_state", "state"), "...Hld"
+    ),
+    **dict.fromkeys(("beta", "log_decay"), "...Hl"),
+}
+_PACKED_AXES = without_batch(_AXES)
+_POOL_AXES = {"states": "pHde", "state_indices": "b@"}
+_SERVING_AXES = {name: f"b{axes}" for name, axes in _PACKED_AXES.items()}
 
 
 def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
@@ -43,10 +54,16 @@ DELTA_RULE = Operation(
     formula=fallback.run,
     cast=_cast,
     derivative=Derivative(lambda tensors, *_: tensors, _gradients),
+    axes=lambda tensors: _AXES if tensors[_CU_SEQLENS] is None else _PACKED_AXES,
 )
 WITH_STATES = Operation(
     "delta_rule_with_states",
     lambda tensors, _: [out_layout(tensors)],
     formula=fallback.run_with_states,
     cast=_cast,
+    axes=lambda tensors: {
+        **(_SERVING_AXES if tensors[_CU_SEQLENS] is None else _PACKED_AXES),
+        **_POOL_AXES,
+    },
+    fold=into_sequences,
 )

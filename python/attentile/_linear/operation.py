@@ -7,13 +7,22 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast
+from attentile._errors import UnsupportedError
 from attentile._linear import fallback
-from attentile._linear.arguments import Options, result_layouts
-from attentile._native.operation import Backward, Derivative, Operation
+from attentile._linear.arguments import Inputs, Options, result_layouts
+from attentile._native.derivative import Derivative, Term
+from attentile._native.mapping import without_batch
+from attentile._native.operation import Backward, Operation
 from attentile._native.operator import Tensors
 
 _NORMALIZE = Options._fields.index("normalize")
 _BACKWARD = Backward("linear_attention")
+_AXES = {
+    **dict.fromkeys(("q", "k", "v", "out", "kv", "initial_kv", "feature_log_decay"), "...Hld"),
+    **dict.fromkeys(("k_sum", "initial_k_sum", "denominators", "log_decay"), "...Hd"),
+    "key_lengths": "...",
+}
+_Q, _K, _V, _KV, _K_SUM = map(Inputs._fields.index, ("q", "k", "v", "initial_kv", "initial_k_sum"))
 
 
 def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
@@ -41,6 +50,35 @@ def _gradients(saved: Tensors, options: Any, needed: Sequence[bool], given: Any)
     return [torch.zeros_like(q) if needed[0] else None, *found[1:]]
 
 
+def _terms(tensors: Tensors, options: Any, tangents: Tensors) -> list[Term]:
+    """`out` is q times the state, which is k times v plus the initial state."""
+    moved, given = Inputs(*tangents), Options(*options)
+    curved = {
+        "with a feature_map": given.feature_map,
+        "with normalize": given.normalize,
+        "by a decay": moved.log_decay is not None or moved.feature_log_decay is not None,
+    }
+    for why in (why for why, holds in curved.items() if holds):
+        raise UnsupportedError(
+            f"linear_attention: second derivatives and forward-mode ones are not supported {why}"
+        )
+
+    def or_zeros(place: int) -> Tensor:
+        x = tangents[place]
+        return _zero_rows(tensors[place], tensors[place].shape) if x is None else x
+
+    terms = []
+    if moved.q is not None:
+        terms.append(Term({_Q: moved.q}, options))
+    if moved.k is not None or moved.initial_k_sum is not None:
+        replaced = {_K: or_zeros(_K), _KV: None, _K_SUM: moved.initial_k_sum}
+        terms.append(Term(replaced, options, (0, 1, 2) if given.return_state else (0,)))
+    if moved.v is not None or moved.initial_kv is not None:
+        replaced = {_V: or_zeros(_V), _KV: moved.initial_kv, _K_SUM: None}
+        terms.append(Term(replaced, options, (0, 1) if given.return_state else (0,)))
+    return terms
+
+
 def _zero_rows(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_zeros(shape[-1]).expand(*shape)
 
@@ -51,6 +89,7 @@ LINEAR = Operation(
     result_layouts,
     formula=fallback.run,
     cast=_cast,
-    derivative=Derivative(_save, _gradients),
+    derivative=Derivative(_save, _gradients, terms=_terms),
+    axes=lambda tensors: _AXES if Inputs(*tensors).cu_seqlens is None else without_batch(_AXES),
     hidden=1,
 )

@@ -6,12 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attentile._arguments import refuse_tangents
 from attentile._errors import UnsupportedError
 from attentile._native.operator import LIBRARY, Operator, as_tuple
+from attentile._native.passes import is_transformed, no_backward_pass
+from attentile._native.steps import Refusal, apply
 
 
 def without_derivative(operation: str, result: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """A copy of the result. A backward pass from it towards any of the sources raises."""
+    if not torch.compiler.is_compiling() and is_transformed([result, *sources]):
+        refused = apply(Refusal(no_backward_pass(operation)), result, *sources)[0]
+        return refused.clone()  # type: ignore[no-any-return]
     copy: Tensor = torch.ops.attentile.without_derivative(result, sources, operation)
     return copy
 
@@ -29,6 +35,7 @@ def refuse_backward(operator: Operator, label: str) -> None:
 
     def run(keys: Any, *arguments: Any) -> Any:
         below_autograd = keys.remove(keys.highestPriorityTypeId())
+        refuse_tangents(label, arguments[: len(operator.tensor_names)])
         sources = needing_gradients(arguments)
         if not sources:
             return operator.traced.redispatch(below_autograd, *arguments)
@@ -45,10 +52,7 @@ def _define_refusal() -> None:
     """The refusal is an operator, as a compiler traces the backward pass before anyone runs it."""
 
     def refuse(_: Tensor, operation: str) -> None:
-        raise UnsupportedError(
-            f"{operation}: there is no backward pass, but an input needs a gradient; "
-            "detach the inputs or the result"
-        )
+        raise UnsupportedError(no_backward_pass(operation))
 
     def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         ctx.kinds, ctx.operation = [(x.shape, x.dtype) for x in inputs[1]], inputs[2]

@@ -1,19 +1,22 @@
 """The path of a call in Python: autocast, autograd, `explain`, and devices without kernels."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attentile._arguments import autocast_type, check_call, needs_gradient, refuse_tangents
+from attentile._arguments import autocast_type, check_call, needs_gradient
 from attentile._errors import UnsupportedError
 from attentile._explain import current_report, explain_fallback, explaining
 from attentile._layout import Spec, dense_like
+from attentile._native.derivative import Derivative as Derivative
+from attentile._native.mapping import Axes, Fold, MappedCall, into_batch_or_heads
 from attentile._native.no_derivative import refuse_backward
 from attentile._native.operator import (
     LIBRARY,
+    TRANSFORMS,
     Layouts,
     Operator,
     Options,
@@ -21,6 +24,8 @@ from attentile._native.operator import (
     Tensors,
     as_tuple,
 )
+from attentile._native.passes import Call, Forward, in_forward_mode, is_transformed
+from attentile._native.steps import apply, is_functionalizing
 from attentile._storage import check_storage
 
 # What a kernel raises, or Python when an argument is no tensor.
@@ -51,20 +56,15 @@ def ordinary_device(tensor: Tensor) -> str | None:
     return kernel_device(tensor)
 
 
-class Derivative(NamedTuple):
-    # From the tensors, the options and the results: the tensors that the backward pass needs.
-    save: Callable[[Any, Any, Any], Tensors]
-    # From those, the options, which arguments need a gradient, and the gradient of each result that
-    # a caller sees, not all None: the gradients of the arguments, up to the last that has one.
-    gradients: Callable[[Any, Any, Sequence[bool], Any], Sequence[Any]]
-
-
 class Operation(Operator):
     """An operator as the package's functions call it, with a tuple of tensors and one of options.
 
     Args:
         formula: computes the results in PyTorch's own operators.
         cast: gives the tensors as autocast to a type wants them.
+        axes: says where each tensor and result has its batch and its heads, as `mapping.py`
+            describes; or gives that for a call's tensors. Without it, `vmap` loops.
+        fold: chooses how `vmap` hides its items among those axes.
         hidden: how many of the last results only the backward pass reads.
         label: names the operation in messages.
         tensor_labels: likewise for its tensors.
@@ -79,6 +79,8 @@ class Operation(Operator):
         cast: Callable[[Any, torch.dtype], Tensors] | None = None,
         derivative: Derivative | None = None,
         settle: Settle | None = None,
+        axes: Axes | Callable[[Tensors], Axes] | None = None,
+        fold: Callable[[MappedCall], Fold | None] = into_batch_or_heads,
         hidden: int = 0,
         label: str | None = None,
         tensor_labels: Sequence[str] | None = None,
@@ -90,12 +92,13 @@ class Operation(Operator):
         self.cast = cast
         self.derivative: Any = derivative
         self.visible = len(self.result_names) - hidden
+        self.fold, self._axes = fold, axes or {}
         if derivative is None:
             refuse_backward(self, self.label)
         else:
-            torch.library.register_autograd(
-                self.traced, gradients_of, setup_context=self._save_traced, lib=LIBRARY
-            )
+            LIBRARY.impl(name, self._differentiate, "Autograd", with_keyset=True)
+        self._pytorchs_transform: Any = torch.library.get_kernel(self.traced, TRANSFORMS)
+        LIBRARY.impl(name, self._transform, TRANSFORMS, with_keyset=True)
 
     def __call__(self, tensors: Tensors, options: Options) -> Any:
         """Returns the results as the operator does. Those that are not wanted are of no use."""
@@ -133,7 +136,6 @@ class Operation(Operator):
             return self._explain_call(tensors, options, report, elsewhere)
         if elsewhere:
             return self.formula(tensors, options)
-        refuse_tangents(self.label, tensors)
         return self.traced(*tensors, *options)
 
     def _explain_call(
@@ -163,23 +165,55 @@ class Operation(Operator):
             ]
         )
 
-    def _save_traced(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        tensors, options = self.split(inputs)
-        ctx.call = self.derivative.gradients, self.visible, options
-        ctx.save_for_backward(*self.derivative.save(tensors, options, output))
-        ctx.set_materialize_grads(False)
-        specs = self.layouts(tensors, options)
-        ctx.mark_non_differentiable(
-            *(x for i, x in enumerate(as_tuple(output)) if i >= self.visible or specs[i] is None)
-        )
+    def _differentiate(self, keys: Any, *arguments: Any) -> Any:
+        """The default overload's kernel for autograd."""
+        below_autograd = keys.remove(keys.highestPriorityTypeId())
+        tensors, options = self.split(arguments)
+        trains = _is_grad_enabled() and needs_gradient(tensors)
+        # A compiler's tensors may have tangents without its having told `forward_ad`.
+        if not (trains or in_forward_mode() or type(tensors[0]) is not Tensor):
+            return self.traced.redispatch(below_autograd, *arguments)
+
+        def kernel(inputs: Tensors) -> Sequence[Any]:
+            return as_tuple(self.traced.redispatch(below_autograd, *inputs, *options))
+
+        return self.as_returned(apply(Forward(Call(self, options), kernel=kernel), *tensors))
+
+    def _transform(self, keys: Any, *arguments: Any) -> Any:
+        """The default overload's kernel under `torch.func`."""
+        tensors, options = self.split(arguments)
+        try:
+            return self.as_returned(self.transformed(tensors, options))
+        except RuntimeError as error:
+            if not is_functionalizing(error):
+                raise
+        return self._pytorchs_transform.call_boxed(keys, *tensors, *options)
+
+    def transformed(self, tensors: Tensors, options: Options) -> Sequence[Any]:
+        return Call(self, options).results(tensors)
+
+    def compute(self, tensors: Tensors, options: Options) -> Sequence[Any]:
+        return as_tuple(self.traced(*tensors, *options))
+
+    def axes_of(self, tensors: Tensors) -> Axes:
+        return self._axes(tensors) if callable(self._axes) else self._axes
 
 
 def gradients_of(ctx: Any, *given: Any) -> tuple[Any, ...]:
-    """The backward pass of a call. `ctx.call` says how, for how many results, and with what."""
-    gradients, visible, options = ctx.call
-    needed, given, found = ctx.needs_input_grad, given[:visible], ()
-    if given[0] is not None or any(each is not None for each in given):
-        found = gradients(ctx.saved_tensors, options, needed, given)
+    """A Function's `backward`, where `ctx.call` has the operation and its options."""
+    operation, options = ctx.call
+    return backward_pass(operation, options, ctx.saved_tensors, ctx.needs_input_grad, given)
+
+
+def backward_pass(
+    operation: Any, options: Options, saved: Tensors, needed: Sequence[bool], given: Tensors
+) -> tuple[Any, ...]:
+    found: Sequence[Any] = ()
+    if _is_grad_enabled() or getattr(forward_ad, "_current_level", 0) >= 0 or is_transformed(given):
+        call = Call(operation, options)
+        found = call.gradients(call.known_of(saved), needed, given[: operation.visible])
+    elif given[0] is not None or any(each is not None for each in given):
+        found = operation.derivative.gradients(saved, options, needed, given[: operation.visible])
     return *found, *(None,) * (len(needed) - len(found))
 
 
@@ -189,7 +223,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         tensors, (operation, options) = arguments[:-1], arguments[-1]
-        ctx.call = operation.derivative.gradients, operation.visible, options
+        ctx.call = arguments[-1]
         results = operation.eager(*tensors, *options, True)
         ctx.save_for_backward(*operation.derivative.save(tensors, options, results))
         ctx.set_materialize_grads(False)
@@ -229,10 +263,12 @@ class Backward(Operation):
         for place in self._places:
             wanted |= needed[place] << place
         if wanted:
-            results = as_tuple(self(tensors, (*options, wanted)))
-            for place, gradient in zip(self._places, results, strict=True):
+            results = self(tensors, (*options, wanted))
+            if type(results) is not tuple:
+                results = (results,)
+            for index, place in enumerate(self._places):
                 if needed[place]:
-                    found[place] = gradient
+                    found[place] = results[index]
         return found
 
     def _layouts(self, tensors: Tensors, options: Options) -> list[Spec | None]:

@@ -18,10 +18,11 @@ Layouts = Callable[[Any, Any], Sequence[Spec | None]]
 Settle = Callable[[Tensors, Options], Options]
 
 LIBRARY = torch.library.Library("attentile", "DEF")
+TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # the dispatch key of all of torch.func
 # The dispatch keys of whatever watches a call: modes and subclasses, transforms, and tracers.
 _WATCHERS = (
     *("Python", "PreDispatch", "Functionalize"),
-    *("FuncTorchDynamicLayerFrontMode", "Batched", "Tracer"),
+    *(TRANSFORMS, "Batched", "Tracer"),
 )
 # The results' strides follow the inputs', so a compiler must not choose those anew.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -94,8 +95,8 @@ class Operator:
             LIBRARY.impl(name, self._run_traced, backend)
         if layouts is not None:
             torch.library.register_fake(self.traced, self._fake, lib=LIBRARY)
-        self._written = ["!" in kind for kind in re.findall(r"Tensor\S*", arguments)]
-        if any(self._written):  # PyTorch would crash, as it expects them among the results
+        self.written = frozenset(re.findall(r"!\) (\w+)", arguments))
+        if self.written:  # PyTorch would crash, as it expects them among the results
             for overload in (name, f"{name}.eager"):
                 LIBRARY.impl(overload, self._with_negated_views, "Negative")
 
@@ -139,8 +140,8 @@ class Operator:
     def _with_negated_views(self, *arguments: Any) -> Any:
         resolved = [x.resolve_neg() if isinstance(x, Tensor) else x for x in arguments]
         results = self._as_traced(*resolved)
-        for given, copy, written in zip(arguments, resolved, self._written, strict=False):
-            if written and given.is_neg():
+        for given, copy, name in zip(arguments, resolved, self.tensor_names, strict=False):
+            if name in self.written and given.is_neg():
                 given.copy_(copy)
         return results
 

@@ -13,6 +13,7 @@ from attentile._explain import current_report
 from attentile._feature_map import read_feature_map
 from attentile._native.operation import Operation
 from attentile._native.operator import Options, Tensors
+from attentile._native.passes import in_forward_mode
 from attentile._products import blas
 from attentile._products.operations import (
     BATCHED,
@@ -20,6 +21,7 @@ from attentile._products.operations import (
     SCORES_INTO,
     TRIANGULAR,
     TRIANGULAR_INTO,
+    check_out,
     copy_into,
 )
 
@@ -140,12 +142,15 @@ def _run(
         fresh: Tensor = product(factors, options)
         return fresh
     tensors, compiling = (*factors, out), torch.compiler.is_compiling()
-    trains = torch.is_grad_enabled() and needs_gradient(
-        [x for x in tensors if isinstance(x, Tensor)]
+    trains = in_forward_mode() or (
+        torch.is_grad_enabled() and needs_gradient([x for x in tensors if isinstance(x, Tensor)])
     )
     if compiling or trains:
         into.check(tensors)
-        _check_out(product, into, tensors, options)
+        if compiling:
+            check_out(product, tensors, options)
+        else:
+            into.validate(tensors, options)
     if not trains:
         into(tensors, options)
         if not compiling and current_report() is None:
@@ -166,13 +171,3 @@ def _run(
             f"{product.name}: out is a leaf that requires a gradient, or a view of one"
         ) from None
     return out
-
-
-def _check_out(product: Operation, into: Operation, tensors: Tensors, options: Options) -> None:
-    """A copy into `out` would take any type, and any shape that the result broadcasts to."""
-    if not torch.compiler.is_compiling():
-        into.validate(tensors, options)
-        return
-    out, (layout,) = tensors[2], product.layouts(tensors[:2], options)
-    if list(out.shape) != list(layout.shape) or out.dtype != layout.dtype:
-        raise ArgumentError(f"{product.name}: out does not have the result's shape and type")

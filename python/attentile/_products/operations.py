@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast
+from attentile._errors import ArgumentError, UnsupportedError
 from attentile._layout import Spec, batch_and_heads, dense, dense_like
-from attentile._native.operation import Backward, Derivative, Operation
+from attentile._native.derivative import Derivative, Term, Terms, product_rule
+from attentile._native.mapping import Fold, IntoBatch, MappedCall
+from attentile._native.operation import Backward, Operation
 from attentile._native.operator import Layouts, Options, Settle, Tensors
 from attentile._products import axes, blas, fallback
 
@@ -33,7 +36,12 @@ def _batched_layout(tensors: Tensors, options: Options) -> list[Spec]:
 
 
 def _product(
-    name: str, layout: Layouts, formula: Callable[..., Tensor], settle: Settle | None = None
+    name: str,
+    layout: Layouts,
+    formula: Callable[..., Tensor],
+    terms: Terms = product_rule,
+    settle: Settle | None = None,
+    **mapping: Any,
 ) -> Operation:
     backward = Backward(name, settle=settle)
 
@@ -45,18 +53,34 @@ def _product(
         layout,
         formula=lambda tensors, options: formula(*tensors, *options),
         cast=lambda tensors, dtype: [autocast(each, dtype) for each in tensors],
-        derivative=Derivative(lambda tensors, *_: tensors, gradients),
+        derivative=Derivative(lambda tensors, *_: tensors, gradients, terms=terms),
         settle=settle,
+        **mapping,
     )
 
 
-def _into(product: Operation) -> Operation:
+class _Into(Operation):
     """The same product with `out` as a third tensor. It has no derivative, nor any autocast."""
 
-    def formula(tensors: Tensors, options: Options) -> None:
-        copy_into(tensors[2], product.formula(tensors[:2], options), product, options)
+    def __init__(self, product: Operation) -> None:
+        def formula(tensors: Tensors, options: Options) -> None:
+            copy_into(tensors[2], product.formula(tensors[:2], options), product, options)
 
-    return Operation(f"{product.name}_out", lambda *_: [], formula=formula, label=product.name)
+        super().__init__(f"{product.name}_out", lambda *_: [], formula=formula, label=product.name)
+        self._product = product
+
+    def transformed(self, tensors: Tensors, options: Options) -> Sequence[Any]:
+        check_out(self._product, tensors, options)
+        (result,) = self._product.transformed(tensors[:2], options)
+        copy_into(tensors[2], result, self._product, options)
+        return ()
+
+
+def check_out(product: Operation, tensors: Tensors, options: Options) -> None:
+    """A copy into `out` would take any type, and any shape that the result broadcasts to."""
+    out, (layout,) = tensors[2], product.layouts(tensors[:2], options)
+    if list(out.shape) != list(layout.shape) or out.dtype != layout.dtype:
+        raise ArgumentError(f"{product.name}: out does not have the result's shape and type")
 
 
 def copy_into(out: Tensor, result: Tensor, product: Operation, options: Options) -> None:
@@ -72,9 +96,44 @@ def _settle_blas(tensors: Tensors, options: Options) -> Options:
     return options[0], blas.suits(tensors[0]), *options[2:]
 
 
-SCORES = _product("attention_scores", _scores_layout, fallback.scores)
-SCORES_INTO = _into(SCORES)
-TRIANGULAR = _product("triangular_matmul", _triangular_layout, fallback.triangular)
-TRIANGULAR_INTO = _into(TRIANGULAR)
+def _scores_terms(tensors: Tensors, options: Options, moved: Tensors) -> list[Term]:
+    scale, causal, feature_map, _ = options
+    if feature_map:
+        raise UnsupportedError(
+            "attention_scores: second derivatives and forward-mode ones are not supported "
+            "with a feature_map"
+        )
+    return product_rule(tensors, (scale, causal, feature_map, 0.0), moved)
+
+
+def _fold_batched(call: MappedCall) -> Fold | None:
+    ranks, given = (len(call.shapes["x"]), len(call.shapes["y"])), call.options[0]
+    roles = axes.both_roles(*ranks, given)
+    if roles is None or not IntoBatch.takes(call):
+        return None
+    fold = IntoBatch(call._replace(forward=False))  # which gives both factors the new axis
+    if given is not None:
+        listed = [each.contracted - rank for each, rank in zip(roles, ranks, strict=True)]
+        if len(given) > 2:
+            of_x, of_y = ([0, *(axis + 1 for axis in each.batching)] for each in roles)
+            listed += [len(of_x), *of_x, *of_y]
+        fold.options = (listed, *call.options[1:])
+    return fold
+
+
+_BY_HEADS = dict.fromkeys(("q", "k", "p", "v", "out"), "...Hld")
+SCORES = _product(
+    "attention_scores", _scores_layout, fallback.scores, _scores_terms, axes=_BY_HEADS
+)
+SCORES_INTO = _Into(SCORES)
+TRIANGULAR = _product("triangular_matmul", _triangular_layout, fallback.triangular, axes=_BY_HEADS)
+TRIANGULAR_INTO = _Into(TRIANGULAR)
 # Its options are the list of axes, and a place for whether BLAS may run.
-BATCHED = _product("batched_matmul", _batched_layout, fallback.batched, _settle_blas)
+BATCHED = _product(
+    "batched_matmul",
+    _batched_layout,
+    fallback.batched,
+    settle=_settle_blas,
+    axes=dict.fromkeys(("x", "y", "out"), "...ij"),
+    fold=_fold_batched,
+)

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast, autocast_type, check_call, integer, real
-from attentile._errors import ArgumentError, UnsupportedError
+from attentile._errors import ArgumentError
 from attentile._feature_map import mapped, read_feature_map, times_slope
 from attentile._layout import batch_and_heads, wide_type
 from attentile._masked import masked_product
+from attentile._native.derivative import Derivative
 from attentile._native.no_derivative import refuse_backward
 from attentile._native.operator import Operator
 from attentile._storage import check_storage
 from attentile.sparse import _vnm_fallback
 from attentile.sparse._bmm import bmm
 from attentile.sparse._csr import BatchedCSR, from_result
-from attentile.sparse._sparse_result import SparseOperation
+from attentile.sparse._sparse_result import SparseOperation, save_pattern
 
 _NAME = "scores"
 # Below this scale, gradients are also summed from scaled factors, in case their sums overflow.
@@ -74,48 +75,41 @@ def scores(
     return from_result(_SCORES.run((q, k), options, _shape(q, k)))
 
 
-class _Gradients(torch.autograd.Function):
+def _gradients(saved: Sequence[Tensor], given_options: Any, wanted: Any, given: Any) -> Any:
     """Two CSR x dense products. They are kept wide until the scale is in, as float16 is narrow."""
+    (q, k, offsets, columns), options, grad = saved, _Options(*given_options[:-2]), given[0]
+    check_storage(f"{_NAME} backward", ("q", "k", "the gradient of values"), (q, k, grad))
+    wide = wide_type(q.dtype)
+    shape, query_shape = _grouped_shape(q, k), (*_shape(q, k)[:-1], q.shape[-1])
+    halves = math.sqrt(abs(options.scale))  # float32 may not hold the scale itself
+    signed = math.copysign(halves, options.scale)
 
-    @staticmethod
-    def forward(_: Any, *arguments: Any) -> tuple[Any, ...]:
-        q, k, offsets, columns, options, wanted, grad = arguments
-        check_storage(f"{_NAME} backward", ("q", "k", "the gradient of values"), (q, k, grad))
-        wide = wide_type(q.dtype)
-        shape, query_shape = _grouped_shape(q, k), (*_shape(q, k)[:-1], q.shape[-1])
-        halves = math.sqrt(abs(options.scale))  # float32 may not hold the scale itself
-        signed = math.copysign(halves, options.scale)
+    def of_q(sparse: BatchedCSR, keys: Tensor) -> Tensor:
+        product: Tensor = bmm(sparse, keys)
+        return product.reshape(query_shape).sum_to_size(q.shape)
 
-        def of_q(sparse: BatchedCSR, keys: Tensor) -> Tensor:
-            product: Tensor = bmm(sparse, keys)
-            return product.reshape(query_shape).sum_to_size(q.shape)
+    def of_k(sparse: BatchedCSR, queries: Tensor) -> Tensor:
+        rows = queries.expand(query_shape).reshape(*shape[:-1], q.shape[-1])
+        product: Tensor = bmm(sparse.mT, rows)
+        return product.sum_to_size(k.shape)
 
-        def of_k(sparse: BatchedCSR, queries: Tensor) -> Tensor:
-            rows = queries.expand(query_shape).reshape(*shape[:-1], q.shape[-1])
-            product: Tensor = bmm(sparse.mT, rows)
-            return product.sum_to_size(k.shape)
+    def matrix(values: Tensor) -> BatchedCSR:
+        return BatchedCSR(offsets, columns, values, shape, coalesced=True)
 
-        def matrix(values: Tensor) -> BatchedCSR:
-            return BatchedCSR(offsets, columns, values, shape, coalesced=True)
+    sparse = matrix(grad.to(wide))
 
-        sparse = matrix(grad.to(wide))
+    def chain(x: Tensor, other: Tensor, multiply: Any) -> Tensor:
+        factor = mapped(other.to(wide), options.feature_map)
+        total = multiply(sparse, factor).mul_(halves).mul_(signed)
+        if abs(options.scale) < _SMALL_SCALE and q.dtype != torch.float16:
+            scaled_first = multiply(matrix(sparse.values * halves), factor * signed)
+            total = total.where(total.isfinite(), scaled_first)
+        return times_slope(total, x.to(wide), options.feature_map).to(x.dtype)
 
-        def chain(x: Tensor, other: Tensor, multiply: Any) -> Tensor:
-            factor = mapped(other.to(wide), options.feature_map)
-            total = multiply(sparse, factor).mul_(halves).mul_(signed)
-            if abs(options.scale) < _SMALL_SCALE and q.dtype != torch.float16:
-                scaled_first = multiply(matrix(sparse.values * halves), factor * signed)
-                total = total.where(total.isfinite(), scaled_first)
-            return times_slope(total, x.to(wide), options.feature_map).to(x.dtype)
-
-        with torch.autocast(q.device.type, enabled=False):
-            grad_q = chain(q, k, of_q) if wanted[0] else None
-            grad_k = chain(k, q, of_k) if wanted[1] else None
-        return grad_q, grad_k
-
-    @staticmethod
-    def backward(*_: Any) -> None:
-        raise UnsupportedError(f"{_NAME}: second derivatives are not supported")
+    with torch.autocast(q.device.type, enabled=False):
+        grad_q = chain(q, k, of_q) if wanted[0] else None
+        grad_k = chain(k, q, of_k) if wanted[1] else None
+    return grad_q, grad_k
 
 
 def _shape(q: Tensor, k: Tensor) -> tuple[int, ...]:
@@ -153,15 +147,12 @@ def _from_dense_scores(tensors: Sequence[Tensor], options: _Options) -> Sequence
     return full[kept].to(q.dtype), offsets, kept.nonzero()[:, -1].int()
 
 
-def _gradients(saved: Sequence[Tensor], options: _Options, needed: Any, given: Any) -> Any:
-    return _Gradients.apply(*saved, options, needed, *given)  # type: ignore[no-untyped-call]
-
-
 _SCORES = SparseOperation(
     _NAME,
     Operator("sparse_scores_count"),
     Operator("sparse_scores"),
     _from_dense_scores,
-    _gradients,
+    Derivative(save_pattern, _gradients),
+    lambda _: dict.fromkeys("qk", "...Hld"),
 )
 refuse_backward(_SCORES.fill, _NAME)

@@ -1,17 +1,23 @@
 """The path of a call whose result is a CSR matrix."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from attentile._arguments import needs_gradient, outside_graphs, refuse_tangents
+from attentile._arguments import needs_gradient, outside_graphs
+from attentile._errors import UnsupportedError
 from attentile._explain import current_report, explain_fallback
 from attentile._native import operation
+from attentile._native.derivative import Derivative
+from attentile._native.mapping import Axes
 from attentile._native.operator import Operator, Options, Tensors
+from attentile._native.passes import Call, in_forward_mode, is_transformed
+from attentile._native.steps import is_functionalizing
+from attentile.sparse._csr_mapping import RESULT, fold_csr
 from attentile.sparse._csr_matrix import Matrix
 from attentile.sparse._memory import require_memory
 
@@ -24,14 +30,25 @@ class SparseOperation:
         count: gives the row offsets and the number of entries. None if the operand bounds that.
         fill: takes those as its last tensor and option, and first returns values and columns.
         formula: gives the values, offsets and columns in PyTorch's own operators.
-        gradients: as a Derivative's, given the operands and then the result's offsets and columns.
+        derivative: sees two more options: `unique`, and how many items `vmap` has joined.
+        axes_of: as an Operation's.
+        matrices: names the operands whose shapes are the first options.
     """
 
     label: str
     count: Operator | None
     fill: Operator
     formula: Callable[[Any, Any], Sequence[Any]]
-    gradients: Callable[[Any, Any, Sequence[bool], Any], Sequence[Any]]
+    derivative: Derivative
+    axes_of: Callable[[Tensors], Axes]
+    matrices: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        """The rest of what the passes ask of an operation."""
+        self.tensor_names = self.fill.tensor_names[:-1]
+        self.result_names: Sequence[str] = RESULT
+        self.written, self.visible, self.layouts = frozenset[str](), 1, None
+        self.fold: Any = functools.partial(fold_csr, matrices=self.matrices, counts=True)
 
     @outside_graphs
     def run(
@@ -48,11 +65,41 @@ class SparseOperation:
         elif elsewhere:
             results = self.formula(tensors, options)
         else:
-            refuse_tangents(self.label, tensors)
-            trains = torch.is_grad_enabled() and needs_gradient(tensors)
-            run: Any = _Differentiable.apply if trains else _run_kernels
-            results = run(*tensors, (self, options, unique))
+            results = self._run_kernels(tensors, (*options, unique, 1))
         return Matrix(results[0], results[1], results[2], shape)
+
+    def _run_kernels(self, tensors: Tensors, options: Options) -> Sequence[Any]:
+        if in_forward_mode() or is_transformed(tensors):
+            try:
+                return Call(self, options).results(tensors)
+            except RuntimeError as error:
+                if not is_functionalizing(error):
+                    raise
+        if torch.is_grad_enabled() and needs_gradient(tensors):
+            return _Differentiable.apply(*tensors, (self, options))  # type: ignore[no-any-return,no-untyped-call]
+        return self.compute(tensors, options)
+
+    def compute(self, tensors: Tensors, given: Options) -> Sequence[Any]:
+        *options, unique, items = given
+        if self.count is not None:
+            row_offsets, entries = self.count.run(tensors, options)
+            require_memory(self.label, entries, tensors[0])
+            values, columns = self.fill.run((*tensors, row_offsets), (*options, entries))[:2]
+        else:
+            values, columns, row_offsets, entries = self.fill.run(
+                (*tensors, None), (*options, None if unique else 0)
+            )
+            if not unique:
+                values.resize_(entries)
+                columns.resize_(entries)
+        if items > 1 and len(row_offsets) > 1:
+            counts = sorted(set(row_offsets[:: (len(row_offsets) - 1) // items].diff().tolist()))
+            if len(counts) > 1:
+                raise UnsupportedError(
+                    f"{self.label}: the items of vmap have from {counts[0]} to {counts[-1]} "
+                    "entries, and it needs as many in each; use a batch axis instead"
+                )
+        return values, row_offsets, columns
 
     def _explain(
         self,
@@ -77,34 +124,25 @@ class SparseOperation:
             report.append(self.fill.explain((*tensors, None), (*options, 0)))
         if any(needed) and not elsewhere:
             with torch.no_grad():
-                self.gradients((*tensors, offsets, columns), options, needed, [values])
+                saved = (*tensors, offsets, columns)
+                self.derivative.gradients(saved, (*options, False, 1), needed, [values])
         return values.requires_grad_(any(needed)).clone(), offsets, columns
 
 
-def _run_kernels(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *tensors, (sparse, options, unique) = arguments
-    if sparse.count is not None:
-        row_offsets, entries = sparse.count.run(tensors, options)
-        require_memory(sparse.label, entries, tensors[0])
-        values, columns = sparse.fill.run((*tensors, row_offsets), (*options, entries))[:2]
-        return values, row_offsets, columns
-    values, columns, row_offsets, entries = sparse.fill.run(
-        (*tensors, None), (*options, None if unique else 0)
-    )
-    if not unique:
-        values.resize_(entries)
-        columns.resize_(entries)
-    return values, row_offsets, columns
+def save_pattern(tensors: Tensors, _: Options, results: Tensors) -> Tensors:
+    return *tensors, *results[1:]
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
-        results = _run_kernels(*arguments)
-        sparse, options, _ = arguments[-1]
-        ctx.call = sparse.gradients, 1, options
-        ctx.save_for_backward(*arguments[:-1], *results[1:])
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        tensors, (sparse, options) = arguments[:-1], arguments[-1]
+        results = sparse.compute(tensors, options)
+        ctx.call = sparse, options
+        ctx.save_for_backward(*tensors, *results[1:])
         ctx.set_materialize_grads(False)
         return results
 
-    backward = staticmethod(operation.gradients_of)
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Any:
+        return operation.gradients_of(ctx, given[0])

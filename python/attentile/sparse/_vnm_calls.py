@@ -7,13 +7,19 @@ import torch
 from torch import Tensor
 
 from attentile._layout import Spec, broadcast_shape, dense
-from attentile._native.operation import Derivative, Operation
+from attentile._native.derivative import Derivative, no_curvature, product_rule
+from attentile._native.operation import Operation
 from attentile._native.operator import Options, Tensors
 from attentile._storage import check_storage
 from attentile.sparse import _vnm_fallback as fallback
 from attentile.sparse._vnm_matrix import Form, Matrix, matrices_of
 
 _DENSE = Matrix(None)  # a result that has no pattern
+_AXES = {
+    f"{matrix}{part}": "...ij"
+    for matrix in ("a", "b", "out")
+    for part in ("", "_positions", "_columns")
+}
 
 
 def prune(x: Tensor, form: Form) -> Matrix:
@@ -54,6 +60,10 @@ def _result_layout(tensors: Tensors, forms: Options) -> list[Spec]:
 
 def _prune_gradients(saved: Tensors, forms: Options, _: Any, given: Any) -> list[Any]:
     return [convert(Matrix(given[0], saved[0], saved[1], Form(*forms[0])))]
+
+
+def _prune_tangents(saved: Tensors, forms: Options, moved: Any) -> list[Any]:
+    return [convert(Matrix(moved[0]), Matrix(None, saved[0], saved[1], Form(*forms[0])))]
 
 
 def _convert_gradients(saved: Tensors, forms: Options, _: Any, given: Any) -> list[Any]:
@@ -104,17 +114,22 @@ _PRUNE = Operation(
     "vnm_prune",
     _prune_layouts,
     formula=fallback.prune,
-    derivative=Derivative(lambda _, __, results: results[1:], _prune_gradients),
+    derivative=Derivative(
+        lambda _, __, results: results[1:], _prune_gradients, _prune_tangents, no_curvature
+    ),
+    axes=dict.fromkeys(("x", "values", "positions", "columns"), "...ij"),
 )
 _CONVERT = Operation(
     "vnm_convert",
     _result_layout,
     formula=fallback.convert_or_multiply,
-    derivative=Derivative(lambda tensors, *_: tensors[1:], _convert_gradients),
+    derivative=Derivative(lambda tensors, *_: tensors[1:], _convert_gradients, terms=product_rule),
+    axes=_AXES,
 )
 _PRODUCT = Operation(
     "vnm_product",
     _result_layout,
     formula=fallback.convert_or_multiply,
-    derivative=Derivative(lambda tensors, *_: tensors, _product_gradients),
+    derivative=Derivative(lambda tensors, *_: tensors, _product_gradients, terms=product_rule),
+    axes=_AXES,
 )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attentile._masked import join_products, signs_of, split_factor
+from attentile._native.passes import is_transformed
 
 
 def kept_product(
@@ -17,35 +18,66 @@ def kept_product(
     The values meet the zeros of `expanded` in the result, and the result's gradient meets them in
     that of the values. Each is split on its way in, and its products are joined on the way out.
     """
-    finite, lost, signs = _Split.apply(values)  # type: ignore[no-untyped-call]
-    constant = expanded.detach()
-    products = [
-        multiply(constant, finite),
-        multiply(kept.to(lost.dtype), lost),
-        multiply(signs_of(constant), signs),
-    ]
-    if expanded.requires_grad:  # its gradient needs the values and the result's gradient whole
-        products.append(multiply(expanded, values.detach()))
-    out: Tensor = _Join.apply(*products)  # type: ignore[no-untyped-call]
+    finite, lost, signs = _apply(_Split, values)
+    counts = multiply(kept.to(lost.dtype), lost), multiply(signs_of(expanded.detach()), signs)
+    whole = []
+    if expanded.requires_grad or (not torch.compiler.is_compiling() and is_transformed([expanded])):
+        # Where its gradient is not finite, that needs the values and the result's gradient whole.
+        expanded, again = _apply(_Fork, expanded)
+        whole.append(multiply(again, values.detach()))
+    out: Tensor = _apply(_Join, multiply(expanded, finite), *counts, *whole)
     return out
 
 
-class _Split(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(_: Any, values: Tensor) -> tuple[Tensor, ...]:
+    def setup_context(ctx: Any, inputs: Any, _: Any) -> None:
+        ctx.inputs = len(inputs)
+
+
+class _Split(_Linear):
+    @staticmethod
+    def forward(values: Tensor) -> tuple[Tensor, ...]:
         return split_factor(values)
 
     @staticmethod
-    def backward(_: Any, *products: Tensor) -> Tensor:
-        return join_products(*products)
+    def backward(_: Any, *products: Tensor) -> Any:
+        return _apply(_Join, *products)
 
 
-class _Join(torch.autograd.Function):
+class _Join(_Linear):
     @staticmethod
-    def forward(ctx: Any, *products: Tensor) -> Tensor:
-        ctx.inputs = len(products)
+    def forward(*products: Tensor) -> Tensor:
         return join_products(*products[:3])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return (*split_factor(grad), grad)[: ctx.inputs]
+        return (*_apply(_Split, grad), grad)[: ctx.inputs]
+
+
+class _Fork(_Linear):
+    @staticmethod
+    def forward(x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.clone(), x.clone()
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> Tensor:
+        of_finite, of_whole = gradients
+        return of_finite.where(of_whole.isfinite(), of_whole)
+
+
+def _with_tangents(function: Any) -> Any:
+    def jvp(_: Any, *tangents: Tensor) -> Any:
+        return _apply(function, *tangents)
+
+    return type(function.__name__, (function,), {"jvp": staticmethod(jvp)})
+
+
+_WITH_TANGENTS = {each: _with_tangents(each) for each in (_Split, _Join, _Fork)}
+
+
+def _apply(function: Any, *inputs: Tensor) -> Any:
+    """torch.compile takes no Function that has a `jvp`."""
+    return (function if torch.compiler.is_compiling() else _WITH_TANGENTS[function]).apply(*inputs)

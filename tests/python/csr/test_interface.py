@@ -234,18 +234,16 @@ def test_autocast(draw, pair):
 
 
 @each_pair
-def test_checkpointing_and_second_derivatives(draw, pair):
+def test_checkpointing(draw, pair):
     a, b = operands(draw, pair, (8, 16), (16, 8), torch.float32)
     leaves = [stored(each).requires_grad_() for each in (a, b)]
 
     def loss():
         return stored(bmm(a, b)).square().sum()
 
-    expected = torch.autograd.grad(loss(), leaves, create_graph=True)
+    expected = torch.autograd.grad(loss(), leaves)
     found = torch.autograd.grad(checkpoint(loss, use_reentrant=False), leaves)
     assert all(map(torch.equal, found, expected))
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        expected[0].sum().backward()
 
 
 @pytest.mark.parametrize("pair", ["csr-dense", "dense-csr"])

@@ -105,7 +105,8 @@ def test_only_the_state_is_used(draw):
 
 def test_a_second_derivative_is_refused(draw):
     q, k, v = leaves(*draw.qkv(9, 9))
-    (gradient,) = torch.autograd.grad(linear_attention(q, k, v).sum(), q, create_graph=True)
+    out = linear_attention(q, k, v, normalize=True)
+    (gradient,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         gradient.sum().backward()
 

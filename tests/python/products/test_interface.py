@@ -248,11 +248,11 @@ def test_autocast_checkpointing_and_deterministic_mode(family, draw):
     assert all(map(torch.equal, found, expected))
 
 
-@pytest.mark.parametrize("product", [attention_scores, triangular_matmul, batched_matmul])
-def test_a_second_derivative_is_refused(draw, product):
+def test_a_second_derivative_is_refused_with_a_feature_map(draw):
     (x,) = leaves(draw.normal(8, 8))
-    (gradient,) = torch.autograd.grad(product(x, x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="second derivatives are not supported"):
+    scores = attention_scores(x, x, feature_map="relu")
+    (gradient,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"second derivatives .* with a feature_map"):
         gradient.sum().backward()
 
 
