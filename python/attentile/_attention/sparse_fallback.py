@@ -17,7 +17,7 @@ def run(tensors: Sequence[Any], options: Sequence[Any]) -> tuple[Tensor, Tensor,
     inputs, indices = Inputs(*tensors[:-1]), tensors[-1]
     q, k, v = inputs[:3]
     times = _times_listed(indices, q, k.shape[-2], *options[-2:])
-    listed = (times != 0).flatten(0, -2).any(dim=0)[:, None]
+    listed = (times > 0).flatten(0, -2).any(dim=0)[:, None]
     mask = times != 0 if inputs.mask is None else inputs.mask & (times != 0)
     k, v = (torch.where(listed, each, 0) for each in (k, v))
     dense = inputs._replace(k=k, v=v, mask=mask, bias=times.clamp(min=1).log())

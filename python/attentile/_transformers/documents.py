@@ -8,7 +8,7 @@ from attentile._transformers.visibility import CAUSAL, UNBOUNDED, Documents, Vis
 
 def with_documents(visibility: Visibility) -> Visibility:
     """Notes the documents, if self-attention's key ranges say only that a row holds several."""
-    window, ranges, mask, bias, _ = visibility
+    window, ranges, mask, bias, *_ = visibility
     if ranges is None or window != UNBOUNDED or mask is not None or bias is not None:
         return visibility
     first, end = ranges[:, 0].unbind(-1)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attentile._attention.dense import attention
 from attentile._attention.packed import attention_varlen
+from attentile._attention.sparse import attention as sparse_attention
 from attentile._errors import ArgumentError, UnsupportedError
 from attentile._transformers.documents import separate_at_offsets
 from attentile._transformers.layer_code import only_forwards
@@ -14,7 +15,7 @@ from attentile._transformers.lazy_mask import LazyMask
 from attentile._transformers.loading import place_of
 from attentile._transformers.packing import Packing
 from attentile._transformers.paged_step import PagedStep
-from attentile._transformers.selection import block_size_of, selected_keys
+from attentile._transformers.selection import Selection, block_size_of
 from attentile._transformers.visibility import CAUSAL, UNBOUNDED, Visibility, read_mask
 
 # A layer may have its own use for these, but they do not change attention.
@@ -97,20 +98,32 @@ def layer_attention(
         if reads_text is not False and cu_seq_lens_q is not None and cu_seq_lens_k is not None:
             offsets = cu_seq_lens_q, cu_seq_lens_k
         elif reads_text is not False and attentile_packing is not None and about_this_layer:
-            lazy = isinstance(attention_mask, LazyMask)
+            lazy = isinstance(attention_mask, LazyMask) and visible.selection is None
             visible = attentile_packing.separate(visible, query, keys, causal, shared=lazy)
 
-    if indices is not None:
-        visible = visible.among(selected_keys(indices, 1, query.shape[1], keys))
-    if block_indices is not None:
-        if attention_mask is None:
-            raise _unsupported(module, "block_indices without a mask")
-        size = block_size_of(module)
-        visible = visible.among(selected_keys(block_indices, size, query.shape[1], keys))
+    heads = query.shape[1]
+    if visible.selection is None:  # or else the model has made its mask from these same lists
+        if indices is not None:
+            visible = visible.among(Selection.of(indices))
+        if block_indices is not None:
+            if attention_mask is None:
+                raise _unsupported(module, "block_indices without a mask")
+            blocks = Selection.of(block_indices, block_size_of(module))
+            visible = visible.without_lists(heads, keys).among(blocks)
 
-    options |= {"dropout_p": dropout, "deterministic": deterministic or None}
-    window, ranges, mask, bias, documents = visible
-    if position_bias is None and sinks is None and not output_attentions:
+    options["deterministic"] = deterministic or None
+    plain = position_bias is None and sinks is None and not output_attentions
+    if visible.selection is not None:
+        if offsets:
+            visible = separate_at_offsets(visible, query, key, offsets, about_this_layer)
+            offsets = None
+        if plain and not dropout and _takes_lists(visible, query, key):
+            return _listed(query, key, value, visible, options), None
+        visible = visible.without_lists(heads, keys)
+
+    options["dropout_p"] = dropout
+    window, ranges, mask, bias, documents, _ = visible
+    if plain:
         if documents is not None and all(documents.start_at(each) for each in offsets or ()):
             options |= {"max_seqlen_q": documents.longest, "max_seqlen_k": documents.longest}
             options["window"] = (documents.reach, 0)
@@ -160,6 +173,28 @@ def _packed(
     q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
     out = attention_varlen(q, k, v, starts.to(q.device), key_starts.to(q.device), **options)
     return torch.unflatten(out, 0, (query.shape[0], query.shape[2])).contiguous()
+
+
+def _takes_lists(visible: Visibility, query: Tensor, key: Tensor) -> bool:
+    assert visible.selection is not None
+    supported = visible.bias is None and visible.window in (CAUSAL, UNBOUNDED)
+    return supported and visible.selection.beats_a_mask(query, key)
+
+
+def _listed(query: Tensor, key: Tensor, value: Tensor, visible: Visibility, options: Any) -> Tensor:
+    assert visible.selection is not None
+    out: Tensor = sparse_attention(
+        query,
+        key,
+        value,
+        visible.selection.lists(key.shape[2]),
+        block_size=(1, visible.selection.block_size),
+        causal=visible.window == CAUSAL,
+        key_ranges=visible.ranges,
+        mask=visible.mask,
+        **options,
+    )
+    return out.transpose(1, 2).contiguous()
 
 
 def _with_query_sinks(

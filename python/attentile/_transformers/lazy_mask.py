@@ -76,6 +76,9 @@ class LazyMask(Tensor):
             # generate, checkpointing and sharding do these to masks that they never read.
             if mask.written is None and func in (Tensor.contiguous, Tensor.detach):
                 return mask
+            if mask.written is None and func is Tensor.repeat_interleave:
+                if (repeated := mask.with_heads_repeated(*args[1:], **kwargs)) is not None:
+                    return repeated
             if mask.written is None and func is Tensor.to and not kwargs.get("copy"):
                 target = mask.outline.new_empty(0).to(*_plain(args[1:]), **kwargs)
                 if target.is_floating_point() and mask.outline.is_floating_point():
@@ -83,6 +86,14 @@ class LazyMask(Tensor):
                 if target.dtype == mask.outline.dtype:
                     return mask.moved(target)
         return func(*_plain(args), **{name: _plain(each) for name, each in kwargs.items()})
+
+    def with_heads_repeated(self, repeats: Any, dim: int | None = None, **_: Any) -> Tensor | None:
+        """Lists serve groups of heads as they are. None for any other use of repeat_interleave."""
+        if self.visibility.selection is None or dim != 1 or not isinstance(repeats, int):
+            return None
+        batch, heads, *sizes = self.outline.shape
+        outline = self.outline.new_empty(()).expand(batch, heads * repeats, *sizes)
+        return LazyMask.of(outline, self.visibility)
 
     def moved(self, target: Tensor) -> Tensor:
         """The same mask with the type and device of `target`."""
@@ -93,12 +104,15 @@ class LazyMask(Tensor):
             for each in (self.visibility.ranges, self.visibility.mask)
         )
         visibility = self.visibility._replace(ranges=ranges, mask=mask)
+        if (lists := visibility.selection) is not None:
+            visibility = visibility.among(lists._replace(indices=lists.indices.to(target.device)))
         return LazyMask.of(target.new_empty(()).expand(self.outline.shape), visibility)
 
 
 def write_out(outline: Tensor, visibility: Visibility) -> Tensor:
     """The elements: True or 0 where a key is seen, and False or the lowest number elsewhere."""
-    queries, keys = outline.shape[-2:]
+    heads, queries, keys = outline.shape[-3:]
+    visibility = visibility.without_lists(heads, keys)
     key = torch.arange(keys, device=outline.device)
     if visibility.window == CAUSAL:
         kept = key <= torch.arange(keys - queries, keys, device=outline.device)[:, None]

@@ -17,10 +17,10 @@ from transformers import PreTrainedModel
 
 from attentile._errors import UnsupportedError
 from attentile._transformers import NAMES
+from attentile._transformers.indexers import keep_lists
 from attentile._transformers.layer_code import calls_interface
 from attentile._transformers.packing import tell_layers_of_documents
 from attentile._transformers.recurrent import is_recurrent, route_to_attentile
-from attentile._transformers.selection import keep_masks_beside_blocks
 
 
 class Place(NamedTuple):
@@ -101,7 +101,7 @@ def _review(model: PreTrainedModel) -> None:
     for layer, owner in _layers(model, model):
         route_to_attentile(layer, owner.config)
         if attends := calls_interface(type(layer)):
-            keep_masks_beside_blocks(layer)
+            keep_lists(layer)
             layer.attentile_place = _place(owner, model)  # type: ignore[assignment]
         if (attends or is_recurrent(type(layer))) and _takes_text(owner):
             tell_layers_of_documents(owner)

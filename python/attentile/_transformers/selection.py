@@ -1,27 +1,64 @@
 """Sparse attention in which the model lists the keys, or blocks of keys, that each query sees."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attentile._errors import UnsupportedError
-from attentile._transformers import NAMES
+
+# Fetching a listed key takes as long as multiplying it by this many rows of a dense call.
+_ROWS_PER_FETCH = {"cpu": 8, "cuda": 128}
+# Below this many listed scores, making a mask would take longer than either kernel.
+_FEW_SCORES = 1 << 17
 
 
-def selected_keys(indices: Tensor, block_size: int, heads: int, keys: int) -> Tensor:
-    """A bool mask from `[B, L, N]` or `[B, Hi, L, N]` indices. Those out of range are void."""
-    if indices.dim() == 3:
-        indices = indices[:, None]
-    blocks = -(-keys // block_size)
-    column = torch.where((indices >= 0) & (indices < blocks), indices, blocks).long()
-    kept = column.new_zeros((*column.shape[:-1], blocks + 1), dtype=torch.bool)
-    kept = kept.scatter(-1, column, True)
-    if block_size > 1:
-        kept = kept.repeat_interleave(block_size, dim=-1)
-    if 1 < kept.shape[1] < heads:
-        kept = kept.repeat_interleave(heads // kept.shape[1], dim=1)
-    return kept[..., :keys]
+class Selection(NamedTuple):
+    """A model's lists mean what a mask would: an entry out of range is void, and counts once."""
+
+    indices: Tensor  # [B, Hi, L, N]
+    block_size: int = 1
+
+    @staticmethod
+    def of(indices: Tensor, block_size: int = 1) -> "Selection":
+        return Selection(indices[:, None] if indices.dim() == 3 else indices, block_size)
+
+    def lists(self, keys: int) -> Tensor:
+        """The same selection as `sparse.attention` takes it."""
+        ordered = self._voided(keys, -1).int().sort(dim=-1, descending=True).values
+        repeats = torch.nn.functional.pad(ordered[..., 1:] == ordered[..., :-1], (1, 0))
+        return ordered.masked_fill(repeats[..., : ordered.shape[-1]], -1)
+
+    def mask(self, heads: int, keys: int) -> Tensor:
+        """Bool `[B, 1 or heads, L, keys]`."""
+        blocks = -(-keys // self.block_size)
+        kept = self.indices.new_zeros((*self.indices.shape[:-1], blocks + 1), dtype=torch.bool)
+        kept = kept.scatter(-1, self._voided(keys, blocks).long(), True)
+        if self.block_size > 1:
+            kept = kept.repeat_interleave(self.block_size, dim=-1)
+        if 1 < kept.shape[1] < heads:
+            kept = kept.repeat_interleave(heads // kept.shape[1], dim=1)
+        return kept[..., :keys]
+
+    def beats_a_mask(self, query: Tensor, key: Tensor) -> bool:
+        """A dense call fetches each key once for many queries, and lists fetch it for each.
+
+        So where few heads share their keys, a long prompt is faster under a mask unless it lists
+        a small share of them.
+        """
+        batch, heads, queries = query.shape[:3]
+        listed = queries * self.indices.shape[-1] * self.block_size
+        if batch * heads * listed <= _FEW_SCORES:
+            return True
+        fetch = _ROWS_PER_FETCH["cuda" if query.is_cuda else "cpu"]
+        sharing_keys = heads // key.shape[1]
+        sharing_lists = min(sharing_keys, heads // self.indices.shape[1])
+        sparse = listed * max(fetch // sharing_lists, 1)
+        return sparse <= key.shape[2] * max(fetch // sharing_keys, queries)
+
+    def _voided(self, keys: int, void: int) -> Tensor:
+        in_range = (self.indices >= 0) & (self.indices < -(-keys // self.block_size))
+        return torch.where(in_range, self.indices, void)
 
 
 def block_size_of(layer: torch.nn.Module) -> int:
@@ -33,28 +70,3 @@ def block_size_of(layer: torch.nn.Module) -> int:
             "indexer.block_size; choose another attn_implementation"
         )
     return size
-
-
-def keep_masks_beside_blocks(layer: torch.nn.Module) -> None:
-    """An indexer of blocks may drop the mask, padding and all, unless it takes us for sdpa."""
-    indexer: Any = getattr(layer, "indexer", None)
-    config = getattr(indexer, "config", None)
-    if hasattr(indexer, "block_size") and not (config is None or isinstance(config, _SeenAsSdpa)):
-        indexer.config = _SeenAsSdpa(config)
-
-
-class _SeenAsSdpa:
-    """A live view of a config, so the model can still change to another implementation."""
-
-    def __init__(self, config: Any) -> None:
-        self.viewed = config
-
-    @property
-    def _attn_implementation(self) -> Any:
-        name = self.viewed._attn_implementation
-        return "sdpa" if name in NAMES else name
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "viewed" or name.startswith("__"):  # copy and pickle ask before __init__
-            raise AttributeError(name)
-        return getattr(self.viewed, name)

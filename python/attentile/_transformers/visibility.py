@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attentile._errors import ArgumentTypeError
+from attentile._transformers.selection import Selection
 
 Window = tuple[int | None, int | None]
 
@@ -38,6 +39,7 @@ class Visibility(NamedTuple):
     mask: Tensor | None = None
     bias: Tensor | None = None
     documents: Documents | None = None
+    selection: Selection | None = None  # never beside documents
 
     def within(self, first: Tensor, end: Tensor) -> "Visibility":
         """Also hides the keys outside these bounds, which broadcast to `[B, 1, L]`."""
@@ -45,12 +47,18 @@ class Visibility(NamedTuple):
             first = torch.maximum(first, self.ranges[..., 0])
             end = torch.minimum(end, self.ranges[..., 1])
         ranges = torch.stack(torch.broadcast_tensors(first, end), dim=-1).int()
-        return Visibility(self.window, ranges, self.mask, self.bias)
+        return self._replace(ranges=ranges, documents=None)
 
-    def among(self, kept: Tensor) -> "Visibility":
-        """Also hides the keys that a bool mask does not keep."""
-        mask = kept if self.mask is None else kept & self.mask
-        return Visibility(self.window, self.ranges, mask, self.bias)
+    def among(self, selection: Selection) -> "Visibility":
+        """Also hides the keys that are not listed, of which there are no lists so far."""
+        return self._replace(selection=selection, documents=None)
+
+    def without_lists(self, heads: int, keys: int) -> "Visibility":
+        """The same keys, with any selection written into the mask."""
+        if self.selection is None:
+            return self
+        kept = self.selection.mask(heads, keys)
+        return self._replace(mask=kept if self.mask is None else kept & self.mask, selection=None)
 
 
 def read_mask(mask: Tensor, layer: str) -> Visibility:

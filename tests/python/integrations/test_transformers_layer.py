@@ -14,6 +14,7 @@ masking = pytest.importorskip("transformers.masking_utils")
 
 from attentile._transformers import layer, masks  # noqa: E402
 from attentile._transformers.layer import layer_attention  # noqa: E402
+from attentile._transformers.selection import Selection  # noqa: E402
 
 pytestmark = pytest.mark.per_device
 
@@ -202,8 +203,12 @@ def test_a_sink_for_each_query(draw):
 
 
 @pytest.mark.parametrize("block", [1, 16])
-def test_listed_keys_are_seen_only_if_the_mask_keeps_them(draw, block):
-    inputs, listed = draw.qkv(), draw.integers(-1, -(-150 // block), 2, 2, 70, 6)
+@pytest.mark.parametrize("route", ["lists", "mask"])
+def test_listed_keys_are_seen_once_and_only_if_the_mask_keeps_them(draw, monkeypatch, block, route):
+    monkeypatch.setattr(Selection, "beats_a_mask", lambda *_: route == "lists")
+    monkeypatch.setattr(layer, "attention" if route == "lists" else "sparse_attention", None)
+    inputs, listed = draw.qkv(), draw.integers(-1, -(-150 // block) + 2, 2, 2, 70, 6)
+    listed[..., 0] = listed[..., 3]
     module = types.SimpleNamespace(indexer=types.SimpleNamespace(block_size=block))
     keywords = {"block_indices": listed} if block > 1 else {"indices": listed[:, 0]}
     listed = listed.repeat_interleave(2, 1) if block > 1 else listed[:, :1]
