@@ -18,6 +18,7 @@ from attentile._bench.decode import DecodeCase
 from attentile._bench.delta import DeltaCase, DeltaStepCase
 from attentile._bench.floor import FLOOR
 from attentile._bench.host_time import HostCase
+from attentile._bench.key_lists import ListedCase
 from attentile._bench.linear import LinearCase, ReluCase
 from attentile._bench.llama import LlamaCase
 from attentile._bench.products import (
@@ -224,6 +225,25 @@ def _latent() -> Iterator[Case]:
         yield case(name, [(queries, keys)] * batch, 64, peers, heads=heads)
 
 
+_LISTED = [
+    ListedCase(bfloat16, 8, 8, 32768, 32768, 128, 32, (128, 128), peers=("flex",)),
+    ListedCase(bfloat16, 12, 12, 32768, 32768, 64, 64, (64, 64), peers=("flex",)),  # video
+    ListedCase(bfloat16, 128, 1, 4096, 32768, 576, 2048, latent=512),  # DeepSeek V3.2
+    ListedCase(bfloat16, 64, 4, 4096, 32768, 128, 16, (1, 128)),  # MiniMax M3
+    ListedCase(bfloat16, 128, 1, 32, 131072, 576, 2048, latent=512, passes=(FORWARD,)),
+]
+_LISTED_ON_CPU = [
+    case
+    for dtype in (float32, bfloat16)
+    for case in (
+        ListedCase(dtype, 4, 4, 4096, 8192, 128, 8, (128, 128)),
+        ListedCase(dtype, 128, 1, 32, 32768, 576, 2048, latent=512),
+        ListedCase(dtype, 32, 4, 256, 32768, 128, 512),
+        ListedCase(dtype, 32, 2, 128, 32768, 128, 16, (1, 128)),
+        ListedCase(dtype, 8, 8, 256, 16384, 128, 256),
+    )
+]
+
 _LINEAR = [
     LinearCase(bfloat16, 8, 16, 4096, 64),
     LinearCase(bfloat16, 4, 16, 4096, 128),
@@ -334,6 +354,7 @@ SUITES = [
     Suite("decode", "decode, one query", "cuda", [*_decode()]),
     Suite("serving", "a server's step over a paged cache", "cuda", [*_serving()]),
     Suite("latent", "latent attention over a paged cache", "cuda", [*_latent()]),
+    Suite("listed", "sparse attention", "cuda", _LISTED),
     Suite("linear", "causal linear attention", "cuda", _LINEAR),
     Suite("delta", "the delta rule, with the L2 norm", "cuda", _DELTA),
     Suite("products", "products without a softmax", "cuda", _PRODUCTS),
@@ -344,6 +365,7 @@ SUITES = [
     Suite("cpu", "prefill, training, decoding and products on the CPU", "cpu", [*_on_cpu()]),
     Suite("decode-cpu", "decode on the CPU, one query", "cpu", [*_decode_on_cpu()]),
     Suite("serving-cpu", "a server's step on the CPU", "cpu", [*_serving_on_cpu()]),
+    Suite("listed-cpu", "sparse attention on the CPU", "cpu", _LISTED_ON_CPU),
     Suite("delta-cpu", "the delta rule on the CPU", "cpu", _DELTA_ON_CPU),
     Suite("sparse-cpu", "sparse products on the CPU", "cpu", _SPARSE_ON_CPU),
 ]

@@ -77,7 +77,8 @@ class LazyMask(Tensor):
             if mask.written is None and func in (Tensor.contiguous, Tensor.detach):
                 return mask
             if mask.written is None and func is Tensor.repeat_interleave:
-                if (repeated := mask.with_heads_repeated(*args[1:], **kwargs)) is not None:
+                repeated = mask.with_heads_repeated(*args[1:], **kwargs)
+                if repeated is not None:
                     return repeated
             if mask.written is None and func is Tensor.to and not kwargs.get("copy"):
                 target = mask.outline.new_empty(0).to(*_plain(args[1:]), **kwargs)

@@ -54,6 +54,16 @@ def test_serve_gives_the_tokens_of_generate():
 
 
 @pytest.mark.per_device
+def test_sparse_attention_is_measured_beside_dense(family, monkeypatch, capsys):
+    arguments = ["--device", family.device, "--tokens=2048", "--top-k=256"]
+    monkeypatch.setattr(sys, "argv", ["sparse_attention.py", *arguments])
+    assert runpy.run_path(EXAMPLES / "sparse_attention.py")["main"]() == 0
+    megabytes = re.findall(r" ms +([\d,]+) MiB", capsys.readouterr().out)
+    assert len(megabytes) == 3
+    assert all(int(each) >= 2 for each in megabytes)  # the smallest result takes that much
+
+
+@pytest.mark.per_device
 @pytest.mark.parametrize(("pages", "budget"), [(64, 24), (7, 5)])
 def test_the_serving_engine_on_a_random_model(family, pages, budget):
     """With few pages, requests wait for them, and prefixes that were kept are overwritten."""

@@ -12,6 +12,7 @@ from attentile._bench import csr, report
 from attentile._bench.decode import DecodeCase
 from attentile._bench.delta import DeltaCase, DeltaStepCase
 from attentile._bench.host_time import HostCase
+from attentile._bench.key_lists import ListedCase
 from attentile._bench.linear import LinearCase, ReluCase
 from attentile._bench.llama import LlamaCase
 from attentile._bench.measure import measure
@@ -53,6 +54,8 @@ def assert_all_timed(case, family, peers):
         (StepCase(bfloat16, "mixed", MIXED, 16, STEP_PEERS, heads=4, key_heads=2), STEP_PEERS),
         (StepCase(bfloat16, "mixed", MIXED, 1, ["unquantised"], fp8=True), ["unquantised"]),
         (StepCase(bfloat16, "latent", [(2, 70)], 64, ["read"], False, 4, 1, 576, 512), ["read"]),
+        (ListedCase(bfloat16, 4, 2, 32, 64, 16, 3, (8, 16)), ["gather"]),
+        (ListedCase(bfloat16, 4, 1, 5, 64, 24, 9, latent=16), ["gather"]),
         (LinearCase(bfloat16, 1, 2, 600, 16, normalize=True), []),
         (LinearCase(bfloat16, 1, 2, 600, 16, normalize=True, elu=True), []),
         (LinearCase(bfloat16, 1, 2, 600, 16, decay="fixed"), []),
