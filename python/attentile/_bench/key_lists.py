@@ -92,7 +92,7 @@ class ListedCase(Case):
         rows = q.reshape(self.key_heads, -1, lists.shape[2], block_queries, self.features)
         rows = rows.transpose(1, 2).flatten(2, 3)
         # The fused back ends want values as wide as the keys.
-        out = torch.nn.functional.scaled_dot_product_attention(rows, k, v[0] if v else k)
+        out: Tensor = torch.nn.functional.scaled_dot_product_attention(rows, k, v[0] if v else k)
         out = out[..., : self.latent].unflatten(2, (-1, block_queries)).transpose(1, 2)
         return out.reshape(*q.shape[:-1], -1)
 
@@ -123,5 +123,5 @@ class ListedCase(Case):
             leaf = rows.detach().requires_grad_()
             self._part(leaf, lists, *others).backward(given.double())
             grad_q.append(leaf.grad)
-        expected: list[Any] = [torch.cat(grad_q, dim=2), *(each.grad for each in others)]  # type: ignore[arg-type]
+        expected: list[Any] = [torch.cat(grad_q, dim=2), *(each.grad for each in others)]
         return lambda results: zip(results, expected, strict=True)

@@ -118,7 +118,12 @@ def _a_mask_separates_documents(model):
 
 @torch.no_grad()
 def _generate(cache, model):
-    inputs = batch_for(model, "left")
+    # There its indexer takes positions for slots, so after left padding some real tokens list only
+    # padding. Eager attention then averages all keys, later ones too, and ours gives zeros.
+    misplaces = (
+        model.config.model_type == "minimax_m3_vl_text" and "5.17." in transformers.__version__
+    )
+    inputs = batch_for(model, "unpadded" if misplaces else "left")
     inputs.pop("decoder_input_ids", None)
     if model.config.is_encoder_decoder:
         inputs["decoder_start_token_id"] = 2

@@ -55,6 +55,11 @@ _SETTINGS = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
     "mamba2": {"num_heads": 8},
     "mimi": {"upsample_groups": 64, "num_filters": 4, "codebook_dim": 16},
+    "minimax_m3_vl_text": {
+        "index_n_heads": 2,
+        "layer_types": None,
+        "sparse_attention_config": {"sparse_attention_freq": [1, 0]},
+    },
     "mobilebert": {"intra_bottleneck_size": 64, "true_hidden_size": 64},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
