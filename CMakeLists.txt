@@ -52,6 +52,7 @@ set_target_properties(attentile PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cm
 
 include(cmake/install.cmake)
 add_subdirectory(bindings/torch)
+add_subdirectory(bindings/jax)
 
 if(ATTENTILE_TESTS)
   add_subdirectory(tests/cpp)

@@ -1,14 +1,14 @@
 # Each goal installs what it needs on Debian 12, then does its work.
 #
 #   make demo     build, install into .venv, and compare with PyTorch on the best device
-#   make test     the tests; or one part: test-cpp, test-python, test-julia, test-install,
-#                 test-fuzz, test-address (with the undefined-behaviour sanitizer)
+#   make test     the tests; or one part: test-cpp, test-python, test-jax, test-julia,
+#                 test-install, test-fuzz, test-address (with the undefined-behaviour sanitizer)
 #   make lint     clang-format, ruff, mypy and clang-tidy; `make format` applies the first two
 #   make ci       lint and test side by side, abridged, with the GPU kernels compiled
 #   make test-long  over an hour more; or one part: test-unabridged (what ci leaves out), test-neon,
 #                 test-thread, test-fuzz-long, test-properties, test-newest-torch, test-emulated,
-#                 test-transformers, test-toolchains, test-wheel, test-julia-package
-#   make bench-julia  time Attentile.jl beside C and Julia's BLAS
+#                 test-transformers, test-toolchains, test-wheel, test-newest-jax, test-julia-package
+#   make bench-jax, make bench-julia  time those bindings beside their languages' own functions
 #   make wheel    the release in dist/: an sdist, and from it a manylinux_2_28 wheel for every card
 #   make dev      a build for working on the library, used in place
 #   make clean    remove the builds, and keep .venv
@@ -24,6 +24,7 @@ CUDA ?= $(or $(ATTENTILE_CUDA),AUTO)
 CARDS ?= $(or $(ATTENTILE_CUDA_CARDS),$(if $(HAS_GPU),native,80$(COMMA)90))
 # On PyPI, 2.10 is the last PyTorch for CUDA 12.
 TORCH ?= torch==$(if $(OLD_DRIVER),2.10,2.11).*
+JAX ?= jax$(if $(HAS_GPU),[cuda$(if $(OLD_DRIVER),12,13)])
 # If set, the costliest Python tests are left out. Without a GPU to run them, kernels are also
 # compiled for one architecture, and not for float16.
 ABRIDGED ?=
@@ -88,7 +89,7 @@ RUN_JULIA := ATTENTILE_LIBRARY=$(BUILD)/wheel/libattentile.so JULIA_DEPOT_PATH=$
 .PHONY: test-cpp test-python test-install test-address test-fuzz
 .PHONY: test-long test-unabridged test-neon test-thread test-toolchains test-wheel
 .PHONY: test-fuzz-long test-properties test-newest-torch test-emulated test-transformers
-.PHONY: test-julia test-julia-package bench-julia
+.PHONY: test-jax test-newest-jax bench-jax jax-tools test-julia test-julia-package bench-julia
 .PHONY: build-tools cpp-test-tools test-tools python-lint-tools cpp-lint-tools
 
 # $(call install_requirements,EXTRA): what the package's build and that extra need, without the package.
@@ -140,7 +141,7 @@ ci-packages:
 	scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES) $(SANITIZER_PACKAGES) \
 		$(LINT_PACKAGES)
 
-test: test-address test-fuzz test-cpp test-python test-install $(if $(HAS_JULIA),test-julia)
+test: test-address test-fuzz test-cpp test-python test-jax test-install $(if $(HAS_JULIA),test-julia)
 ifeq ($(HAS_JULIA),)
 	@echo 'Skipped test-julia, which needs julia, micromamba, mamba or conda on the PATH.'
 endif
@@ -154,6 +155,21 @@ test-cpp: checked-wheel
 
 test-python: checked-wheel
 	$(call run_pytest,$(BIN)/python) $(if $(ABRIDGED),-m 'not long and not large') tests/python
+
+# In one process, since each would have to import JAX.
+test-jax: checked-wheel jax-tools
+	$(call run_pytest,$(BIN)/python) --numprocesses 0 $(if $(ABRIDGED),-m 'not long') tests/jax
+
+# Without PyTorch, and on a later Python than Debian's, which the newest JAX needs.
+test-newest-jax: checked-wheel
+	rm -rf $(BUILD)/newest-jax
+	scripts/install-conda-packages.sh $(BUILD)/newest-jax python=3.12 pip
+	$(BUILD)/newest-jax/bin/pip install --quiet --no-compile '$(JAX)' pytest pytest-xdist
+	$(BUILD)/newest-jax/bin/pip install --quiet --no-deps $(BUILD)/dist/*.whl
+	$(call run_pytest,$(BUILD)/newest-jax/bin/python) tests/jax
+
+bench-jax: checked-wheel jax-tools
+	env -u ATTENTILE_LIBRARY -u PYTHONPATH $(BIN)/python bindings/jax/benchmark.py
 
 # Most of the time goes into compiling the tests, so they are not optimised.
 test-julia: checked-wheel $(FETCHED_JULIA)
@@ -200,10 +216,10 @@ test-thread: cpp-test-tools
 	$(CTEST) $(BUILD)/thread --tests-regex googletest
 
 test-long: test-unabridged test-neon test-thread test-fuzz-long test-properties test-newest-torch \
-	test-emulated test-transformers test-toolchains test-wheel test-julia-package
+	test-emulated test-transformers test-toolchains test-wheel test-newest-jax test-julia-package
 
 test-unabridged:
-	$(MAKE) CUDA=ON CARDS=all ABRIDGED= test-cpp test-python lint-cpp \
+	$(MAKE) CUDA=ON CARDS=all ABRIDGED= test-cpp test-python test-jax lint-cpp \
 		TIDY_OPTIONS='$(addprefix -extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=40000)'
 
 test-toolchains: test-tools
@@ -238,16 +254,18 @@ test-transformers: checked-wheel
 # The GPU kernels on the host. It needs the CUDA toolkit's headers, so pass CUDA=ON without nvcc.
 test-emulated: checked-wheel
 	$(CONFIGURE_EMULATOR) -B $(BUILD)/emulator
-	cmake --build $(BUILD)/emulator --target attentile attentile_torch
+	cmake --build $(BUILD)/emulator --target attentile attentile_torch attentile_jax
 	$(call run_pytest,ATTENTILE_LIBRARY=$(BUILD)/emulator/libattentile.so $(BIN)/python) \
 		--dist worksteal -m gpu tests/python
+	$(call run_pytest,ATTENTILE_LIBRARY=$(BUILD)/emulator/libattentile.so $(BIN)/python) \
+		-m gpu tests/jax
 
 lint: lint-python lint-cpp
 
 lint-python: python-lint-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy python/attentile
+	$(BIN)/mypy
 
 lint-cpp: cpp-lint-tools $(FETCHED_NVCC)
 	@clang-format --dry-run --Werror $(SOURCES)
@@ -283,6 +301,10 @@ cpp-test-tools: build-tools
 
 test-tools: cpp-test-tools
 	$(call install_requirements,test)
+
+# The test extra has brought JAX for the CPU.
+jax-tools: test-tools
+	$(if $(HAS_GPU),$(PIP_INSTALL) --quiet --no-compile '$(TORCH)' '$(JAX)')
 
 cpp-lint-tools: cpp-test-tools
 	scripts/install-packages.sh $(LINT_PACKAGES)

@@ -30,6 +30,8 @@ package = Path(attentile.__file__).parent
 assert package.is_relative_to(sys.argv[1]), f"imported another copy, {package}"
 assert (package / "include/attentile/attentile.h").is_file()
 assert (package / "py.typed").is_file()
+assert (package / "libattentile_jax.so").is_file()
+assert (package.with_name("attentile_jax") / "py.typed").is_file()
 
 q, k, v = (torch.randn(2, 4, 50, 16, dtype=torch.float64, requires_grad=True) for _ in "qkv")
 results = attentile.attention(q, k, v), (q @ k.mT / 4).softmax(-1) @ v

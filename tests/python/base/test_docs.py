@@ -14,6 +14,7 @@ from support import real_model
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+JAX_PAGE = ROOT / "docs/jax.md"  # tests/jax runs its examples, without PyTorch
 FOLDERS = r"(?:\.ci|bindings|cmake|docs|examples|include|python|scripts|src|tests)"
 
 
@@ -42,7 +43,7 @@ def _run_on_two_ranks(script):
 
 
 @pytest.mark.slow
-@_each([each for each in PAGES if _program(each).strip()])
+@_each([each for each in PAGES if _program(each).strip() and each != JAX_PAGE])
 def test_examples_run(page, tmp_path):
     program = _program(page)
     if real_model.NAME in program:

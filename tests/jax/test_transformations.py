@@ -1,0 +1,193 @@
+"""Under vmap, checkpoint, scan and shard_map, a call gives what it gives without them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from attentile_jax import attention, delta_rule, dot_product_attention, linear_attention
+from formulas import assert_close, normal, quick_jit, uniform
+
+pytestmark = pytest.mark.usefixtures("devices")
+
+N, B, H, L, D = 3, 2, 2, 9, 8
+TOLERANCE = 4e-6
+
+
+def _qkv(*shape):
+    return {name: normal(*shape or (B, H, L, D)) for name in "qkv"}
+
+
+def _with_gradients(function):
+    """Gives the results, and the gradients of the sum of their squares."""
+
+    def both(arrays):
+        results, pull_back = jax.vjp(lambda arrays: function(**arrays), arrays)
+        gradients = pull_back(results)[0].items()
+        return results, {name: each for name, each in gradients if each.dtype != jax.dtypes.float0}
+
+    return both
+
+
+def _linear(kv, k_sum, **arrays):
+    options = {"causal": True, "feature_map": "elu+1", "normalize": True, "return_state": True}
+    return linear_attention(**arrays, **options, initial_state=(kv, k_sum))
+
+
+def _dropout(seed, **arrays):
+    return attention(**arrays, dropout_p=0.5, dropout_key=jax.random.wrap_key_data(seed))
+
+
+def _with_lse(**arrays):
+    return attention(**arrays, causal=True, return_lse=True)
+
+
+def _delta(**arrays):
+    return delta_rule(**arrays, l2_norm=True, return_state=True)
+
+
+def _state(*heads):
+    return {"kv": normal(*heads, D, D), "k_sum": uniform(*heads, D)}
+
+
+def _long(*case):
+    return pytest.param(*case, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    ("function", "arrays", "mapped", "loops"),
+    [
+        (_with_lse, _qkv() | {"bias": normal(L, L), "alibi_slopes": uniform(H)}, "k bias", False),
+        (_linear, _qkv(L, D) | _state() | {"log_decay": -uniform(L)}, "v log_decay", False),
+        (_delta, _qkv() | {"beta": uniform(H, L), "initial_state": normal(H, D, D)}, "q v", False),
+        (_with_lse, _qkv() | {"sinks": normal(H)}, "q", True),
+        (_dropout, _qkv() | {"seed": np.uint32([1, 2])}, "q k v", True),
+        _long(_dropout, _qkv() | {"seed": np.uint32([1, 2])}, "seed", True),
+        _long(_with_lse, _qkv(L, D), "q k v", False),
+        _long(attention, _qkv() | {"mask": np.tri(L, dtype=bool)[None, None, None]}, "mask", False),
+        _long(_with_lse, _qkv() | {"query_offset": np.int32(1)}, "query_offset", False),
+        _long(_with_lse, _qkv() | {"q": normal(H, L, D)}, "q", False),
+        _long(_with_lse, _qkv(2, 1, 1, 1, 1, H, L, D), "v", True),
+        _long(functools.partial(attention, tokens_first=True), _qkv(L, H, D), "q k v", False),
+        _long(_linear, _qkv() | _state(B, H) | {"key_lengths": np.int32([3, 5])}, "kv", False),
+        _long(
+            _delta,
+            _qkv(H, L, D) | {"beta": uniform(H, L), "cu_seqlens": np.int32([0, 4, L])},
+            "k",
+            True,
+        ),
+    ],
+)
+def test_vmap_of_the_gradient_equals_a_loop(function, arrays, mapped, loops):
+    def item(name, index):
+        array = arrays[name]
+        return (
+            np.roll(array, index) if array.dtype.kind in "fb" else array + array.dtype.type(index)
+        )
+
+    items = [arrays | {name: item(name, index) for name in mapped.split()} for index in range(N)]
+    stacked = {name: np.stack([each[name] for each in items]) for name in mapped.split()}
+    both = _with_gradients(function)
+    axes = {name: 0 if name in stacked else None for name in arrays}
+    traced = quick_jit(jax.vmap(both, [axes])).trace(arrays | stacked)
+    assert ("scan[" in str(traced.jaxpr)) == loops
+
+    one = quick_jit(both)
+    expected = jax.tree.map(lambda *each: np.stack(each), *map(one, items))
+    assert_close(traced.lower().compile()(arrays | stacked), expected, 10 * TOLERANCE)
+
+
+def test_the_gradient_of_nested_vmaps_sums_over_shared_arrays():
+    arrays = _qkv() | {"k": normal(L, D), "v": normal(H, L, D)}
+    over_heads = jax.vmap(attention, (0, None, 0))
+
+    def nested(q, k, v):
+        return jax.vmap(over_heads, (1, None, None))(q.swapaxes(0, 1), k, v)
+
+    expected = quick_jit(_with_gradients(attention))(arrays)
+    assert_close(quick_jit(_with_gradients(nested))(arrays), expected, TOLERANCE)
+
+
+def test_a_jacobian_maps_only_the_cotangent():
+    q, k, v = _qkv(H, 2, D).values()
+    with jax.default_matmul_precision("highest"):
+        ours, theirs = (
+            quick_jit(jax.jacrev(function, argnums=(0, 1, 2)))(q, k, v)
+            for function in (dot_product_attention, jax.nn.dot_product_attention)
+        )
+    assert_close(ours, theirs, TOLERANCE)
+
+
+def _results_of_calls(function, *arrays):
+    lines = jax.jit(function).lower(*arrays).as_text().splitlines()
+    return [each.rpartition("->")[2].count("tensor<") for each in lines if "@attentile" in each]
+
+
+def test_only_what_is_needed_is_computed():
+    def loss(q, k, v, bias):
+        return jax.checkpoint(attention)(q, k, v, bias=bias).sum()
+
+    arrays = (*_qkv().values(), normal(L, L))
+    assert _results_of_calls(loss, *arrays) == [1]
+    assert _results_of_calls(jax.grad(loss, (0, 1, 2)), *arrays) == [2, 3]
+    assert _results_of_calls(jax.grad(loss, 3), *arrays) == [2, 1]
+
+
+def test_checkpoint_inside_scan():
+    def layers(wrap, q, k, v):
+        layer = wrap(lambda x, _: (x + attention(x, k, v, causal=True), None))
+        return jax.lax.scan(layer, q, length=2)[0]
+
+    arrays = _qkv()
+    plain, checkpointed = (
+        quick_jit(_with_gradients(functools.partial(layers, wrap)))(arrays)
+        for wrap in (lambda layer: layer, jax.checkpoint)
+    )
+    assert_close(checkpointed, plain, TOLERANCE)
+
+
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_shard_map_sums_the_gradients_of_shared_arrays(devices, check_vma):
+    def function(q, k, v, bias):
+        return jax.vmap(lambda q: attention(q, k, v, bias=bias, causal=True))(q)
+
+    def sharded(**arrays):
+        specs = {"in_specs": (P("x"), P(), P(), P()), "out_specs": P("x"), "check_vma": check_vma}
+        mapped = jax.shard_map(function, mesh=Mesh(devices[:2], "x"), **specs)
+        return mapped(*(arrays[name] for name in ("q", "k", "v", "bias")))
+
+    arrays = _qkv(H, L, D) | {"q": normal(4, H, L, D), "bias": normal(L, L)}
+    expected = quick_jit(_with_gradients(function))(arrays)
+    assert_close(quick_jit(_with_gradients(sharded))(arrays), expected, TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "function"),
+    [
+        (AxisType.Explicit, _with_lse),
+        _long(AxisType.Explicit, jax.vmap(_with_lse)),
+        _long(AxisType.Auto, _with_lse),
+    ],
+)
+def test_sharded_arrays_outside_shard_map(devices, axis_type, function):
+    mesh, arrays = Mesh(devices[:2], "x", axis_types=(axis_type,)), _qkv()
+    both = quick_jit(_with_gradients(function))
+    expected = both(arrays)
+    with jax.set_mesh(mesh):
+        assert_close(both(jax.device_put(arrays, NamedSharding(mesh, P("x")))), expected, TOLERANCE)
+
+
+def test_other_derivatives_are_refused():
+    q, k, v = _qkv().values()
+
+    def loss(q):
+        return attention(q, k, v).sum()
+
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(loss, (q,), (q,))
+    with pytest.raises(ValueError, match="cannot be differentiated"):
+        jax.eval_shape(jax.grad(lambda q: jnp.square(jax.grad(loss)(q)).sum()), q)
