@@ -32,7 +32,7 @@ class BackwardBlock {
         features_(call_.problem.key_features),
         gain_(gain),
         sums_(sums),
-        share_{all_keys(call_).window, key_part, plan_.gradient_group.parts},
+        share_{all_keys(call_).window, key_part, plan_.gradient_group.key_parts},
         listed_(listed_keys_of(call_, worker)),
         scores_(block, share_, worker, GradientOf::scaled_products, gain),
         queries_(sums.grad_k, features_, sums.slots,
@@ -50,7 +50,7 @@ class BackwardBlock {
     grad_out_.read(block_, ATTENTILE_OPERAND(call_, grad_out, block_.item()), gain_);
     const FloatMode mode(Denormals::flushed);
     for (int64_t first = tiles.begin; first < tiles.end; first += kCpuSegmentTiles) {
-      fill_zeros(grad_q_, round_up(block_.rows(), kPanelRows<Real>) * features_);
+      block_.clear_sums(grad_q_, features_, plan_.key_pitch);
       for (int64_t tile = first; tile < smaller(first + kCpuSegmentTiles, tiles.end); ++tile) {
         const bool ours = listed_ != nullptr || tile % share_.parts == share_.part;
         if (ours && scores_.start_tile(tile)) run_tile();
@@ -79,7 +79,10 @@ class BackwardBlock {
       queries_.keep(scores_.gradients(row, seen));
       if (sums_.grad_q.data != nullptr) scores_.add_weighted_keys(row, seen, grad_q_);
     }
-    const int64_t step = edge ? kEdgeKeys : kCpuTileKeys;
+    // With few rows the time goes into reaching the sums of listed keys, which is quickest in
+    // order.
+    const bool scattered = listed_ != nullptr && block_.rows() <= kCpuRowGranule;
+    const int64_t step = scattered ? kRowsAhead : edge ? kEdgeKeys : kCpuTileKeys;
     for (int64_t key = tile.begin; key < tile.end; key += step) {
       add_to_grad_k_and_v(tile.intersect({key, key + step}));
     }
@@ -112,9 +115,10 @@ class BackwardBlock {
   }
 
   void flush_grad_q() const {
-    block_.unpack_panels(grad_q_, features_, [&](int64_t row, int64_t feature, Vector<Real> x) {
-      sums_.grad_q.at(0, feature)(block_.row_among_heads(row), 0, x);
-    });
+    block_.unpack_sums(grad_q_, features_, plan_.key_pitch,
+                       [&](int64_t row, int64_t feature, Vector<Real> x) {
+                         sums_.grad_q.at(0, feature)(block_.row_among_heads(row), 0, x);
+                       });
   }
 
   const Block& block_;
@@ -129,7 +133,7 @@ class BackwardBlock {
   ScoreGradients<Real> scores_;
   RowFactor<Real> queries_;
   RowFactor<Real> grad_out_;
-  Real* grad_q_;                                    // as panels
+  Real* grad_q_;                                    // as Block::unpack_sums reads it
   Span seen_[kCpuMaxBlockRows / kPanelRows<Real>];  // of the tile, by each panel
 };
 

@@ -67,11 +67,13 @@ class GradientGroup {
     if (part == 0 && slots_.present()) fill_slots();
     for_each_matrix([&](const Gradient& gradient, AddTo<Real> all, const TensorRows& result) {
       const Span rows = share_of(gradient.rows, part);
-      const AddTo<Real> sums = all.at(rows.begin, 0);
-      fill_zeros(sums.data, rows.size() * sums.pitch);
-      // TileSums clears the errors of listed keys.
-      if (sums.errors != 0 && !(gradient.of_keys && call_.lists != nullptr))
-        fill_zeros(sums.data + sums.errors, rows.size() * sums.pitch);
+      for (int64_t copy = 0; copy < copies_of(gradient); ++copy) {
+        const AddTo<Real> sums = in_copy(all, copy).at(rows.begin, 0);
+        fill_zeros(sums.data, rows.size() * sums.pitch);
+        // TileSums clears the errors of listed keys.
+        if (sums.errors != 0 && !(gradient.of_keys && call_.lists != nullptr))
+          fill_zeros(sums.data + sums.errors, rows.size() * sums.pitch);
+      }
       if (gradient.of_keys && slots_.present() && attempt_.first())
         write_zeros(result, share_of(problem_.keys, part), gradient.features);
     });
@@ -95,6 +97,12 @@ class GradientGroup {
     for_each_matrix([&](const Gradient& gradient, AddTo<Real> all, const TensorRows& result) {
       const Span rows = share_of(gradient.rows, part);
       const AddTo<Real> sums = all.at(rows.begin, 0);
+      for (int64_t copy = 1; copy < copies_of(gradient); ++copy) {
+        const Real* const more = in_copy(sums, copy).data;
+        for (int64_t at = 0; at < rows.size() * sums.pitch; at += kLanes<Real>) {
+          store(sums.data + at, load(sums.data + at) + load(more + at));
+        }
+      }
       if (!all_finite(sums.data, rows.size(), gradient.features, sums.pitch))
         attempt_.report_overflow();
       const SplitScale<Real> scale(gradient.scale, -attempt_.exponent());
@@ -103,11 +111,7 @@ class GradientGroup {
         factor = scale.of_sums;
         scale_row(sums.data, rows.size() * sums.pitch, scale.of_queries);
       }
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const int64_t token = gradient.of_keys ? slots_.key_of(row) : row;
-        if (token >= 0)
-          attempt_.write(all.at(row, 0).data, gradient.features, factor, result.at(token));
-      }
+      write_rows(gradient, all, rows, factor, result);
     });
   }
 
@@ -116,6 +120,24 @@ class GradientGroup {
 
   Span share_of(int64_t rows, int64_t part) const {
     return {rows * part / group_.parts, rows * (part + 1) / group_.parts};
+  }
+
+  int64_t copies_of(const Gradient& gradient) const {
+    return gradient.of_keys ? group_.parts / group_.key_parts : 1;
+  }
+
+  AddTo<Real> in_copy(AddTo<Real> sums, int64_t copy) const {
+    return sums.at(0, copy * group_.copy_bytes / int64_t{sizeof(Real)});
+  }
+
+  // Flattened, because a Run that went through memory would wait for the stores of the row before.
+  [[gnu::flatten]] void write_rows(const Gradient& gradient, AddTo<Real> sums, Span rows,
+                                   Real factor, const TensorRows& result) const {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t token = gradient.of_keys ? slots_.key_of(row) : row;
+      if (token >= 0)
+        attempt_.write(sums.at(row, 0).data, gradient.features, factor, result.at(token));
+    }
   }
 
   void fill_slots() const {
@@ -133,12 +155,14 @@ class GradientGroup {
   template <typename Visit>
   void for_each_block(int64_t query_part, const Visit& visit) const {
     const CpuAttentionPlan& plan = call_.plan;
+    const int64_t copy = query_part / group_.key_parts;
     for (int64_t member = 0; member < batch_.inner_count(); ++member) {
       const int64_t slot = batch_.slot(problem_.layouts.grad_q, member).index;
       for (int64_t head = 0; head < group_.query_heads; head += plan.folded_heads) {
         const int64_t fold = (slot * group_.query_heads + head) / plan.folded_heads;
         const auto if_wanted = [&](const Gradient& gradient) {
-          return gradient.layout.present() ? sums_of(gradient, member, head) : AddTo<Real>{};
+          if (!gradient.layout.present()) return AddTo<Real>{};
+          return in_copy(sums_of(gradient, member, head), gradient.of_keys ? copy : 0);
         };
         const BlockSums<Real> sums{if_wanted(gradients_[0]), if_wanted(gradients_[1]),
                                    if_wanted(gradients_[2]), slots_};
@@ -211,6 +235,7 @@ void run_whole_groups(const AttentionCall& call, BackwardAttempt<Real>& attempt)
 template <typename Real>
 void run_groups_in_rounds(const AttentionCall& call, BackwardAttempt<Real>& attempt) {
   const int64_t parts = call.plan.gradient_group.parts;
+  const int64_t rounds = call.plan.gradient_group.key_parts;
   const auto for_each_part = [&](const auto& body) {
     for_each_item(call.threads, call.plan.threads, call.plan.gradient_group.count * parts,
                   [&](int64_t worker, int64_t at) {
@@ -221,11 +246,11 @@ void run_groups_in_rounds(const AttentionCall& call, BackwardAttempt<Real>& atte
   for_each_part([](const GradientGroup<Real>& group, int64_t /*worker*/, int64_t part) {
     group.clear(part);
   });
-  for (int64_t round = 0; round < parts; ++round) {
+  for (int64_t round = 0; round < rounds; ++round) {
     for_each_part([&](const GradientGroup<Real>& group, int64_t worker, int64_t part) {
       const AmxScope amx(call);
-      group.accumulate(worker, part, (part + round) % parts);
-      if (round == parts - 1) group.correct(worker, part);
+      group.accumulate(worker, part, (part + round) % rounds);
+      if (round == rounds - 1) group.correct(worker, part);
     });
   }
   for_each_part([](const GradientGroup<Real>& group, int64_t /*worker*/, int64_t part) {

@@ -165,11 +165,27 @@ class Block {
     }
   }
 
-  // The reverse: calls visit(row, feature, vector) with the features from that one on.
+  // The rows' weighted sums lie in such panels too, but when decoding as rows that are `pitch`
+  // apart.
+  template <typename Real>
+  void clear_sums(Real* sums, int64_t features, int64_t pitch) const {
+    fill_zeros(sums,
+               call_.plan.decode ? rows_ * pitch : round_up(rows_, kPanelRows<Real>) * features);
+  }
+
+  // Calls visit(row, feature, vector) with the features from that one on.
   template <typename Real, typename Visit>
-  void unpack_panels(const Real* panels, int64_t features, const Visit& visit) const {
+  void unpack_sums(const Real* sums, int64_t features, int64_t pitch, const Visit& visit) const {
+    if (call_.plan.decode) {
+      for (int64_t row = 0; row < rows_; ++row) {
+        for (int64_t feature = 0; feature < features; feature += kLanes<Real>) {
+          visit(row, feature, load(sums + row * pitch + feature));
+        }
+      }
+      return;
+    }
     for (int64_t row = 0; row < rows_; row += kLanes<Real>) {
-      for_each_lane(panels + strip_offset<Real>(row, features), kPanelRows<Real>, features,
+      for_each_lane(sums + strip_offset<Real>(row, features), kPanelRows<Real>, features,
                     [&](int64_t lane, int64_t feature, Vector<Real> x) {
                       if (row + lane < rows_) visit(row + lane, feature, x);
                     });
@@ -204,10 +220,10 @@ class Block {
   };
   static_assert(kCpuMaxBlockRows <= 256);
 
-  // A block ends where the queries of its list do.
+  // A block ends where the queries of its list do, unless it merges lists.
   static Span queries_of(const AttentionCall& call, int64_t query_block) {
     Span all = call.plan.queries;
-    if (call.lists != nullptr) {
+    if (call.lists != nullptr && !call.lists->plan.merged) {
       const int64_t size = call.lists->shape.block_queries;
       const int64_t list = query_block / call.lists->plan.blocks_per_list;
       all = all.intersect({list * size, (list + 1) * size});

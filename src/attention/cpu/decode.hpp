@@ -57,12 +57,19 @@ struct DecodePass {
   int64_t group_rows;
   int64_t features;
   bool fixed_steps;  // their size decides how values are summed, which batch_invariant must not see
+  bool scattered;
 
   static DecodePass of(const Block& block, const RowList& list, const RowList& next,
                        int64_t features) {
     const int64_t groups = block.call().plan.folded_groups;
-    return {
-        list, next, groups, block.rows() / groups, features, block.call().problem.batch_invariant};
+    const GivenLists* const lists = block.call().lists;
+    return {list,
+            next,
+            groups,
+            block.rows() / groups,
+            features,
+            block.call().problem.batch_invariant,
+            lists != nullptr && lists->shape.block_keys == 1};
   }
 
   // Calls visit(step, lookahead). The groups take turns, so that heads that lie side by side are
@@ -82,7 +89,7 @@ struct DecodePass {
       for (int64_t group = 0; group < groups; ++group) {
         const int64_t offset = group * list.head_bytes;
         const int64_t ahead = offset + list.head_bytes;
-        if (!interleaved) touch_pages(later, offset);
+        if (!interleaved && !scattered) touch_pages(later, offset);
         visit(DecodeStep{rows, offset, list.keys.begin + first, keys, group * group_rows},
               group + 1 < groups ? Lookahead{rows, ahead, ahead + row_bytes}
                                  : Lookahead{following, 0, row_bytes});
@@ -169,6 +176,41 @@ void decode_scores(const DecodePass& pass, DecodeQueries<Real> queries, Strip<Re
     });
   });
 }
+
+// A decoding block's rows of q or grad_out, for dot products with keys or values.
+template <typename Real>
+class DecodeFactor {
+ public:
+  // factor_of(row) is a power of two, or zero.
+  template <typename FactorOf>
+  void read(const Block& block, const TensorRows& tensor, int64_t features, Real* buffer,
+            const FactorOf& factor_of) {
+    block_ = &block;
+    data_ = buffer;
+    features_ = features;
+    const int64_t group_rows = block.rows() / block.call().plan.folded_groups;
+    for (int64_t row = 0; row < block.rows() - group_rows + padded_decode_rows(group_rows); ++row) {
+      read_run(block.row_of(tensor, row), features, buffer + row * pitch());
+      scale_row(buffer + row * pitch(), features, factor_of(row));
+    }
+  }
+
+  // target[key][row] = scales[the first row of its group] * keys[key] . rows[row]
+  void dot(const RowList& keys, const RowList& next, const Real* scales, Strip<Real> target) const {
+    decode_scores<Real>(DecodePass::of(*block_, keys, next, features_), {data_, pitch(), scales},
+                        target);
+  }
+
+  // The rows in the place of keys 0 and up.
+  Tile tile() const { return Tile::in_buffer(data_, pitch(), 0); }
+
+ private:
+  int64_t pitch() const { return round_up(features_, kLanes<Real>); }
+
+  const Block* block_ = nullptr;
+  Real* data_ = nullptr;
+  int64_t features_ = 0;
+};
 
 // Adds a step's weighted values to kVectors vectors of features of kRows rows.
 template <int kRows, int kVectors, Gaps kGaps, typename Stored, typename Real>

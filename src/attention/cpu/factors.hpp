@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "attention/cpu/block.hpp"
+#include "attention/cpu/decode.hpp"
 #include "attention/cpu/pairs.hpp"
 #include "attention/cpu/tile_sums.hpp"
 #include "base/cpu/simd/product.hpp"
@@ -60,7 +61,12 @@ class TileFactor {
     if constexpr (kMayPair<Real>) {
       if (paired_) return pairs_.read(reader_, keys);
     }
-    wide_ = reader_.copy(keys);
+    if (!in_place_) wide_ = reader_.copy(keys);
+  }
+
+  // For decoding's dot products with some keys of the tile.
+  void list(Span keys, RowList& rows) const {
+    in_place_ ? reader_.list(keys, rows) : rows.assign(wide_, keys);
   }
 
   // Returns a bound on each key's sum of magnitudes, which passes over NaN.
@@ -99,6 +105,13 @@ class TileFactor {
         return pairs_.add_weighted(weights, block_.strips_from<Real>(weights.first_row), nullptr,
                                    sums, roundings);
     }
+    if (block_.call().plan.decode) {
+      const auto add = finite_ ? add_product<Gaps::none, kProductVectors, Real, RightFactor<Real>>
+                               : add_product<Gaps::left, kProductVectors, Real, RightFactor<Real>>;
+      return add({weights.data, 1, weights.pitch},
+                 {wide_.row<Real>(weights.keys.begin), wide_.pitch}, block_.rows(),
+                 weights.keys.size(), reader_.features(), {sums, reader_.pitch()});
+    }
     const AddTo<Real> finish{sums, kPanelRows<Real>};
     finite_ ? multiply_weights<Gaps::none>(weights, finish)
             : multiply_weights<Gaps::right>(weights, finish);
@@ -106,7 +119,10 @@ class TileFactor {
 
  private:
   TileFactor(const Block& block, const TileReader<Real>& reader, int64_t worker, TileUse use)
-      : block_(block), reader_(reader), paired_(in_pairs(block.call())) {
+      : block_(block),
+        reader_(reader),
+        paired_(in_pairs(block.call())),
+        in_place_(block.call().plan.decode && use == TileUse::dots && reader.reads_in_place()) {
     if constexpr (kMayPair<Real>) {
       if (!paired_) return;
       const AttentionCall& call = block.call();
@@ -128,6 +144,7 @@ class TileFactor {
   const Block& block_;
   TileReader<Real> reader_;
   bool paired_;
+  bool in_place_;
   bool finite_ = false;
   Span keys_;
   Tile wide_{};
@@ -148,6 +165,8 @@ class PanelFactor {
                            static_cast<Pair*>(static_cast<void*>(buffer)));
       }
     }
+    if (block.call().plan.decode)
+      return rows_.read(block, tensor, features, buffer, [=](int64_t /*row*/) { return factor; });
     features_ = features;
     panels_ = buffer;
     block.pack_panels(tensor, features, factor, buffer);
@@ -159,6 +178,11 @@ class PanelFactor {
       if (paired_)
         return pairs_.dot(tile.pairs(), factor, target,
                           tile.block().template strips_from<Real>(target.first_row));
+    }
+    if (tile.block().call().plan.decode) {
+      RowList list;
+      tile.list(target.keys, list);
+      return rows_.dot(list, list, &factor, target);
     }
     const Tile keys = tile.wide();
     const Real* const panel = panels_ + target.first_row * features_;
@@ -186,6 +210,7 @@ class PanelFactor {
   int64_t features_ = 0;
   const Real* panels_ = nullptr;
   PairPanels pairs_;
+  DecodeFactor<Real> rows_;
 };
 
 // A block's rows of q or grad_out, which the gradients of k or v are combinations of. It does

@@ -149,15 +149,12 @@ class ForwardBlock {
     if (totals.may_have_overflowed()) attempt_segment<Attempt::repair, true>(tiles, totals);
   }
 
-  // Leaves the weighted values in sums_: as rows when decoding, and otherwise as panels.
+  // Leaves the weighted values in sums_.
   template <bool kCareful>
   void add_up(Span tiles, OnlineSoftmax<Real>& softmax) {
     const FloatMode mode(Denormals::flushed);
-    if (plan_.decode) {
-      fill_zeros(sums_, block_.rows() * plan_.value_pitch);
-      return decode_tiles<kCareful>(tiles, softmax, {sums_, plan_.value_pitch});
-    }
-    fill_zeros(sums_, round_up(block_.rows(), kPanelRows<Real>) * features_);
+    block_.clear_sums(sums_, features_, plan_.value_pitch);
+    if (plan_.decode) return decode_tiles<kCareful>(tiles, softmax, {sums_, plan_.value_pitch});
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
       const Span keys = keys_of_tile(tile).intersect(visibility_.keys());
       if (visibility_.sees_any(keys)) attend_tile<kCareful>(keys, softmax);
@@ -186,12 +183,7 @@ class ForwardBlock {
       }
       store(target, mean);
     };
-    if (!plan_.decode) return block_.unpack_panels(sums_, features_, write);
-    for (int64_t row = 0; row < block_.rows(); ++row) {
-      for (int64_t feature = 0; feature < features_; feature += kLanes<Real>) {
-        write(row, feature, load(sums_ + row * plan_.value_pitch + feature));
-      }
-    }
+    block_.unpack_sums(sums_, features_, plan_.value_pitch, write);
   }
 
   template <bool kCareful>

@@ -52,13 +52,13 @@ class Logits {
 
   const Alibi<Real>& alibi() const { return alibi_; }
 
-  // Fills a panel, from a copy of the keys; hidden keys get -inf. With a softcap, `cap_slopes`
-  // receives the derivative of each logit by its scaled product, unless it is null.
+  // Fills a panel, from a tile that has been read; hidden keys get -inf. With a softcap,
+  // `cap_slopes` receives the derivative of each logit by its scaled product, unless it is null.
   void compute(const TileFactor<Real>& keys, Strip<Real> panel, Real* cap_slopes = nullptr) const {
     if (call_.plan.decode) {
       RowList list;
-      list.assign(keys.wide(), panel.keys);
-      multiply_rows(list, list, panel);
+      keys.list(panel.keys, list);
+      rows_.dot(list, list, decode_scales_, panel);
     } else {
       panels_.dot(keys, scale_.of_sums, panel);
     }
@@ -67,7 +67,7 @@ class Logits {
 
   // Decoding, for all the block's rows at once. The start of `next` is prefetched.
   void compute(const RowList& keys, const RowList& next, Strip<Real> strips) const {
-    multiply_rows(keys, next, strips);
+    rows_.dot(keys, next, decode_scales_, strips);
     modify(strips, ceil_div(block_.rows(), kLanes<Real>), nullptr);
   }
 
@@ -76,11 +76,6 @@ class Logits {
     const AttentionProblem& problem = call_.problem;
     return SplitScale<Real>(problem.scale *
                             block_.cache_scale(call_.scales.k, problem.key_heads, row));
-  }
-
-  void multiply_rows(const RowList& keys, const RowList& next, Strip<Real> strips) const {
-    decode_scores<Real>(DecodePass::of(block_, keys, next, call_.problem.key_features),
-                        {queries_, call_.plan.key_pitch, decode_scales_}, strips);
   }
 
   void modify(Strip<Real> first, int64_t strips, Real* cap_slopes) const {
@@ -99,16 +94,11 @@ class Logits {
     const TensorRows q = ATTENTILE_OPERAND(call_, q, block_.item());
     const int64_t features = call_.problem.key_features;
     if (!call_.plan.decode) return panels_.read(block_, q, features, scale_.of_queries, queries_);
-    const int64_t pitch = call_.plan.key_pitch;
-    const int64_t group_rows = block_.rows() / call_.plan.folded_groups;
-    for (int64_t row = 0; row < block_.rows() - group_rows + padded_decode_rows(group_rows);
-         ++row) {
-      Real* const target = queries_ + row * pitch;
+    rows_.read(block_, q, features, queries_, [&](int64_t row) {
       const SplitScale<Real> scale = call_.scales.k.of_heads != nullptr ? scale_of(row) : scale_;
-      read_run(block_.row_of(q, row), features, target);
-      scale_row(target, features, scale.of_queries);
       decode_scales_[row] = scale.of_sums;
-    }
+      return scale.of_queries;
+    });
   }
 
   const Block& block_;
@@ -116,6 +106,7 @@ class Logits {
   const Visibility<Real>& visibility_;
   Real* queries_;
   PanelFactor<Real> panels_;  // unless decoding
+  DecodeFactor<Real> rows_;
   SplitScale<Real> scale_;
   Real decode_scales_[kCpuRowGranule];  // for the sums; the key heads of a float8 cache differ
   Softcap<Real> softcap_;

@@ -42,14 +42,14 @@ inline int64_t* listed_keys_of(const AttentionCall& call, int64_t worker) {
 
 // The keys that one visit to a block is concerned with.
 struct KeyShare {
-  Span window;  // of the keys, or of the places in a list
+  Span window;  // of the keys, or of the places in a list that is not merged with others
   // Listed keys are also dealt into parts, whatever their places. The visit takes one of those.
   int64_t part = 0;
   int64_t parts = 1;
 };
 
 inline KeyShare all_keys(const AttentionCall& call) {
-  return {{0, call.lists == nullptr ? call.problem.keys : call.lists->plan.keys}};
+  return {{0, call.lists == nullptr ? call.problem.keys : call.lists->plan.places}};
 }
 
 // Tiles start at multiples of their size, so a row's result does not depend on its block.
@@ -78,6 +78,12 @@ struct Tile {
   Run first_row;
   int64_t pitch;
   int64_t first_key;
+
+  template <typename Real>
+  static Tile in_buffer(Real* buffer, int64_t pitch, int64_t first_key) {
+    const ElementType type = sizeof(Real) == 8 ? ElementType::float64 : ElementType::float32;
+    return {{static_cast<std::byte*>(static_cast<void*>(buffer)), type, 1}, pitch, first_key};
+  }
 
   template <typename Stored>
   const Stored* row(int64_t key) const {
@@ -158,10 +164,7 @@ class TileReader {
               ahead);
       });
     });
-    auto* const bytes = static_cast<std::byte*>(static_cast<void*>(buffer_));
-    return {{bytes, sizeof(Real) == 8 ? ElementType::float64 : ElementType::float32, 1},
-            pitch_,
-            keys.begin};
+    return Tile::in_buffer(buffer_, pitch_, keys.begin);
   }
 
   bool reads_in_place() const { return layout_.column == 1 && features_ % kLanes<Real> == 0; }

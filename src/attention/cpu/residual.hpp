@@ -104,7 +104,7 @@ class ResidualCorrection {
     const CpuScratchLayout& scratch = call_.plan.scratch;
     Real* const panels = scratch_at<Real>(call_, worker_, scratch.sums);
     Real* const scores = scratch_at<Real>(call_, worker_, scratch.scores);
-    fill_zeros(panels, round_up(block.rows(), kPanelRows<Real>) * features_);
+    block.clear_sums(panels, features_, call_.plan.key_pitch);
     SavedWeights<Real> saved(block, all_keys(call_), worker_, TileUse::both);
     saved.for_each_panel(block.rows(), scores, [&](Strip<Real> panel) {
       weigh(saved, panel, block.strips_from<Real>(panel.first_row), weights);
@@ -112,9 +112,10 @@ class ResidualCorrection {
       saved.key_tile.add_weighted(panel, panels, nullptr);
     });
     Real* const means = scratch_at<Real>(call_, worker_, scratch.query_rows);
-    block.unpack_panels(panels, features_, [&](int64_t row, int64_t feature, Vector<Real> x) {
-      store(means + row * call_.plan.key_pitch + feature, x);
-    });
+    block.unpack_sums(panels, features_, call_.plan.key_pitch,
+                      [&](int64_t row, int64_t feature, Vector<Real> x) {
+                        store(means + row * call_.plan.key_pitch + feature, x);
+                      });
     return means;
   }
 

@@ -58,10 +58,34 @@ void add_paired_output_terms(const Block& block, int64_t worker, Real gain, Real
   }
 }
 
+// The same for a decoding block.
+template <typename Real>
+void add_decode_output_terms(const Block& block, int64_t worker, Real gain, Real* sums) {
+  const AttentionCall& call = block.call();
+  const CpuAttentionPlan& plan = call.plan;
+  const int64_t features = call.problem.value_features;
+  const auto read = [&](const TensorRows& tensor, int64_t buffer, Real factor) {
+    DecodeFactor<Real> rows;
+    rows.read(block, tensor, features, scratch_at<Real>(call, worker, buffer),
+              [=](int64_t /*row*/) { return factor; });
+    return rows;
+  };
+  RowList out;
+  out.assign(read(ATTENTILE_OPERAND(call, out, block.item()), plan.scratch.grad_out_rows, 1).tile(),
+             {0, block.rows()});
+  const Real one = 1;
+  const Strip<Real> products{scratch_at<Real>(call, worker, plan.scratch.scores), kCpuMaxDecodeRows,
+                             0, out.keys};
+  read(ATTENTILE_OPERAND(call, grad_out, block.item()), plan.scratch.grad_out, gain)
+      .dot(out, out, &one, products);
+  for (int64_t row = 0; row < block.rows(); ++row) sums[row] += products.at(row)[row];
+}
+
 // sums[row] += grad_out . out, which is the weighted sum of grad_out . value. It adds in the order
 // of PanelFactor::dot, so that where one key has all the weight the two cancel exactly.
 template <typename Real>
-void add_output_terms(const Block& block, [[maybe_unused]] int64_t worker, Real gain, Real* sums) {
+void add_output_terms(const Block& block, int64_t worker, Real gain, Real* sums) {
+  if (block.call().plan.decode) return add_decode_output_terms(block, worker, gain, sums);
   if constexpr (kMayPair<Real>) {
     if (in_pairs(block.call())) return add_paired_output_terms(block, worker, gain, sums);
   }

@@ -9,7 +9,7 @@
 
 namespace attentile::cpu::ATTENTILE_ISA {
 
-// As AddTo, for rows that each have their own address.
+// As AddTo, for rows that each have their own address. It prefetches for the row kRowsAhead later.
 template <typename Real>
 struct AddToRows {
   const AddTo<Real>* rows;
@@ -19,6 +19,7 @@ struct AddToRows {
   AddTo<Real> row(int64_t index) const { return rows[index].at(0, column); }
 
   ATTENTILE_INLINE void operator()(int64_t index, int vector, Vector<Real> term) const {
+    prefetch<1>(row(index + kRowsAhead).data + vector * kLanes<Real>);
     row(index)(0, vector, term);
   }
 };
@@ -36,17 +37,19 @@ class TileSums {
   // Moves on to a tile. Its keys are positions among those `listed`, unless that is null.
   void locate(Span keys, const int64_t* listed) {
     if (!wanted()) return;
-    AddTo<Real>* row = rows_ + keys.begin % kCpuTileKeys;
-    for (int64_t key = keys.begin; key < keys.end; ++key) {
-      *row++ = sums_.at(listed == nullptr ? key : slots_.row_of(listed[key]), 0);
-    }
-    if (listed == nullptr) return;
-    for (row -= keys.size(); !keys.empty(); ++keys.begin, ++row) {
-      for (int64_t at = 0; at < features_; at += kCacheLineBytes / sizeof(Real)) {
-        prefetch<1>(row->data + at);
+    AddTo<Real>* const rows = rows_ + keys.begin % kCpuTileKeys;
+    for (int64_t index = 0; index < keys.size(); ++index) {
+      const int64_t key = keys.begin + index;
+      rows[index] = sums_.at(listed == nullptr ? key : slots_.row_of(listed[key]), 0);
+      if (listed == nullptr) continue;
+      for (int64_t at = 0; index < kRowsAhead && at < features_;
+           at += kCacheLineBytes / sizeof(Real)) {
+        prefetch<1>(rows[index].data + at);
       }
-      if (row->errors != 0) count_term(*row);
+      if (sums_.errors != 0) count_term(rows[index]);
     }
+    for (int64_t index = 0; index < kRowsAhead; ++index)
+      rows[keys.size() + index] = rows[keys.size() - 1];
   }
 
   AddToRows<Real> from(int64_t key) const { return {rows_ + key % kCpuTileKeys}; }
@@ -63,7 +66,7 @@ class TileSums {
   AddTo<Real> sums_;
   int64_t features_;
   const KeySlots& slots_;
-  AddTo<Real> rows_[kCpuTileKeys];
+  AddTo<Real> rows_[kCpuTileKeys + kRowsAhead];
 };
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

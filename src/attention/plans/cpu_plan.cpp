@@ -12,25 +12,6 @@ namespace {
 
 int64_t wide_bytes(const AttentionProblem& problem) { return size_of(wide_type(problem.type())); }
 
-// The count that leaves the fewest threads idle, given that each part repacks the queries.
-int64_t choose_parts(const AttentionProblem& problem, int64_t keys, const CpuAttentionPlan& plan) {
-  const int64_t blocks = own_items(problem, plan.gradient_group, problem.layouts.grad_q) *
-                         (plan.gradient_group.query_heads / plan.folded_heads) * plan.query_blocks;
-  const int64_t most = std::min({plan.threads, blocks, ceil_div(keys, kCpuTileKeys)});
-  const auto time_with = [&](int64_t parts) {
-    const auto rounds =
-        static_cast<double>(ceil_div(plan.gradient_group.count * parts, plan.threads));
-    const double repacking = 32.0 * static_cast<double>(parts) / static_cast<double>(keys);
-    const double waiting = parts > 1 ? 0.1 : 0;  // for the slowest part of each round
-    return rounds / static_cast<double>(parts) * (1 + repacking + waiting);
-  };
-  int64_t best = 1;
-  for (int64_t parts = 2; parts <= most; ++parts) {
-    if (time_with(parts) < time_with(best)) best = parts;
-  }
-  return best;
-}
-
 CpuScratchLayout lay_out_scratch(const AttentionProblem& problem, int64_t most_keys,
                                  const CpuAttentionPlan& plan) {
   const int64_t element = wide_bytes(problem);
@@ -103,7 +84,7 @@ CpuAttentionPlan start_cpu_plan(const AttentionProblem& problem, const CpuInfo& 
   return plan;
 }
 
-void form_gradient_groups(const AttentionProblem& problem, int64_t keys, CpuAttentionPlan& plan) {
+void form_gradient_groups(const AttentionProblem& problem, CpuAttentionPlan& plan) {
   const auto& layouts = problem.layouts;
   GradientGroupLayout& group = plan.gradient_group;
   group.query_heads =
@@ -115,7 +96,33 @@ void form_gradient_groups(const AttentionProblem& problem, int64_t keys, CpuAtte
     }
     if (!group.shares_axis[axis]) group.count *= problem.batch.sizes[axis];
   }
-  group.parts = choose_parts(problem, keys, plan);
+}
+
+// The counts that leave the fewest threads idle, given that each part of the keys repacks the
+// queries.
+void choose_parts(const AttentionProblem& problem, int64_t keys, CpuCopyCosts copies,
+                  CpuAttentionPlan& plan) {
+  GradientGroupLayout& group = plan.gradient_group;
+  const int64_t blocks = own_items(problem, group, problem.layouts.grad_q) *
+                         (group.query_heads / plan.folded_heads) * plan.query_blocks;
+  const int64_t most = std::min(plan.threads, blocks);
+  const auto time_with = [&](int64_t parts, int64_t key_parts) {
+    const auto rounds = static_cast<double>(ceil_div(group.count * parts, plan.threads));
+    const double repacking = 32.0 * static_cast<double>(key_parts) / static_cast<double>(keys);
+    const double waiting = parts > 1 ? 0.1 : 0;  // for the slowest part of each round
+    const int64_t more_copies = parts / key_parts - 1;
+    return rounds / static_cast<double>(parts) *
+           (1 + repacking + waiting + copies.time * static_cast<double>(more_copies));
+  };
+  for (int64_t key_parts = 1; key_parts <= std::min(most, ceil_div(keys, kCpuTileKeys));
+       ++key_parts) {
+    for (int64_t count = 1; count <= std::min(most / key_parts, copies.most); ++count) {
+      if (time_with(count * key_parts, key_parts) >= time_with(group.parts, group.key_parts))
+        continue;
+      group.parts = count * key_parts;
+      group.key_parts = key_parts;
+    }
+  }
   // A group in one part is finished by the worker that starts it, which then reuses the sums.
   group.at_once = group.parts == 1 ? std::min(plan.threads, group.count) : group.count;
 }
@@ -139,6 +146,8 @@ void lay_out_gradient_sums(const AttentionProblem& problem, int64_t key_rows, bo
   group.grad_k = reserve(layouts.grad_k, problem.key_heads, key_rows, plan.key_pitch, key_errors);
   group.grad_v =
       reserve(layouts.grad_v, problem.value_heads, key_rows, plan.value_pitch, key_errors);
+  group.copy_bytes = sums.bytes() - group.grad_k.offset;
+  sums.reserve({group.parts / group.key_parts - 1, group.copy_bytes});
   group.bytes = sums.bytes();
 }
 
@@ -182,7 +191,8 @@ CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuIn
   } else if (forward) {
     split_keys(problem, extent, threads, plan);
   } else {
-    form_gradient_groups(problem, problem.keys, plan);
+    form_gradient_groups(problem, plan);
+    choose_parts(problem, problem.keys, {}, plan);
     const bool errors = plan.blocks / plan.gradient_group.count > kCpuMaxPlainTerms;
     lay_out_gradient_sums(problem, problem.keys, errors, errors, plan);
   }

@@ -85,16 +85,25 @@ struct GradientGroupLayout {
   bool shares_axis[kMaxBatchAxes] = {};  // whether a gradient group spans this batch axis
   int64_t query_heads = 1;
   int64_t count = 0;
-  // A gradient group's queries and keys are each dealt into this many parts, to occupy as many
-  // threads.
+  // A gradient group's queries are dealt into this many parts, to occupy as many threads. Those
+  // that share a copy of the sums for k and v take turns at its keys, which are dealt into
+  // key_parts.
   int64_t parts = 1;
+  int64_t key_parts = 1;
   int64_t at_once = 0;  // the gradient groups that have sums at the same time
 
   CpuSumsLayout grad_q;
   CpuSumsLayout grad_k;
   CpuSumsLayout grad_v;
-  int64_t key_rows = 0;  // in the sums of one head of k or v
+  int64_t key_rows = 0;    // in the sums of one head of k or v
+  int64_t copy_bytes = 0;  // from one copy of those sums to the next
   int64_t bytes = 0;
+};
+
+// What more copies of the sums for k and v would cost.
+struct CpuCopyCosts {
+  int64_t most = 1;
+  double time = 0;  // of each, as a share of the gradient group's
 };
 
 // A forward pass over a cache gives each sequence a plan of its own when it runs, as only then are
@@ -147,7 +156,9 @@ CpuAttentionPlan plan_cpu_attention(const AttentionProblem& problem, const CpuIn
 
 // The steps of that, which the plan for listed keys also takes. A block sees at most `keys`.
 CpuAttentionPlan start_cpu_plan(const AttentionProblem& problem, const CpuInfo& cpu);
-void form_gradient_groups(const AttentionProblem& problem, int64_t keys, CpuAttentionPlan& plan);
+void form_gradient_groups(const AttentionProblem& problem, CpuAttentionPlan& plan);
+void choose_parts(const AttentionProblem& problem, int64_t keys, CpuCopyCosts copies,
+                  CpuAttentionPlan& plan);
 void lay_out_gradient_sums(const AttentionProblem& problem, int64_t key_rows, bool query_errors,
                            bool key_errors, CpuAttentionPlan& plan);
 void lay_out_workspace(const AttentionProblem& problem, int64_t keys, int64_t sequence_plans,

@@ -11,11 +11,37 @@ namespace {
 
 // Reading ahead, and in whole vectors, passes the last position by less than this.
 constexpr int64_t kSparePositions = 32;
+// Gathering a key for a few rows takes about as long as this many more rows would.
+constexpr int64_t kGatheringRows = 6;
+// Merging the lists of more rows than this gains too little.
+constexpr int64_t kMostMergedRows = 16;
+// Clearing a key's sums in fresh memory, and adding them to others, takes as long as this many
+// rows.
+constexpr double kCopyingRows = 64;
+// Copies of the sums for k and v take no more room than those for q do, or than this many numbers.
+constexpr double kSpareSums = 1 << 24;
 
 int64_t keys_in_list(const SparseAttentionProblem& problem) {
   const int64_t block_keys = std::min(problem.lists.block_keys, problem.dense.keys);
   WorkspaceLayout{}.reserve({problem.lists.entries, block_keys, 8});  // throws before an overflow
   return problem.lists.entries * block_keys;
+}
+
+// Lists that name a good part of all keys overlap so much that it is faster to take many at once.
+bool should_merge(const SparseAttentionProblem& problem, int64_t listed_keys) {
+  const int64_t heads = problem.group_heads();
+  const int64_t rows = problem.lists.block_queries * heads;
+  const bool countable = problem.lists.entries <= UINT32_MAX;
+  return countable && rows <= kMostMergedRows && problem.dense.queries * heads >= kCpuRowGranule &&
+         work_of(rows, problem.dense.keys) < work_of(rows + kGatheringRows, listed_keys);
+}
+
+CpuExtent extent_of(const SparseAttentionProblem& problem, const CpuListsPlan& lists) {
+  const AttentionProblem& dense = problem.dense;
+  const int64_t list_heads = dense.query_heads / problem.lists.heads;
+  if (lists.merged) return {dense.batch.count(), dense.queries, lists.places, list_heads};
+  return {dense.batch.count() * problem.query_blocks(), problem.lists.block_queries, lists.places,
+          list_heads};
 }
 
 // The extent's blocks are those of one list. The last list may have fewer.
@@ -41,10 +67,33 @@ double entries_in_group(const SparseAttentionProblem& problem, const GradientGro
                  lists.entries);
 }
 
+// Short lists are not worth dealing into parts, so threads need sums of their own, of `rows` keys.
+CpuCopyCosts copy_costs(const AttentionProblem& problem, int64_t rows, const CpuSparsePlan& plan) {
+  const CpuAttentionPlan& kernels = plan.kernels;
+  const GradientGroupLayout& group = kernels.gradient_group;
+  const auto size_of_sums = [&](const Layout& gradient, int64_t heads, int64_t tokens,
+                                int64_t pitch) {
+    return work_of(own_items(problem, group, gradient),
+                   group.query_heads / (problem.query_heads / heads), tokens, pitch);
+  };
+  const AttentionLayouts& layouts = problem.layouts;
+  const double of_queries =
+      size_of_sums(layouts.q, problem.query_heads, problem.queries, kernels.key_pitch);
+  const double copy =
+      size_of_sums(layouts.grad_k, problem.key_heads, rows + 1, kernels.key_pitch) +
+      size_of_sums(layouts.grad_v, problem.value_heads, rows + 1, kernels.value_pitch);
+  const double room = std::max(of_queries, kSpareSums / static_cast<double>(group.count));
+  const double work = work_of(kernels.blocks / group.count,
+                              kernels.block_queries * kernels.folded_heads + kGatheringRows,
+                              plan.lists.places + 1, kernels.key_pitch + kernels.value_pitch);
+  return {1 + static_cast<int64_t>(std::min(room / copy, static_cast<double>(kernels.threads))),
+          kCopyingRows * copy / work};
+}
+
 void plan_gradients(const SparseAttentionProblem& problem, CpuSparsePlan& plan) {
   const AttentionProblem& dense = problem.dense;
   CpuAttentionPlan& kernels = plan.kernels;
-  form_gradient_groups(dense, plan.lists.keys, kernels);
+  form_gradient_groups(dense, kernels);
   const GradientGroupLayout& group = kernels.gradient_group;
   int64_t rows = dense.keys;
   const double entries = entries_in_group(problem, group);
@@ -54,6 +103,7 @@ void plan_gradients(const SparseAttentionProblem& problem, CpuSparsePlan& plan) 
     plan.lists.table_bits = std::bit_width(static_cast<uint64_t>(plan.lists.slots)) + 1;
     rows = plan.lists.slots * problem.lists.block_keys;
   }
+  choose_parts(dense, plan.lists.places, copy_costs(dense, rows, plan), kernels);
   // Every entry might name the same key. A 16-bit result would not show the sum's errors.
   const bool many_terms =
       size_of(dense.type()) > 2 && work_of(kernels.blocks / group.count, problem.lists.entries) >
@@ -72,11 +122,19 @@ void plan_gradients(const SparseAttentionProblem& problem, CpuSparsePlan& plan) 
 void lay_out_lists(CpuSparsePlan& plan) {
   const CpuAttentionPlan& kernels = plan.kernels;
   CpuListsPlan& lists = plan.lists;
-  const int64_t granules = ceil_div(kernels.block_queries * kernels.folded_heads, kCpuRowGranule);
-  lists.positions = ceil_div(lists.keys, kernels.key_splits) + kSparePositions;
+  const int64_t rows = round_up(kernels.block_queries * kernels.folded_heads, kCpuRowGranule);
+  lists.positions = ceil_div(lists.places, kernels.key_splits) + kSparePositions;
   WorkspaceLayout scratch;
-  lists.listed_keys = scratch.reserve({lists.positions, 8});
-  lists.seeing_rows = scratch.reserve({granules, lists.positions, 4});
+  const auto bits = [&] { return scratch.reserve({rows / 8, lists.positions}); };
+  // Lists are merged from this buffer, one at a time.
+  lists.listed_keys =
+      scratch.reserve({std::max(lists.positions, lists.merged ? lists.keys : 0), 8});
+  lists.seeing_rows = bits();
+  if (lists.merged) {
+    lists.listing_rows = bits();
+    lists.repeating_rows = bits();
+    lists.repeats = scratch.reserve({rows, lists.positions, 4});
+  }
   lists.scratch_bytes = scratch.bytes();
 
   WorkspaceLayout table;
@@ -99,22 +157,26 @@ CpuSparsePlan plan_for(const SparseAttentionProblem& problem, const CpuInfo& cpu
 
   CpuAttentionPlan& kernels = plan.kernels;
   plan.lists.keys = keys_in_list(problem);
-  const CpuExtent extent{dense.batch.count() * problem.query_blocks(), problem.lists.block_queries,
-                         plan.lists.keys, dense.query_heads / problem.lists.heads};
+  plan.lists.merged = should_merge(problem, plan.lists.keys);
+  plan.lists.places = plan.lists.merged ? dense.keys : plan.lists.keys;
+  const CpuExtent extent = extent_of(problem, plan.lists);
   kernels.threads = useful_threads(cpu_work(dense, extent), cpu.threads);
   const double threads = kernels.threads == 1 ? 0 : static_cast<double>(kernels.threads);
   choose_blocks(dense, extent, threads, kernels);
-  count_blocks(problem, plan);
+  if (!plan.lists.merged) count_blocks(problem, plan);
   if (dense.pass == Pass::forward) {
     split_keys(dense, extent, threads, kernels);
   } else {
     plan_gradients(problem, plan);
   }
-  lay_out_workspace(dense, plan.lists.keys, 0, kernels);
+  lay_out_workspace(dense, plan.lists.places, 0, kernels);
   lay_out_lists(plan);
   return plan;
 }
 
-std::string describe(const CpuSparsePlan& plan) { return describe(plan.kernels); }
+std::string describe(const CpuSparsePlan& plan) {
+  return describe(plan.kernels) +
+         (plan.lists.merged ? "merged: the lists of each tile's queries\n" : "");
+}
 
 }  // namespace attentile

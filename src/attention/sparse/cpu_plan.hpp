@@ -9,8 +9,11 @@ namespace attentile {
 
 // What the dense kernels need besides their own plan. Offsets are in bytes.
 struct CpuListsPlan {
-  int64_t keys = 0;             // that one list has room for
-  int64_t blocks_per_list = 1;  // of each group of folded heads
+  int64_t keys = 0;  // that one list has room for
+  // Whether a block takes the queries of several lists, and goes through the keys that any names.
+  bool merged = false;
+  int64_t places = 0;           // that a block's keys come from: in its list, or among all keys
+  int64_t blocks_per_list = 1;  // of each group of folded heads, unless lists are merged
 
   // Each worker's buffers for ListedKeys.
   int64_t scratch = 0;  // in the workspace
@@ -18,6 +21,9 @@ struct CpuListsPlan {
   int64_t positions = 0;  // that each buffer has room for
   int64_t listed_keys = 0;
   int64_t seeing_rows = 0;
+  int64_t listing_rows = 0;  // these three for merged lists only
+  int64_t repeating_rows = 0;
+  int64_t repeats = 0;
 
   // Backward: if a gradient group lists fewer blocks of keys than there are, it has sums for only
   // that many, and a KeySlots to find them by.

@@ -1,68 +1,24 @@
 // What is particular to the CPU kernels: how they share out work, and their long sums.
 #include <gtest/gtest.h>
 
-#include <algorithm>
-#include <cstddef>
 #include <cstring>
 #include <limits>
 #include <numeric>
 #include <string>
-#include <vector>
 
 #include "support/array.hpp"
 #include "support/attention_case.hpp"
+#include "support/cpu_runs.hpp"
 #include "support/kernel_family.hpp"
 
 namespace attentile::test {
 namespace {
 
-// Runs the last worker first, on one thread, so that it takes every item.
-void last_worker_first(int64_t count, attentile_task task, void* task_data, void* /*pool*/) {
-  for (int64_t worker = count - 1; worker >= 0; --worker) task(worker, worker + 1, task_data);
-}
-
-// With a workspace full of NaN.
-void run_on(int64_t threads, const AttentionCase& call,
-            attentile_parallel_for parallel_for = nullptr) {
-  attentile_context context{};
-  context.size = sizeof(context);
-  context.threads = threads;
-  context.parallel_for = parallel_for;
-  size_t forward = 0;
-  size_t backward = 0;
-  ASSERT_EQ(attentile_attention_workspace(&call.args, &context, &forward), ATTENTILE_OK);
-  ASSERT_EQ(
-      attentile_attention_backward_workspace(&call.args, &call.gradients, &context, &backward),
-      ATTENTILE_OK);
-  std::vector<std::byte> workspace(std::max(forward, backward), std::byte{0xff});
-  context.workspace = workspace.data();
-  context.workspace_bytes = workspace.size();
-  call.poison_results();
-  call.run(&context);
-}
-
-std::vector<std::vector<double>> results_of(const AttentionCase& call) {
-  std::vector<std::vector<double>> results;
-  for (const attentile_tensor& tensor :
-       {call.args.out, call.gradients.q, call.gradients.k, call.gradients.v, call.gradients.bias}) {
-    results.push_back(Array(tensor).values);
-  }
-  return results;
-}
-
 class CpuAttention : public testing::TestWithParam<std::string> {
  protected:
   static void expect_right_and_repeatable(const AttentionCase& call,
                                           const Sizes& thread_counts = {1, 2, 7}) {
-    const AttentionTruth truth = attention_oracle(call.args, call.gradients);
-    for (const int64_t threads : thread_counts) {
-      SCOPED_TRACE(threads);
-      run_on(threads, call);
-      call.expect_results(truth);
-      const auto first = results_of(call);
-      run_on(threads, call, last_worker_first);
-      EXPECT_TRUE(results_of(call) == first);
-    }
+    expect_repeatable(call, nullptr, attention_oracle(call.args, call.gradients), thread_counts);
   }
 
  private:
@@ -141,6 +97,17 @@ TEST_P(CpuAttention, EveryRowCountAroundTheDecodeKernelsLimit) {
                                                   .value_features = 80});
     expect_right_and_repeatable(call);
   }
+}
+
+// No block holds all 67 heads of a key head, so none may go on to the next key head.
+TEST_P(CpuAttention, DecodingALargePrimeNumberOfHeads) {
+  expect_right_and_repeatable(AttentionCase(ATTENTILE_FLOAT32, {.batch = {1},
+                                                                .query_heads = 134,
+                                                                .queries = 1,
+                                                                .keys = 5,
+                                                                .key_features = 16,
+                                                                .value_features = 16}),
+                              {1});
 }
 
 TEST_P(CpuAttention, ALongRowAndManyFeaturesKeepTheirAccuracy) {

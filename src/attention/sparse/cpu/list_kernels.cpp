@@ -1,4 +1,4 @@
-// Lines up the keys of a block's list, and marks the rows that see each.
+// Lines up the keys of a block's lists, and marks the rows that see each.
 #include <cstdint>
 
 #include "attention/sparse/cpu/listed_keys.hpp"
@@ -25,8 +25,7 @@ class Sights {
     for (int64_t row = 0; row < block.rows(); ++row) {
       const Sight sight{begins[row], ends[row],
                         mask.present() ? block.row_of(mask, row).as<Boolean>() : nullptr,
-                        row / kCpuRowGranule,
-                        1U << row % kCpuRowGranule};
+                        row / kCpuRowGranule, 1U << row % kCpuRowGranule};
       Sight* const last = count_ == 0 ? nullptr : &sights_[count_ - 1];
       if (last != nullptr && last->granule == sight.granule && last->mask == sight.mask &&
           last->begin == sight.begin && last->end == sight.end) {
@@ -131,6 +130,99 @@ int64_t keep_part(const GivenLists& lists, KeyShare share, int64_t* keys, int64_
   });
 }
 
+int64_t start_of_list(const Block& block, int64_t row) {
+  const GivenLists& lists = *block.call().lists;
+  return lists.start_of(block.call().problem, block.item(), block.head(row),
+                        block.query(row) / lists.shape.block_queries);
+}
+
+// The rows of a block that list each key of a range.
+class MergedLists {
+ public:
+  MergedLists(const Block& block, Span range, int64_t worker)
+      : block_(block),
+        lists_(*block.call().lists),
+        range_(range),
+        listing_{scratch(worker, lists_.plan.listing_rows), lists_.plan.positions},
+        repeats_{{scratch(worker, lists_.plan.repeating_rows), lists_.plan.positions},
+                 scratch(worker, lists_.plan.repeats),
+                 range.begin} {}
+
+  // Writes the keys that any row lists, in order, and returns their number.
+  int64_t merge(int64_t* keys) {
+    clear(listing_);
+    const int64_t size = lists_.shape.block_queries;
+    for (int64_t first = 0, end = 1; first < block_.rows(); first = end++) {
+      while (end < block_.rows() && end % kCpuRowGranule != 0 &&
+             block_.query(end) / size == block_.query(first) / size)
+        ++end;
+      add({first, end}, keys,
+          expand(lists_, start_of_list(block_, first), {0, lists_.plan.keys}, range_, keys));
+    }
+    for (int64_t key = range_.begin; key < range_.end; ++key) keys[key - range_.begin] = key;
+    return keep_if(keys, range_.size(), [&](int64_t key) {
+      uint32_t rows = 0;
+      for (int64_t row = 0; row < block_.rows(); row += kCpuRowGranule) {
+        rows |= listing_.of_row(row)[key - range_.begin];
+      }
+      return rows != 0;
+    });
+  }
+
+  void hide_unlisted(const int64_t* keys, int64_t count, RowBits seeing) const {
+    for (int64_t row = 0; row < block_.rows(); row += kCpuRowGranule) {
+      uint32_t* const words = seeing.of_row(row);
+      const uint32_t* const listing = listing_.of_row(row);
+      for (int64_t at = 0; at < count; ++at) words[at] &= listing[keys[at] - range_.begin];
+    }
+  }
+
+  bool has_repeats() const { return has_repeats_; }
+  Repeats repeats() const { return repeats_; }
+
+ private:
+  uint32_t* scratch(int64_t worker, int64_t offset) const {
+    return list_scratch_at<uint32_t>(block_.call(), worker, offset);
+  }
+
+  void clear(RowBits bits) const {
+    for (int64_t row = 0; row < block_.rows(); row += kCpuRowGranule) {
+      fill_zeros(bits.of_row(row), range_.size());
+    }
+  }
+
+  // The rows lie in one granule, and share their list.
+  void add(Span rows, const int64_t* keys, int64_t count) {
+    const uint32_t bits = RowBits::bits_for(rows.begin, rows.size());
+    uint32_t* const words = listing_.of_row(rows.begin);
+    const int64_t first_key = range_.begin;
+    for (int64_t at = 0; at < count; ++at) {
+      const int64_t key = keys[at] - first_key;
+      if ((words[key] & bits) != 0) [[unlikely]]
+        repeat(rows, bits, key);
+      words[key] |= bits;
+    }
+  }
+
+  void repeat(Span rows, uint32_t bits, int64_t key) {
+    if (!has_repeats_) clear(repeats_.rows);
+    has_repeats_ = true;
+    uint32_t& word = repeats_.rows.of_row(rows.begin)[key];
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      uint32_t& count = repeats_.counts[row * repeats_.rows.pitch + key];
+      count = (word & bits) == 0 ? 2 : count + 1;
+    }
+    word |= bits;
+  }
+
+  const Block& block_;
+  const GivenLists& lists_;
+  Span range_;
+  RowBits listing_;  // by key, from the range's first on
+  Repeats repeats_;
+  bool has_repeats_ = false;
+};
+
 }  // namespace
 
 void ListedKeys::line_up(const Block& block, const int64_t* begins, const int64_t* ends,
@@ -140,23 +232,27 @@ void ListedKeys::line_up(const Block& block, const int64_t* begins, const int64_
   const Sights sights(block, begins, ends);
   if (sights.any().empty()) return;
   int64_t* const keys = listed_keys_of(call, worker);
-  const int64_t start = lists.start_of(call.problem, block.item(), block.head(0),
-                                       block.queries().begin / lists.shape.block_queries);
-  count_ = expand(lists, start, share.window, sights.any(), keys);
+  MergedLists merged(block, sights.any().intersect(share.window), worker);
+  count_ = lists.plan.merged
+               ? merged.merge(keys)
+               : expand(lists, start_of_list(block, 0), share.window, sights.any(), keys);
   if (share.parts > 1) count_ = keep_part(lists, share, keys, count_);
   if (sights.share_a_mask()) {
     count_ = keep_if(keys, count_, [&](int64_t key) { return sights.shared_mask_keeps(key); });
   }
   if (count_ == 0) return;
   for (int64_t at = count_; at < count_ + kRowsAhead; ++at) keys[at] = keys[count_ - 1];
-  if (!sights.differ()) return;
+  if (!sights.differ() && !lists.plan.merged) return;
 
-  seeing_ = list_scratch_at<uint32_t>(call, worker, lists.plan.seeing_rows);
-  pitch_ = lists.plan.positions;
+  seeing_ = {list_scratch_at<uint32_t>(call, worker, lists.plan.seeing_rows), lists.plan.positions};
   for (int64_t first = 0, end = 1; first < count_; first = end++) {
     while (keys[end] == keys[end - 1] + 1) ++end;  // the padding stops it
-    sights.mark({keys[first], keys[end - 1] + 1}, seeing_ + first, pitch_);
+    sights.mark({keys[first], keys[end - 1] + 1}, seeing_.words + first, seeing_.pitch);
   }
+  if (lists.plan.merged) merged.hide_unlisted(keys, count_, seeing_);
+  if (!merged.has_repeats()) return;
+  keys_ = keys;
+  repeats_ = merged.repeats();
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA
