@@ -14,8 +14,10 @@ namespace attentile {
 // For each block of keys, the blocks of queries that list it. A matrix is all the lists of one head
 // of the indices, and batch items that share their indices share their matrices.
 struct InverseListsPlan {
-  int64_t matrices = 0;
-  int64_t chunks = 0;  // runs of a matrix's lists, each of which one block of threads inverts
+  BatchShape batch;      // of the matrices
+  Layout runs;           // over the call's own batch
+  int64_t matrices = 0;  // 0 if neither dK nor dV is wanted
+  int64_t chunks = 0;    // runs of a matrix's lists, each of which one block of threads inverts
   int64_t counts_offset = 0;
   int64_t totals_offset = 0;
   int64_t runs_offset = 0;
@@ -43,5 +45,35 @@ struct SparseCommonPlan {
   int64_t value_sums_offset = 0;
   int64_t sum_bytes = 0;  // of both, which are neighbours
 };
+
+// Additions to the KeySums in an order that never changes. A kernel writes what each list adds to
+// each of its keys into the workspace, for one wave of lists at a time: see gpu/key_terms.hpp.
+struct KeyTermsPlan {
+  int64_t wave_lists = 0;
+  int64_t offset = 0;
+};
+
+KeyTermsPlan plan_key_terms(const SparseAttentionProblem& problem, const GpuInfo& gpu,
+                            SparseCommonPlan& plan, WorkspaceLayout& workspace);
+
+// Reserves what the family has asked for, and the inverse lists in any case.
+void plan_key_gradient_passes(const SparseAttentionProblem& problem, const GpuInfo& gpu,
+                              SparseCommonPlan& plan, WorkspaceLayout& workspace);
+
+// The keys of one list, void ones included. A position counts them in the order of the entries.
+inline int64_t list_positions(const SparseAttentionProblem& problem) {
+  return problem.lists.entries * problem.lists.block_keys;
+}
+
+// The rows that share a list, its keys and its values.
+inline int64_t list_rows(const SparseAttentionProblem& problem) {
+  return problem.group_heads() * problem.lists.block_queries;
+}
+
+// The lists of one launch, each counted once for every group of heads that uses it.
+inline int64_t count_lists(const SparseAttentionProblem& problem, const SparseCommonPlan& plan) {
+  return plan.dense.items * (problem.dense.query_heads / problem.group_heads()) *
+         problem.query_blocks();
+}
 
 }  // namespace attentile

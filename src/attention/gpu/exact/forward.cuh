@@ -27,7 +27,8 @@ ATTENTILE_DEVICE void write_weights(const DenseQuery& query, const Softmax& soft
   }
 }
 
-ATTENTILE_DEVICE void redo_output(const DenseQuery& query) {
+template <typename Query>
+ATTENTILE_DEVICE void redo_output(const Query& query) {
   const bool wants_statistics = __any_sync(kWholeWarp, has_bad_statistics(query));
   const bool wants_weights = query.weights().present();
   Softmax softmax;
@@ -51,7 +52,7 @@ ATTENTILE_DEVICE void redo_outputs(const Call& call) {
     const bool bad = run.has_own_row() && own.in_a_sequence() && !is_plainly_nan(own) &&
                      (problem.value_features == 0 || !is_finite(own.out()));
     for_each_lane_with(bad, [&](int lane) {
-      redo_output({call, run.item, run.head, run.rows.begin + lane});
+      redo_output(DenseQuery{call, run.item, run.head, run.rows.begin + lane});
     });
   });
 }

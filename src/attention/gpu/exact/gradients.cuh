@@ -233,6 +233,16 @@ ATTENTILE_DEVICE void redo_sequence_slopes(const Call& call) {
   });
 }
 
+ATTENTILE_DEVICE void redo_sink_gradient(const Call& call) {
+  redo_elements(call, call.data.grad_sinks, call.problem.layouts.grad_sinks, 1,
+                [](const DenseQuery& query, const QueryRecord& record, int) {
+                  if (record.delta == 0) return 0.0;
+                  return modifier::Sink<double, DeviceMath>::gradient(
+                             weight_of(query.sink(), record.reference), record.delta) *
+                         record.normaliser;
+                });
+}
+
 ATTENTILE_DEVICE void redo_gradients(const Call& call) {
   const AttentionOperands<Layout>& layouts = call.problem.layouts;
   if (layouts.grad_q.present()) redo_query_gradients(call);
@@ -257,15 +267,7 @@ ATTENTILE_DEVICE void redo_gradients(const Call& call) {
                     return query.call.slope_shares[number_of(query)];
                   });
   }
-  if (layouts.grad_sinks.present()) {
-    redo_elements(call, call.data.grad_sinks, layouts.grad_sinks, 1,
-                  [](const DenseQuery& query, const QueryRecord& record, int) {
-                    if (record.delta == 0) return 0.0;
-                    return modifier::Sink<double, DeviceMath>::gradient(
-                               weight_of(query.sink(), record.reference), record.delta) *
-                           record.normaliser;
-                  });
-  }
+  if (layouts.grad_sinks.present()) redo_sink_gradient(call);
 }
 
 }  // namespace attentile::cuda::exact

@@ -49,7 +49,8 @@ ATTENTILE_DEVICE QueryRecord saved_record(const DenseQuery& query) {
 }
 
 // From this route's own logits and weights, so that what should cancel does. For a whole warp.
-ATTENTILE_DEVICE QueryRecord exact_record(const DenseQuery& query) {
+template <typename Query>
+ATTENTILE_DEVICE QueryRecord exact_record(const Query& query) {
   double total = 0;
   const Softmax softmax = sweep(query, [&](int key, bool visible, float weight, float correction) {
     total = total * correction + (visible ? weight * weight_gradient(query, key) : 0);

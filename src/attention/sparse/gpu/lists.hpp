@@ -39,6 +39,15 @@ struct Lists {
     if (block < 0) return kVoid;
     return block < key_blocks ? static_cast<int>(block) : kPastTheEnd;
   }
+
+  ATTENTILE_HOST_DEVICE int positions() const { return entries * block_keys.value(); }
+
+  // The same for a single key. In a short last block it may lie past the last key.
+  ATTENTILE_HOST_DEVICE int key_at(int64_t list, int position) const {
+    const auto [entry, key] = block_keys.divide(position);
+    const int block = block_at(list, entry);
+    return block < 0 ? block : block * block_keys.value() + key;
+  }
 };
 
 // A block of queries appears once for each time that it lists a block of keys, whether or not it

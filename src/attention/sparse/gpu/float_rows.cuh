@@ -1,0 +1,32 @@
+// The last step for results that were added up in float32 in the workspace.
+#pragma once
+
+#include "attention/gpu/alarm.cuh"
+
+namespace attentile::cuda::listed {
+
+inline constexpr int kQuad = 4;  // floats in a vector
+
+ATTENTILE_DEVICE void add_to(float4& sum, float4 term, float weight = 1) {
+  sum = {fmaf(term.x, weight, sum.x), fmaf(term.y, weight, sum.y), fmaf(term.z, weight, sum.z),
+         fmaf(term.w, weight, sum.w)};
+}
+
+// Rounds and stores four neighbouring results, and raises the alarm unless they are finite.
+template <typename Element>
+ATTENTILE_DEVICE void store_quad(Element* target, float4 sums, float factor, Alarm alarm) {
+  sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+  FiniteCheck<Element> check;
+  if constexpr (sizeof(Element) == 2) {
+    const uint2 words{pack_pair<Element>(sums.x, sums.y), pack_pair<Element>(sums.z, sums.w)};
+    *reinterpret_cast<uint2*>(target) = words;
+    check.add(words.x, words.y);
+  } else {
+    *reinterpret_cast<float4*>(target) = sums;
+    check.add(__float_as_uint(sums.x), __float_as_uint(sums.y), __float_as_uint(sums.z),
+              __float_as_uint(sums.w));
+  }
+  if (check.failed()) raise_alarm(alarm);
+}
+
+}  // namespace attentile::cuda::listed
