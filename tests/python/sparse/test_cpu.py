@@ -65,6 +65,12 @@ def test_decoding_heads_that_lie_side_by_side(family, draw, list_heads):
     check_sparse(family, q, k, v, draw_lists(draw, q, k, 110, heads=list_heads), causal=True)
 
 
+def test_a_prime_number_of_heads_on_each_key_head(family, draw):
+    """No block holds all 67, so none may go on to the next key head."""
+    q, k, v = map(LAYOUTS["token-major"], draw.qkv(1, 300, heads=(134, 2), features=16))
+    check_sparse(family, q, k, v, draw_lists(draw, q, k, 10))
+
+
 @pytest.mark.parametrize("list_heads", [1, 4, 12])
 def test_few_listed_keys_of_shared_heads_and_batch_items(family, draw, list_heads):
     q, k, v = draw.qkv(2, 700, heads=(12, 6, 4), features=8)
