@@ -16,6 +16,7 @@
 #include "attentile/detail/products.hpp"
 #include "attentile/detail/sparse_attention.hpp"
 #include "attentile/detail/sparse_scores.hpp"
+#include "attentile/detail/sparse_select.hpp"
 #include "attentile/detail/tangent.hpp"
 #include "attentile/detail/varlen.hpp"
 #include "attentile/detail/vnm.hpp"

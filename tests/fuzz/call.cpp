@@ -24,6 +24,7 @@ constexpr std::array kBuilders = {build_attention,
                                   build_csr_convert,
                                   build_csr_bmm,
                                   build_sparse_scores,
+                                  build_sparse_select,
                                   build_vnm};
 
 // The library takes a larger `size` for one that was never set. Up to this it would read that far.

@@ -161,6 +161,7 @@ void build_batched_matmul(Call& call);
 void build_csr_convert(Call& call);
 void build_csr_bmm(Call& call);
 void build_sparse_scores(Call& call);
+void build_sparse_select(Call& call);
 void build_vnm(Call& call);
 
 }  // namespace attentile::fuzz

@@ -11,13 +11,13 @@ typedef struct attentile_sparse_select_args {
   size_t size;
 
   attentile_tensor q;       /* [..., H, L, D] */
-  attentile_tensor k;       /* [..., S, D], q's type */
-  attentile_tensor weights; /* [..., H, L], q's type or float32 */
+  attentile_tensor k;       /* [..., S, D], q's type; it has no axis of heads */
+  attentile_tensor weights; /* [..., H, L], q's type or float32; any axis may broadcast */
   attentile_tensor indices; /* the result: [..., L, top_k], int32 */
 
   /* Optional inputs. Any axis of these may broadcast, but for the pair in key_ranges. */
-  attentile_tensor query_offsets; /* [...], int32: a query_offset for each sequence */
-  attentile_tensor key_ranges;    /* [..., L, 2], int32: keeps the keys lo <= j < hi */
+  attentile_tensor query_offsets; /* [...], int32 or int64: a query_offset for each sequence */
+  attentile_tensor key_ranges;    /* [..., L, 2], likewise: keeps the keys lo <= j < hi */
 
   double scale;         /* if has_scale; the default is 1 */
   int64_t top_k;        /* 0 to 4096 */

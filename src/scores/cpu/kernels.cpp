@@ -2,6 +2,7 @@
 #include "scores/cpu/kernels.hpp"
 
 #include "base/cpu/runtime/float_mode.hpp"
+#include "base/cpu/simd/compare.hpp"
 #include "base/cpu/simd/feature_maps.hpp"
 #include "base/cpu/simd/product.hpp"
 #include "base/cpu/simd/tensor_rows.hpp"
@@ -14,24 +15,6 @@ using scores::Problem;
 
 template <typename Real>
 constexpr int64_t kTileKeys = scores::kCpuTileBytes / sizeof(Real);
-
-// A bit for each lane that is above the cutoff. If either is NaN, it is.
-template <typename V>
-ATTENTILE_INLINE uint32_t lanes_above(V scores, V cutoff) {
-  [[maybe_unused]] constexpr bool kSingle = sizeof(ScalarOf<V>) == 4;
-#if defined(__AVX512F__) && ATTENTILE_VECTOR_BYTES == 64
-  if constexpr (kSingle) return _mm512_cmp_ps_mask(scores, cutoff, _CMP_NLE_UQ);
-#elif defined(__AVX2__) && ATTENTILE_VECTOR_BYTES == 32
-  if constexpr (kSingle) return _mm256_movemask_ps(_mm256_cmp_ps(scores, cutoff, _CMP_NLE_UQ));
-#elif defined(__x86_64__) && ATTENTILE_VECTOR_BYTES == 16
-  if constexpr (kSingle) return _mm_movemask_ps(_mm_cmpnle_ps(scores, cutoff));
-#endif
-  const auto below = scores <= cutoff;
-  uint32_t bits = 0;
-  ATTENTILE_UNROLL
-  for (int lane = 0; lane < kLanes<ScalarOf<V>>; ++lane) bits |= uint32_t{below[lane] == 0} << lane;
-  return bits;
-}
 
 // Keys past the last repeat it, and are never visible.
 template <typename Real>

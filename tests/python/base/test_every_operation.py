@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 import attentile
-from support.operations import OPERATIONS, WITHOUT_BACKWARD, arguments_of
+from support.operations import OPERATIONS, WITH_FLOATING_RESULTS, WITHOUT_BACKWARD, arguments_of
 from support.tensors import Source
 
 pytestmark = pytest.mark.per_device
@@ -19,7 +19,7 @@ each_operation = pytest.mark.parametrize("operation", OPERATIONS)
 _NO_STORAGE = "storage has not been freed or shrunk|out of bounds for storage"
 
 
-@each_operation
+@pytest.mark.parametrize("operation", WITH_FLOATING_RESULTS)
 def test_each_tensor_alone_gets_its_gradient_or_a_refusal(draw, operation):
     function, tensors = OPERATIONS[operation][0], arguments_of(operation, draw)
     given = draw.like(function(**tensors))
@@ -88,7 +88,11 @@ def test_the_error_names_the_tensor_without_storage(draw):
 
 @pytest.mark.parametrize(
     "operation",
-    [each for each in OPERATIONS if each not in WITHOUT_BACKWARD and not each.endswith("-to")],
+    [
+        each
+        for each in WITH_FLOATING_RESULTS
+        if each not in WITHOUT_BACKWARD and not each.endswith("-to")
+    ],
 )
 def test_storage_freed_before_the_backward_pass_is_never_read(draw, operation):
     function, tensors = OPERATIONS[operation][0], arguments_of(operation, draw)

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 import attentile
 from attentile import sparse
 from support.accuracy import assert_accurate
-from support.operations import OPERATIONS, WITHOUT_BACKWARD, arguments_of
+from support.operations import OPERATIONS, WITH_FLOATING_RESULTS, WITHOUT_BACKWARD, arguments_of
 from support.tensors import Source, leaves
 
 pytestmark = pytest.mark.per_device
@@ -123,7 +123,9 @@ def test_a_dual_gradient_passes_through_an_ordinary_call(draw):
     assert_accurate("tangent", tangent, y.double().mT @ y.double().mT)
 
 
-@pytest.mark.parametrize("operation", [x for x in OPERATIONS if x != "csr-through-torch"])
+@pytest.mark.parametrize(
+    "operation", [x for x in WITH_FLOATING_RESULTS if x != "csr-through-torch"]
+)
 def test_no_derivative_is_silently_zero(draw, operation):
 
     function, tensors = OPERATIONS[operation][0], arguments_of(operation, draw)

@@ -9,7 +9,7 @@ from torch import func
 import attentile
 from attentile import sparse
 from support.accuracy import assert_accurate
-from support.operations import OPERATIONS, WITHOUT_BACKWARD, arguments_of
+from support.operations import OPERATIONS, WITH_FLOATING_RESULTS, WITHOUT_BACKWARD, arguments_of
 from support.watchers import Recorder
 
 pytestmark = [
@@ -74,7 +74,10 @@ def test_each_tensor_may_be_mapped_alone_or_with_all(draw, operation):
         _check(function, mapped, shared, loops=loops, dtype=draw.dtype)
 
 
-@pytest.mark.parametrize("operation", [each for each in MAPPABLE if each not in WITHOUT_BACKWARD])
+@pytest.mark.parametrize(
+    "operation",
+    [each for each in MAPPABLE if each in WITH_FLOATING_RESULTS and each not in WITHOUT_BACKWARD],
+)
 def test_gradients_for_each_sample(draw, operation):
     function, tensors = OPERATIONS[operation][0], _stacked(operation, draw)
     shared = {name: x[0] for name, x in tensors.items()}

@@ -111,6 +111,10 @@ OPERATIONS = {
         lambda q, k: sparse.scores(q, k, top_k=3, feature_map="elu+1").values,
         dict.fromkeys("qk", (2, 6, 16)),
     ),
+    "select": (
+        lambda **tensors: sparse.select(**tensors, top_k=3),
+        {"q": (2, 2, 6, 16), "k": (2, 6, 16), "weights": (2, 2, 6)},
+    ),
     "flash": (flash_attn.flash_attn_func, {**_TOKEN_MAJOR, **_SLOPES}),
     "flash-packed": (flash_attn.flash_attn_qkvpacked_func, {"qkv": (2, 6, 3, 2, 16), **_SLOPES}),
     "flash-varlen": (
@@ -130,6 +134,7 @@ OPERATIONS = {
     "recurrent": (_recurrent, {**dict.fromkeys("qkv", (2, 2, 16)), **_STATE}),
 }
 WITHOUT_BACKWARD = ("cache", "flash-cache", "delta-states")
+WITH_FLOATING_RESULTS = [each for each in OPERATIONS if each != "select"]
 
 
 def arguments_of(operation, draw):

@@ -1,0 +1,153 @@
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "base/failure.hpp"
+#include "base/staging.hpp"
+#include "select/plan.hpp"
+
+namespace attentile::selection {
+namespace {
+
+constexpr int64_t kMostKeys = 1'000'000'000;
+constexpr int64_t kMostHeads = 1 << 16;
+constexpr int64_t kMostFeatures = 4096;
+
+constexpr int64_t kSlabBytes = 192 << 20;  // of all buffers but the next
+constexpr int64_t kStagedKeyBytes = 48 << 20;
+constexpr int64_t kMostSlabRows = 1 << 20;
+// Slabs that are wider hold few queries, and so read the keys more often than need be.
+constexpr int64_t kUsualSlabKeys = 128 << 10;
+constexpr int64_t kLeastPartKeys = 8192;
+
+// The size of equal pieces of `count`. It is a multiple of `step` if `most` allows that.
+int64_t balanced(int64_t count, int64_t most, int64_t step = 1) {
+  if (most < step) step = 1;
+  const int64_t pieces = ceil_div(count, std::max(most / step * step, int64_t{1}));
+  return round_up(ceil_div(count, pieces), step);
+}
+
+const char* hopper_objection(const Problem& problem, const GpuTarget& target) {
+  if (const char* reason = hopper_ruled_out(target)) return reason;
+  if (problem.type() == ElementType::float32) return "q is float32";
+  return problem.features > kHopperFeatures ? "q has more than 256 features" : nullptr;
+}
+
+HeadSlots slots_for(int heads, int tile_columns) {
+  const int period = heads > tile_columns
+                         ? round_up(heads, tile_columns)
+                         : static_cast<int>(std::bit_ceil(static_cast<unsigned>(heads)));
+  return {tile_columns, std::max(period, kLeastSlots), period};
+}
+
+void choose_tiles(const Problem& problem, const GpuInfo& gpu, GpuPlan& plan) {
+  const bool hopper = plan.hopper_objection == nullptr;
+  plan.slots = slots_for(static_cast<int>(problem.heads),
+                         hopper ? kHopperColumns : portable_columns(size_of(problem.type())));
+  plan.tile_keys = hopper ? kHopperKeys : kPortableKeys;
+  plan.padded_features = static_cast<int>(padded_columns(problem.features, problem.type()));
+  plan.resident_blocks = gpu.multiprocessors * (hopper ? 1 : kPortableResidentBlocks);
+  plan.startup_tiles = hopper ? 5 : 1;
+}
+
+void choose_slabs(const Problem& problem, const GpuInfo& gpu, int64_t keys, GpuPlan& plan) {
+  const int64_t key_bytes = plan.padded_features * size_of(problem.type());
+  const int64_t head_bytes = plan.slots.count * (key_bytes + 4);
+  const int64_t run = problem.batch.sizes[problem.batch.axes - 1];
+  const bool staged = plan.key_obstacle != nullptr;
+  const auto fit_rows = [&](int64_t row_bytes) {
+    const int64_t step = plan.slots.tile_queries();
+    const int64_t rows = std::min(kSlabBytes / (row_bytes + head_bytes), kMostSlabRows);
+    plan.slab_queries = std::min(balanced(problem.queries, rows, step), problem.queries);
+    int64_t items = kSlabBytes / (plan.slab_queries * row_bytes +
+                                  round_up(plan.slab_queries, step) * head_bytes);
+    if (staged) items = std::min(items, kStagedKeyBytes / key_bytes / plan.slab_keys);
+    plan.slab_items = balanced(run, items);
+  };
+
+  int64_t most_keys = std::max(kUsualSlabKeys, kSlabBytes / 8 / run / problem.queries);
+  if (staged) most_keys = std::min(most_keys, kStagedKeyBytes / key_bytes);
+  plan.slab_keys = balanced(keys, most_keys, plan.tile_keys);
+  fit_rows(4 * plan.slab_keys);
+
+  // Few rows are cut into parts to fill the card. One block joins a row's parts, which takes as
+  // long as searching one if they are this long.
+  const auto even = static_cast<int64_t>(std::sqrt(work_of(keys, problem.top_k)));
+  const int64_t wanted =
+      kResidentSearches * int64_t{gpu.multiprocessors} / (plan.slab_items * plan.slab_queries);
+  const int64_t parts =
+      std::max(std::min(wanted, plan.slab_keys / std::max(kLeastPartKeys, even)), int64_t{1});
+  plan.part_keys =
+      static_cast<int>(round_up<int64_t>(ceil_div(plan.slab_keys, parts), plan.tile_keys));
+  plan.slab_keys = parts * plan.part_keys;
+  plan.parts = static_cast<int>(ceil_div<int64_t>(keys, plan.part_keys));
+  if (plan.parts > 1)
+    plan.candidate_pitch = round_up(static_cast<int>(problem.top_k), kRanksAtOnce);
+  fit_rows(4 * plan.slab_keys + int64_t{8} * plan.parts * plan.candidate_pitch);
+}
+
+void lay_out_workspace(const Problem& problem, GpuPlan& plan) {
+  const int64_t key_bytes = plan.padded_features * size_of(problem.type());
+  const int64_t rows = plan.slab_items * plan.slab_queries;
+  const int64_t slots = plan.slab_items * plan.slots.count *
+                        round_up<int64_t>(plan.slab_queries, plan.slots.tile_queries());
+  WorkspaceLayout workspace;
+  plan.heads_offset = workspace.reserve({slots, key_bytes});
+  plan.weights_offset = workspace.reserve({slots, 4});
+  plan.ranks_offset = workspace.reserve({rows, plan.slab_keys, 4});
+  plan.candidate_ranks_offset = workspace.reserve({rows, plan.parts, plan.candidate_pitch, 4});
+  plan.candidate_keys_offset = workspace.reserve({rows, plan.parts, plan.candidate_pitch, 4});
+  if (plan.key_obstacle != nullptr)
+    plan.keys_offset = workspace.reserve({plan.slab_items, plan.slab_keys, key_bytes});
+  plan.workspace_bytes = workspace.bytes();
+}
+
+}  // namespace
+
+GpuPlan plan_for(const Problem& problem, const GpuTarget& target) {
+  require_gpu_takes(target, "q", problem.type());
+  if (problem.keys > kMostKeys || problem.heads > kMostHeads || problem.features > kMostFeatures) {
+    fail(Fault::unsupported, "S is ", problem.keys, ", H is ", problem.heads, " and D is ",
+         problem.features, "; the limits on a GPU are ", kMostKeys, ", ", kMostHeads, " and ",
+         kMostFeatures);
+  }
+  GpuPlan plan;
+  plan.hopper_objection = hopper_objection(problem, target);
+  if (problem.empty()) return plan;
+  const int64_t keys = problem.most_visible(problem.queries - 1);
+  plan.scores = problem.needs_scores(keys);
+  if (!plan.scores) {
+    plan.slab_queries = std::min(problem.queries, kMostSlabRows);
+    plan.slab_items = kMostSlabRows / plan.slab_queries;
+    return plan;
+  }
+  // Only the reason counts here, since each slab's keys are copied on their own.
+  Layout layout = problem.k.layout;
+  WorkspaceLayout unused;
+  plan.key_obstacle =
+      stage_if_needed(layout, {{}, 1, 1, problem.features}, Staging::Direction::in, unused).reason;
+  choose_tiles(problem, target.gpu, plan);
+  choose_slabs(problem, target.gpu, keys, plan);
+  lay_out_workspace(problem, plan);
+  return plan;
+}
+
+int splits_for(const Problem& problem, const GpuPlan& plan, const Slab& slab) {
+  const int64_t tiles = int64_t{slab.items} * slab.tiles(plan.slots);
+  const int key_tiles = ceil_div(slab.keys, plan.tile_keys);
+  // Where tiles differ in length, the last block to start may be one of the longest.
+  const bool alike = !problem.key_ranges.layout.present() &&
+                     (!problem.causal ||
+                      (!problem.query_offsets.layout.present() && slab.queries < slab.keys / 8));
+  int best = 1;
+  int64_t least = INT64_MAX;
+  for (int splits = 1; splits <= std::min(key_tiles, plan.resident_blocks); ++splits) {
+    const int64_t waves = ceil_div<int64_t>(tiles * splits, plan.resident_blocks) + (alike ? 0 : 1);
+    const int64_t time = waves * (ceil_div(key_tiles, splits) + plan.startup_tiles);
+    if (time < least) best = splits, least = time;
+    if (waves > 16) break;
+  }
+  return best;
+}
+
+}  // namespace attentile::selection
