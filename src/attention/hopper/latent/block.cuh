@@ -83,7 +83,10 @@ struct Block {
   Barrier queries_read;
   Ring<kWorkSlots> work_ring;
 
-  ATTENTILE_DEVICE void init(const Parameters& call) {
+  // Of listed keys: a bit for each that its rows see. They arrive with the tile's front.
+  uint64_t seen[kTileSlots];
+
+  ATTENTILE_DEVICE void init(const auto& call) {
     for (Barrier& barrier : narrow) barrier.init(kCopyingWarps);
     for (Barrier& barrier : full) barrier.init(call.float8 ? kGroupWarps : kCopyingWarps);
     for (Barrier& barrier : empty) barrier.init(call.plan.cluster * kGroupWarps);

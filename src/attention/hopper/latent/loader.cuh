@@ -6,10 +6,10 @@
 
 namespace attentile::cuda::hopper::latent {
 
-template <typename Element, typename Source>
+template <typename Element, typename Source, typename Call>
 class Loader {
  public:
-  ATTENTILE_DEVICE Loader(const Parameters& call, Block& block, int warp)
+  ATTENTILE_DEVICE Loader(const Call& call, Block& block, int warp)
       : call_(call), block_(block), rows_(warp) {}
 
   ATTENTILE_DEVICE void run() {
@@ -18,6 +18,7 @@ class Loader {
       const int slot = acquire();
       rows_.start(query_address(work), call_.q.row_bytes, 0, block_.halves[slot]);
       publish_gathered(slot);
+      if constexpr (Call::kListed) prefetch_rest_of_queries(work);
       const int steps = warp_uniform(work.steps);
       evicts_first_ = warp_uniform(work.evicts_first);
 #pragma unroll 1
@@ -26,7 +27,9 @@ class Loader {
         const auto add_queries = [&](int with_slot) {
           if (step == 0) start_rest_of_queries(work, round, with_slot);
         };
-        if (call_.plan.box_rows > 0 && __all_sync(kWholeWarp, source.suits_boxes())) {
+        if constexpr (Call::kListed) {
+          gather_tile(source.address(), add_queries);
+        } else if (call_.plan.box_rows > 0 && __all_sync(kWholeWarp, source.suits_boxes())) {
           copy_tile(source.origin(), step, add_queries);
         } else {
           gather_tile(source.address(), add_queries);
@@ -60,6 +63,14 @@ class Loader {
     return rows_.own_row() < task.rows ? row : nullptr;
   }
 
+  // They can be loaded only once the scorer is idle, which with short lists happens often.
+  ATTENTILE_DEVICE void prefetch_rest_of_queries(const Work& work) const {
+    const char* const address = query_address(work);
+#pragma unroll
+    for (int byte = 2 * kHalfColumns; byte < 2 * LatentPlan::kKeyFeatures; byte += kPanelRowBytes)
+      prefetch_line(address + byte, address != nullptr && byte < call_.q.row_bytes);
+  }
+
   ATTENTILE_DEVICE void start_rest_of_queries(const Work& work, uint32_t round, int slot) {
     const char* const address = query_address(work);
     block_.queries_read.wait(round % 2 ^ 1);
@@ -85,8 +96,10 @@ class Loader {
   // serves scattered rows faster if they are asked for whole, but float8 has no time to wait.
   ATTENTILE_DEVICE void gather_tile(const char* address, auto add_queries) {
     const int bytes = call_.k.row_bytes;
-    Tail& tail = block_.tails[tiles_.take().slot];
+    const int tile = tiles_.take().slot;
+    Tail& tail = block_.tails[tile];
     const int front = acquire();
+    if constexpr (Call::kListed) rows_.mark(block_.seen[tile], address != nullptr);
     if (call_.float8) {
       rows_.start(address, bytes, 0, narrow_half(front));
       publish_gathered(front);
@@ -131,7 +144,7 @@ class Loader {
       landed(slot).arrive_expecting(rows_.own_row() == 0 ? panels * sizeof(Tail) : 0);
   }
 
-  const Parameters& call_;
+  const Call& call_;
   Block& block_;
   WarpRows rows_;
   Block::HalfCursor halves_;

@@ -23,6 +23,8 @@ struct RowSource {
 };
 
 struct Parameters {
+  static constexpr bool kListed = false;
+
   CUtensorMap key_map;  // if the plan has boxes
   LatentPlan plan;
   Divisor team_blocks;

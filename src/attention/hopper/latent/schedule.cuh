@@ -22,6 +22,27 @@ ATTENTILE_DEVICE Range<int> tiles_of(Range<int> keys) {
           static_cast<int>(ceil_div<unsigned>(keys.end, kKeys))};
 }
 
+// The tiles that some of a piece's units stand for. The rounding does no harm, as neighbours agree
+// on their boundary.
+ATTENTILE_DEVICE Range<int> cut(Range<int> keys, Range<int> some, int all) {
+  const Range<int> tiles = tiles_of(keys);
+  const float each = __fdividef(tiles.size(), all);
+  const auto boundary = [&](int unit) {
+    return (tiles.begin + static_cast<int>(fmaf(each, unit, 0.5F))) * kKeys;
+  };
+  return keys.intersect({boundary(some.begin), some.end == all ? keys.end : boundary(some.end)});
+}
+
+// Each team has room for a task that it goes on with, and then for one that it begins.
+ATTENTILE_DEVICE Parts parts_of_cut(const auto& call, int team, unsigned share, Range<int> units,
+                                    int all) {
+  const int before = ceil_div<unsigned>(units.begin, share);
+  const int after = ceil_div<unsigned>(all - units.end, share);
+  const int room = call.plan.partial_rows * LatentPlan::kPartialPitch;
+  float* const first = call.partials + (2 * (team - before) + 1) * room;
+  return {before + 1 + after, before, 2 * room, first, first + room};
+}
+
 // Under batch_invariant, all the rows of a group.
 ATTENTILE_DEVICE Segment invariant_segment(const Parameters& call, const Sequence& sequence,
                                            int item, int group) {
@@ -179,33 +200,13 @@ class Schedule {
       partial_row += first_row;
     } else {
       segment.keys = cut(seen, units, pieces.units);
-      segment.parts = parts_of_cut(units, pieces.units);
+      segment.parts = parts_of_cut(call_, team(), share_, units, pieces.units);
     }
     segment.parts.first += int64_t{partial_row} * LatentPlan::kPartialPitch;
     segment.parts.second += int64_t{partial_row} * LatentPlan::kPartialPitch;
     segment.task = {sequence, item_, group, first_row + member_row,
                     clamped(end_row - first_row - member_row, 0, kRows)};
     return segment;
-  }
-
-  // The tiles that some of a piece's units stand for. The rounding does no harm, as neighbours
-  // agree on their boundary.
-  static ATTENTILE_DEVICE Range<int> cut(Range<int> keys, Range<int> some, int all) {
-    const Range<int> tiles = tiles_of(keys);
-    const float each = __fdividef(tiles.size(), all);
-    const auto boundary = [&](int unit) {
-      return (tiles.begin + static_cast<int>(fmaf(each, unit, 0.5F))) * kKeys;
-    };
-    return keys.intersect({boundary(some.begin), some.end == all ? keys.end : boundary(some.end)});
-  }
-
-  // Each team has room for a task that it goes on with, and then for one that it begins.
-  ATTENTILE_DEVICE Parts parts_of_cut(Range<int> units, int all) const {
-    const int before = ceil_div<unsigned>(units.begin, share_);
-    const int after = ceil_div<unsigned>(all - units.end, share_);
-    const int room = call_.plan.partial_rows * LatentPlan::kPartialPitch;
-    float* const first = call_.partials + (2 * (team() - before) + 1) * room;
-    return {before + 1 + after, before, 2 * room, first, first + room};
   }
 
   const Parameters& call_;

@@ -7,10 +7,10 @@
 
 namespace attentile::cuda::hopper::latent {
 
-template <typename Element>
+template <typename Element, typename Call>
 class Scorer {
  public:
-  ATTENTILE_DEVICE Scorer(const Parameters& call, Block& block) : call_(call), block_(block) {}
+  ATTENTILE_DEVICE Scorer(const Call& call, Block& block) : call_(call), block_(block) {}
 
   ATTENTILE_DEVICE void run() {
     block_.follow_work([&](Work& work, uint32_t) { attend(work); });
@@ -42,11 +42,16 @@ class Scorer {
       Scores scores;
       const Half& front = block_.halves[wait_for_half(gathered, landed)];
       start_product<Element>(scores, Into::overwrite, queries, front.over_columns());
+      const uint64_t seen = Call::kListed ? block_.seen[tile] : 0;
       finish_scores(scores, tile, held);
       landed = has_ended(block_.full[halves_.slot], halves_.parity);
       float scale = plain_scale;
-      if (!plain.covers(first_key, kKeys)) [[unlikely]]
+      if constexpr (Call::kListed) {
+        if (call_.modified || ~seen != 0) [[unlikely]]
+          scale = make_listed_logits(scores, work, seen);
+      } else if (!plain.covers(first_key, kKeys)) [[unlikely]] {
         scale = make_logits(scores, work, first_key);
+      }
       send_weights(softmax, scores, scale, tile, held < 0);
       held = tile;
     }
@@ -94,7 +99,16 @@ class Scorer {
     return call_.modified ? 1 : work.scale;
   }
 
-  ATTENTILE_DEVICE void modify(Scores& scores, const Work& work, int first_key) const {
+  ATTENTILE_DEVICE float make_listed_logits(Scores& scores, const Work& work, uint64_t seen) const {
+    if (call_.modified) scale_and_cap(scores, work);
+    seen >>= thread_first_column();
+    scores.for_each([&](float& score, int, int column) {
+      score = (seen >> column & 1) != 0 ? score : -kInfinity;
+    });
+    return call_.modified ? 1 : work.scale;
+  }
+
+  ATTENTILE_DEVICE void scale_and_cap(Scores& scores, const Work& work) const {
     const ScoreModifiers& modifiers = call_.modifiers;
     const float scale = work.scale;
     scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
@@ -102,6 +116,11 @@ class Scorer {
       scores.for_each(
           [&](float& score, int, int) { score = modifiers.softcap.apply_quickly(score).logit; });
     }
+  }
+
+  ATTENTILE_DEVICE void modify(Scores& scores, const Work& work, int first_key) const {
+    const ScoreModifiers& modifiers = call_.modifiers;
+    scale_and_cap(scores, work);
     if (!modifiers.alibi_slopes.present()) return;
     expose_overflow(scores, modifiers);
     const Task& task = work.segment.task;
@@ -184,7 +203,7 @@ class Scorer {
     if (thread_first_column() == 0) row_pair(rows) = {own[0], own[1]};
   }
 
-  const Parameters& call_;
+  const Call& call_;
   Block& block_;
   Block::HalfCursor halves_;
   Block::TileCursor tiles_;

@@ -8,10 +8,10 @@
 
 namespace attentile::cuda::hopper::latent {
 
-template <typename Element>
+template <typename Element, typename Call>
 class Summer {
  public:
-  ATTENTILE_DEVICE Summer(const Parameters& call, Block& block, int half)
+  ATTENTILE_DEVICE Summer(const Call& call, Block& block, int half)
       : call_(call), block_(block), half_(half) {}
 
   ATTENTILE_DEVICE void run() {
@@ -88,9 +88,16 @@ class Summer {
     block_.release_half(slot, call_.plan.cluster);
   }
 
+  ATTENTILE_DEVICE Alarm alarm() const {
+    if constexpr (Call::kListed) {
+      return call_.alarm;
+    } else {
+      return {&report_of(call_, blockIdx.x).alarm};
+    }
+  }
+
   ATTENTILE_DEVICE void write_results(const Sums& sums, const Task& task, float2 factors) const {
-    const ResultRows target{{call_.out.data, call_.out.strides, call_.value_features},
-                            {&report_of(call_, blockIdx.x).alarm}};
+    const ResultRows target{{call_.out.data, call_.out.strides, call_.value_features}, alarm()};
     const auto place_of = [&](int row) {
       const Task::Place place = task.place(call_, row);
       return target.row<Element>(task.item, place.head, place.token);
@@ -111,7 +118,7 @@ class Summer {
     }
   }
 
-  const Parameters& call_;
+  const Call& call_;
   Block& block_;
   int half_;
   int tiles_ = 0;  // up to the end of the current work

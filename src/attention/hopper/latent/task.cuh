@@ -63,13 +63,13 @@ struct Task {
     int token;
   };
 
-  ATTENTILE_DEVICE Place place(const Parameters& call, int row) const {
+  ATTENTILE_DEVICE Place place(const auto& call, int row) const {
     const auto [query, head] = call.group_heads.divide(first_row + row);
     return {group * call.group_heads.value() + head, query, sequence.first_token + query};
   }
 
   // Empty if the row lies past the last.
-  ATTENTILE_DEVICE Range<int> keys_of(const Parameters& call, int row) const {
+  ATTENTILE_DEVICE Range<int> keys_of(const auto& call, int row) const {
     const int query = place(call, row).query;
     return row < rows ? sequence.band_of(query, query) : Range<int>{};
   }
@@ -106,7 +106,7 @@ struct Report {
 };
 static_assert(sizeof(Report) <= LatentPlan::kReportBytes);
 
-ATTENTILE_DEVICE Report& report_of(const Parameters& call, int block) {
+ATTENTILE_DEVICE Report& report_of(const auto& call, int block) {
   return *reinterpret_cast<Report*>(call.reports + block * LatentPlan::kReportBytes);
 }
 

@@ -36,6 +36,13 @@ class WarpRows {
     });
   }
 
+  // Sets the bits of the warp's rows, which are whole bytes.
+  ATTENTILE_DEVICE void mark(uint64_t& bits, bool own_bit) const {
+    const unsigned votes = __ballot_sync(kWholeWarp, own_bit);
+    if (has_own_row() && lane_index() % 8 == 0)
+      reinterpret_cast<uint8_t*>(&bits)[own_row() / 8] = votes >> lane_index();
+  }
+
  private:
   static constexpr int kMostRows = round_up(ceil_div(kRows, kCopyingWarps), 8);
   static constexpr int kRowLanes = kPanelRowBytes / 16;
