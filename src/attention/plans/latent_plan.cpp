@@ -91,8 +91,7 @@ LatentPlan plan_latent(const AttentionProblem& problem, const GpuInfo& gpu) {
     rooms = (plan.partials_by_token ? problem.queries : sequences) * problem.key_heads;
     shares = tasks * parts;
   } else {
-    // A partial result of many rows takes as long to write and read as a few tiles of keys do.
-    plan.least_share = most_rows > LatentPlan::kRows / 2 ? 3 : 2;
+    plan.least_share = LatentPlan::least_share_of(most_rows);
     plan.may_split = tiles > plan.least_share;
     plan.partial_rows = static_cast<int>(smaller(most_rows, task_rows));
     shares = plan.may_split ? ceil_div<int64_t>(tasks * (tiles + 1), plan.least_share) : tasks;

@@ -36,6 +36,14 @@ struct LatentPlan {
   static constexpr int kMostParts = 64;
   static constexpr int kMostPartRows = 1024;  // in all the parts of one group
 
+  // A partial result of many rows takes as long to write and read as a few tiles of keys do.
+  static int least_share_of(int64_t rows) { return rows > kRows / 2 ? 3 : 2; }
+
+  // Cutting costs less in a small call, whose few teams write few partial results.
+  ATTENTILE_HOST_DEVICE static unsigned cutting_units(unsigned share) {
+    return smaller(3 + share / 2, 8U);
+  }
+
   int teams = 0;
   int team_blocks = 1;
   int cluster = 1;      // with 2, neighbours in a team each load half of the keys, for both

@@ -11,13 +11,14 @@
 #include "attention/capabilities.hpp"
 #include "attention/plans/gpu_plan.hpp"
 #include "attention/sparse/gpu_common_plan.hpp"
+#include "attention/sparse/latent_plan.hpp"
 #include "attention/sparse/portable_plan.hpp"
 #include "attention/sparse/problem.hpp"
 
 namespace attentile {
 
 // In the order of kFamilies in gpu_plan.cpp.
-using SparseKernels = std::variant<PortableSparsePlan>;
+using SparseKernels = std::variant<ListedLatentPlan, PortableSparsePlan>;
 
 struct GpuSparsePlan {
   explicit GpuSparsePlan(const SparseAttentionProblem& problem) : staged(problem) {}

@@ -135,6 +135,12 @@ ATTENTILE_DEVICE void load_fragments(Fragments<Element, kColumns>& target,
   }
 }
 
+// `seen` has a bit for each key of a tile, and the column counts from thread_first_column().
+ATTENTILE_DEVICE bool sees(uint64_t seen, int column) {
+  const auto word = static_cast<uint32_t>(seen >> column / 32 * 32);
+  return (word >> thread_first_column() >> column % 32 & 1) != 0;
+}
+
 // For a warp, whose earlier writes go with its arrival.
 ATTENTILE_DEVICE void arrive_as_warp(Barrier& barrier) {
   __syncwarp();

@@ -28,7 +28,8 @@ class Loader {
           if (step == 0) start_rest_of_queries(work, round, with_slot);
         };
         if constexpr (Call::kListed) {
-          gather_tile(source.address(), add_queries);
+          call_.plan.gathers_halves ? gather_halves(source.address(), add_queries)
+                                    : gather_tile(source.address(), add_queries);
         } else if (call_.plan.box_rows > 0 && __all_sync(kWholeWarp, source.suits_boxes())) {
           copy_tile(source.origin(), step, add_queries);
         } else {
@@ -114,6 +115,20 @@ class Loader {
     }
     add_queries(back);
     arrive_as_warp(landed(back));
+  }
+
+  // For listed keys. The front sets out half a tile's time earlier than it would with its back.
+  ATTENTILE_DEVICE void gather_halves(const char* address, auto add_queries) {
+    const int tile = tiles_.take().slot;
+    const int front = acquire();
+    rows_.mark(block_.seen[tile], address != nullptr);
+    rows_.start(address, call_.k.row_bytes, 0, block_.halves[front]);
+    publish_gathered(front);
+    const int back = acquire();
+    rows_.start(address, call_.k.row_bytes, 2 * kHalfColumns, block_.halves[back],
+                block_.tails[tile]);
+    add_queries(back);
+    publish_gathered(back);
   }
 
   ATTENTILE_DEVICE NarrowHalf& narrow_half(int slot) {

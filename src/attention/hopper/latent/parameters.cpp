@@ -4,16 +4,15 @@
 #include "base/cuda/runtime/tensor_map.hpp"
 
 namespace attentile::cuda::hopper::latent {
-namespace {
 
-RowSource row_source(const Layout& layout, const void* data, int64_t features) {
+RowSource row_source(const LaunchArguments& args, const Layout& layout, const void* data,
+                     int64_t features) {
   const int64_t bytes = size_of(layout.type);
+  const RowStrides strides = args.strides(layout);
   return {static_cast<const char*>(data),
-          {layout.batch[0] * bytes, layout.head * bytes, layout.row * bytes},
+          {strides.batch * bytes, strides.head * bytes, strides.row * bytes},
           static_cast<int>(features * bytes)};
 }
-
-}  // namespace
 
 void launch(const AttentionProblem& problem, const LatentPlan& plan, const AttentionData& data,
             std::byte* workspace, void* stream) {
@@ -45,8 +44,8 @@ void launch(const AttentionProblem& problem, const LatentPlan& plan, const Atten
       .float8 = layouts.k.type == ElementType::float8,
       .batch_invariant = problem.batch_invariant,
       .modified = modifies_scores(problem) || !scale_folds(problem.scale),
-      .q = row_source(layouts.q, data.q, problem.key_features),
-      .k = row_source(layouts.k, data.k, problem.key_features),
+      .q = row_source(args, layouts.q, data.q, problem.key_features),
+      .k = row_source(args, layouts.k, data.k, problem.key_features),
       .cache = cache_index(problem, data),
       .scales = cache_scales(problem, data),
       .band = problem.band,

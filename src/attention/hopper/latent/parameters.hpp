@@ -22,6 +22,9 @@ struct RowSource {
   int row_bytes;
 };
 
+RowSource row_source(const LaunchArguments& args, const Layout& layout, const void* data,
+                     int64_t features);
+
 struct Parameters {
   static constexpr bool kListed = false;
 

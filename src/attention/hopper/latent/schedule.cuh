@@ -168,8 +168,7 @@ class Schedule {
     const unsigned smallest = __reduce_min_sync(kWholeWarp, sizes.begin);
     const unsigned largest = __reduce_max_sync(kWholeWarp, sizes.end);
     const uint64_t most_if_whole = uint64_t{ceil_div(share_, smallest)} * largest;
-    // Cutting costs less in a small call, whose few teams write few partial results.
-    const unsigned cutting_units = smaller(3 + share_ / 2, 8U);
+    const unsigned cutting_units = LatentPlan::cutting_units(share_);
     cuts_ = plan.may_split && !call_.batch_invariant && most_if_whole > share_ + cutting_units;
     return start;
   }

@@ -34,6 +34,7 @@ class Scorer {
     const float plain_scale = work.scale;
     int held = -1;  // the tile that the back's summer has yet to add
     bool landed = false;
+    bool saw_listed_key = false;
 #pragma unroll 1
     for (int first_key = warp_uniform(work.first_key); first_key <= last; first_key += kKeys) {
       const int tile = tiles_.take().slot;
@@ -47,6 +48,7 @@ class Scorer {
       landed = has_ended(block_.full[halves_.slot], halves_.parity);
       float scale = plain_scale;
       if constexpr (Call::kListed) {
+        saw_listed_key |= seen != 0;
         if (call_.modified || ~seen != 0) [[unlikely]]
           scale = make_listed_logits(scores, work, seen);
       } else if (!plain.covers(first_key, kKeys)) [[unlikely]] {
@@ -57,7 +59,7 @@ class Scorer {
     }
     arrive_as_warp(block_.queries_read);
     arrive_as_warp(block_.back_due[held]);
-    finish_rows(work, softmax);
+    finish_rows(work, softmax, saw_listed_key);
   }
 
   // Threads' copies reach the tensor cores only through a fence.
@@ -80,7 +82,9 @@ class Scorer {
   // The back's product with the weights before is held until these products end, so that the
   // tensor cores have work during the softmax.
   ATTENTILE_DEVICE void finish_scores(Scores& scores, int tile, int held) {
-    const Half& back = block_.halves[wait_for_half(held < 0)];
+    bool gathered = held < 0;
+    if constexpr (Call::kListed) gathered |= call_.plan.gathers_halves;
+    const Half& back = block_.halves[wait_for_half(gathered)];
     start_product<Element>(scores, Into::add, block_.query_tail.over_columns(),
                            block_.tails[tile].over_columns());
     start_product<Element>(scores, Into::add, block_.query_back.over_columns(),
@@ -101,10 +105,8 @@ class Scorer {
 
   ATTENTILE_DEVICE float make_listed_logits(Scores& scores, const Work& work, uint64_t seen) const {
     if (call_.modified) scale_and_cap(scores, work);
-    seen >>= thread_first_column();
-    scores.for_each([&](float& score, int, int column) {
-      score = (seen >> column & 1) != 0 ? score : -kInfinity;
-    });
+    scores.for_each(
+        [&](float& score, int, int column) { score = sees(seen, column) ? score : -kInfinity; });
     return call_.modified ? 1 : work.scale;
   }
 
@@ -168,7 +170,7 @@ class Scorer {
     arrive_as_warp(block_.weighed[tile]);
   }
 
-  ATTENTILE_DEVICE void finish_rows(Work& work, const Softmax& softmax) {
+  ATTENTILE_DEVICE void finish_rows(Work& work, const Softmax& softmax, bool saw_listed_key) {
     const Segment& segment = work.segment;
     const Task& task = segment.task;
     float factors[kThreadRows];
@@ -176,7 +178,8 @@ class Scorer {
     for (int r = 0; r < kThreadRows; ++r) {
       const int row = thread_row(r);
       const bool writes = row < task.rows && thread_first_column() == 0;
-      const float sum = softmax.sum(r) + (work.spoiled ? NAN : 0);
+      float sum = softmax.sum(r) + (work.spoiled ? NAN : 0);
+      if (saw_listed_key) sum = checked_sum(sum, segment.keys);
       if (segment.whole()) {
         const Task::Place place = task.place(call_, row);
         const RowResult result =

@@ -8,6 +8,23 @@
 
 namespace attentile::cuda::hopper::latent {
 
+// sums += weights x half. It returns when the product has ended.
+template <typename Element>
+ATTENTILE_DEVICE void add_half_product(Accumulator<kHalfColumns>& sums, const Tail& weights,
+                                       const Half& half) {
+  // ptxas wants one instruction's registers within the 128 that the block starts with.
+  constexpr int kPartColumns = kHalfColumns / 2;
+  auto* const parts = reinterpret_cast<Accumulator<kPartColumns>*>(&sums);
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    auto values = half.over_rows(part * kPartColumns / kPanelColumns);
+    // An address has the block's rank in its top byte, which would spill into the panels' stride.
+    values.address &= 0xffffff;
+    start_product<Element>(parts[part], Into::add, weights.over_columns(), values);
+  }
+  sums.finish();
+}
+
 template <typename Element, typename Call>
 class Summer {
  public:
@@ -74,17 +91,7 @@ class Summer {
     if (__any_sync(kWholeWarp, corrections.x != 1 || corrections.y != 1)) [[unlikely]]
       multiply(sums, corrections);
     if (half_ == 1) block_.back_due[tile].wait(parity);
-    // ptxas wants one instruction's registers within the 128 that the block starts with.
-    constexpr int kPartColumns = kHalfColumns / 2;
-    auto* const parts = reinterpret_cast<Accumulator<kPartColumns>*>(&sums);
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      auto values = block_.halves[slot].over_rows(part * kPartColumns / kPanelColumns);
-      // An address has the block's rank in its top byte, which would spill into the panels' stride.
-      values.address &= 0xffffff;
-      start_product<Element>(parts[part], Into::add, block_.tails[tile].over_columns(), values);
-    }
-    sums.finish();
+    add_half_product<Element>(sums, block_.tails[tile], block_.halves[slot]);
     block_.release_half(slot, call_.plan.cluster);
   }
 
