@@ -31,6 +31,7 @@ SparseKernels plan_with(const Problem& problem, const GpuInfo& gpu, SparseCommon
 
 // The first that has no objection runs the pass.
 constexpr std::array<Family, std::variant_size_v<SparseKernels>> kFamilies = {
+    Family{"sm90 (listed blocks)", blocks_objection, plan_with<plan_blocks>, /*scans_mask=*/true},
     Family{"sm90 (latent)", latent_objection, plan_with<plan_listed_latent>},
     Family{"sm80", nullptr, plan_with<plan_portable_sparse>},
 };

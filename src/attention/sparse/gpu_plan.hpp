@@ -10,6 +10,7 @@
 
 #include "attention/capabilities.hpp"
 #include "attention/plans/gpu_plan.hpp"
+#include "attention/sparse/blocks_plan.hpp"
 #include "attention/sparse/gpu_common_plan.hpp"
 #include "attention/sparse/latent_plan.hpp"
 #include "attention/sparse/portable_plan.hpp"
@@ -18,7 +19,7 @@
 namespace attentile {
 
 // In the order of kFamilies in gpu_plan.cpp.
-using SparseKernels = std::variant<ListedLatentPlan, PortableSparsePlan>;
+using SparseKernels = std::variant<BlocksPlan, ListedLatentPlan, PortableSparsePlan>;
 
 struct GpuSparsePlan {
   explicit GpuSparsePlan(const SparseAttentionProblem& problem) : staged(problem) {}

@@ -1,0 +1,76 @@
+// The dense Hopper kernels that are compiled again for lists of blocks, and their work items. The
+// plan takes the first entry of a list that fits the problem.
+#pragma once
+
+#include <array>
+
+#include "attention/plans/hopper_tiles.hpp"
+#include "base/key_range.hpp"
+#include "base/strided.hpp"
+
+namespace attentile::blocks_tiles {
+
+using hopper_tiles::KeyMajorTiles;
+using hopper_tiles::kGroupRows;
+using hopper_tiles::QueryMajorTiles;
+using enum hopper_tiles::Gradients;
+using enum hopper_tiles::ScoreFeatures;
+
+// Listed blocks are cut into chunks of keys. A query-major kernel's tile is one chunk or any two.
+inline constexpr int kChunkKeys = 64;
+
+// Blocks are seldom longer than 128 queries, so more warpgroups would be idle.
+inline constexpr int kGroups = 2;
+
+inline constexpr auto kForwardTiles = std::to_array<QueryMajorTiles>({
+    {kPlain, 64, 64, kGroups, 128, 4, 4, 4, 2, true},
+    {kPlain, 128, 128, kGroups, 128, 2, 2, 4, 2, true},
+    {kPlain, 192, 128, kGroups, 128, 2, 2, 4, 1, true},
+    {kPlain, 256, 256, kGroups, 64, 2, 2, 3, 1, true},
+});
+
+inline constexpr auto kQueryGradientTiles = std::to_array<QueryMajorTiles>({
+    {kPlain, 64, 64, kGroups, 128, 4, 4, 3},
+    {kPlain, 128, 128, kGroups, 128, 3, 2, 2},
+    {kPlain, 192, 128, kGroups, 64, 3, 3, 3},
+    {kPlain, 256, 256, kGroups, 64, 2, 1, 2},
+});
+
+// A tile's queries and keys must each lie in one block.
+inline constexpr auto kKeyMajorTiles = std::to_array<KeyMajorTiles>({
+    {kPlain, 64, kDQKV, 128, 2, 2, 2},
+    {kPlain, 64, kDKV, 128, 2, 4, 4},
+    {kPlain, 64, kDKV, 64, 1, 8, 8, 64, true},
+    {kPlain, 128, kDQKV, 64, 2, 2, 2},
+    {kPlain, 128, kDKV, 64, 2, 4, 3},
+    {kPlain, 128, kDKV, 64, 1, 4, 4, 128, true},
+    {kPlain, 192, kDKV, 64, 1, 4, 3, 128},
+    {kPlain, 256, kDKV, 64, 1, 2, 2},
+});
+
+// A tile of queries and the chunks that it sees: what a QueryWork is to the dense kernels. A pass
+// before the kernel leaves it in the workspace, for all the heads that it suits.
+struct alignas(16) ListedWork {
+  static constexpr int kStripRows = 32;
+  static constexpr int kStrips = kGroups * kGroupRows / kStripRows;
+
+  int steps;  // at least 1; 0 marks the end of a block's work
+  int item;
+  int head;
+  int pairs_heads;  // 1 if the second warpgroup has the same queries of the next head, or else 0
+  // Each is its first key plus its TileFlags. Chunks past the last key fill up the last step.
+  const int* chunks;
+  Range<int> queries;
+  Range<int> trusted;                        // other keys may be garbage
+  Range<int> own_tiles[kGroups];             // a warpgroup skips the other steps; never empty
+  Range<int> common[kStrips];                // what all queries of a strip see
+  Range<int> visible[kStrips * kStripRows];  // empty for a query that sees none of the chunks
+
+  ATTENTILE_HOST_DEVICE RowSpan rows_of(int group) const {
+    const int first = queries.begin + (group - group * pairs_heads) * kGroupRows;
+    return {item, head + group * pairs_heads, first, queries.end - first};
+  }
+  ATTENTILE_HOST_DEVICE RowSpan tokens_of(int group) const { return rows_of(group); }
+};
+
+}  // namespace attentile::blocks_tiles
