@@ -1,4 +1,6 @@
 // The operators of softmax attention: dense, packed, sparse and cached, and merging.
+#include <algorithm>
+
 #include "call.hpp"
 
 namespace attentile::torch {
@@ -139,6 +141,68 @@ void backward(Call& call) {
   }
 }
 
+// What both passes that take tangents read, up to their own tensors.
+struct Tangents : Attention<Kind::dense> {
+  attentile_attention_tangents tangents = sized_struct<attentile_attention_tangents>();
+
+  explicit Tangents(Call& call) : Attention(call) {
+    call.input("out", args.out);
+    call.input("row_stats", args.row_stats);
+    call.optional_input("tangent_q", tangents.q);
+    call.optional_input("tangent_k", tangents.k);
+    call.optional_input("tangent_v", tangents.v);
+    call.optional_input("tangent_bias", tangents.bias);
+    call.optional_input("tangent_sinks", tangents.sinks);
+    call.optional_input("tangent_alibi_slopes", tangents.alibi_slopes);
+  }
+
+  // Gives `view` the layout that a result of the forward pass has.
+  attentile_status describe_like(attentile_tensor& result, attentile_tensor* view) {
+    const attentile_status status = attentile_attention_result(&args, &result);
+    *view = result;
+    return status;
+  }
+};
+
+void tangent(Call& call) {
+  Tangents inputs(call);
+  const Returns returns = inputs.options(call);
+  call.result("tangent_out", inputs.tangents.out);
+  call.result("tangent_lse", inputs.tangents.lse, returns.lse);
+  const auto describe = [&](attentile_tensor* view) {
+    return view == &inputs.tangents.out ? attentile_gradient_result(&inputs.args.out, view)
+                                        : inputs.describe_like(inputs.args.lse, view);
+  };
+  call.run(describe, ATTENTILE_PASS(attentile_attention_tangent), &inputs.args, &inputs.tangents);
+}
+
+// Bit i of the last option asks for result i.
+void score_tangents(Call& call) {
+  Tangents inputs(call);
+  auto derivatives = sized_struct<attentile_attention_score_derivatives>();
+  call.input("grad_out", derivatives.grad_out);
+  call.input("row_terms", derivatives.row_terms);
+  inputs.options(call);
+  derivatives.first_query = call.integer("first_query");
+  const int64_t wanted = call.integer("wanted");
+  call.result("weight_tangents", derivatives.weight_tangents, (wanted & 1) != 0);
+  call.result("gradients", derivatives.gradients, (wanted & 2) != 0);
+  call.result("gradient_tangents", derivatives.gradient_tangents, (wanted & 4) != 0);
+  call.result("logit_gradient_tangents", derivatives.logit_gradient_tangents, (wanted & 8) != 0);
+  const auto describe = [&](attentile_tensor* view) {
+    const attentile_status status = inputs.describe_like(inputs.args.weights, view);
+    if (status != ATTENTILE_OK) return status;
+    if (view == &derivatives.logit_gradient_tangents) view->dtype = inputs.args.row_stats.dtype;
+    // The products that follow are fastest if every row starts at a multiple of 16 bytes.
+    const int64_t keys = std::max<int64_t>(view->shape[view->rank - 1], 1);
+    for (int axis = 0; axis < view->rank - 1; ++axis)
+      view->strides[axis] = view->strides[axis] / keys * ((keys + 7) / 8 * 8);
+    return status;
+  };
+  call.run(describe, ATTENTILE_PASS(attentile_attention_score_tangents), &inputs.args,
+           &inputs.tangents, &derivatives);
+}
+
 // The short overloads take these options, and those for training also take key ranges and a mask.
 // `diagonal` is 0 if the call is not causal, 1 if the last query sits at the last key, and 2 if the
 // first sits at the first.
@@ -257,6 +321,8 @@ void merge_backward(Call& call) {
 
 ATTENTILE_OPERATOR(attention, forward<Kind::dense>);
 ATTENTILE_OPERATOR(attention_backward, backward<Kind::dense>);
+ATTENTILE_OPERATOR(attention_tangent, tangent);
+ATTENTILE_OPERATOR(attention_score_tangents, score_tangents);
 ATTENTILE_SHORT_OVERLOAD(attention, plain, plain_forward<false>);
 ATTENTILE_SHORT_OVERLOAD(attention, plain_saving, plain_forward<true>);
 ATTENTILE_SHORT_OVERLOAD(attention_backward, plain, plain_backward);

@@ -57,6 +57,30 @@ attentile_attention_gradients& prepare_training(Call& call, attentile_attention_
   return gradients;
 }
 
+void add_tangents(Call& call, const attentile_attention_args& args, const Sizes& rows,
+                  int64_t keys) {
+  auto& tangents = call.make<attentile_attention_tangents>();
+  call.maybe_like(tangents.q, args.q);
+  call.maybe_like(tangents.k, args.k);
+  call.maybe_like(tangents.v, args.v);
+  call.maybe_like(tangents.bias, args.bias);
+  call.maybe_like(tangents.sinks, args.sinks);
+  call.maybe_like(tangents.alibi_slopes, args.alibi_slopes);
+  call.set_like(tangents.out, args.out);
+  call.maybe(tangents.lse, rows, call.wide);
+  ATTENTILE_ADD_PASS(call, attentile_attention_tangent, args, tangents);
+
+  auto& derivatives = call.make<attentile_attention_score_derivatives>();
+  call.set_like(derivatives.grad_out, args.out);
+  call.set(derivatives.row_terms, join(rows, {3}), call.wide);
+  for (attentile_tensor* result :
+       {&derivatives.weight_tangents, &derivatives.gradients, &derivatives.gradient_tangents})
+    call.maybe(*result, join(rows, {keys}), call.type);
+  call.maybe(derivatives.logit_gradient_tangents, join(rows, {keys}), call.wide);
+  derivatives.first_query = call.size();
+  ATTENTILE_ADD_PASS(call, attentile_attention_score_tangents, args, tangents, derivatives);
+}
+
 }  // namespace
 
 void build_attention(Call& call) {
@@ -78,6 +102,7 @@ void build_attention(Call& call) {
   ATTENTILE_ADD_PASS(call, attentile_attention, args);
   call.add_results(attentile_attention_result, args);
   ATTENTILE_ADD_PASS(call, attentile_attention_backward, args, gradients);
+  if (call.choose.flag()) add_tangents(call, args, rows, keys);
 }
 
 void build_sparse_attention(Call& call) {

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from attentile._arguments import autocast, autocast_unless_float32
-from attentile._attention import fallback, packed_fallback, sparse_fallback
+from attentile._attention import (
+    fallback,
+    packed_fallback,
+    packed_tangent,
+    second,
+    sparse_fallback,
+    tangent,
+)
 from attentile._attention.arguments import DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS
 from attentile._attention.axes import DENSE_AXES, PACKED_AXES
 from attentile._layout import Spec, batch_and_heads, dense, dense_like, wide_type
@@ -50,7 +57,7 @@ def _settle_determinism(_: Tensors, options: Options) -> Options:
     return settled
 
 
-def _derivative(backward: Backward) -> Derivative:
+def _derivative(backward: Backward, **higher: Any) -> Derivative:
     def gradients(saved: Tensors, options: Options, needed: Any, given: Any) -> list[Any]:
         grad_out, grad_lse, grad_weights = given
         if grad_out is None:
@@ -58,7 +65,9 @@ def _derivative(backward: Backward) -> Derivative:
         tensors = (*saved, grad_out, grad_lse, grad_weights)
         return backward.gradients(tensors, (*options, False), needed)
 
-    return Derivative(lambda tensors, _, results: (*tensors, results[0], results[3]), gradients)
+    return Derivative(
+        lambda tensors, _, results: (*tensors, results[0], results[3]), gradients, **higher
+    )
 
 
 # After the forward pass's options it takes `partial_rows`, as the C struct describes it.
@@ -70,7 +79,7 @@ DENSE = Operation(
     axes=DENSE_AXES,
     formula=fallback.run,
     cast=_cast,
-    derivative=_derivative(DENSE_BACKWARD),
+    derivative=_derivative(DENSE_BACKWARD, tangents=tangent.tangents, second=second.second),
     hidden=1,
 )
 PACKED = Operation(
@@ -79,7 +88,11 @@ PACKED = Operation(
     axes=PACKED_AXES,
     formula=packed_fallback.run,
     cast=_cast,
-    derivative=_derivative(Backward("attention_varlen", settle=_settle_determinism)),
+    derivative=_derivative(
+        Backward("attention_varlen", settle=_settle_determinism),
+        tangents=packed_tangent.tangents,
+        second=packed_tangent.second,
+    ),
     hidden=1,
 )
 SPARSE = Operation(

@@ -16,6 +16,7 @@ from attentile._bench.case import FORWARD, Case
 from attentile._bench.csr import CsrCase
 from attentile._bench.decode import DecodeCase
 from attentile._bench.delta import DeltaCase, DeltaStepCase
+from attentile._bench.derivatives import JvpCase, SecondCase
 from attentile._bench.floor import FLOOR
 from attentile._bench.host_time import HostCase
 from attentile._bench.key_lists import ListedCase
@@ -324,6 +325,21 @@ def _on_cpu() -> Iterator[Case]:
     yield from _TRIANGULAR
 
 
+def _derivatives(*rows: tuple[Any, ...]) -> list[Case]:
+    return [case(*row) for case in (JvpCase, SecondCase) for row in rows]
+
+
+_DERIVATIVES = _derivatives(
+    (bfloat16, 4, 16, 2048, 64),
+    (bfloat16, 2, 16, 2048, 128, True),
+    (bfloat16, 16, 16, 1024, 72),
+    (float32, 4, 16, 2048, 64),
+)
+_DERIVATIVES_ON_CPU = _derivatives(
+    (float32, 1, 8, 2048, 64), (bfloat16, 1, 8, 2048, 64), (float32, 1, 8, 2048, 128, True)
+)
+
+
 def _host_time(device_type: str) -> Suite:
     cases: list[Case] = []
     for function in ("scaled_dot_product_attention", "attention"):
@@ -351,6 +367,7 @@ SUITES = [
     Suite("float32", "dense float32", "cuda", _FLOAT32),
     Suite("masks", "masks and bias", "cuda", [*_masks()]),
     Suite("packed", "packed sequences", "cuda", [*_packed()]),
+    Suite("derivatives", "jvp and second derivatives", "cuda", _DERIVATIVES),
     Suite("decode", "decode, one query", "cuda", [*_decode()]),
     Suite("serving", "a server's step over a paged cache", "cuda", [*_serving()]),
     Suite("latent", "latent attention over a paged cache", "cuda", [*_latent()]),
@@ -363,6 +380,7 @@ SUITES = [
     _host_time("cuda"),
     _host_time("cpu"),
     Suite("cpu", "prefill, training, decoding and products on the CPU", "cpu", [*_on_cpu()]),
+    Suite("derivatives-cpu", "jvp and second derivatives on the CPU", "cpu", _DERIVATIVES_ON_CPU),
     Suite("decode-cpu", "decode on the CPU, one query", "cpu", [*_decode_on_cpu()]),
     Suite("serving-cpu", "a server's step on the CPU", "cpu", [*_serving_on_cpu()]),
     Suite("listed-cpu", "sparse attention on the CPU", "cpu", _LISTED_ON_CPU),

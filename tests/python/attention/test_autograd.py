@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
 import attentile
@@ -50,21 +49,6 @@ def test_unneeded_gradients_are_not_made(draw):
     assert v.nbytes in sizes
     assert q.nbytes not in sizes
     assert k.nbytes not in sizes
-
-
-def test_second_derivative_is_refused(draw):
-    inputs = leaves(*draw.qkv())
-    out = causal(*inputs)
-    gradients = torch.autograd.grad(out, inputs, inputs[0].detach(), create_graph=True)
-    assert_follows_formula([out, *gradients], inputs, inputs[0].detach(), causal=True)
-    with pytest.raises(NotImplementedError, match="attention: second derivatives"):
-        gradients[0].sum().backward()
-
-
-def test_forward_mode_is_refused(draw):
-    q, k, v = draw.qkv()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attentile.attention(forward_ad.make_dual(q, q), k, v)
 
 
 @pytest.mark.parametrize("changed", ["k", "out"])

@@ -12,7 +12,7 @@ from support.poison import poisoned_allocations
 from support.tensors import Source
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks", "alibi_slopes")
-_DROPOUT_SEED = 1234
+DROPOUT_SEED = 1234
 
 
 def check(
@@ -70,7 +70,7 @@ def check(
         return results
 
     def fused(q, k, v, **options):
-        torch.manual_seed(_DROPOUT_SEED)
+        torch.manual_seed(DROPOUT_SEED)
         results = function(q, k, v, **options)
         return dict(zip(names, results if len(names) > 1 else [results], strict=True))
 
@@ -125,7 +125,7 @@ def dropout_gains(q, k, v, options):
     chance = options.get("dropout_p")
     if not chance:
         return None
-    torch.manual_seed(_DROPOUT_SEED)
+    torch.manual_seed(DROPOUT_SEED)
     zeros = (torch.zeros_like(each) for each in (q, k, v))
     _, weights = attentile.attention(*zeros, dropout_p=chance, return_weights=True)
     return (weights != 0).double() * (1 / (1 - chance) if chance < 1 else 0)
@@ -161,7 +161,7 @@ def results_and_gradients(function, arguments, given, wide=False):
         for name, each in arguments.items()
         if name in DIFFERENTIABLE and each is not None
     }
-    torch.manual_seed(_DROPOUT_SEED)
+    torch.manual_seed(DROPOUT_SEED)
     results = function(**arguments | leaves)
     if not isinstance(results, dict):
         names = ["out", *(name for name in ("lse", "weights") if arguments.get(f"return_{name}"))]

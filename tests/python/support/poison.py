@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import math
 from unittest import mock
 
 import torch
@@ -46,7 +45,8 @@ def poisoned_allocations(expected=True, vector_stride=1):
         step = vector_stride if rank == 1 and dtype != torch.uint8 else 1
         if step != 1:
             strides[0] = step  # in the call's own struct
-        sizes.append(math.prod(shape[:rank]) * step * dtype.itemsize)
+        spans = [shape[axis] * strides[axis] for axis in range(rank)]  # rows may be padded
+        sizes.append(max(spans, default=1) * all(shape[:rank]) * dtype.itemsize)
         try:
             total = sizes[-1] + 2 * _FENCE_BYTES
             buffers.append(torch.full((total,), _NAN_BYTE, dtype=torch.uint8, device=device))

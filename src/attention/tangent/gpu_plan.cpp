@@ -1,0 +1,80 @@
+#include "attention/operands.hpp"
+#include "attention/plans/portable_planner.hpp"
+#include "attention/tangent/plan.hpp"
+#include "attention/tangent/tiles.hpp"
+
+namespace attentile {
+namespace {
+
+using namespace operand;
+using Side = GpuTangentPlan::Side;
+using Direction = Staging::Direction;
+
+void stage(const AttentionProblem& problem, const Operand& tensor, Direction direction, Side& side,
+           WorkspaceLayout& workspace) {
+  const Staging staging = stage_if_needed(side.staged.layouts.*tensor.layout,
+                                          shape_of(tensor, problem), direction, workspace);
+  if (staging.needed()) side.copies.push_back({tensor.name, tensor.data, staging});
+}
+
+void plan_inputs(const AttentionProblem& problem, const GpuInfo& gpu, const CommonGpuPlan& common,
+                 ElementType type, Side& side, WorkspaceLayout& workspace) {
+  side.staged.key_features = padded_columns(problem.key_features, type);
+  side.staged.value_features = padded_columns(problem.value_features, type);
+  for (const Operand* input : {&kQ, &kK, &kV, &kGradOut})
+    stage(problem, *input, Direction::in, side, workspace);
+  if (type == ElementType::float32)
+    side.portable.splits = PortablePlanner(side.staged, gpu, common, workspace).splits();
+}
+
+}  // namespace
+
+GpuTangentPlan plan_for(const TangentProblem& problem, const GpuTarget& target) {
+  GpuTangentPlan plan;
+  plan.of_scores = problem.of_scores();
+  AttentionProblem& primal = plan.primal.staged = problem.primal;
+  plan.tangent.staged = problem.tangent;
+  // These kernels walk the tiles as the forward one does, and only grad_out makes them differ.
+  primal.pass = plan.tangent.staged.pass = Pass::forward;
+  require_gpu_limits(primal);
+  require_kernel_takes(Kernel::portable, primal, target);
+  if (!primal.has_rows() || (plan.of_scores && primal.keys == 0)) return plan;
+
+  WorkspaceLayout workspace;
+  const CommonGpuPlan& common = plan.common.emplace(plan_common_passes(primal, target, workspace));
+  if (plan.of_scores) primal.pass = Pass::backward;
+  plan_inputs(problem.primal, target.gpu, common, primal.type(), plan.primal, workspace);
+  plan_inputs(problem.tangent, target.gpu, common, primal.type(), plan.tangent, workspace);
+  const PortablePlanner planner(primal, target.gpu, common, workspace);
+  if (plan.of_scores) {
+    plan.launch = planner.query_major(portable_tiles::kScoreTangents, primal.keys);
+  } else {
+    stage(problem.primal, kOut, Direction::in, plan.primal, workspace);
+    stage(problem.tangent, kOut, Direction::out, plan.tangent, workspace);
+    plan.launch = planner.query_major(portable_tiles::kTangent, primal.value_features);
+  }
+  plan.workspace_bytes = workspace.bytes();
+  return plan;
+}
+
+std::string describe(const GpuTangentPlan& plan) {
+  if (!plan.common) return "kernel: none, as there are no scores\n";
+  const PortableLaunch& launch = plan.launch;
+  std::string text =
+      concatenate("kernel: cuda ", launch.products == Products::wgmma ? "sm90" : "sm80 (portable)",
+                  "\n", describe(plan.primal.portable));
+  if (plan.of_scores) {
+    text += concatenate("score tangents: ", launch.blocks(), " blocks of ", launch.kept_rows,
+                        " queries\n");
+  } else {
+    text += "tangent: " + describe_tiles(portable_tiles::kTangent, launch.tiles, "queries", "keys",
+                                         launch.blocks());
+  }
+  for (const StagedOperand& copy : plan.primal.copies)
+    text += describe_copy(copy.name, copy.staging.reason);
+  for (const StagedOperand& copy : plan.tangent.copies)
+    text += describe_copy(concatenate("the tangent of ", copy.name).c_str(), copy.staging.reason);
+  return text;
+}
+
+}  // namespace attentile
