@@ -129,15 +129,20 @@ def dot_product_attention(
         bias = jnp.asarray(bias, jnp.promote_types(q.dtype, jnp.float32))
     size = local_window_size
     window: Any = (size, size) if isinstance(size, numbers.Integral) else size
+    # The kernels' own window is constant, and contains the query.
+    is_unusual = isinstance(window, tuple | list) and any(
+        isinstance(side, jax.core.Tracer) or side < 0 for side in window
+    )
+    limits = query_seq_lengths, key_value_seq_lengths, window if is_unusual else None
     results = attention(
         q,
         key,
         value,
         scale=factor,
         causal=is_causal,
-        window=window,
+        window=None if is_unusual else window,
         query_offset=0,
-        key_ranges=_key_ranges(q, query_seq_lengths, key_value_seq_lengths),
+        key_ranges=None if all(each is None for each in limits) else _key_ranges(q, *limits),
         mask=mask,
         bias=bias,
         return_lse=return_residual,
@@ -153,11 +158,10 @@ def dot_product_attention(
     return out, residual.reshape(out.shape[:-1])
 
 
-def _key_ranges(q: jax.Array, query_lengths: Any, key_lengths: Any) -> jax.Array | None:
-    """Each query sees the keys before its sequence's length, and a padded query sees none."""
-    if query_lengths is None and key_lengths is None:
-        return None
+def _key_ranges(q: jax.Array, query_lengths: Any, key_lengths: Any, window: Any) -> jax.Array:
+    """Each query sees the keys in its window and before its sequence's length, unless padded."""
     *batch, queries, _, _ = (1,) * (3 - q.ndim) + q.shape
+    rows = jnp.arange(queries)
 
     def checked(name: str, given: ArrayLike) -> jax.Array:
         lengths, shape = jnp.asarray(given), tuple(batch) or (1,)
@@ -165,12 +169,15 @@ def _key_ranges(q: jax.Array, query_lengths: Any, key_lengths: Any) -> jax.Array
             raise TypeError(f"{_NAME}: {name} has type {lengths.dtype}; expected int32")
         if lengths.shape != shape:
             raise ValueError(f"{_NAME}: {name} has shape {lengths.shape}; expected {shape}")
-        return lengths.astype(jnp.int32)[..., None, None]
+        return lengths[..., None, None]
 
-    ends = jnp.int32(2**31 - 1)
+    starts: ArrayLike = 0
+    ends: ArrayLike = 2**31 - 1
+    if window is not None:
+        left, right = (jnp.clip(jnp.asarray(side), -(2**30), 2**30) for side in window)
+        starts, ends = rows - left, rows + right + 1
     if key_lengths is not None:
-        ends = checked("key_value_seq_lengths", key_lengths)
+        ends = jnp.minimum(ends, checked("key_value_seq_lengths", key_lengths))
     if query_lengths is not None:
-        is_real = jnp.arange(queries) < checked("query_seq_lengths", query_lengths)
-        ends = jnp.where(is_real, ends, 0)
-    return jnp.stack([jnp.zeros_like(ends), ends], axis=-1)
+        ends = jnp.where(rows < checked("query_seq_lengths", query_lengths), ends, 0)
+    return jnp.stack(jnp.broadcast_arrays(starts, ends), axis=-1, dtype=jnp.int32)

@@ -59,6 +59,7 @@ def test_the_signature_is_that_of_jax_nn():
                 {},
                 {"local_window_size": 4},
                 {"local_window_size": (4, 4), "is_causal": True},
+                {"local_window_size": (-1, 6)},
                 {"mask": _mask(S)},
                 {"query_seq_lengths": _lengths(0, 7)},
                 {"key_value_seq_lengths": _lengths(1, 20), "is_causal": True},
@@ -86,6 +87,19 @@ def test_a_traced_scale_gets_its_gradient():
             for function in (dot_product_attention, jax.nn.dot_product_attention)
         )
     assert_close(ours, theirs, 4e-6)
+
+
+def test_a_traced_window():
+    def attend(function, window, arrays):
+        return function(**arrays, local_window_size=window, key_value_seq_lengths=_lengths(17, S))
+
+    arrays = _qkv()
+    with jax.default_matmul_precision("highest"):
+        ours, theirs = (
+            quick_jit(functools.partial(attend, function))((3, 5), arrays)
+            for function in (dot_product_attention, jax.nn.dot_product_attention)
+        )
+    assert_close(ours, theirs, 2e-6)
 
 
 def test_arrays_without_a_batch_axis():
