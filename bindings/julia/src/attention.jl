@@ -51,6 +51,12 @@ function attention_tensor(x::AbstractArray, head_dim::Int=1, token_dim::Int=3)
     return Tensor(x, attention_dims(Val(ndims(x)), head_dim, token_dim))
 end
 
+# LuxLib adds a bias of any type, and the library takes q's or Float32.
+converted_bias(bias, ::Type) = bias
+function converted_bias(bias::AbstractArray{B}, ::Type{T}) where {B<:Real,T}
+    return B in (T, Float32) ? bias : (T === Float64 ? Float64 : Float32).(bias)
+end
+
 """
     out, weights = scaled_dot_product_attention(q, k, v; keywords...)
 
@@ -107,7 +113,7 @@ function attend(
         k=readable("k", k),
         v=readable("v", v),
         mask=readable("mask", mask),
-        bias=readable("bias", bias),
+        bias=readable("bias", converted_bias(bias, eltype(q))),
         seed=fill(dropout_p == 0 ? 0 : rand(rng, Int64)),
     )
     args = AttentionArgs(;
@@ -136,7 +142,7 @@ function attend(
 
     arrays = (; inputs..., out, row_stats)
     GC.@preserve arrays weights run_pass(:attentile_attention, args)
-    back(grad_out, grad_weights=nothing) =
+    back(grad_out::AbstractArray, grad_weights=nothing) =
         attention_gradients(args, arrays, head_dim, token_dim, grad_out, grad_weights)
     return (out, weights), back
 end

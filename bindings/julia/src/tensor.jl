@@ -20,10 +20,21 @@ const BFLOAT16 = isdefined(Core, :BFloat16) ? Core.BFloat16 : Union{}
 const ELEMENT_TYPES = Type[Float32, Float16, BFLOAT16, Float64, Bool, Int32, Int64]
 
 is_strided(::AbstractArray) = false
-is_strided(::Union{DenseArray,Base.StridedReshapedArray,Base.StridedReinterpretArray}) = true
+is_strided(::Union{DenseArray,Base.StridedReinterpretArray}) = true
 is_strided(x::Union{PermutedDimsArray,Adjoint{<:Real},Transpose{<:Real}}) = is_strided(parent(x))
 function is_strided(x::SubArray)
     return is_strided(parent(x)) && parentindices(x) isa Tuple{Vararg{Base.RangeIndex}}
+end
+
+# Splitting a view's dimension into heads keeps it strided, but merging dimensions may not.
+function is_strided(x::Base.ReshapedArray)
+    is_strided(parent(x)) || return false
+    try
+        strides(x)
+    catch exception
+        exception isa ArgumentError ? (return false) : rethrow()
+    end
+    return true
 end
 
 # `x` itself if strides describe it, and otherwise a copy, as for a BitArray.

@@ -8,6 +8,13 @@
         false,
         x -> view(PermutedDimsArray(x, (1, 3, 2, 4)), 2:9, 3:6, :, :),
     ),
+    ("a view split into heads", false, x -> reshape(view(x, 1:16, 2:3, :, :), 8, 4, 6, 2)),
+    (
+        "a view of a split view",
+        false,
+        x -> view(reshape(view(reshape(x, 64, 6, 2), 17:48, :, :), 8, 4, 6, 2), :, 3:4, 2:6, :),
+    ),
+    ("a reshape that has no strides", true, x -> reshape(view(x, 1:12, :, :, :), 8, 6, 6, 2)),
     ("a list of indices", true, x -> view(x, 1:8, :, [5, 1, 2], :)),
 ]
     _, k, v = qkv()

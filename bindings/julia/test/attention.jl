@@ -19,6 +19,7 @@ end
     (; mask=rand(Bool, 7, 5, 4, 2)),
     (; mask=bitrand(7, 1, 1, 2), is_causal=true),
     (; bias=randn(Float32, 7, 5)),
+    (; bias=-(1:7), scale=1//2),
 ]
     q, k, v = qkv()
     results = attention(q, k, v; return_attention_weights=true, keywords...)
