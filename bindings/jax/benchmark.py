@@ -1,8 +1,7 @@
 """Times attentile_jax beside jax.nn's two implementations, and beside our kernels from PyTorch.
 
-The cases are those of the benchmark's dense and masks suites, on a GPU if JAX has one.
-
-    python bindings/jax/benchmark.py [--suite dense masks]
+The cases are those of the benchmark's dense and masks suites, on a GPU if JAX has one. On the CPU
+they are smaller, and in float32.
 """
 
 import argparse
@@ -12,9 +11,10 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # or the largest scores find no room
 
 import jax
 import jax.numpy as jnp
@@ -27,15 +27,13 @@ from attentile._bench.suites import SUITES
 
 ON_GPU = jax.default_backend() == "gpu"
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-OURS, PYTORCH = "attentile_jax", "ours from PyTorch"
-PEERS = ("xla", "cudnn") if ON_GPU else ("xla",)
-ROUNDS, SECONDS = 5, 0.05  # of each function's turn
+OURS, PYTORCH = "attentile_jax", "pytorch"
+PEERS = ["xla", "cudnn", PYTORCH] if ON_GPU else ["xla", PYTORCH]
 
-# Takes a number of calls, and returns when the device has finished them.
-Runner = Callable[[int], Any]
+Row = tuple[AttentionCase, bool]  # with the backward pass, or without
 
 
-def _cases(suite: str) -> list[AttentionCase]:
+def cases_of(suite: str) -> list[AttentionCase]:
     (found,) = (each for each in SUITES if each.name == suite)
     cases = [case for case in found.cases if isinstance(case, AttentionCase)]
     if ON_GPU:
@@ -54,118 +52,145 @@ def _cases(suite: str) -> list[AttentionCase]:
     return list({case.label: case for case in small}.values())
 
 
-def _runner(call: Callable[[], Any], wait: Callable[[Any], Any]) -> Runner:
-    """Nothing waits between calls, so the host's time counts only where it starves the device."""
-
-    def run(calls: int) -> Any:
-        for _ in range(calls - 1):
-            call()
-        return wait(call())
-
-    return run
+def _tensors(row: Row, device: torch.device) -> tuple[Sequence[torch.Tensor], Any]:
+    case, trains = row
+    inputs = case.tensors(device)
+    return inputs, case.gradient(inputs) if trains else None
 
 
-def _from_pytorch(case: AttentionCase, inputs: Sequence[Any], grad_out: Any) -> Runner:
-    attend = next(case.contenders(FORWARD)).function
-
-    def call() -> Any:
-        with torch.set_grad_enabled(grad_out is not None):
-            out = attend(*inputs)
-        if grad_out is None:
-            return out
-        return torch.autograd.grad(out, [each for each in inputs if each.requires_grad], grad_out)
-
-    return _runner(call, lambda _: ON_GPU and torch.cuda.synchronize())
-
-
-def _to_jax(tensor: torch.Tensor) -> jax.Array:
-    return jnp.from_dlpack(tensor.detach().contiguous())
-
-
-def _from_jax(attend: Any, case: AttentionCase, inputs: Sequence[Any], grad_out: Any) -> Runner:
-    learned = {
-        name: _to_jax(each.transpose(1, 2))
-        for name, each in zip(("query", "key", "value"), inputs, strict=False)
-    }
-    fixed: dict[str, jax.Array] = {}
+def _arguments(inputs: Sequence[torch.Tensor], grad_out: Any, convert: Any) -> tuple[Any, ...]:
+    """The arrays that get gradients, the other arrays, and the cotangent."""
+    names = ("query", "key", "value")
+    learned = {name: convert(x.transpose(1, 2)) for name, x in zip(names, inputs, strict=False)}
+    fixed: dict[str, Any] = {}
     for each in inputs[3:]:
-        (learned if each.requires_grad else fixed)["mask" if case.mask else "bias"] = _to_jax(each)
+        name = "mask" if each.dtype == torch.bool else "bias"
+        (learned if each.requires_grad else fixed)[name] = convert(each)
+    return learned, fixed, None if grad_out is None else convert(grad_out.transpose(1, 2))
 
-    @jax.jit
+
+def _lowered(row: Row, name: str) -> Any:
+    peer = functools.partial(jax.nn.dot_product_attention, implementation=name)
+    attend = attentile_jax.dot_product_attention if name == OURS else peer
+
     def step(learned: Any, fixed: Any, cotangent: Any) -> Any:
         def forward(learned: Any) -> Any:
-            return attend(**learned, **fixed, is_causal=case.causal)
+            return attend(**learned, **fixed, is_causal=row[0].causal)
 
         if cotangent is None:
             return forward(learned)
         out, pull_back = jax.vjp(forward, learned)
         return out, pull_back(cotangent)
 
-    cotangent = None if grad_out is None else _to_jax(grad_out.transpose(1, 2))
-    return _runner(lambda: step(learned, fixed, cotangent), jax.block_until_ready)
+    def abstract(tensor: torch.Tensor) -> Any:
+        return jax.ShapeDtypeStruct(tensor.shape, str(tensor.dtype).removeprefix("torch."))
+
+    return jax.jit(step).lower(*_arguments(*_tensors(row, torch.device("meta")), abstract))
 
 
-def _seconds(run: Runner, calls: int) -> float:
+def compile_all(rows: Sequence[Row], names: Sequence[str], autotune: bool) -> list[dict[str, Any]]:
+    """For each row, the programs of those that take it and have the memory for it."""
+    options = {} if autotune or not ON_GPU else {"xla_gpu_autotune_level": 0}
+    limit = jax.devices()[0].memory_stats()["bytes_limit"] if ON_GPU else float("inf")
+
+    def compiled(row: Row, name: str) -> Any:
+        try:
+            program = _lowered(row, name).compile(options)
+        except (RuntimeError, ValueError) as error:
+            if name == OURS:
+                raise
+            print(f"{name} refuses {row[0].label}: {str(error).splitlines()[0][:100]}")
+            return None
+        return program if program.memory_analysis().temp_size_in_bytes < 0.9 * limit else None
+
+    with ThreadPoolExecutor(1 if autotune else os.cpu_count()) as pool:
+        jobs = [{name: pool.submit(compiled, row, name) for name in names} for row in rows]
+    return [{name: job.result() for name, job in each.items() if job.result()} for each in jobs]
+
+
+def _from_pytorch(case: AttentionCase, inputs: Sequence[Any], grad_out: Any) -> Callable[[], Any]:
+    attend = next(case.contenders(FORWARD)).function
+    learned = [each for each in inputs if each.requires_grad]
+    if grad_out is None:
+        return functools.partial(attend, *(each.detach() for each in inputs))
+    return lambda: torch.autograd.grad(attend(*inputs), learned, grad_out)
+
+
+def _turn(call: Callable[[], Any], count: int) -> tuple[float, Any]:
+    """Nothing waits between calls, so the host's time counts only where it starves the device."""
+    if not ON_GPU:
+        time.sleep(0.1)  # XLA frees the last turn's memory on another thread
     start = time.perf_counter()
-    run(calls)
-    return (time.perf_counter() - start) / calls
+    for _ in range(count - 1):
+        call()
+    results = jax.block_until_ready(call())
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count, results
 
 
 def _largest_error(ours: Any, theirs: Any) -> float:
-    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
-    wide = ((one.astype(jnp.float32), other.astype(jnp.float32)) for one, other in pairs)
-    errors = [jnp.linalg.norm(one - other) / jnp.linalg.norm(other) for one, other in wide]
-    return float(jnp.stack(errors).max())
+    leaves = ([torch.from_dlpack(x) for x in jax.tree.leaves(each)] for each in (ours, theirs))
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+    return float(torch.stack([norm(a - b) / norm(b) for a, b in zip(*leaves, strict=True)]).max())
 
 
-def _measure(case: AttentionCase, trains: bool) -> dict[str, float]:
-    """The median seconds of each function that takes the case. They take turns."""
-    inputs = case.tensors(DEVICE)
-    given = (case, inputs, case.gradient(inputs) if trains else None)
-    runners = {OURS: _from_jax(attentile_jax.dot_product_attention, *given)}
-    runners[PYTORCH] = _from_pytorch(*given)
-    runners[PYTORCH](1)
-    ours = runners[OURS](1)
-    for name in PEERS:
-        peer = functools.partial(jax.nn.dot_product_attention, implementation=name)
-        run = _from_jax(peer, *given)
-        try:
-            theirs = run(1)
-        except (RuntimeError, ValueError) as error:  # no memory, or no kernel for the shape
-            print(f"  {name} fails on the next case: {str(error).splitlines()[0][:100]}")
-            continue
-        if not (gap := _largest_error(ours, theirs)) <= (0.03 if ON_GPU else 1e-4):
-            print(f"  the results of {name} differ from ours by {gap:.2g} in the next case")
-        runners[name] = run
-    calls = {name: max(round(SECONDS / _seconds(run, 1)), 1) for name, run in runners.items()}
-    rounds = [{name: _seconds(runners[name], calls[name]) for name in calls} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in runners}
+def measure(row: Row, programs: dict[str, Any], options: Any) -> dict[str, float]:
+    """The median seconds of a call. The functions take turns, and another starts each round."""
+    tensors = _tensors(row, DEVICE)
+    arguments = _arguments(*tensors, lambda x: jnp.from_dlpack(x.detach().contiguous()))
+    calls = {name: functools.partial(program, *arguments) for name, program in programs.items()}
+    if PYTORCH in options.peers:
+        calls[PYTORCH] = _from_pytorch(row[0], *tensors)
+    ours = _turn(calls[OURS], 1)[1]
+    for name in calls.keys() - {OURS}:
+        theirs = _turn(calls[name], 1)[1]
+        if name != PYTORCH and not _largest_error(ours, theirs) <= (0.03 if ON_GPU else 1e-4):
+            print(f"In the next row, {name} differs from us by {_largest_error(ours, theirs):.2g}")
+    count = max(round(options.seconds / _turn(calls[OURS], 1)[0]), 1)
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for first in range(options.rounds):
+        for name in ([*calls] * (first + 1) * 2)[first : first + len(calls)]:
+            times[name].append(_turn(calls[name], -(-count // 8) if name == "xla" else count)[0])
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
-def _report(suite: str, trains: bool) -> None:
-    others = (*PEERS, PYTORCH)
-    print(
-        f"\n{suite}, {'forward and backward' if trains else 'forward'}: our time in microseconds,"
-    )
-    print(f"and how many times as long these take: {', '.join(others)}")
-    ratios: dict[str, list[float]] = {name: [] for name in others}
-    for case in _cases(suite):
-        seconds = _measure(case, trains)
-        if ON_GPU:
-            torch.cuda.empty_cache()
-        for name in seconds.keys() & others:
+def report(title: str, rows: Sequence[Row], programs: Sequence[Any], options: Any) -> None:
+    print(f"\n{title:62}{'us':>8}", *(f"{name:>7}" for name in options.peers))
+    ratios: dict[str, list[float]] = {name: [] for name in options.peers}
+    for row, each in zip(rows, programs, strict=True):
+        seconds = measure(row, each, options)
+        for name in seconds.keys() & ratios:
             ratios[name].append(seconds[name] / seconds[OURS])
-        cells = (f"{ratios[name][-1]:8.2f}" if name in seconds else f"{'-':>8}" for name in others)
-        print(f"{case.label:62}{seconds[OURS] * 1e6:10.0f}{''.join(cells)}", flush=True)
+        cells = (f"{ratios[name][-1]:7.2f}" if name in seconds else f"{'-':>7}" for name in ratios)
+        print(f"{row[0].label:62}{seconds[OURS] * 1e6:8.0f}", *cells, flush=True)
     means = (statistics.geometric_mean(each or [float("nan")]) for each in ratios.values())
-    print(f"{'geometric mean':72}{''.join(f'{mean:8.2f}' for mean in means)}")
+    print(f"{'geometric mean':70}", *(f"{mean:7.2f}" for mean in means))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    suites = ["dense", "masks"]
+    parser.add_argument("--suite", nargs="+", choices=suites, default=suites)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=len(PEERS) + 1)
+    parser.add_argument("--seconds", type=float, default=0.015, help="the length of our turn")
+    parser.add_argument("--autotune", action="store_true", help="let XLA tune its GPU kernels")
+    options = parser.parse_args()
+
+    tables = {
+        f"{suite}, {passes}": [(case, passes != "forward") for case in cases_of(suite)]
+        for suite in options.suite
+        for passes in ("forward", "forward and backward")
+    }
+    names = [OURS, *(name for name in options.peers if name != PYTORCH)]
+    every_row = [row for rows in tables.values() for row in rows]
+    programs = iter(compile_all(every_row, names, options.autotune))
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}. After our time is how many")
+    print("times as long each peer takes; pytorch is our own kernels, called from PyTorch.")
+    for title, rows in tables.items():
+        report(title, rows, [next(programs) for _ in rows], options)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    names = ["dense", "masks"]
-    parser.add_argument("--suite", nargs="+", choices=names, default=names)
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    for name in parser.parse_args().suite:
-        _report(name, trains=False)
-        _report(name, trains=True)
+    main()
