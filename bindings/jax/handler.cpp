@@ -73,16 +73,17 @@ class Call {
     return run(ATTENTILE_CPU, 0);
   }
 
-  xla::Error* on_gpu() {
-    xla::Query<void*> stream{.context = frame_.context};
-    if (xla::Error* const error = api_.stream(&stream)) return error;
-    xla::Query<int32_t> device{.context = frame_.context};
-    if (xla::Error* const error = api_.device_ordinal(&device)) return error;
-    context_.stream = stream.value;
+  xla::Error* on_gpu_with_workspace() {
+    const xla::Buffer& workspace = *frame_.results.items[frame_.results.count - 1];
+    context_.workspace = workspace.data;
+    context_.workspace_bytes = static_cast<size_t>(workspace.shape[0]);
+    return on_gpu();
+  }
+
+  xla::Error* on_gpu_with_allocator() {
     context_.allocate = allocate_workspace;
     context_.allocator = this;
-
-    xla::Error* const error = run(ATTENTILE_CUDA, device.value);
+    xla::Error* const error = on_gpu();
     // The kernels may not have run yet, but XLA reuses memory only in the order of its stream.
     if (workspace_.data != nullptr) discard(api_.free(&workspace_));
     return error;
@@ -90,6 +91,15 @@ class Call {
 
  private:
   static constexpr size_t kMostBytes = 8 << 10;
+
+  xla::Error* on_gpu() {
+    xla::Query<void*> stream{.context = frame_.context};
+    if (xla::Error* const error = api_.stream(&stream)) return error;
+    xla::Query<int32_t> device{.context = frame_.context};
+    if (xla::Error* const error = api_.device_ordinal(&device)) return error;
+    context_.stream = stream.value;
+    return run(ATTENTILE_CUDA, device.value);
+  }
 
   static void* allocate_workspace(size_t bytes, void* call) {
     Call& self = *static_cast<Call*>(call);
@@ -129,6 +139,7 @@ class Call {
     auto place = places.begin();
     for (const xla::Buffers* buffers : {&frame_.arguments, &frame_.results}) {
       for (const xla::Buffer* buffer : std::span(buffers->items, buffers->count)) {
+        if (place == places.end()) break;  // the workspace is no tensor
         auto& tensor = *reinterpret_cast<attentile_tensor*>(structs + *place++);
         tensor.data = buffer->data;
         tensor.device_type = device_type;
@@ -145,13 +156,12 @@ class Call {
   xla::Free workspace_{};
 };
 
-// XLA asks for a handler's version and traits by calling it. The trait that admits a call to a
-// command buffer is left out: a replay would use a workspace that has been freed.
-bool answered_as_query(const xla::CallFrame& frame) {
+// XLA asks for a handler's version and traits by calling it.
+bool answered_as_query(const xla::CallFrame& frame, uint32_t traits = 0) {
   xla::Extension* const extension = frame.header.extension;
   if (extension == nullptr || extension->type != xla::Extension::kMetadata) return false;
   xla::Metadata& metadata = *reinterpret_cast<xla::MetadataExtension*>(extension)->metadata;
-  metadata = {.size = metadata.size, .version = {}, .traits = 0, .state_type = 0};
+  metadata = {.size = metadata.size, .version = {}, .traits = traits, .state_type = 0};
   return true;
 }
 
@@ -161,8 +171,14 @@ ATTENTILE_API xla::Error* attentile_jax_on_cpu(const xla::CallFrame* frame) {
   return answered_as_query(*frame) ? nullptr : Call(*frame).on_cpu();
 }
 
+// Not for command buffers, since a replay would use a workspace that has been freed.
 ATTENTILE_API xla::Error* attentile_jax_on_gpu(const xla::CallFrame* frame) {
-  return answered_as_query(*frame) ? nullptr : Call(*frame).on_gpu();
+  return answered_as_query(*frame) ? nullptr : Call(*frame).on_gpu_with_allocator();
+}
+
+ATTENTILE_API xla::Error* attentile_jax_with_workspace(const xla::CallFrame* frame) {
+  if (answered_as_query(*frame, xla::Metadata::kFitsCommandBuffers)) return nullptr;
+  return Call(*frame).on_gpu_with_workspace();
 }
 
 }  // namespace attentile::jax

@@ -45,6 +45,8 @@ struct Version {
 };
 
 struct Metadata {
+  static constexpr uint32_t kFitsCommandBuffers = 1;
+
   size_t size;
   Version version;
   uint32_t traits;
@@ -60,6 +62,8 @@ struct Buffer {
   Header header;
   int32_t dtype;
   void* data;
+  int64_t rank;
+  int64_t* shape;
 };
 
 struct Buffers {

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from attentile_jax._call import Operation
@@ -127,12 +128,9 @@ def dot_product_attention(
         q, factor = (q.astype(wide) * scale).astype(q.dtype), 1.0
     if bias is not None and jnp.asarray(bias).dtype not in (q.dtype, jnp.float32):
         bias = jnp.asarray(bias, jnp.promote_types(q.dtype, jnp.float32))
-    size = local_window_size
-    window: Any = (size, size) if isinstance(size, numbers.Integral) else size
+    window = _pair(local_window_size)
     # The kernels' own window is constant, and contains the query.
-    is_unusual = isinstance(window, tuple | list) and any(
-        isinstance(side, jax.core.Tracer) or side < 0 for side in window
-    )
+    is_unusual = any(not isinstance(side, numbers.Integral) or side < 0 for side in window or ())
     limits = query_seq_lengths, key_value_seq_lengths, window if is_unusual else None
     results = attention(
         q,
@@ -158,6 +156,15 @@ def dot_product_attention(
     return out, residual.reshape(out.shape[:-1])
 
 
+def _pair(size: Any) -> Any:
+    if size is None:
+        return None
+    sides = tuple(size) if np.iterable(size) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, numbers.Real | jax.Array) for side in sides):
+        raise TypeError(f"{_NAME}: local_window_size is {size!r}; expected a number or two")
+    return sides
+
+
 def _key_ranges(q: jax.Array, query_lengths: Any, key_lengths: Any, window: Any) -> jax.Array:
     """Each query sees the keys in its window and before its sequence's length, unless padded."""
     *batch, queries, _, _ = (1,) * (3 - q.ndim) + q.shape
@@ -169,12 +176,12 @@ def _key_ranges(q: jax.Array, query_lengths: Any, key_lengths: Any, window: Any)
             raise TypeError(f"{_NAME}: {name} has type {lengths.dtype}; expected int32")
         if lengths.shape != shape:
             raise ValueError(f"{_NAME}: {name} has shape {lengths.shape}; expected {shape}")
-        return lengths[..., None, None]
+        return lengths.astype(int)[..., None, None]
 
     starts: ArrayLike = 0
     ends: ArrayLike = 2**31 - 1
     if window is not None:
-        left, right = (jnp.clip(jnp.asarray(side), -(2**30), 2**30) for side in window)
+        left, right = (jnp.floor(jnp.clip(side, -(2**30), 2**30)).astype(int) for side in window)
         starts, ends = rows - left, rows + right + 1
     if key_lengths is not None:
         ends = jnp.minimum(ends, checked("key_value_seq_lengths", key_lengths))

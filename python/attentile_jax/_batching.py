@@ -6,12 +6,13 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from attentile_jax._call import GRAD, Arrays, Call, Description, custom_call
+from attentile_jax._call import GRAD, Arrays, Call, Description
+from attentile_jax._sharding import sharded_call
 from attentile_jax._structs import MAX_RANK
 
 
 def batchable_call(call: Call, arrays: Arrays) -> Arrays:
-    function = jax.custom_batching.custom_vmap(functools.partial(custom_call, call))
+    function = jax.custom_batching.custom_vmap(functools.partial(sharded_call, call))
 
     @function.def_vmap
     def _(size: int, batched: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, object]:

@@ -1,4 +1,4 @@
-"""One pass of one operation as a custom call, whose C structs are filled in while JAX traces it.
+"""One pass of one operation, whose C structs are filled in while JAX traces it.
 
 Arrays go by their names in the args struct. "grad_q" is the member `q` of the gradients struct.
 """
@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from attentile_jax import _library
 from attentile_jax._structs import MAX_RANK, STRUCTS, Tensor
@@ -21,6 +20,7 @@ GRAD = "grad_"
 # By attentile_dtype.
 _TYPES = dict(enumerate(["float32", "float16", "bfloat16", "float64", "bool", "int32", "int64"], 1))
 _CODES = {name: code for code, name in _TYPES.items()}
+_CUDA = 1  # an attentile_device_type
 
 Arrays = dict[str, jax.Array]
 
@@ -64,7 +64,8 @@ class Description:
     """A call's structs, which the library has checked, and the shapes of its results."""
 
     def __init__(self, call: Call, arrays: Mapping[str, Any]) -> None:
-        self._call = call
+        self.call = call
+        self.shapes: dict[str, Sequence[int]] = {}  # of the arrays and the results
         self._args, self._gradients = (
             struct(size=ctypes.sizeof(struct)) for struct in STRUCTS[call.operation.name]
         )
@@ -79,20 +80,35 @@ class Description:
         for name, (shape, dtype) in self.results.items():
             self._describe(name, shape, dtype)
         # Planning for the CPU makes the checks, which are the same for every device.
-        _library.call(f"{call.function}_workspace", *self._structs, None, ctypes.c_size_t())
+        self._workspace(self._structs)
+
+    def workspace_on_gpu(self, index: int) -> int:
+        structs = [type(struct).from_buffer_copy(struct) for struct in self._structs]
+        for struct in structs:
+            for tensor in (
+                getattr(struct, name) for name, kind in struct._fields_ if kind is Tensor
+            ):
+                tensor.device_type, tensor.device_index = _CUDA, index
+        return self._workspace(structs)
+
+    def _workspace(self, structs: Sequence[Any]) -> int:
+        size = ctypes.c_size_t()
+        _library.call(f"{self.call.function}_workspace", *structs, None, size)
+        return size.value
 
     def _tensor(self, name: str) -> Any:
         struct = self._gradients if name.startswith(GRAD) else self._args
         return getattr(struct, name.removeprefix(GRAD))
 
     def _describe(self, name: str, shape: Sequence[int], dtype: str) -> None:
+        self.shapes[name] = shape
         if name == "dropout_seed":  # two uint32, since JAX has no int64 by default
             shape, dtype = (1,), "int64"
         if dtype not in _CODES:
-            operation = self._call.operation.name
+            operation = self.call.operation.name
             raise TypeError(f"{operation}: {name} has type {dtype}, which attentile does not take")
         strides = (math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
-        sizes, steps = self._call.swapped(name, shape, 1), self._call.swapped(name, strides, 0)
+        sizes, steps = self.call.swapped(name, shape, 1), self.call.swapped(name, strides, 0)
         # The library refuses a rank that does not fit.
         tensor = Tensor(dtype=_CODES[dtype], rank=len(sizes))
         for axis, (size, step) in enumerate(zip(sizes[:MAX_RANK], steps, strict=False)):
@@ -104,8 +120,8 @@ class Description:
             array = arrays[name.removeprefix(GRAD)]
             return array.shape, array.dtype.name
         tensor = self._tensor(name)
-        _library.call(f"{self._call.function}_result", self._args, tensor)
-        return self._call.swapped(name, tensor.shape[: tensor.rank], 1), _TYPES[tensor.dtype]
+        _library.call(f"{self.call.function}_result", self._args, tensor)
+        return self.call.swapped(name, tensor.shape[: tensor.rank], 1), _TYPES[tensor.dtype]
 
     def attributes(self, names: Iterable[str]) -> dict[str, Any]:
         """What the handler reads, for buffers with these names."""
@@ -116,29 +132,7 @@ class Description:
             for name in names
         ]
         return {
-            "function": self._call.function,
+            "function": self.call.function,
             "places": np.array(places, np.int64),
             "structs": np.frombuffer(b"".join(map(bytes, self._structs)), np.int64),
         }
-
-
-def _result_type(name: str, shape: Sequence[int], dtype: str, arrays: Arrays) -> Any:
-    """A gradient is sharded as its array is, `out` as q is, and any other result not at all."""
-    model = jax.typeof(arrays[name.removeprefix(GRAD) if name.startswith(GRAD) else "q"])
-    follows = name.startswith(GRAD) or (name == "out" and len(shape) == model.ndim)
-    sharding = model.sharding if follows else model.sharding.update(spec=PartitionSpec())
-    return jax.ShapeDtypeStruct(
-        shape,
-        dtype,
-        sharding=None if sharding.mesh.empty else sharding,
-        manual_axis_type=model.manual_axis_type,
-    )
-
-
-def custom_call(call: Call, arrays: Arrays) -> Arrays:
-    description = Description(call, arrays)
-    results = [_result_type(name, *each, arrays) for name, each in description.results.items()]
-    attributes = description.attributes([*arrays, *call.results])
-    with jax.named_scope(call.function):
-        values = jax.ffi.ffi_call(_library.TARGET, results)(*arrays.values(), **attributes)
-    return dict(zip(call.results, values, strict=True))

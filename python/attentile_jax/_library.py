@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 
-TARGET = "attentile"  # the name of the custom call
+# The names of the custom calls. The second has a workspace as its last result.
+TARGET, TARGET_WITH_WORKSPACE = "attentile", "attentile_with_workspace"
+GPU_PLATFORM = "cuda"
 
 _ERRORS: dict[int, type[Exception]] = {1: ValueError, 2: TypeError, 3: ValueError, 5: MemoryError}
 
@@ -28,6 +30,14 @@ _library.attentile_last_error.restype = _library.attentile_version.restype = cty
 
 jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_binding.attentile_jax_on_cpu), "cpu")
 jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_binding.attentile_jax_on_gpu), "CUDA")
+jax.ffi.register_ffi_target(
+    TARGET_WITH_WORKSPACE, jax.ffi.pycapsule(_binding.attentile_jax_with_workspace), "CUDA"
+)
+
+
+def gpus() -> list[int]:
+    """The CUDA numbers of the devices that JAX uses in this process."""
+    return [each.local_hardware_id for each in jax.local_devices() if each.platform == "gpu"]
 
 
 def call(function: str, *arguments: Any) -> None:

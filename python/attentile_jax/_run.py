@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from attentile_jax._batching import batchable_call
@@ -88,6 +89,7 @@ def _forward(call: Call, primals: Mapping[str, Any]) -> tuple[Arrays, _Residuals
     arrays = {name: primal.value for name, primal in primals.items()}
     names = tuple(dict.fromkeys(call.results + call.saved))
     results = batchable_call(replace(call, results=names), arrays)
+    results = checkpoint_name(results, "attentile")  # so that a policy can keep them
     gradients = STRUCTS[call.operation.name].gradients
     wanted = [name for name in arrays if primals[name].perturbed and hasattr(gradients, name)]
     return (

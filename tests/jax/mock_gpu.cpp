@@ -19,6 +19,8 @@ namespace xla = attentile::xla;
 
 static_assert(xla::kMajorVersion == XLA_FFI_API_MAJOR && xla::kMinorVersion <= XLA_FFI_API_MINOR);
 static_assert(xla::Extension::kMetadata == XLA_FFI_Extension_Metadata);
+static_assert(xla::Metadata::kFitsCommandBuffers ==
+              XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE);
 static_assert(int(xla::Code::invalid_argument) == XLA_FFI_Error_Code_INVALID_ARGUMENT);
 static_assert(int(xla::Code::resource_exhausted) == XLA_FFI_Error_Code_RESOURCE_EXHAUSTED);
 static_assert(int(xla::Code::unimplemented) == XLA_FFI_Error_Code_UNIMPLEMENTED);
@@ -28,6 +30,7 @@ SAME_PLACE(Metadata, traits, Metadata, traits);
 SAME_PLACE(Metadata, state_type, Metadata, state_type_id);
 SAME_PLACE(MetadataExtension, metadata, Metadata_Extension, metadata);
 SAME_PLACE(Buffer, data, Buffer, data);
+SAME_PLACE(Buffer, shape, Buffer, dims);
 SAME_PLACE(Buffers, count, Args, size);
 SAME_PLACE(Buffers, items, Args, args);
 SAME_PLACE(Buffers, items, Rets, rets);
@@ -58,11 +61,11 @@ SAME_PLACE(CallFrame, attributes, CallFrame, attrs);
 
 extern "C" {
 
-XLA_FFI_Handler* gpu_handler;
+XLA_FFI_Handler *on_gpu, *with_workspace;  // the binding's
 size_t bytes_allocated, bytes_freed;
 bool is_full;
 
-XLA_FFI_Error* mock_handler(XLA_FFI_CallFrame* frame) {
+static XLA_FFI_Error* mock(XLA_FFI_Handler* gpu_handler, XLA_FFI_CallFrame* frame) {
   if (frame->extension_start != nullptr) return gpu_handler(frame);
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
@@ -90,4 +93,7 @@ XLA_FFI_Error* mock_handler(XLA_FFI_CallFrame* frame) {
   mocked.api = &api;
   return gpu_handler(&mocked);
 }
+
+XLA_FFI_Error* mock_on_gpu(XLA_FFI_CallFrame* frame) { return mock(on_gpu, frame); }
+XLA_FFI_Error* mock_with_workspace(XLA_FFI_CallFrame* frame) { return mock(with_workspace, frame); }
 }

@@ -41,10 +41,13 @@ EMULATED = INFO.get("cuda:0", "").startswith("emulator")
 
 
 def import_for_the_emulator():
-    """XLA's CPU client then calls the GPU's handler, through the mock."""
+    """XLA's CPU client then calls the GPU's handlers, through the mock."""
     register = jax.ffi.register_ffi_target
     with mock.patch("jax.ffi.register_ffi_target"):
         from attentile_jax import _library
-    handler = ctypes.cast(_library._binding.attentile_jax_on_gpu, ctypes.c_void_p)
-    ctypes.c_void_p.in_dll(mock_gpu(), "gpu_handler").value = handler.value
-    register(_library.TARGET, jax.ffi.pycapsule(mock_gpu().mock_handler), "cpu")
+    targets = {"on_gpu": _library.TARGET, "with_workspace": _library.TARGET_WITH_WORKSPACE}
+    for name, target in targets.items():
+        handler = ctypes.cast(getattr(_library._binding, f"attentile_jax_{name}"), ctypes.c_void_p)
+        ctypes.c_void_p.in_dll(mock_gpu(), name).value = handler.value
+        register(target, jax.ffi.pycapsule(getattr(mock_gpu(), f"mock_{name}")), "cpu")
+    _library.GPU_PLATFORM, _library.gpus = "cpu", lambda: [0]

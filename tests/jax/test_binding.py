@@ -10,9 +10,16 @@ import numpy as np
 import pytest
 
 import native
-from attentile_jax import attention, delta_rule, dot_product_attention, linear_attention
+from attentile_jax import (
+    _library,
+    _run,
+    attention,
+    delta_rule,
+    dot_product_attention,
+    linear_attention,
+)
 from attentile_jax._structs import STRUCTS, Tensor
-from formulas import normal
+from formulas import assert_close, normal
 
 X = normal(2, 4, 8, 16)
 
@@ -50,6 +57,7 @@ def test_a_bad_call_raises_while_it_is_traced(function, changes, kind, message):
             ValueError,
             "query_seq_lengths has shape (3,)",
         ),
+        ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size is (1, 2, 3)"),
         ({"key_value_seq_lengths": np.ones(2)}, TypeError, "key_value_seq_lengths has type float"),
     ],
 )
@@ -69,15 +77,41 @@ def test_a_bad_value_raises_when_the_call_runs(devices, monkeypatch):
         linear_attention(X[0], X[0], X[0], cu_seqlens=np.int32([0, 9])).block_until_ready()
 
 
-def test_a_call_can_be_lowered_for_a_gpu_without_one():
-    traced = jax.jit(jax.grad(lambda x: dot_product_attention(x, x, x).sum())).trace(X)
-    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@attentile(") == 2
+@pytest.fixture
+def unknown_gpu(monkeypatch):
+    """As when a program is traced on a machine without the GPU that will run it."""
+    monkeypatch.setattr(_library, "gpus", list)
+    _run._compiled.clear_cache()
+    yield
+    _run._compiled.clear_cache()
+
+
+def _gradient():
+    return jax.jit(jax.grad(lambda x: attention(x, x, x).sum()))
+
+
+def test_a_call_can_be_lowered_for_a_gpu_without_one(unknown_gpu):
+    lowered = _gradient().trace(X).lower(lowering_platforms=("cuda",))
+    assert lowered.as_text().count("@attentile(") == 2
+
+
+def test_a_gpus_workspace_is_planned_with_xlas_own_memory(devices):
+    text = _gradient().lower(X).as_text()
+    is_gpu = native.EMULATED or devices[0].platform == "gpu"
+    assert text.count("@attentile_with_workspace(" if is_gpu else "@attentile(") == 2
+
+
+def test_a_call_that_was_traced_without_its_gpu(devices, request):
+    expected = _gradient()(X)
+    request.getfixturevalue("unknown_gpu")
+    assert "@attentile(" in _gradient().lower(X).as_text()
+    assert_close(_gradient()(X), expected, 4e-6)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not native.EMULATED, reason="needs the emulator")
-def test_the_gpus_workspace_comes_from_xla_and_goes_back():
-    mock, gradient = native.mock_gpu(), jax.jit(jax.grad(lambda x: attention(x, x, x).sum()))
+def test_an_unplanned_workspace_comes_from_xla_and_goes_back(unknown_gpu):
+    mock, gradient = native.mock_gpu(), _gradient()
     gradient(X).block_until_ready()
     counts = [ctypes.c_size_t.in_dll(mock, name) for name in ("bytes_allocated", "bytes_freed")]
     assert counts[0].value == counts[1].value > 0

@@ -60,6 +60,8 @@ def test_the_signature_is_that_of_jax_nn():
                 {"local_window_size": 4},
                 {"local_window_size": (4, 4), "is_causal": True},
                 {"local_window_size": (-1, 6)},
+                {"local_window_size": np.array([2, 3])},
+                {"local_window_size": (2.5, float("inf"))},
                 {"mask": _mask(S)},
                 {"query_seq_lengths": _lengths(0, 7)},
                 {"key_value_seq_lengths": _lengths(1, 20), "is_causal": True},
@@ -132,12 +134,22 @@ def test_padding_may_hold_nan():
     assert not np.asarray(clean)[0].any()
 
 
+def test_a_query_that_sees_no_key_gives_zeros():
+    mask = _mask(L, S) & (np.arange(L) != 3)[:, None]
+    options = {"mask": mask, "query_seq_lengths": np.uint8([L, 7]), "return_residual": True}
+    out, residual = map(np.asarray, dot_product_attention(**_qkv(), **options))
+    is_blind = np.zeros((B, L), bool)
+    is_blind[:, 3] = is_blind[1, 7:] = True
+    assert (out.any(axis=(2, 3)) != is_blind).all()
+    assert (np.isneginf(residual) == is_blind[..., None]).all()
+
+
 def test_nothing_is_transposed_or_copied():
     def loss(arrays):
         return (dot_product_attention(**arrays, is_causal=True) ** 2).sum()
 
     text = jax.jit(jax.grad(loss)).lower(_qkv()).compile().as_text()
-    assert text.count('custom_call_target="attentile"') == 2
+    assert text.count('custom_call_target="attentile') == 2
     assert " transpose(" not in text
     assert " copy(" not in text
 
@@ -145,8 +157,8 @@ def test_nothing_is_transposed_or_copied():
 @pytest.mark.card
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_a_model_sized_call_between_other_kernels(devices, dtype):
-    """XLA puts the products on either side in command buffers, and reuses each workspace."""
+def test_a_model_sized_step_in_a_command_buffer(devices, dtype):
+    """XLA records the whole step in a command buffer, and updates it for new addresses."""
 
     def gradients(attend, x, weight):
         def loss(x):
@@ -163,3 +175,5 @@ def test_a_model_sized_call_between_other_kernels(devices, dtype):
     step = jax.jit(functools.partial(gradients, dot_product_attention))
     for result in [step(x, weight) for _ in range(4)]:
         assert_close(result, expected, 4 * float(jnp.finfo(dtype).eps))
+    for _ in range(3):  # replays, since each result is freed before the next
+        assert_close(step(x, weight), expected, 4 * float(jnp.finfo(dtype).eps))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from attentile_jax import attention, delta_rule, dot_product_attention, linear_attention
@@ -124,7 +124,7 @@ def test_a_jacobian_maps_only_the_cotangent():
 
 def _results_of_calls(function, *arrays):
     lines = jax.jit(function).lower(*arrays).as_text().splitlines()
-    return [each.rpartition("->")[2].count("tensor<") for each in lines if "@attentile" in each]
+    return [each.rpartition("->")[2].count("xf32>") for each in lines if "@attentile" in each]
 
 
 def test_only_what_is_needed_is_computed():
@@ -135,6 +135,15 @@ def test_only_what_is_needed_is_computed():
     assert _results_of_calls(loss, *arrays) == [1]
     assert _results_of_calls(jax.grad(loss, (0, 1, 2)), *arrays) == [2, 3]
     assert _results_of_calls(jax.grad(loss, 3), *arrays) == [2, 1]
+
+
+def test_a_policy_can_keep_the_forward_pass():
+    def calls(policy):
+        layer = jax.checkpoint(lambda q, k, v: attention(q, k, v).sum(), policy=policy)
+        return len(_results_of_calls(jax.value_and_grad(layer), *_qkv().values()))
+
+    assert calls(None) == 3
+    assert calls(jax.checkpoint_policies.save_only_these_names("attentile")) == 2
 
 
 def test_checkpoint_inside_scan():
@@ -165,20 +174,48 @@ def test_shard_map_sums_the_gradients_of_shared_arrays(devices, check_vma):
     assert_close(quick_jit(_with_gradients(sharded))(arrays), expected, TOLERANCE)
 
 
+def _tokens_first(q, k, v, bias):
+    return dot_product_attention(q, k, v, bias, key_value_seq_lengths=np.int32([L, 3]))
+
+
+def _reshaped(q, k, v):
+    return dot_product_attention(*(each.reshape(B, L, 1, 2 * D) for each in (q, k, v)))
+
+
+_GROUPED = _qkv(B, L, 1, D) | {"q": normal(B, L, 4, D), "bias": normal(4, L, L)}
+_ONE_KEY_HEAD = _qkv(B, 1, L, D) | _state(B, 1) | {"q": normal(B, H, L, D)}
+_AUTO, _EXPLICIT = AxisType.Auto, AxisType.Explicit
+
+
 @pytest.mark.parametrize(
-    ("axis_type", "function"),
+    ("axis_type", "function", "arrays", "of_q", "shard"),
     [
-        (AxisType.Explicit, _with_lse),
-        _long(AxisType.Explicit, jax.vmap(_with_lse)),
-        _long(AxisType.Auto, _with_lse),
+        (_AUTO, _tokens_first, _GROUPED, P("x", None, "y"), (1, L, 2, D)),
+        (_EXPLICIT, _with_lse, _qkv() | {"sinks": normal(H)}, P("x", "y"), (1, 1, L, D)),
+        (_AUTO, _linear, _ONE_KEY_HEAD, P("x", "y"), (1, H, L, D)),
+        (_AUTO, _dropout, _qkv() | {"seed": np.uint32([1, 2])}, P("x"), (B, H, L, D)),
+        _long(_EXPLICIT, _tokens_first, _GROUPED, P("x", None, "y"), (1, L, 2, D)),
+        _long(_EXPLICIT, jax.vmap(_with_lse), _qkv(), P("x", "y"), (1, 1, L, D)),
+        _long(_AUTO, attention, _qkv(4, H, L, D), P(("y", "x")), (1, H, L, D)),
+        _long(_AUTO, attention, _qkv(B, H, 8, D), P("x", None, "y"), (1, H, 8, D)),
+        _long(_AUTO, _reshaped, _qkv(B, L, 2 * D), P("x", None, "y"), (1, L, 1, 2 * D)),
     ],
 )
-def test_sharded_arrays_outside_shard_map(devices, axis_type, function):
-    mesh, arrays = Mesh(devices[:2], "x", axis_types=(axis_type,)), _qkv()
+def test_sharded_arrays_outside_shard_map(devices, axis_type, function, arrays, of_q, shard):
+    if len(devices) < 4:
+        pytest.skip("needs four devices")
+    mesh = Mesh(np.reshape(devices[:4], (2, 2)), ("x", "y"), axis_types=(axis_type,) * 2)
     both = quick_jit(_with_gradients(function))
     expected = both(arrays)
+    specs = {
+        name: of_q if each.shape == arrays["q"].shape else P() for name, each in arrays.items()
+    }
     with jax.set_mesh(mesh):
-        assert_close(both(jax.device_put(arrays, NamedSharding(mesh, P("x")))), expected, TOLERANCE)
+        sharded = {name: jax.device_put(arrays[name], spec) for name, spec in specs.items()}
+        compiled = both.lower(sharded).compile()
+        assert_close(compiled(sharded), expected, TOLERANCE)
+    calls = [line for line in compiled.as_text().splitlines() if 'target="attentile' in line]
+    assert f"f32[{','.join(map(str, shard))}]" in calls[0].partition("custom-call")[0]
 
 
 def test_other_derivatives_are_refused():
