@@ -15,9 +15,10 @@ void read_qkv(Call& call, Args& args) {
   call.input("v", args.v);
 }
 
-void read_hiding(Call& call, Args& args) {
-  call.optional_input("key_ranges", args.key_ranges);
+Call::Operand& read_hiding(Call& call, Args& args) {
+  Call::Operand& key_ranges = call.optional_input("key_ranges", args.key_ranges);
   call.optional_input("mask", args.mask);
+  return key_ranges;
 }
 
 void read_saved(Call& call, Args& args, Gradients& gradients) {
@@ -203,34 +204,64 @@ void score_tangents(Call& call) {
            &inputs.tangents, &derivatives);
 }
 
-// The short overloads take these options, and those for training also take key ranges and a mask.
-// `diagonal` is 0 if the call is not causal, 1 if the last query sits at the last key, and 2 if the
-// first sits at the first.
-void read_plain_options(Call& call, Args& args) {
+// The short overloads take these options, and all but the shortest also key ranges and a mask.
+// `diagonal` is 0 if the call is not causal, and 1 if the last query sits at the last key. In place
+// of PyTorch's function, which this returns, it is 2 if the first sits at the first, or else 3.
+// That function has no key ranges, so its bias comes in their place.
+bool read_plain_options(Call& call, Args& args, Call::Operand* key_ranges) {
   args.has_scale = call.optional_real("scale", args.scale);
   const int64_t diagonal = call.integer("diagonal");
-  args.causal = diagonal != 0;
+  args.causal = diagonal == 1 || diagonal == 2;
   args.has_query_offset = diagonal == 2;
+  if (diagonal >= 2 && key_ranges != nullptr) key_ranges->view = &args.bias;
+  return diagonal >= 2;
 }
 
-template <bool kSaves>
+// As pytorch_layout.py, which explains it and would cost the host too much here.
+void use_pytorchs_layout(Args& args) {
+  bool fused = true;
+  for (const attentile_tensor* each : {&args.q, &args.k, &args.v})
+    fused = fused && each->rank == 4 && each->strides[3] == 1 && each->shape[0] == args.q.shape[0];
+  const int64_t of_q = args.q.shape[3];
+  const int64_t of_v = args.v.shape[3];
+  const bool wide = args.q.dtype == ATTENTILE_FLOAT32;
+  bool token_major = false;
+  if (args.q.device_type == ATTENTILE_CPU) {
+    if (fused && of_q == of_v && args.mask.rank % 2 == 0 && args.bias.rank % 2 == 0) return;
+  } else if (fused) {
+    if (!wide && std::max(of_q, of_v) <= 256) return;
+    token_major = args.q.shape[1] == args.k.shape[1] && (of_q | of_v) % (wide ? 4 : 8) == 0;
+  }
+  int64_t stride = 1;
+  for (int64_t place = args.out.rank - 1; place >= 0; --place) {
+    const int64_t axis = token_major && (place == 1 || place == 2) ? 3 - place : place;
+    args.out.strides[axis] = stride;
+    stride *= std::max<int64_t>(args.out.shape[axis], 1);
+  }
+}
+
+template <bool kHides, bool kSaves>
 void plain_forward(Call& call) {
   auto args = sized_struct<Args>();
   read_qkv(call, args);
-  if (kSaves) read_hiding(call, args);
-  read_plain_options(call, args);
+  const bool drop_in = read_plain_options(call, args, kHides ? &read_hiding(call, args) : nullptr);
   call.result("out", args.out);
   if (kSaves) call.result("row_stats", args.row_stats);
-  call.run(ATTENTILE_FORWARD(attentile_attention, args));
+  const auto describe = [&](attentile_tensor* view) {
+    const attentile_status status = attentile_attention_result(&args, view);
+    if (drop_in && status == ATTENTILE_OK && view == &args.out) use_pytorchs_layout(args);
+    return status;
+  };
+  call.run(describe, ATTENTILE_PASS(attentile_attention), &args);
 }
 
 void plain_backward(Call& call) {
   auto args = sized_struct<Args>();
   auto gradients = sized_struct<Gradients>();
   read_qkv(call, args);
-  read_hiding(call, args);
+  Call::Operand& key_ranges = read_hiding(call, args);
   read_saved(call, args, gradients);
-  read_plain_options(call, args);
+  read_plain_options(call, args, &key_ranges);
   args.deterministic = call.flag("deterministic");
   qkv_gradients(call, args, gradients);
   call.run(ATTENTILE_BACKWARD(attentile_attention, args), &gradients);
@@ -323,8 +354,9 @@ ATTENTILE_OPERATOR(attention, forward<Kind::dense>);
 ATTENTILE_OPERATOR(attention_backward, backward<Kind::dense>);
 ATTENTILE_OPERATOR(attention_tangent, tangent);
 ATTENTILE_OPERATOR(attention_score_tangents, score_tangents);
-ATTENTILE_SHORT_OVERLOAD(attention, plain, plain_forward<false>);
-ATTENTILE_SHORT_OVERLOAD(attention, plain_saving, plain_forward<true>);
+ATTENTILE_SHORT_OVERLOAD(attention, plain, (plain_forward<false, false>));
+ATTENTILE_SHORT_OVERLOAD(attention, plain_hiding, (plain_forward<true, false>));
+ATTENTILE_SHORT_OVERLOAD(attention, plain_saving, (plain_forward<true, true>));
 ATTENTILE_SHORT_OVERLOAD(attention_backward, plain, plain_backward);
 ATTENTILE_OPERATOR(attention_varlen, forward<Kind::packed>);
 ATTENTILE_OPERATOR(attention_varlen_backward, backward<Kind::packed>);

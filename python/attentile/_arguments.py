@@ -36,6 +36,14 @@ def is_causal_bias(value: object) -> bool:
     return type(value).__name__ == "CausalBias"
 
 
+def is_dtensor(value: object) -> bool:
+    return type(value).__name__ == "DTensor"  # likewise
+
+
+def is_jagged(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.jagged
+
+
 def check_tensors(
     operation: str, names: Sequence[str], values: Sequence[object], required: int
 ) -> None:

@@ -71,7 +71,7 @@ def attention(
         and not (dropout_p or return_lse or return_weights or batch_invariant)
     ):
         scale = None if scale is None else real("attention", "scale", scale)
-        return plain.attend(q, k, v, key_ranges, mask, scale, bool(causal), top_left=False)
+        return plain.attend(q, k, v, key_ranges, mask, scale, 1 if causal else 0)
     offsets, options = read_options(
         "attention",
         scale,

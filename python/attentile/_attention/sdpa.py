@@ -4,14 +4,16 @@ import math
 import re
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
-from attentile._arguments import MAX_RANK, check_tensors, is_causal_bias, real
-from attentile._attention import plain
+from attentile._arguments import MAX_RANK, check_tensors, is_causal_bias, is_jagged, real
 from attentile._attention.arguments import draw_seed
-from attentile._attention.operations import DENSE
+from attentile._attention.plain import NOT_CAUSAL, TOP_LEFT, as_pytorch, attend
 from attentile._errors import CALL_ERRORS, ArgumentError
 from attentile._layout import broadcast_shape
+from attentile._native.operation import FAILURES
 
 _NAME = "scaled_dot_product_attention"
 _PYTORCH_NAMES = {
@@ -38,7 +40,7 @@ def scaled_dot_product_attention(
     """PyTorch's function of the same name, with the same meanings, on attentile's kernels.
 
     `is_causal` aligns the first query with the first key. Given together with `attn_mask`, both
-    apply. Nested tensors are refused.
+    apply. Jagged nested tensors run as packed sequences.
     """
     try:
         if scale is not None:
@@ -50,9 +52,18 @@ def scaled_dot_product_attention(
             and not dropout_p
             and _have_usual_shapes(query, key, value, enable_gqa)
         ):
-            return plain.attend(query, key, value, None, None, scale, bool(is_causal), True)
+            diagonal = TOP_LEFT if is_causal else NOT_CAUSAL
+            return attend(query, key, value, None, None, scale, diagonal)
         return _attend(query, key, value, attn_mask, dropout_p, bool(is_causal), scale, enable_gqa)
-    except CALL_ERRORS as error:
+    except FAILURES as error:
+        given = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if any(isinstance(each, torch.fx.Proxy) for each in given):  # symbolic_trace is at work
+            keywords = {"scale": scale, "enable_gqa": enable_gqa}
+            function = scaled_dot_product_attention
+            traced: Tensor = handle_torch_function(function, given, *given[:6], **keywords)
+            return traced
+        if not isinstance(error, CALL_ERRORS):
+            raise
         message = re.sub(r"\w+", lambda word: _PYTORCH_NAMES.get(word[0], word[0]), str(error))
         raise type(error)(message) from None
 
@@ -78,30 +89,38 @@ def _attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    offset, batch = 0, None
-    if not (_have_usual_shapes(q, k, v, enable_gqa) and (mask is None or type(mask) is Tensor)):
+    offset, batch, fused = 0, None, True
+    usual = _have_usual_shapes(q, k, v, enable_gqa) and (mask is None or type(mask) is Tensor)
+    if not usual and is_jagged(q):
+        if not enable_gqa and is_jagged(k) and is_jagged(v):
+            _broadcast_heads(q.values(), k.values(), v.values())  # for its error
+    elif not usual:
         dense_mask = None if is_causal_bias(mask) else mask
         check_tensors(_NAME, ("q", "k", "v", "mask"), (q, k, v, dense_mask), required=3)
         shapes = q.shape, k.shape, v.shape
         if not enable_gqa and not shapes[0][-3:-2] == shapes[1][-3:-2] == shapes[2][-3:-2]:
-            q = _broadcast_heads(q, k, v)
+            q, fused = _broadcast_heads(q, k, v), False
         if mask is not dense_mask:
             # Beside is_causal, the diagonal that hides more is the one that counts.
             offset = _causal_bias_offset(mask, q, k)
             offset = min(offset, 0) if causal else offset
             mask, causal = None, True
         if max([len(shape) for shape in shapes]) > MAX_RANK:
-            batch = broadcast_shape(*[shape[:-3] for shape in shapes])
+            batch, fused = broadcast_shape(*[shape[:-3] for shape in shapes]), False
             q, k, v = (_flatten_batch(each, batch) for each in (q, k, v))
             mask = None if mask is None else _flatten_batch(mask, batch)
 
     bias, mask = (mask, None) if mask is not None and mask.is_floating_point() else (None, mask)
-    if bias is None and batch is None and not dropout_p and offset == 0:
-        return plain.attend(q, k, v, None, mask, scale, causal, top_left=True)
-    out: Tensor = DENSE(
+    if bias is not None and q.dtype is torch.float64 and bias.dtype is torch.float32:
+        bias = bias.double()
+    learns = bias is not None and bias.requires_grad
+    if fused and offset == 0 and not (dropout_p or learns):
+        return attend(q, k, v, bias, mask, scale, TOP_LEFT if causal else NOT_CAUSAL)
+    out = as_pytorch(
         (q, k, v, bias, None, None, None, mask, None, draw_seed(q) if dropout_p else None),
         (scale, dropout_p, causal, offset, None, None, 0.0, None, False, False, False),
-    )[0]
+        fused and not (q.is_cpu and (dropout_p or learns)),
+    )
     return out if batch is None else out.view(*batch, *out.shape[1:])
 
 
