@@ -9,6 +9,7 @@ from torch import Tensor
 from attentile._arguments import autocast, autocast_unless_float32
 from attentile._attention import (
     fallback,
+    jagged,
     packed_fallback,
     packed_tangent,
     second,
@@ -72,24 +73,26 @@ def _derivative(backward: Backward, **higher: Any) -> Derivative:
 
 # After the forward pass's options it takes `partial_rows`, as the C struct describes it.
 DENSE_BACKWARD = Backward("attention", settle=_settle_determinism)
+PACKED_BACKWARD = Backward("attention_varlen", settle=_settle_determinism)
 # All give out, lse and weights.
 DENSE = Operation(
     "attention",
     _dense_layouts,
     axes=DENSE_AXES,
+    jagged=lambda *call: jagged.attend(PACKED, *call),
     formula=fallback.run,
     cast=_cast,
     derivative=_derivative(DENSE_BACKWARD, tangents=tangent.tangents, second=second.second),
     hidden=1,
 )
-PACKED = Operation(
+PACKED: Operation = Operation(
     "attention_varlen",
     _packed_layouts,
     axes=PACKED_AXES,
     formula=packed_fallback.run,
     cast=_cast,
     derivative=_derivative(
-        Backward("attention_varlen", settle=_settle_determinism),
+        PACKED_BACKWARD,
         tangents=packed_tangent.tangents,
         second=packed_tangent.second,
     ),
@@ -105,3 +108,10 @@ SPARSE = Operation(
     hidden=1,
     label="sparse.attention",
 )
+
+
+def row_stats_of(lse: Tensor) -> Tensor:
+    """For a backward pass with `partial_rows`. An infinite LSE marks a row that sees no key."""
+    dead = lse.isinf()
+    residues = torch.zeros_like(lse).masked_fill(dead, -torch.inf)
+    return torch.stack([lse.masked_fill(dead, 0), residues], dim=-1)

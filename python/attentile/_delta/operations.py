@@ -8,6 +8,7 @@ import torch
 from attentile._arguments import autocast
 from attentile._delta import fallback
 from attentile._delta.arguments import Inputs, out_layout, result_layouts
+from attentile._jagged import as_recurrence
 from attentile._native.mapping import into_sequences, without_batch
 from attentile._native.operation import Backward, Derivative, Operation
 from attentile._native.operator import Options, Tensors
@@ -55,6 +56,7 @@ DELTA_RULE = Operation(
     cast=_cast,
     derivative=Derivative(lambda tensors, *_: tensors, _gradients),
     axes=lambda tensors: _AXES if tensors[_CU_SEQLENS] is None else _PACKED_AXES,
+    jagged=as_recurrence(_CU_SEQLENS),
 )
 WITH_STATES = Operation(
     "delta_rule_with_states",

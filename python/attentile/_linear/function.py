@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from attentile._arguments import check_tensors, real
+from attentile._arguments import check_tensors, is_jagged, real
 from attentile._errors import ArgumentTypeError
 from attentile._feature_map import read_feature_map
 from attentile._layout import batch_and_heads
@@ -94,8 +94,10 @@ def causal_dot_product(Q: Tensor, K: Tensor, V: Tensor) -> Tensor:
 
 def _expanded(tensors: Sequence[Any]) -> Inputs:
     """Beside these two options, the library lets only batch axes broadcast."""
-    LINEAR.check(tensors)
     inputs = Inputs(*tensors)
+    if is_jagged(inputs.q):
+        return inputs
+    LINEAR.check(tensors)
     heads = batch_and_heads(inputs.k, inputs.q, inputs.v)[-1:]
     tokens = [*heads, *inputs.k.shape[-2:-1]]
     return inputs._replace(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attentile._arguments import autocast
 from attentile._errors import UnsupportedError
+from attentile._jagged import as_recurrence
 from attentile._linear import fallback
 from attentile._linear.arguments import Inputs, Options, result_layouts
 from attentile._native.derivative import Derivative, Term
@@ -91,5 +92,6 @@ LINEAR = Operation(
     cast=_cast,
     derivative=Derivative(_save, _gradients, terms=_terms),
     axes=lambda tensors: _AXES if Inputs(*tensors).cu_seqlens is None else without_batch(_AXES),
+    jagged=as_recurrence(Inputs._fields.index("cu_seqlens")),
     hidden=1,
 )

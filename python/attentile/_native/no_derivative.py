@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._arguments import refuse_tangents
+from attentile._arguments import is_dtensor, refuse_tangents
 from attentile._errors import UnsupportedError
 from attentile._native.operator import LIBRARY, Operator, as_tuple
 from attentile._native.passes import is_transformed, no_backward_pass
@@ -15,7 +15,9 @@ from attentile._native.steps import Refusal, apply
 
 def without_derivative(operation: str, result: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """A copy of the result. A backward pass from it towards any of the sources raises."""
-    if not torch.compiler.is_compiling() and is_transformed([result, *sources]):
+    if not torch.compiler.is_compiling() and (
+        is_dtensor(result) or is_transformed([result, *sources])
+    ):
         refused = apply(Refusal(no_backward_pass(operation)), result, *sources)[0]
         return refused.clone()  # type: ignore[no-any-return]
     copy: Tensor = torch.ops.attentile.without_derivative(result, sources, operation)

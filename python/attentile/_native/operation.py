@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attentile._arguments import autocast_type, check_call, needs_gradient
+from attentile._arguments import autocast_type, check_call, is_dtensor, is_jagged, needs_gradient
 from attentile._errors import UnsupportedError
 from attentile._explain import current_report, explain_fallback, explaining
 from attentile._layout import Spec, dense_like
@@ -65,6 +65,8 @@ class Operation(Operator):
         axes: says where each tensor and result has its batch and its heads, as `mapping.py`
             describes; or gives that for a call's tensors. Without it, `vmap` loops.
         fold: chooses how `vmap` hides its items among those axes.
+        splits: whether, with these options, ranks may each take a part along those axes.
+        jagged: runs a call on jagged nested tensors. It is given the operation first.
         hidden: how many of the last results only the backward pass reads.
         label: names the operation in messages.
         tensor_labels: likewise for its tensors.
@@ -81,6 +83,8 @@ class Operation(Operator):
         settle: Settle | None = None,
         axes: Axes | Callable[[Tensors], Axes] | None = None,
         fold: Callable[[MappedCall], Fold | None] = into_batch_or_heads,
+        splits: Callable[[Options], bool] = lambda _: True,
+        jagged: Callable[[Any, Tensors, Options], Any] | None = None,
         hidden: int = 0,
         label: str | None = None,
         tensor_labels: Sequence[str] | None = None,
@@ -92,7 +96,7 @@ class Operation(Operator):
         self.cast = cast
         self.derivative: Any = derivative
         self.visible = len(self.result_names) - hidden
-        self.fold, self._axes = fold, axes or {}
+        self._axes, self.fold, self.splits, self._jagged = axes or {}, fold, splits, jagged
         if derivative is None:
             refuse_backward(self, self.label)
         else:
@@ -126,7 +130,16 @@ class Operation(Operator):
         check_call(self.label, self.tensor_labels, tensors, self.optional)
 
     def _run_checked(self, tensors: Tensors, options: Options) -> Any:
+        if self._jagged is not None and any(is_jagged(x) for x in tensors[:3]):
+            return self._jagged(self, tensors, options)
         self.check(tensors)
+        if any(is_dtensor(x) for x in tensors):
+            from attentile._native.sharding import run_sharded
+
+            return run_sharded(self, tensors, options)
+        if not _is_compiling() and _is_grad_enabled() and needs_gradient(tensors):
+            # Autograd cannot save a tensor from inference mode, such as a cached mask.
+            tensors = [x.clone() if self._cannot_save(x) else x for x in tensors]
         if self.cast is not None and (dtype := autocast_type(tensors[0])) is not None:
             tensors = self.cast(tensors, dtype)
         elsewhere = kernel_device(tensors[0]) is None
@@ -137,6 +150,9 @@ class Operation(Operator):
         if elsewhere:
             return self.formula(tensors, options)
         return self.traced(*tensors, *options)
+
+    def _cannot_save(self, x: Tensor | None) -> bool:
+        return self.derivative is not None and type(x) is Tensor and x.is_inference()
 
     def _explain_call(
         self, tensors: Tensors, options: Options, report: list[str], elsewhere: bool

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._arguments import check_devices
+from attentile._arguments import check_devices, is_dtensor, is_jagged
+from attentile._errors import ArgumentTypeError
 from attentile._layout import Spec
 from attentile._native.library import SCHEMAS, with_its_type
 
@@ -135,6 +136,8 @@ class Operator:
         return self.as_returned([arguments[0].new_empty(0) if x is None else x for x in results])
 
     def _as_traced(self, *arguments: Any) -> Any:
+        if any(is_dtensor(x) or is_jagged(x) for x in arguments[: len(self.tensor_names)]):
+            raise ArgumentTypeError(f"{self.name}: DTensors and nested tensors are not supported")
         return self.traced(*arguments[: self._argument_count])
 
     def _with_negated_views(self, *arguments: Any) -> Any:

@@ -136,4 +136,5 @@ BATCHED = _product(
     settle=_settle_blas,
     axes=dict.fromkeys(("x", "y", "out"), "...ij"),
     fold=_fold_batched,
+    splits=lambda options: options[0] is None or len(options[0]) == 2,
 )

@@ -1,6 +1,5 @@
 """Ring attention: queries stay where they are, and keys and values go round the ranks."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from attentile._arguments import outside_graphs
 from attentile._attention.arguments import Inputs, Options
 from attentile._attention.merge import merge_attention
-from attentile._attention.operations import DENSE, DENSE_BACKWARD
+from attentile._attention.operations import DENSE, DENSE_BACKWARD, row_stats_of
 from attentile._errors import ArgumentError, UnsupportedError
 from attentile._explain import current_report
 from attentile._layout import dense_like, wide_type
@@ -182,8 +181,7 @@ def _backward(
 ) -> list[Tensor | None]:
     """The gradient of each input that is wanted."""
     # Given the statistics of whole rows, a block's backward pass yields its share of each gradient.
-    dead = lse == -math.inf
-    row_stats = torch.stack([lse.masked_fill(dead, 0), lse.masked_fill(~dead, 0)], dim=-1)
+    row_stats = row_stats_of(lse)
     sums = {
         name: dense_like(tensor)._replace(dtype=wide_type(out.dtype)).empty(tensor).zero_()
         for name, tensor, needed in zip(Inputs._fields, inputs, wanted, strict=True)

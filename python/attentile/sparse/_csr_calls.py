@@ -32,6 +32,7 @@ class _Operations:
             ),
             axes=csr_axes,
             fold=functools.partial(fold_csr, matrices=matrices, counts=False),
+            splits=lambda _: False,
             label=label,
         )
         count, fill = Operator(f"{name}_count"), Operator(f"{name}_sparse")

@@ -119,7 +119,7 @@ BAD_CALLS = {
     r"query has shape \[64\]": lambda q, k, v: sdpa(q[0, 0, 0], q, q),
     "dropout_p is 2": lambda q, k, v: sdpa(q, q, q, dropout_p=2),
     "value is of type NoneType": lambda q, k, v: sdpa(q, q, None),
-    "query is a nested": lambda q, k, v: sdpa(_nested(q, torch.jagged), q, q),
+    "key is not a jagged": lambda q, k, v: sdpa(_nested(q, torch.jagged), q, q),
     "key is a nested": lambda q, k, v: sdpa(q, _nested(q, torch.strided), q),
 }
 

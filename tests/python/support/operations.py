@@ -21,6 +21,11 @@ def _lengths(like):
     return torch.tensor([1, 2], dtype=torch.int32, device=like.device)
 
 
+def _lists(like):
+    """Three keys for each query, shared by the heads."""
+    return torch.arange(18, dtype=torch.int32, device=like.device).view(1, 6, 3) * 5 % 6
+
+
 def _csr(values):
     """Two matrices of 6 x 16."""
     entries = torch.arange(len(values), device=values.device)
@@ -110,6 +115,10 @@ OPERATIONS = {
     "sparse-scores": (
         lambda q, k: sparse.scores(q, k, top_k=3, feature_map="elu+1").values,
         dict.fromkeys("qk", (2, 6, 16)),
+    ),
+    "sparse-attention": (
+        lambda q, **rest: sparse.attention(q, indices=_lists(q), **rest),
+        {**_HEAD_MAJOR, "sinks": (2,)},
     ),
     "select": (
         lambda **tensors: sparse.select(**tensors, top_k=3),
