@@ -12,11 +12,13 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch.autograd import forward_ad
 
-from attentile._errors import ArgumentError, UnsupportedError
+from attentile._errors import UnsupportedError
+from attentile._native import by_formula
 from attentile._native.derivative import no_curvature
-from attentile._native.mapping import Axes, Fold, MappedCall, Operand
-from attentile._native.operator import Options, Tensors
-from attentile._native.steps import Refusal, Shared, Step, apply, total
+from attentile._native.mapped_pass import Pass
+from attentile._native.mapping import SEED, Axes, Fold, MappedCall
+from attentile._native.operator import Options, Tensors, as_tuple
+from attentile._native.steps import Refusal, apply, total
 from attentile._recurrence import without_autocast
 
 
@@ -32,6 +34,8 @@ class Differentiable(Protocol):
     layouts: Any
     fold: Callable[[MappedCall], Fold | None]
 
+    @property
+    def formula(self) -> Any: ...
     def axes_of(self, tensors: Tensors) -> Axes: ...
     def compute(self, tensors: Tensors, options: Options) -> Sequence[Any]: ...
 
@@ -58,6 +62,8 @@ class Call:
 
     operation: Differentiable
     options: Options
+    # With this, a derivative that no kernel has comes from the formula, and is reported.
+    report: Any = dataclasses.field(default_factory=lambda: by_formula.report)
 
     @property
     def arguments(self) -> int:
@@ -116,6 +122,8 @@ class Call:
         if derivative.terms is None:
             if derivative.second is None:
                 self.refuse("second derivatives")
+            if self.has_formula(known):
+                return apply(_Second(self, needed), *known, *given, *moved)
             # A Hessian-vector product differentiates this by `moved` alone, which must not raise.
             message = f"{self.operation.label}: third derivatives are not supported"
             return apply(_Second(self, needed), *apply(Refusal(message), *known, *given), *moved)
@@ -128,6 +136,15 @@ class Call:
             for call, term_known, term in self._terms(known, moved)
         ]
         return total(self.arguments, *parts)
+
+    def has_formula(self, known: Tensors) -> bool:
+        """The formula would draw another dropout."""
+        seed = dict(zip(self.known_names, known, strict=False)).get(SEED)
+        return self.report is not None and self.operation.formula is not None and seed is None
+
+    def formula(self, tensors: Tensors) -> Sequence[Any]:
+        self.report("attentile has no kernel for a derivative of this order")
+        return as_tuple(self.operation.formula(tensors, self.options))[: self.operation.visible]
 
     def refuse(self, what: str) -> NoReturn:
         raise UnsupportedError(f"{self.operation.label}: {what} are not supported")
@@ -154,82 +171,13 @@ def _filled(found: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pass(Step):
+class _Pass(Pass):
     call: Call
-    needed: Sequence[bool] = ()
-
-    def input_groups(self) -> list[Sequence[str]]:
-        """The name of each input: that of the tensor or result whose shape it has."""
-        raise NotImplementedError
-
-    def output_names(self) -> Sequence[str]:
-        return self.call.operation.tensor_names
-
-    def split(self, inputs: Sequence[Any]) -> list[Sequence[Any]]:
-        rest = iter(inputs)
-        return [tuple(next(rest) for _ in group) for group in self.input_groups()]
-
-    def map(self, size: int, inputs: Tensors, mapped: Sequence[bool]) -> Sequence[Any]:
-        operation, options = self.call.operation, self.call.options
-        names = [name for group in self.input_groups() for name in group]
-        operands = [Operand(*each) for each in zip(names, inputs, mapped, strict=True)]
-        items = {x.name: _item(x, 0) for x in reversed(operands) if x.tensor is not None}
-        tensors = [items.get(name) for name in operation.tensor_names]
-        differentiated = [name for name, each in zip(names, self.needed, strict=False) if each]
-        call = MappedCall(
-            size,
-            operands,
-            options,
-            operation.axes_of(tensors),
-            {name: x.shape for name, x in items.items()},
-            frozenset([*differentiated, *(x.name for x in operands if x.mapped)]),
-            operation.written,
-            isinstance(self, Forward),
-        )
-        _check_written(operation.label, call)
-        if (fold := operation.fold(call)) is None:
-            return self._one_by_one(size, operands)
-        shapes: dict[str, Any] = dict(call.shapes)
-        if not self.needed and operation.layouts is not None:
-            for name, spec in zip(
-                operation.result_names, operation.layouts(tensors, options), strict=True
-            ):
-                shapes[name] = _UNWANTED if spec is None else spec.shape
-        folded = dataclasses.replace(self, call=Call(operation, fold.options))
-        return [
-            None
-            if x is None
-            else Shared(x)
-            if shapes.get(name) is _UNWANTED
-            else fold.unfold(name, x, shapes.get(name))
-            for name, x in zip(self.output_names(), apply(folded, *fold.inputs()), strict=True)
-        ]
-
-    def _one_by_one(self, size: int, operands: Sequence[Operand]) -> Sequence[Any]:
-        runs = [apply(self, *[_item(x, i) for x in operands]) for i in range(max(size, 1))]
-        return [None if x[0] is None else torch.stack(x)[:size] for x in zip(*runs, strict=True)]
-
-
-_UNWANTED = object()
-
-
-def _item(operand: Operand, index: int) -> Any:
-    x = operand.tensor
-    return x if not operand.mapped else x[index] if x.shape[0] else x.new_zeros(x.shape[1:])
-
-
-def _check_written(label: str, call: MappedCall) -> None:
-    """Only a pool can take the writes of all items, which then need indices of their own."""
-    for name in sorted(call.written - call.varying):
-        indexed = any("@" in call.axes.get(each, "") for each in call.varying)
-        if not (indexed and call.axes[name].startswith("p")):
-            raise ArgumentError(
-                f"{label}: vmap does not map {name}, so every item would write to the same place"
-            )
 
 
 @dataclasses.dataclass(frozen=True)
 class Forward(_Pass):
+    is_forward = True
     kernel: Callable[[Tensors], Sequence[Any]] | None = None  # in place of the operation's own
 
     def input_groups(self) -> list[Sequence[str]]:
@@ -327,12 +275,20 @@ class _Tangents(_Pass):
     def tangents(self, saved: Tensors, moved: Tensors) -> Sequence[Any]:
         call, (of_known, of_moved) = self.call, self.split(moved)
         if _any(of_known) and call.operation.derivative.second is not no_curvature:
+            if call.has_formula(saved):
+                outputs = call.operation.visible
+                return by_formula.Formula(self._by_formula, outputs).tangents(saved, moved)
             call.refuse("forward-mode derivatives of forward-mode derivatives")
         return call.tangents(self.split(saved)[0], of_moved)
 
+    def _by_formula(self, inputs: Tensors) -> Any:
+        call, (known, moved) = self.call, self.split(inputs)
+        found = by_formula.tangents(call.formula, known[: call.arguments], moved)
+        return _filled(found, [True] * call.operation.visible)
+
 
 class _Second(_Pass):
-    """It is linear in `moved`. `Call.second` refuses its derivatives by anything else."""
+    """It is linear in `moved`. `Call.second` refuses other derivatives, but for the formula's."""
 
     def input_groups(self) -> list[Sequence[str]]:
         call = self.call
@@ -349,13 +305,26 @@ class _Second(_Pass):
         return _filled(found, self.needed), tangents
 
     def backward(self, saved: Tensors, needed: Sequence[bool], moved: Tensors) -> Sequence[Any]:
+        if self.call.has_formula(saved):
+            return by_formula.gradients(self._by_formula, saved, needed, moved)  # type: ignore[no-any-return]
         known, given, _ = self.split(saved)
         found = self.call.second(known, self.split(needed)[2], given, moved)
         return *[None] * (len(known) + len(given)), *found
 
     def tangents(self, saved: Tensors, moved: Tensors) -> Sequence[Any]:
+        if self.call.has_formula(saved):
+            return by_formula.Formula(self._by_formula, self.call.arguments).tangents(saved, moved)
         known, given, _ = self.split(saved)
         return self.call.second(known, self.needed, given, self.split(moved)[2])
+
+    def _by_formula(self, inputs: Tensors) -> Any:
+        call, (known, given, moved) = self.call, self.split(inputs)
+
+        def first(tensors: Tensors) -> Any:
+            needed = [x is not None for x in moved]
+            return by_formula.gradients(call.formula, tensors, needed, given)
+
+        return by_formula.gradients(first, known[: call.arguments], self.needed, moved)
 
 
 class _SecondAndTangents(_Second):

@@ -1,10 +1,12 @@
 """override_sdpa."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 import attentile
 from support.check import assert_same_bits, with_gradients
@@ -104,7 +106,7 @@ def test_a_checkpoint_is_never_recomputed_with_other_dropout(draw):
 
     q, k, v = draw.qkv(70, 60, heads=(2, 2))
     expected = gradient(attend)
-    assert torch.equal(gradient(lambda *x: checkpoint(attend, *x, use_reentrant=True)), expected)
-    with pytest.raises(CheckpointError):
-        gradient(lambda *x: checkpoint(attend, *x, use_reentrant=False))
+    for reentrant in (True, False):
+        found = gradient(functools.partial(checkpoint, attend, use_reentrant=reentrant))
+        assert torch.equal(found, expected)
     assert not _runs_here(attend, q, k, v)
