@@ -12,6 +12,7 @@ from attentile._linear.function import LinearState, causal_dot_product, linear_a
 from attentile._native.library import version as _version
 from attentile._override import override_sdpa
 from attentile._products.function import attention_scores, batched_matmul, triangular_matmul
+from attentile._registrations import register_with_pytorch as _register_with_pytorch
 from attentile._transformers.register import register_transformers
 
 __all__ = [
@@ -37,3 +38,5 @@ __all__ = [
 ]
 
 __version__ = _version()
+
+_register_with_pytorch()
