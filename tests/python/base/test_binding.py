@@ -240,7 +240,7 @@ def test_the_library_and_the_fake_kernels_agree_on_layouts(draw, operation):
     }
     with Recorder() as recorder:
         out = OPERATIONS[operation][0](**tensors)
-        if operation not in WITHOUT_BACKWARD:
+        if out.is_floating_point() and operation not in WITHOUT_BACKWARD:
             out.sum().backward()
     assert recorder.calls or operation == "csr-to"
     for name, arguments in recorder.calls:

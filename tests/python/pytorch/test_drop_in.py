@@ -51,7 +51,9 @@ def test_the_result_has_pytorchs_strides(draw, call):
         if q.is_cuda and dtype != torch.float32 and (call in ("mask", "bias") or features != 8):
             continue  # whether cuDNN takes these depends on its version and on the card
         with Recorder() if call == "watched" else contextlib.nullcontext():
-            assert sdpa(*inputs, **options).stride() == pytorchs(*inputs, **options).stride()
+            out, expected = sdpa(*inputs, **options), pytorchs(*inputs, **options)
+        # Only the newest releases run three axes fused.
+        assert out.stride() == (expected if leading else expected.contiguous()).stride()
 
 
 @pytest.mark.parametrize("watched", [False, True])

@@ -152,19 +152,16 @@ def test_varlen_attn_over_pages_and_into_out(draw, num_splits):
 
 
 @_HAS_CACHES
-def test_the_lse_of_varlen_attn_has_a_gradient(draw):
-    def ours(q, k, v):
-        return varlen_attn(q, k, v, offsets, offsets, 9, 9, return_aux=varlen.AuxRequest(True))[1]
-
-    def formula(q, k, _):
-        return (q.transpose(0, 1) @ k.permute(1, 2, 0) / 8).logsumexp(-1)
-
-    inputs, offsets = draw.normal(3, 9, 2, 64), draw.int32([0, 9])
-    found, expected = (
-        torch.autograd.grad(function(*x.requires_grad_()).sin().sum(), x)[0]
-        for function, x in ((ours, inputs), (formula, inputs.double()))
+def test_the_backward_operator_takes_the_gradient_of_the_lse(draw):
+    q, k, v = draw.normal(3, 1, 9, 2, 64)
+    rest = (None, None, 9, 9, 0.0, False)
+    out, lse, *state, _ = aten._flash_attention_forward(q, k, v, *rest, False)
+    found = aten._flash_attention_backward(
+        torch.zeros_like(out), q, k, v, out, lse, *rest, *state, grad_logsumexp=torch.ones_like(lse)
     )
-    assert_accurate("gradient", found, expected, gradient=True)
+    keys = k.double().transpose(1, 2)
+    expected = (q.double().transpose(1, 2) @ keys.mT / 8).softmax(-1) @ keys / 8
+    assert_accurate("dq", found[0].transpose(1, 2), expected, gradient=True)
 
 
 def test_autocast_leaves_the_operators_types_alone(draw):
