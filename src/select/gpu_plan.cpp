@@ -19,6 +19,10 @@ constexpr int64_t kMostSlabRows = 1 << 20;
 // Slabs that are wider hold few queries, and so read the keys more often than need be.
 constexpr int64_t kUsualSlabKeys = 128 << 10;
 constexpr int64_t kLeastPartKeys = 8192;
+constexpr int64_t kLeastCutKeys =
+    64 << 10;  // one block searches shorter rows sooner than two steps do
+constexpr int kMostChainsAbreast = 4;
+constexpr int64_t kMostDecodedRows = 512;
 
 // The size of equal pieces of `count`. It is a multiple of `step` if `most` allows that.
 int64_t balanced(int64_t count, int64_t most, int64_t step = 1) {
@@ -30,6 +34,7 @@ int64_t balanced(int64_t count, int64_t most, int64_t step = 1) {
 const char* hopper_objection(const Problem& problem, const GpuTarget& target) {
   if (const char* reason = hopper_ruled_out(target)) return reason;
   if (problem.type() == ElementType::float32) return "q is float32";
+  if (problem.heads > kHopperColumns) return "q has more than 256 heads";
   return problem.features > kHopperFeatures ? "q has more than 256 features" : nullptr;
 }
 
@@ -37,22 +42,27 @@ HeadSlots slots_for(int heads, int tile_columns) {
   const int period = heads > tile_columns
                          ? round_up(heads, tile_columns)
                          : static_cast<int>(std::bit_ceil(static_cast<unsigned>(heads)));
-  return {tile_columns, std::max(period, kLeastSlots), period};
+  const int count = std::max(period, kLeastSlots);
+  return {tile_columns, count, period,
+          std::countr_zero(static_cast<unsigned>(std::max(tile_columns / count, 1)))};
 }
 
 void choose_tiles(const Problem& problem, const GpuInfo& gpu, GpuPlan& plan) {
   const bool hopper = plan.hopper_objection == nullptr;
   plan.slots = slots_for(static_cast<int>(problem.heads),
                          hopper ? kHopperColumns : portable_columns(size_of(problem.type())));
+  if (hopper && problem.queries <= plan.slots.tile_queries() / 2)
+    plan.slots = slots_for(static_cast<int>(problem.heads), kHopperColumns / 2);
   plan.tile_keys = hopper ? kHopperKeys : kPortableKeys;
   plan.padded_features = static_cast<int>(padded_columns(problem.features, problem.type()));
   plan.resident_blocks = gpu.multiprocessors * (hopper ? 1 : kPortableResidentBlocks);
-  plan.startup_tiles = hopper ? 5 : 1;
+  plan.startup_tiles = hopper ? 6 : 1;
 }
 
 void choose_slabs(const Problem& problem, const GpuInfo& gpu, int64_t keys, GpuPlan& plan) {
   const int64_t key_bytes = plan.padded_features * size_of(problem.type());
-  const int64_t head_bytes = plan.slots.count * (key_bytes + 4);
+  const int64_t head_bytes =
+      plan.hopper_objection == nullptr ? 0 : plan.slots.count * (key_bytes + 4);
   const int64_t run = problem.batch.sizes[problem.batch.axes - 1];
   const bool staged = plan.key_obstacle != nullptr;
   const auto fit_rows = [&](int64_t row_bytes) {
@@ -76,7 +86,9 @@ void choose_slabs(const Problem& problem, const GpuInfo& gpu, int64_t keys, GpuP
   const int64_t wanted =
       kResidentSearches * int64_t{gpu.multiprocessors} / (plan.slab_items * plan.slab_queries);
   const int64_t parts =
-      std::max(std::min(wanted, plan.slab_keys / std::max(kLeastPartKeys, even)), int64_t{1});
+      keys <= kLeastCutKeys
+          ? 1
+          : std::max(std::min(wanted, plan.slab_keys / std::max(kLeastPartKeys, even)), int64_t{1});
   plan.part_keys =
       static_cast<int>(round_up<int64_t>(ceil_div(plan.slab_keys, parts), plan.tile_keys));
   plan.slab_keys = parts * plan.part_keys;
@@ -89,8 +101,10 @@ void choose_slabs(const Problem& problem, const GpuInfo& gpu, int64_t keys, GpuP
 void lay_out_workspace(const Problem& problem, GpuPlan& plan) {
   const int64_t key_bytes = plan.padded_features * size_of(problem.type());
   const int64_t rows = plan.slab_items * plan.slab_queries;
-  const int64_t slots = plan.slab_items * plan.slots.count *
-                        round_up<int64_t>(plan.slab_queries, plan.slots.tile_queries());
+  const int64_t slots = plan.hopper_objection == nullptr
+                            ? 0
+                            : plan.slab_items * plan.slots.count *
+                                  round_up<int64_t>(plan.slab_queries, plan.slots.tile_queries());
   WorkspaceLayout workspace;
   plan.heads_offset = workspace.reserve({slots, key_bytes});
   plan.weights_offset = workspace.reserve({slots, 4});
@@ -132,22 +146,35 @@ GpuPlan plan_for(const Problem& problem, const GpuTarget& target) {
   return plan;
 }
 
-int splits_for(const Problem& problem, const GpuPlan& plan, const Slab& slab) {
-  const int64_t tiles = int64_t{slab.items} * slab.tiles(plan.slots);
-  const int key_tiles = ceil_div(slab.keys, plan.tile_keys);
-  // Where tiles differ in length, the last block to start may be one of the longest.
-  const bool alike = !problem.key_ranges.layout.present() &&
-                     (!problem.causal ||
-                      (!problem.query_offsets.layout.present() && slab.queries < slab.keys / 8));
-  int best = 1;
+Schedule schedule_for(const Problem& problem, const GpuPlan& plan, const Slab& slab) {
+  const int tiles = slab.items * slab.tiles(plan.slots);
+  const bool ranges = problem.key_ranges.layout.present();
+  Schedule schedule{.abreast = slab.tiles(plan.slots)};
+  // A few queries with ranges are usually sequences that lie in one row of keys, and share none.
+  if (ranges && schedule.abreast > kMostChainsAbreast && problem.queries <= kMostDecodedRows &&
+      tiles <= kMostChainTiles)
+    schedule.abreast = 1;
+  // Long chains even out sequences of different lengths.
+  const bool chained = schedule.abreast <= kMostChainsAbreast;
+  if (chained)
+    schedule.chain_tiles = static_cast<int>(balanced(tiles / schedule.abreast, kMostChainTiles));
+
+  // Where chains differ in length, the last block to start may be one of the longest.
+  const bool alike =
+      chained || (!ranges && (!problem.causal || (!problem.query_offsets.layout.present() &&
+                                                  slab.queries < slab.keys / 8)));
+  const int chains = schedule.chains(tiles);
+  const int key_tiles = schedule.chain_tiles * ceil_div(slab.keys, plan.tile_keys);
   int64_t least = INT64_MAX;
-  for (int splits = 1; splits <= std::min(key_tiles, plan.resident_blocks); ++splits) {
-    const int64_t waves = ceil_div<int64_t>(tiles * splits, plan.resident_blocks) + (alike ? 0 : 1);
-    const int64_t time = waves * (ceil_div(key_tiles, splits) + plan.startup_tiles);
-    if (time < least) best = splits, least = time;
-    if (waves > 16) break;
+  for (int64_t waves = ceil_div(chains, plan.resident_blocks), last = waves + 16; waves < last;
+       ++waves) {
+    const int shares =
+        static_cast<int>(std::min<int64_t>(waves * plan.resident_blocks / chains, key_tiles));
+    const int64_t time =
+        (waves + (alike ? 0 : 1)) * (ceil_div(key_tiles, shares) + plan.startup_tiles);
+    if (time < least) schedule.shares = shares, least = time;
   }
-  return best;
+  return schedule;
 }
 
 }  // namespace attentile::selection

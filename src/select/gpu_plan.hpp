@@ -38,7 +38,6 @@ struct GpuPlan {
   int64_t workspace_bytes = 0;
 };
 
-// How many blocks share the keys of each tile of a slab.
-int splits_for(const Problem& problem, const GpuPlan& plan, const Slab& slab);
+Schedule schedule_for(const Problem& problem, const GpuPlan& plan, const Slab& slab);
 
 }  // namespace attentile::selection

@@ -52,17 +52,7 @@ struct Problem {
 
   // Within [0, keys], and {0, 0} if empty.
   ATTENTILE_HOST_DEVICE Range<int> visible(int64_t item, int64_t query) const {
-    const bool own_offset = query_offsets.layout.present();
-    const int64_t position =
-        own_offset ? integer_at(query_offsets, offset(query_offsets, item, 0)) : query_offset;
-    Range<int64_t> range{0, causal_end(query, position)};
-    if (key_ranges.layout.present()) {
-      const int64_t pair = offset(key_ranges, item, query);
-      range = range.intersect(
-          {integer_at(key_ranges, pair), integer_at(key_ranges, pair + key_ranges.layout.column)});
-    }
-    if (range.empty()) return {};
-    return {static_cast<int>(range.begin), static_cast<int>(range.end)};
+    return visible_at(offset(query_offsets, item, 0), offset(key_ranges, item, query), query);
   }
 
   // Otherwise a query with so many visible keys keeps the first of them: all fit, or all are tied.
@@ -70,10 +60,23 @@ struct Problem {
     return visible_keys > top_k && heads > 0 && features > 0;
   }
 
-  // The keys whose scores a query needs.
-  ATTENTILE_HOST_DEVICE Range<int> scored(int64_t item, int64_t query) const {
-    const Range<int> range = visible(item, query);
-    return needs_scores(range.size()) ? range : Range<int>{};
+  // Those of a query's visible keys whose scores it needs.
+  ATTENTILE_HOST_DEVICE Range<int> scored(Range<int> visible_keys) const {
+    return needs_scores(visible_keys.size()) ? visible_keys : Range<int>{};
+  }
+
+  // As visible(), given the query's places in query_offsets and key_ranges.
+  ATTENTILE_HOST_DEVICE Range<int> visible_at(int64_t place, int64_t pair, int64_t query) const {
+    Range<int64_t> range{0, keys};
+    if (key_ranges.layout.present()) {
+      range = {integer_at(key_ranges, pair),
+               integer_at(key_ranges, pair + key_ranges.layout.column)};
+    }
+    const int64_t position =
+        query_offsets.layout.present() ? integer_at(query_offsets, place) : query_offset;
+    range = range.intersect({0, causal_end(query, position)});
+    if (range.empty()) return {};
+    return {static_cast<int>(range.begin), static_cast<int>(range.end)};
   }
 
  private:

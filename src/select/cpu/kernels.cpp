@@ -67,7 +67,7 @@ class Task {
   void run(int64_t part) {
     Range<int> all;
     for (int64_t query = 0; query < block_.count; ++query) {
-      ranges_[query] = problem_.scored(block_.item, block_.first + query);
+      ranges_[query] = problem_.scored(problem_.visible(block_.item, block_.first + query));
       all = all.bounding_range(ranges_[query]);
       list(query).clear();
       if (!ranges_[query].empty()) read_query(query);

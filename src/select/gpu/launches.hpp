@@ -1,24 +1,57 @@
 // The kernels that select keys.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "select/gpu_tiles.hpp"
 #include "select/problem.hpp"
 
 namespace attentile::cuda::select_kernels {
 
+// A problem whose items and queries count from a slab's first. The items lie on one axis, which
+// spares the kernels a division for each of the others.
+class SlabProblem : private selection::Problem {
+ public:
+  SlabProblem(const Problem& whole, const selection::Slab& slab)
+      : Problem(whole), first_query_(slab.first_query) {
+    for (selection::Operand* of : {&q, &weights, &indices, &query_offsets, &key_ranges}) {
+      if (!of->layout.present()) continue;
+      of->data = static_cast<std::byte*>(of->data) +
+                 whole.offset(*of, slab.first_item, slab.first_query) * size_of(of->layout.type);
+      of->layout.batch[0] = of->layout.batch[batch.axes - 1];
+    }
+  }
+
+  using Problem::features, Problem::heads, Problem::scale_exponent, Problem::top_k;
+  using Problem::indices, Problem::q, Problem::weights;
+  using Problem::needs_scores, Problem::scored, Problem::sign, Problem::type;
+
+  static ATTENTILE_HOST_DEVICE int64_t offset(const selection::Operand& of, int item, int query) {
+    return item * of.layout.batch[0] + query * of.layout.row;
+  }
+
+  ATTENTILE_HOST_DEVICE Range<int> visible(int item, int query) const {
+    return visible_at(offset(query_offsets, item, 0), offset(key_ranges, item, query),
+                      first_query_ + query);
+  }
+
+ private:
+  int64_t first_query_;
+};
+
 // What the kernels that fill a slab with scores share.
 struct Scoring {
-  selection::Problem problem;
+  SlabProblem problem;
   selection::Slab slab;
   selection::HeadSlots slots;
   int padded_features;
-  int splits;  // how many blocks share the keys of a tile
-  int group;   // of each query's heads
+  selection::Schedule schedule;
+  int group;  // of each query's heads
 
-  // Both hold the slab's queries, which are padded to whole tiles for each item, in the order of
-  // their slots. The heads of a tile are reordered as column_of_slot says.
+  // For the portable kernel, both hold the slab's queries, which are padded to whole tiles for each
+  // item, in the order of their slots. The heads of a tile are reordered as column_of_slot says.
   void* heads;
   float* weights;
 
@@ -31,6 +64,7 @@ struct Scoring {
   int rank_pitch;   // a whole number of tiles
 
   ATTENTILE_HOST_DEVICE int tiles() const { return slab.items * slab.tiles(slots); }
+  int blocks() const { return schedule.chains(tiles()) * schedule.shares; }
 };
 
 // Writes the heads and the weights.
@@ -46,7 +80,7 @@ struct Search {
     join,   // from a row's candidates to the result
   };
 
-  selection::Problem problem;
+  SlabProblem problem;
   selection::Slab slab;
   Step step;
   const uint32_t* ranks;

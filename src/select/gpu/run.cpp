@@ -51,11 +51,11 @@ class SlabRunner {
       cuda::copy_in(staging.copy, keys, buffer<void>(plan_.keys_offset), stream_);
       keys = buffer<void>(plan_.keys_offset);
     }
-    Scoring scoring{.problem = problem_,
+    Scoring scoring{.problem = {problem_, slab},
                     .slab = slab,
                     .slots = plan_.slots,
                     .padded_features = plan_.padded_features,
-                    .splits = splits_for(problem_, plan_, slab),
+                    .schedule = schedule_for(problem_, plan_, slab),
                     .group = 0,
                     .heads = buffer<void>(plan_.heads_offset),
                     .weights = buffer<float>(plan_.weights_offset),
@@ -64,14 +64,15 @@ class SlabRunner {
                     .key_stride = layout.row,
                     .ranks = buffer<uint32_t>(plan_.ranks_offset),
                     .rank_pitch = static_cast<int>(plan_.slab_keys)};
+    if (plan_.hopper_objection == nullptr) return launch_hopper_scoring(scoring, stream_);
     if (slab.first_key == 0) launch_preparation(scoring, stream_);
-    const auto launch =
-        plan_.hopper_objection == nullptr ? launch_hopper_scoring : launch_portable_scoring;
-    for (; scoring.group < plan_.slots.groups(); ++scoring.group) launch(scoring, stream_);
+    for (; scoring.group < plan_.slots.groups(); ++scoring.group) {
+      launch_portable_scoring(scoring, stream_);
+    }
   }
 
   void search(const Slab& slab, Search::Step step) const {
-    launch_search({.problem = problem_,
+    launch_search({.problem = {problem_, slab},
                    .slab = slab,
                    .step = step,
                    .ranks = buffer<uint32_t>(plan_.ranks_offset),

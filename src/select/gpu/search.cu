@@ -20,14 +20,20 @@ struct Job {
   uint32_t* best_ranks;  // null if the keys are the result
 };
 
+struct Shared {
+  RadixSelect::Shared search;
+  Job job;  // waits here, since the search needs every register
+};
+
 __global__ void __launch_bounds__(kThreads, selection::kResidentSearches)
     select_search(const __grid_constant__ Search search) {
-  const selection::Problem& problem = search.problem;
+  const SlabProblem& problem = search.problem;
   const selection::Slab& slab = search.slab;
   const int top_k = static_cast<int>(problem.top_k);
-  const int row = blockIdx.x / search.blocks_of_row();
-  const int64_t item = slab.first_item + row / slab.queries;
-  const int64_t query = slab.first_query + row % slab.queries;
+  // The last rows come first: they were written last, and under `causal` they are the longest.
+  const int row = slab.rows() - 1 - blockIdx.x / search.blocks_of_row();
+  const int item = row / slab.queries;
+  const int query = row % slab.queries;
   const Range<int> visible = problem.visible(item, query);
   Job job{search.ranks + int64_t{row} * search.rank_pitch,
           visible,
@@ -63,21 +69,26 @@ __global__ void __launch_bounds__(kThreads, selection::kResidentSearches)
          place += kThreads)
       job.best_ranks[place] = 0;
   }
-  dynamic_shared_memory<RadixSelect>().run(job.ranks, job.range, smaller(top_k, job.range.size()),
-                                           [&](int place, uint32_t rank, int index) {
-                                             job.best_keys[place * job.best_key_step] =
-                                                 job.keys != nullptr ? job.keys[index]
-                                                                     : slab.first_key + index;
-                                             if (job.best_ranks != nullptr)
-                                               job.best_ranks[place] = rank;
-                                           });
+  const int wanted = smaller(top_k, job.range.size());
+  Shared& shared = dynamic_shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.job = job;
+  RadixSelect best(shared.search);
+  best.run(job.ranks, job.range, wanted);
+  job = shared.job;
+#pragma unroll 4
+  for (int place = threadIdx.x; place < wanted; place += kThreads) {
+    const int index = best.index(place);
+    job.best_keys[place * job.best_key_step] =
+        job.keys != nullptr ? __ldg(job.keys + index) : slab.first_key + index;
+    if (job.best_ranks != nullptr) job.best_ranks[place] = best.rank(place);
+  }
 }
 
 }  // namespace
 
 void launch_search(const Search& search, void* stream) {
-  launch_kernel<select_search, sizeof(RadixSelect)>(search.slab.rows() * search.blocks_of_row(),
-                                                    kThreads, stream, search);
+  launch_kernel<select_search, sizeof(Shared)>(search.slab.rows() * search.blocks_of_row(),
+                                               kThreads, stream, search);
 }
 
 }  // namespace attentile::cuda::select_kernels

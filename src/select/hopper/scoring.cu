@@ -3,128 +3,167 @@
 // multiplies.
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/runtime/tensor_map.hpp"
-#include "base/cuda/tile/ring.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
-#include "select/gpu/score_tile.cuh"
+#include "select/hopper/head_tile.cuh"
 
 namespace attentile::cuda::select_kernels {
 namespace {
 
 constexpr int kKeys = selection::kHopperKeys;
-constexpr int kColumns = selection::kHopperColumns;
-constexpr int kMostPanels = selection::kHopperFeatures / kPanelColumns;
 constexpr int kGroups = 2;
-constexpr int kStages = 6;  // panels of keys, for each consumer
-static_assert(kStages >= kMostPanels);
+constexpr int kMostStages = 12;
+constexpr int kPoolBytes = 224 << 10;
+constexpr int kKeyPanelBytes = kKeys * kPanelRowBytes;
 
 using Roles = WarpRoles<kGroups>;
 
 struct Parameters {
-  CUtensorMap heads;
   CUtensorMap keys;
   Scoring scoring;
   int panels;
+  int stages;
+  bool keys_read_once;
 };
 
+// The heads come first in the pool, and stages of whole tiles of keys fill the rest. Their number
+// depends on the features, so they are no Ring.
+template <typename Element, int kColumns>
 struct Shared {
-  SharedTile<kColumns, kPanelColumns> heads[kMostPanels];
-  SharedTile<kKeys, kPanelColumns> keys[kGroups][kStages];
-  Ring<1> head_ring;
-  Ring<kStages> key_rings[kGroups];
+  static constexpr int kHeadPanelBytes = kColumns * kPanelRowBytes;
+
+  alignas(1024) unsigned char pool[kPoolBytes];
+  HeadTile<Element, kColumns> heads;
+  BlockWork work;
+  Barrier full[kMostStages];
+  Barrier empty[kMostStages];
 
   ATTENTILE_DEVICE void init() {
-    head_ring.init(1, 1);
-    for (auto& ring : key_rings) ring.init(1, kGroupWarps);
+    for (Barrier& barrier : full) barrier.init(1);
+    for (Barrier& barrier : empty) barrier.init(kGroupWarps);
+  }
+
+  ATTENTILE_DEVICE unsigned char* keys(int stage, int panels) {
+    return pool + (kHeadPanelBytes + stage * kKeyPanelBytes) * panels;
   }
 };
 
-ATTENTILE_DEVICE void load_heads(const Parameters& parameters, const BlockWork& work,
-                                 Shared& shared) {
-  Barrier& done = shared.head_ring.expect(0, parameters.panels * sizeof shared.heads[0]);
-#pragma unroll 1
-  for (int panel = 0; panel < parameters.panels; ++panel) {
-    copy_box(&shared.heads[panel], parameters.heads, {panel * kPanelColumns, 0, 0, work.matrix},
-             done);
-  }
-}
+struct Stage {
+  int index;
+  uint32_t parity = 0;
 
-ATTENTILE_DEVICE void load_keys(const Parameters& parameters, const BlockWork& work, int group,
-                                Shared& shared) {
-  Ring<kStages>& ring = shared.key_rings[group];
-  uint32_t loaded = 0;
+  ATTENTILE_DEVICE void advance(int steps, int stages) {
+    index += steps;
+    if (index >= stages) index -= stages, parity ^= 1;
+  }
+};
+
+template <typename Shared>
+ATTENTILE_DEVICE void load_keys(const Parameters& parameters, Shared& shared) {
+  const CachePolicy policy(parameters.keys_read_once);
+  Stage stage{0};
 #pragma unroll 1
-  for (int tile = work.key_tiles.begin + group; tile < work.key_tiles.end; tile += kGroups) {
+  for (int index = 0; index < shared.work.count(); ++index) {
+    const Segment segment = shared.work[index];
+    const int item = TileQueries(parameters.scoring, segment.tile).item;
 #pragma unroll 1
-    for (int panel = 0; panel < parameters.panels; ++panel, ++loaded) {
-      auto& stage = shared.keys[group][ring.acquire(loaded)];
-      copy_box(&stage, parameters.keys, {panel * kPanelColumns, tile * kKeys, 0, work.item},
-               ring.expect(loaded, sizeof stage));
+    for (int tile = segment.key_tiles.begin; tile < segment.key_tiles.end; ++tile) {
+      shared.empty[stage.index].wait(stage.parity ^ 1);
+      Barrier& done = shared.full[stage.index];
+      done.arrive_expecting(parameters.panels * kKeyPanelBytes);
+#pragma unroll 1
+      for (int panel = 0; panel < parameters.panels; ++panel) {
+        copy_box(shared.keys(stage.index, parameters.panels) + panel * kKeyPanelBytes,
+                 parameters.keys, {panel * kPanelColumns, tile * kKeys, 0, item}, done, policy);
+      }
+      stage.advance(1, parameters.stages);
     }
   }
 }
 
-template <typename Element>
-ATTENTILE_DEVICE void consume(const Parameters& parameters, const BlockWork& work, int group,
-                              Shared& shared) {
-  const ScoreWriter<kColumns> writer(parameters.scoring, work, thread_row(0));
+template <typename Element, int kColumns>
+ATTENTILE_DEVICE void multiply(Accumulator<kColumns>& products, Shared<Element, kColumns>& shared,
+                               int stage, int panels, const Turns<kGroups>& turns) {
+  SharedOperand<kKeys, kPanelColumns, false> keys{shared_address(shared.keys(stage, panels))};
+  SharedOperand<kColumns, kPanelColumns, false> heads{shared_address(shared.pool)};
+  turns.wait();
+  start_product<Element>(products, Into::overwrite, keys, heads);
+#pragma unroll 1
+  for (int panel = 1; panel < panels; ++panel) {
+    keys.address += keys.kPanelBytes;
+    heads.address += heads.kPanelBytes;
+    start_product<Element>(products, Into::add, keys, heads);
+  }
+  turns.pass();
+  products.finish();
+}
+
+template <typename Element, int kColumns>
+ATTENTILE_DEVICE void consume(const Parameters& parameters, int warp,
+                              Shared<Element, kColumns>& shared) {
+  const int group = warp / kGroupWarps;
   const Turns<kGroups> turns(group);
-  Ring<kStages>& ring = shared.key_rings[group];
-  const int panels = parameters.panels;
-  shared.head_ring.wait(0);
-  uint32_t taken = 0;
+  Stage stage{group};
+  int skipped = group;  // the other consumer takes this many of the segment's tiles first
 #pragma unroll 1
-  for (int tile = work.key_tiles.begin + group; tile < work.key_tiles.end; tile += kGroups) {
-    Accumulator<kColumns> products;
-    const auto multiply = [&](int panel, Into into) {
-      start_product<Element>(products, into,
-                             shared.keys[group][ring.slot(taken + panel)].over_columns(),
-                             shared.heads[panel].over_columns());
-    };
+  for (int index = 0; index < shared.work.count(); ++index) {
+    const Segment segment = shared.work[index];
+    const TileQueries queries(parameters.scoring, segment.tile);
+    shared.heads.template load<kGroups * kGroupThreads>(parameters.scoring, queries,
+                                                        fresh_thread_index() - kGroupThreads,
+                                                        shared.pool, parameters.panels);
+    const ScoreWriter<kColumns, false> writer(parameters.scoring, queries, shared.heads.weights(),
+                                              thread_row(0));
+    const int end = warp_uniform(segment.key_tiles.end);
+    int tile = warp_uniform(segment.key_tiles.begin) + skipped;
+    writer.with_query_slots([&]<int kQuerySlots>() {
 #pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel) ring.wait(taken + panel);
-    turns.wait();
-    multiply(0, Into::overwrite);
-#pragma unroll 1
-    for (int panel = 1; panel < panels; ++panel) multiply(panel, Into::add);
-    turns.pass();
-    products.finish();
-#pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel) ring.release(taken++);
-    writer.write(products, tile * kKeys);
+      for (; tile < end; tile += kGroups) {
+        shared.full[stage.index].wait(stage.parity);
+        Accumulator<kColumns> products;
+        multiply(products, shared, stage.index, parameters.panels, turns);
+        if (lane_index() == 0) shared.empty[stage.index].arrive();
+        stage.advance(kGroups, parameters.stages);
+        writer.template write<kQuerySlots>(products, tile * kKeys);
+      }
+    });
+    skipped = tile - end;
   }
 }
 
-template <typename Element>
+template <typename Element, int kColumns>
 __global__ void __launch_bounds__(Roles::kThreads, 1)
     select_hopper_scoring(const __grid_constant__ Parameters parameters) {
-  const BlockWork work(parameters.scoring, kKeys);
-  if (work.key_tiles.empty()) return;
-  auto& shared = dynamic_shared_memory<Shared>();
+  auto& shared = dynamic_shared_memory<Shared<Element, kColumns>>();
+  if (threadIdx.x == 0) prefetch_tensor_map(parameters.keys);
+  shared.work.find(parameters.scoring, kKeys);
+  if (shared.work.count() == 0) return;
   Roles::run(
       shared,
       [&](int warp) {
-        if (warp > kGroups || !elect_one()) return;
-        warp == kGroups ? load_heads(parameters, work, shared)
-                        : load_keys(parameters, work, warp, shared);
+        if (warp == 0 && elect_one()) load_keys(parameters, shared);
       },
-      [&](int warp) { consume<Element>(parameters, work, warp / kGroupWarps, shared); });
+      [&](int warp) { consume(parameters, warp, shared); });
 }
 
 }  // namespace
 
 void launch_hopper_scoring(const Scoring& scoring, void* stream) {
-  const int features = scoring.padded_features;
-  const RowMap heads(scoring.tiles() * scoring.slots.groups(), 1, kColumns, features,
-                     {.batch = kColumns * features, .row = features}, 2, kColumns);
-  const RowMap keys(scoring.slab.items, 1, scoring.slab.keys, features,
+  const int columns = scoring.slots.tile_columns;
+  const int panels = ceil_div(scoring.padded_features, kPanelColumns);
+  const int stages = (kPoolBytes / panels - columns * kPanelRowBytes) / kKeyPanelBytes;
+  const RowMap keys(scoring.slab.items, 1, scoring.slab.keys, scoring.padded_features,
                     {.batch = scoring.key_item_stride, .row = scoring.key_stride}, 2, kKeys);
-  const Parameters parameters{encode_tensor_map(scoring.heads, heads),
-                              encode_tensor_map(scoring.keys, keys), scoring,
-                              ceil_div(features, kPanelColumns)};
-  with_element(scoring.problem.type(), [&]<typename Element>() {
-    launch_kernel<select_hopper_scoring<Element>, sizeof(Shared)>(
-        scoring.tiles() * scoring.splits, Roles::kThreads, stream, parameters);
-  });
+  const Parameters parameters{encode_tensor_map(scoring.keys, keys), scoring, panels,
+                              smaller(stages, kMostStages),
+                              scoring.slab.tiles(scoring.slots) == 1 &&
+                                  (scoring.slab.items == 1 || scoring.key_item_stride != 0)};
+  with_kernel<2>(
+      scoring.problem.type(), columns == selection::kHopperColumns ? 0 : 1,
+      [&]<typename Element, int kHalved>() {
+        constexpr int kColumns = selection::kHopperColumns >> kHalved;
+        launch_kernel<select_hopper_scoring<Element, kColumns>, sizeof(Shared<Element, kColumns>)>(
+            scoring.blocks(), Roles::kThreads, stream, parameters);
+      });
 }
 
 }  // namespace attentile::cuda::select_kernels

@@ -5,12 +5,13 @@
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/tile_product.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
-#include "select/gpu/score_tile.cuh"
+#include "select/gpu/score_writer.cuh"
 
 namespace attentile::cuda::select_kernels {
 namespace {
 
 constexpr int kKeys = selection::kPortableKeys;
+static_assert(kGroupThreads >= selection::kMostChainTiles);
 constexpr int kSlabs = kKeys / kGroupWarps / kSlabRows;
 
 template <typename Element>
@@ -23,6 +24,7 @@ struct Shared {
     OperandTile<Float16, kKeys, kPanelColumns> keys;
     OperandTile<Float16, kColumns<Element>, kPanelColumns> heads;
   } stages[2];
+  BlockWork work;
 };
 
 // Four float32 numbers, each as the sum of two TF32 ones. An infinity lies in the low part alone,
@@ -74,20 +76,18 @@ ATTENTILE_DEVICE void add_float32_panel(WarpMatrix<kSlabs, kWidth>& products, co
 }
 
 template <typename Element>
-__global__ void __launch_bounds__(kGroupThreads, selection::kPortableResidentBlocks)
-    select_portable_scoring(const __grid_constant__ Scoring scoring) {
+ATTENTILE_DEVICE void score(const Scoring& scoring, const Segment& work) {
   constexpr int kWidth = kColumns<Element>;
   constexpr int kHalves = sizeof(Element) / 2;
-  const BlockWork work(scoring, kKeys);
-  if (work.key_tiles.empty()) return;
+  const TileQueries queries(scoring, work.tile);
+  const int64_t first_slot = int64_t{work.tile * scoring.slots.groups() + scoring.group} * kWidth;
   auto& stages = dynamic_shared_memory<Shared<Element>>().stages;
   const int columns = scoring.padded_features * kHalves;
   const OperandRows keys{
-      static_cast<const uint16_t*>(scoring.keys) + work.item * scoring.key_item_stride * kHalves,
+      static_cast<const uint16_t*>(scoring.keys) + queries.item * scoring.key_item_stride * kHalves,
       scoring.key_stride * kHalves, columns, nullptr};
-  const OperandRows heads{
-      static_cast<const uint16_t*>(scoring.heads) + int64_t{work.matrix} * kWidth * columns,
-      columns, columns, nullptr};
+  const OperandRows heads{static_cast<const uint16_t*>(scoring.heads) + first_slot * columns,
+                          columns, columns, nullptr};
   int free_stage = 0;
   const auto start_copies = [&](int tile, int column) {
     auto& stage = stages[free_stage];
@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(kGroupThreads, selection::kPortableResidentBlo
   start_copies(work.key_tiles.begin, 0);
 
   const int first_row = threadIdx.x / kWarpThreads * kSlabs * kSlabRows;
-  const ScoreWriter<kWidth> writer(scoring, work, first_row + slab_row(0, 0));
+  const ScoreWriter<kWidth, true> writer(scoring, queries, scoring.weights + first_slot,
+                                         first_row + slab_row(0, 0));
 #pragma unroll 1
   for (int tile = work.key_tiles.begin; tile < work.key_tiles.end; ++tile) {
     WarpMatrix<kSlabs, kWidth> products;
@@ -117,10 +118,24 @@ __global__ void __launch_bounds__(kGroupThreads, selection::kPortableResidentBlo
         add_product<Element, kPanelColumns>(products, left, right);
       }
     }
+    writer.with_query_slots([&]<int kQuerySlots>() {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      writer.write(products.slabs[slab], tile * kKeys + slab * kSlabRows);
-    }
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        writer.template write<kQuerySlots>(products.slabs[slab], tile * kKeys + slab * kSlabRows);
+      }
+    });
+  }
+}
+
+template <typename Element>
+__global__ void __launch_bounds__(kGroupThreads, selection::kPortableResidentBlocks)
+    select_portable_scoring(const __grid_constant__ Scoring scoring) {
+  BlockWork& work = dynamic_shared_memory<Shared<Element>>().work;
+  work.find(scoring, kKeys);
+#pragma unroll 1
+  for (int index = 0; index < work.count(); ++index) {
+    score<Element>(scoring, work[index]);
+    __syncthreads();
   }
 }
 
@@ -129,7 +144,7 @@ __global__ void __launch_bounds__(kGroupThreads, selection::kPortableResidentBlo
 void launch_portable_scoring(const Scoring& scoring, void* stream) {
   with_any_element(scoring.problem.type(), [&]<typename Element>() {
     launch_kernel<select_portable_scoring<Element>, sizeof(Shared<Element>)>(
-        scoring.tiles() * scoring.splits, kGroupThreads, stream, scoring);
+        scoring.blocks(), kGroupThreads, stream, scoring);
   });
 }
 

@@ -10,7 +10,6 @@ import torch
 
 import attentile
 from attentile.sparse import select
-from support.emulator import EMULATED
 from support.families import each_type
 from support.selection import (
     assert_nearly_best,
@@ -160,15 +159,49 @@ _ORDERS = {
 def test_any_order_of_scores_with_few_queries_on_many_keys(draw, set_threads, order):
     """Such a row is searched in parts, which are then joined."""
     set_threads(3)
-    inputs = scored_as(draw, _ORDERS[order](torch.arange(25_000 if EMULATED else 70_000)))
+    inputs = scored_as(draw, _ORDERS[order](torch.arange(70_000)))
     assert "parts of the keys: 1\n" not in attentile.explain(select, *inputs, 1500)
     check_exactly(*inputs, 1500)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", _ORDERS)
+def test_any_order_of_scores_in_a_row_that_one_block_searches(draw, order):
+    inputs = scored_as(draw, _ORDERS[order](torch.arange(30_001)))
+    assert "parts of the keys: 1\n" in attentile.explain(select, *inputs, 4096)
+    check_exactly(*inputs, 4096, key_ranges=draw.int32([3, 30_001]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sign", [1, -1], ids=["too-few-pass", "too-many-pass"])
+def test_a_misleading_sample(draw, sign):
+    """The keys that a block samples, as radix_select.cuh places them, score unlike all others."""
+    spots = torch.arange(1024)
+    vectors = 16 * spots + (spots * 0x9E3779B9 % 2**32 >> 28)
+    scores = torch.arange(65_536).view(-1, 4)
+    scores[vectors] += sign * 100_000
+    check_exactly(*scored_as(draw, scores.flatten()), 2000)
+
+
+@pytest.mark.parametrize(("sequences", "queries", "heads"), [(150, 1, 4), (9, 3, 64), (7, 5, 128)])
+def test_sequences_of_very_different_lengths(draw, sequences, queries, heads):
+    """On a GPU, one block then takes several sequences, and several blocks share one."""
+    q, k, weights = whole_numbers(draw, heads, queries, 700, 8, (sequences,))
+    ranges = draw.integers(0, 90, sequences, queries, 2).sort().values
+    ranges[2, :, 1] = 700
+    check_exactly(q, k, weights, 10, key_ranges=ranges)
+
+
+def test_sequences_that_lie_in_one_row_of_keys(draw):
+    ends = draw.integers(0, 90, 41).cumsum(0)
+    ranges = torch.stack([ends[:-1], ends[1:]], -1)
+    check_exactly(*whole_numbers(draw, 64, 40, int(ends[-1]), 8), 10, key_ranges=ranges)
+
+
 def test_parts_of_a_row_may_hold_few_keys_or_none(draw, set_threads):
     set_threads(4)
-    ranges = draw.int32([[0, 25_000], [8000, 8600], [8440, 17_000], [24_000, 24_100]])
-    inputs = whole_numbers(draw, 2, 4, 25_000, 8)
+    ranges = draw.int32([[0, 66_000], [21_900, 22_500], [22_010, 44_100], [24_000, 24_100]])
+    inputs = whole_numbers(draw, 2, 4, 66_000, 8)
     assert "parts of the keys: 1\n" not in attentile.explain(select, *inputs, 301)
     check_exactly(*inputs, 301, key_ranges=ranges)
 
