@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "base/cpu/simd/compare.hpp"
+#include "base/cpu/simd/shuffle.hpp"
 #include "select/cpu_plan.hpp"
 
 namespace attentile::cpu::ATTENTILE_ISA::select_kernels {
@@ -40,15 +42,16 @@ class Candidates {
     }
     if ((hits &= visible) == 0) return;
     int64_t count = header_.count;
-    const Rank cutoff = header_.cutoff;
-    for (; hits != 0; hits &= hits - 1) {
-      const int lane = __builtin_ctz(hits);
-      const Rank rank = ranks_[count] = rank_of(scores[lane]);
-      keys_[count] = static_cast<int32_t>(first_key + lane);
-      count += int64_t{rank > cutoff};
+    ATTENTILE_UNROLL
+    for (int64_t at = 0; at < kTileKeys<Real>; at += kLanes<Real>) {
+      const Ranks ranks = ranks_of(load(scores + at));
+      const uint32_t kept = lane_bits(ranks > header_.cutoff) & hits >> at;
+      if (kLanes<Real> < 16 && kept == 0) continue;
+      const Keys keys = lane_numbers(EachLane<Real>{}) + static_cast<uint32_t>(first_key + at);
+      count = append(count, kept, ranks, keys);
     }
     header_.count = count;
-    if (count + kTileKeys < Real >> capacity_) cut_back();
+    if (capacity_ - count < kTileKeys<Real>) cut_back();
   }
 
   // Both must have been cut back, and the other's keys come after these.
@@ -65,14 +68,15 @@ class Candidates {
     if (header_.count <= top_k_) return;
     const Rank cutoff = find_cutoff();
     int64_t ties = top_k_ - count_above(cutoff);
-    int64_t kept = 0;
-    for (int64_t index = 0, count = header_.count; index < count; ++index) {
-      const Rank rank = ranks_[kept] = ranks_[index];
-      keys_[kept] = keys_[index];
-      if (rank == cutoff) [[unlikely]] {
-        kept += int64_t{ties-- > 0};
+    int64_t length = 0;
+    for (int64_t at = 0, count = header_.count; at < count; at += kLanes<Real>) {
+      const auto ranks = load_as<Ranks>(ranks_ + at);
+      uint32_t kept = lane_bits(ranks > cutoff);
+      for (uint32_t tied = lane_bits(ranks == cutoff); tied != 0 && ties > 0; --ties) {
+        kept |= tied & -tied;
+        tied &= tied - 1;
       }
-      kept += int64_t{rank > cutoff};
+      length = append(length, kept, ranks, load_as<Keys>(keys_ + at));
     }
     header_ = {top_k_, cutoff, score_of(cutoff)};
   }
@@ -82,6 +86,8 @@ class Candidates {
  private:
   // An integer that orders as the scores do, with NaN last and both zeros alike.
   using Rank = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+  using Ranks = LanesOf<Rank, Real>;
+  using Keys = LanesOf<uint32_t, Real>;
   using Unsigned = std::make_unsigned_t<Rank>;
   static constexpr auto kHighest = static_cast<Rank>(~Unsigned{0} >> 1);
 
@@ -91,11 +97,37 @@ class Candidates {
     Real cutoff_score;  // NaN lets every score through to the comparison of ranks
   };
 
-  static ATTENTILE_INLINE Rank rank_of(Real score) {
-    const auto bits = reinterpret<Rank>(score);
-    const Rank size = bits & kHighest;
-    const Rank sign = bits >> (8 * sizeof(Rank) - 1);
-    return size > reinterpret<Rank>(kInfinity<Real>) ? kHighest : (size ^ sign) - sign;
+  static ATTENTILE_INLINE Ranks ranks_of(Vector<Real> scores) {
+    const auto bits = reinterpret<Ranks>(scores);
+    const Ranks size = bits & kHighest;
+    const Ranks sign = bits >> (8 * sizeof(Rank) - 1);
+    return size > reinterpret<Rank>(kInfinity<Real>) ? Ranks{} + kHighest : (size ^ sign) - sign;
+  }
+
+  template <int... kLane>
+  static ATTENTILE_INLINE Keys lane_numbers(std::integer_sequence<int, kLane...> /*lanes*/) {
+    return Keys{kLane...};
+  }
+
+  // Writes the kept lanes from `place` on, and may spoil up to a vector there. Returns their end.
+  ATTENTILE_INLINE int64_t append(int64_t place, uint32_t kept, Ranks ranks, Keys keys) {
+#if defined(__AVX512F__) && ATTENTILE_VECTOR_BYTES == 64
+    if constexpr (sizeof(Rank) == 4) {
+      const auto pack = [mask = static_cast<__mmask16>(kept)](void* target, __m512i lanes) {
+        _mm512_storeu_si512(target, _mm512_mask_compress_epi32(lanes, mask, lanes));
+      };
+      pack(ranks_ + place, reinterpret<__m512i>(ranks));
+      pack(keys_ + place, reinterpret<__m512i>(keys));
+      return place + __builtin_popcount(kept);
+    }
+#endif
+    ATTENTILE_UNROLL
+    for (int lane = 0; lane < kLanes<Real>; ++lane) {
+      ranks_[place] = ranks[lane];
+      keys_[place] = static_cast<int32_t>(keys[lane]);
+      place += kept >> lane & 1;
+    }
+    return place;
   }
 
   static Real score_of(Rank rank) {
@@ -103,7 +135,6 @@ class Candidates {
   }
 
   int64_t count_above(Rank rank) const {
-    using Ranks = LanesOf<Rank, Real>;
     Ranks counts{};
     for (int64_t at = 0; at < header_.count; at += kLanes<Real>) {
       counts = load_as<Ranks>(ranks_ + at) > rank ? counts + 1 : counts;

@@ -44,6 +44,27 @@ class SumOfHeads {
   mutable Vector<Real> sums_[kVectors] = {};
 };
 
+// Asks for the keys of the next tile while those of this one are transposed, one line for each
+// column. The hardware does not foresee reads that cross the rows.
+template <typename Real>
+class NextKeys {
+ public:
+  NextKeys(const selection::Problem& problem, const Run* keys, int64_t column_bytes)
+      : row_bytes_(problem.k.layout.row * size_of(problem.type())),
+        column_bytes_(column_bytes),
+        first_(keys->data + kTileKeys<Real> * row_bytes_) {}
+
+  ATTENTILE_INLINE void ask(int64_t column) const {
+    const int64_t row = column & (kLanes<Real> - 1);
+    prefetch<1>(first_ + row * row_bytes_ + (column - row) * column_bytes_);
+  }
+
+ private:
+  int64_t row_bytes_;
+  int64_t column_bytes_;
+  const std::byte* first_;
+};
+
 template <typename RealType>
 class WideFactors {
  public:
@@ -63,8 +84,10 @@ class WideFactors {
 
   // One vector of the tile's keys, from `first` on.
   void set_keys(int64_t first, Run* keys) {
+    const NextKeys<Real> next(call_.problem, keys, size_of(keys->type));
     for_each_column<Real>(keys, call_.problem.features,
-                          [target = keys_ + first](int64_t feature, Vector<Real> column) {
+                          [next, target = keys_ + first](int64_t feature, Vector<Real> column) {
+                            next.ask(feature);
                             store(target + feature * kTileKeys<Real>, column);
                           });
   }
@@ -125,8 +148,10 @@ class PairFactors {
     uint32_t* const target = keys_ + first;
     // Neighbours in memory are pairs already, and are moved as if each were one float.
     if (keys[0].stride == 1 && features % 2 == 0) {
+      const NextKeys<float> next(call_.problem, keys, sizeof(uint32_t));
       return for_each_column_as<float, float>(keys, features / 2,
                                               [=](int64_t pair, Vector<float> column) {
+                                                next.ask(pair);
                                                 store(target + pair * kKeys, bits_of(column));
                                               });
     }
@@ -140,12 +165,29 @@ class PairFactors {
     const PairMatrix left{rows_ + rows.begin * call_.plan.pitch, call_.plan.pitch};
     const PairMatrix right{keys_, kKeys};
     const SumOfHeads<float, 2> sum(weights, call_.problem.heads, scores);
-    amx_ ? multiply_pairs_in_tiles<2>(left, right, rows.size(), call_.plan.depth, sum)
-         : multiply_pairs_in_vectors<2>(left, right, rows.size(), call_.plan.depth, sum);
+    if (amx_) return multiply_pairs_in_tiles<2>(left, right, rows.size(), call_.plan.depth, sum);
+    alignas(kCacheLineBytes) float products[kRowsAtOnce * kKeys];
+    for (int64_t first = 0; first < rows.size(); first += kRowsAtOnce) {
+      const int64_t count = smaller(kRowsAtOnce, rows.size() - first);
+      multiply({left.data + first * left.row_step, left.row_step}, count, products);
+      for (int64_t row = 0; row < count; ++row) {
+        sum(first + row, 0, load(products + row * kKeys));
+        sum(first + row, 1, load(products + row * kKeys + kLanes<float>));
+      }
+    }
   }
 
  private:
   static constexpr int64_t kKeys = kTileKeys<float>;
+  static constexpr int64_t kRowsAtOnce = 16;
+
+  // With the sum over heads as its end, GCC would spill the products in the innermost loop.
+  [[gnu::noinline]] void multiply(PairMatrix left, int64_t rows, float* products) const {
+    multiply_pairs_in_vectors<2>(left, {keys_, kKeys}, rows, call_.plan.depth,
+                                 [=](int64_t row, int vector, Vector<float> product) {
+                                   store(products + row * kKeys + vector * kLanes<float>, product);
+                                 });
+  }
 
   const SelectCall& call_;
   bool amx_;
