@@ -28,6 +28,7 @@ from attentile._bench.products import (
     TriangularProduct,
     TriangularScores,
 )
+from attentile._bench.selection import SelectCase
 from attentile._bench.serving import StepCase
 from attentile._bench.varlen import VarlenCase
 from attentile._bench.vnm import ScoresCase, VnmCase
@@ -245,6 +246,28 @@ _LISTED_ON_CPU = [
     )
 ]
 
+_SELECT = [
+    SelectCase(bfloat16, 1, 64, 2048, 65536),  # DeepSeek V3.2
+    SelectCase(bfloat16, 1, 32, 2048, 65536),  # GLM-5
+    SelectCase(bfloat16, 1, 8, 2048, 65536, 64, 512),
+    SelectCase(bfloat16, 2, 64, 8192, 8192, causal=True),
+    SelectCase(bfloat16, 1, 64, 256, 1 << 20, causal=True),
+    SelectCase(float32, 1, 64, 256, 65536),
+    SelectCase(bfloat16, 1, 64, 1, 131072),
+    SelectCase(bfloat16, 32, 64, 1, 131072),
+    SelectCase(bfloat16, 128, 64, 4, 16384, causal=True),
+]
+_SELECT_ON_CPU = [
+    SelectCase(dtype, *sizes)
+    for dtype in (float32, bfloat16)
+    for sizes in (
+        (1, 64, 64, 65536),
+        (1, 32, 128, 16384),
+        (1, 8, 512, 16384, 64, 512),
+        (4, 64, 1, 32768),
+    )
+]
+
 _LINEAR = [
     LinearCase(bfloat16, 8, 16, 4096, 64),
     LinearCase(bfloat16, 4, 16, 4096, 128),
@@ -372,6 +395,7 @@ SUITES = [
     Suite("serving", "a server's step over a paged cache", "cuda", [*_serving()]),
     Suite("latent", "latent attention over a paged cache", "cuda", [*_latent()]),
     Suite("listed", "sparse attention", "cuda", _LISTED),
+    Suite("select", "selecting keys", "cuda", _SELECT),
     Suite("linear", "causal linear attention", "cuda", _LINEAR),
     Suite("delta", "the delta rule, with the L2 norm", "cuda", _DELTA),
     Suite("products", "products without a softmax", "cuda", _PRODUCTS),
@@ -384,6 +408,7 @@ SUITES = [
     Suite("decode-cpu", "decode on the CPU, one query", "cpu", [*_decode_on_cpu()]),
     Suite("serving-cpu", "a server's step on the CPU", "cpu", [*_serving_on_cpu()]),
     Suite("listed-cpu", "sparse attention on the CPU", "cpu", _LISTED_ON_CPU),
+    Suite("select-cpu", "selecting keys on the CPU", "cpu", _SELECT_ON_CPU),
     Suite("delta-cpu", "the delta rule on the CPU", "cpu", _DELTA_ON_CPU),
     Suite("sparse-cpu", "sparse products on the CPU", "cpu", _SPARSE_ON_CPU),
 ]

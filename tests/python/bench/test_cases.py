@@ -22,6 +22,7 @@ from attentile._bench.products import (
     TriangularProduct,
     TriangularScores,
 )
+from attentile._bench.selection import SelectCase
 from attentile._bench.serving import StepCase
 from attentile._bench.vnm import ScoresCase, VnmCase
 from attentile.sparse import bmm
@@ -80,6 +81,14 @@ def assert_all_timed(case, family, peers):
 )
 def test_every_contender_is_checked_and_timed(family, case, peers):
     assert_all_timed(case, family, peers)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_case_of_selecting(family, causal):
+    """Its error is usually 0, since it compares lists."""
+    peers = ["scores-and-topk", "floor"]
+    (row,) = rows_of(SelectCase(bfloat16, 2, 4, 3, 200, 16, 20, causal), family, peers)
+    assert all(row.ratio(name) > 0 for name in [*peers, "attentile"]), row
 
 
 @pytest.mark.slow
