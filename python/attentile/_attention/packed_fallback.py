@@ -41,6 +41,8 @@ def run(tensors: Sequence[Any], options: Sequence[Any]) -> tuple[Tensor, Tensor,
 
 
 def _spans(side: str, offsets: Tensor, tokens: int, longest: int) -> list[slice]:
+    if offsets.is_meta:  # only the shapes matter
+        return [slice(0 if index else tokens) for index in range(len(offsets) - 1)]
     spans = [slice(begin, end) for begin, end in pairwise(offsets.tolist())]
     limit = longest or tokens
     for index, span in enumerate(spans):

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from attentile._errors import ArgumentError
+from attentile._layout import Spec, dense_like
 from attentile._native.mapping import SEED, Axes, axis_of, has_batch, own_axes
 from attentile._native.operator import Options, Tensors, as_tuple
 
@@ -38,13 +40,7 @@ def run_sharded(operation: Any, tensors: Tensors, options: Options) -> Any:
     found = as_tuple(operation(local, options))
     return operation.as_returned(
         [
-            DTensor.from_local(
-                found[index],
-                mesh,
-                _placements(name, splits, Replicate()),
-                shape=results[name].shape,
-                stride=results[name].strides,
-            )
+            _from_local(found[index], mesh, _placements(name, splits, Replicate()), results[name])
             if name in results
             else None
             for index, name in enumerate(operation.result_names)
@@ -133,10 +129,52 @@ def _local(operation: Any, name: str, x: Tensor, mesh: Any, splits: Sequence[Spl
         placements[index], gradient[index] = Replicate(), Partial()
     if list(whole.placements) != placements:
         whole = whole.redistribute(mesh, placements)
-    local: Tensor = whole.to_local(grad_placements=gradient)
+    local = _to_local(whole, gradient)
     for index in cuts:
         axis = splits[index][name]
         size, step = local.shape[axis], -(-local.shape[axis] // mesh.size(index))
         first = min(step * mesh.get_local_rank(index), size)
         local = local.narrow(axis, first, min(step, size - first))
     return local
+
+
+def _to_local(x: Any, gradient_placements: Sequence[Any]) -> Tensor:
+    if x.requires_grad and not torch.compiler.is_compiling():
+        return _ToLocal.apply(x, gradient_placements)  # type: ignore[no-any-return,no-untyped-call]
+    return x.to_local(grad_placements=gradient_placements)  # type: ignore[no-any-return]
+
+
+def _from_local(x: Tensor, mesh: Any, placements: Sequence[Any], whole: Spec) -> Any:
+    if x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _FromLocal.apply(x, mesh, placements, whole)  # type: ignore[no-untyped-call]
+    shape, strides = torch.Size(whole.shape), tuple(whole.strides)
+    return DTensor.from_local(x, mesh, placements, shape=shape, stride=strides)
+
+
+class _ToLocal(torch.autograd.Function):
+    """DTensor's own two conversions would silently cut a second derivative off."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, gradient_placements: Sequence[Any]) -> Any:
+        ctx.mesh, ctx.placements, ctx.shape = x.device_mesh, gradient_placements, x.shape
+        return x.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Any:
+        return _from_local(
+            given[0], ctx.mesh, ctx.placements, dense_like(given[0], ctx.shape)
+        ), None
+
+
+class _FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: Any, placements: Sequence[Any], whole: Spec) -> Any:
+        ctx.placements = placements
+        return _from_local(x, mesh, placements, whole)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Any) -> Any:
+        x, wanted = given[0], [Replicate() if y.is_partial() else y for y in ctx.placements]
+        if list(x.placements) != wanted:
+            x = x.redistribute(placements=wanted)
+        return _to_local(x, ctx.placements), None, None, None

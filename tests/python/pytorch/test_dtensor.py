@@ -101,6 +101,34 @@ def test_attention(world, placed, heads, talks):
     world.run(_attention, placed, heads, talks)
 
 
+def _as_in_a_tensor_parallel_layer():
+    x = distribute_tensor(torch.randn(2, 6, 32), _mesh(4), [Shard(2)], src_data_rank=None)
+    heads = x.requires_grad_().view(2, 6, 4, 8).transpose(1, 2)
+    out = attentile.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+    out.view(2, 6, 32).sin().sum().backward()
+    assert x.grad.placements == x.placements
+
+
+def test_the_result_can_be_viewed_with_one_head_on_each_rank(world):
+    world.run(_as_in_a_tensor_parallel_layer)
+
+
+def _penalty():
+    def run(x, bias):
+        x, bias = leaves(x, bias)
+        loss = (attentile.attention(x, x, x, bias=bias) * x).sin().sum()
+        of_x, of_bias = torch.autograd.grad(loss, (x, bias), create_graph=True)
+        return torch.autograd.grad((of_x.square().sum(), of_bias.square().sum()), (x, bias))
+
+    x, bias = torch.randn(1, 4, 6, 8, dtype=torch.float64), torch.randn(6, 6, dtype=torch.float64)
+    found = run(_by_heads(x), distribute_tensor(bias, _mesh(4), [WHOLE], src_data_rank=None))
+    torch.testing.assert_close([each.full_tensor() for each in found], [*run(x, bias)])
+
+
+def test_second_derivatives(world):
+    world.run(_penalty)
+
+
 def _every_operation():
     draw = Source("cpu", torch.float32)
     softmax = ("sdpa", "varlen", "cache", "merge", "sparse-attention")

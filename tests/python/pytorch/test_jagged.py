@@ -106,6 +106,12 @@ def test_linear_attention_and_the_delta_rule(draw):
     _check(draw, functools.partial(attentile.delta_rule, l2_norm=True), (*qkv, gate), spans)
 
 
+@pytest.mark.per_device("cpu")
+def test_the_meta_device(draw):
+    x = _nest(draw.normal(10, 2, 16), draw.int32(_QUERIES)).to("meta")
+    assert sdpa(x, x, x).shape == x.shape
+
+
 def test_mistakes_are_named(draw):
     x, y = (_nest(draw.normal(10, 2, 16), draw.int32(each)) for each in (_QUERIES, [0, 10]))
     with pytest.raises(ValueError, match="value and key hold different sequences"):
