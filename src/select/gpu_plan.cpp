@@ -33,9 +33,11 @@ int64_t balanced(int64_t count, int64_t most, int64_t step = 1) {
 
 const char* hopper_objection(const Problem& problem, const GpuTarget& target) {
   if (const char* reason = hopper_ruled_out(target)) return reason;
-  if (problem.type() == ElementType::float32) return "q is float32";
-  if (problem.heads > kHopperColumns) return "q has more than 256 heads";
-  return problem.features > kHopperFeatures ? "q has more than 256 features" : nullptr;
+  const int64_t bytes = size_of(problem.type());
+  if (problem.heads <= hopper_columns(bytes) && problem.features * bytes <= kHopperRowBytes)
+    return nullptr;
+  return bytes == 4 ? "q is float32 and has more than 128 heads or features"
+                    : "q has more than 256 heads or features";
 }
 
 HeadSlots slots_for(int heads, int tile_columns) {
@@ -49,10 +51,11 @@ HeadSlots slots_for(int heads, int tile_columns) {
 
 void choose_tiles(const Problem& problem, const GpuInfo& gpu, GpuPlan& plan) {
   const bool hopper = plan.hopper_objection == nullptr;
-  plan.slots = slots_for(static_cast<int>(problem.heads),
-                         hopper ? kHopperColumns : portable_columns(size_of(problem.type())));
+  const int heads = static_cast<int>(problem.heads);
+  const int columns = (hopper ? hopper_columns : portable_columns)(size_of(problem.type()));
+  plan.slots = slots_for(heads, columns);
   if (hopper && problem.queries <= plan.slots.tile_queries() / 2)
-    plan.slots = slots_for(static_cast<int>(problem.heads), kHopperColumns / 2);
+    plan.slots = slots_for(heads, columns / 2);
   plan.tile_keys = hopper ? kHopperKeys : kPortableKeys;
   plan.padded_features = static_cast<int>(padded_columns(problem.features, problem.type()));
   plan.resident_blocks = gpu.multiprocessors * (hopper ? 1 : kPortableResidentBlocks);

@@ -9,14 +9,15 @@ namespace attentile::selection {
 
 // In a tile of products, a row is a key and a column is one head of one query.
 inline constexpr int kHopperKeys = 64;
-inline constexpr int kHopperColumns = 256;   // or half as many, if an item has no more
-inline constexpr int kHopperFeatures = 256;  // at most
+inline constexpr int kHopperRowBytes = 512;  // of a key, at most
 inline constexpr int kPortableKeys = 128;
 
 // How many blocks run on a multiprocessor at once.
 inline constexpr int kPortableResidentBlocks = 2;
 inline constexpr int kResidentSearches = 2;
 
+// A call whose items have no more columns than half of these gets that many.
+constexpr int hopper_columns(int64_t element_bytes) { return element_bytes == 4 ? 128 : 256; }
 constexpr int portable_columns(int64_t element_bytes) { return element_bytes == 4 ? 64 : 128; }
 
 inline constexpr int kLeastSlots = 4;

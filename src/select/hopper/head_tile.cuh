@@ -2,12 +2,15 @@
 #pragma once
 
 #include "base/cuda/ptx/async_copy.cuh"
+#include "base/cuda/tile/split_float.cuh"
 #include "select/gpu/score_writer.cuh"
 #include "select/gpu/slot_source.cuh"
+#include "select/gpu/tf32_parts.cuh"
 
 namespace attentile::cuda::select_kernels {
 
-// One thread looks after each column. The heads lie elsewhere, as `panels` swizzled panels.
+// One thread looks after each column. The heads lie elsewhere, as `panels` swizzled panels. In
+// float32 these hold the high parts, and as many again the low ones.
 template <typename Element, int kColumns>
 class HeadTile {
  public:
@@ -28,8 +31,12 @@ class HeadTile {
       copy(source, column, heads, panels);
       shift = source.shift_for(largest_in(column, heads, panels));
       source.raise_top(tops_[query], shift);
-      if (const float factor = source.head_factor(shift); factor != 1)
+      const float factor = source.head_factor(shift);
+      if constexpr (kIsSplit<Element>) {
+        split(column, heads, panels, factor);
+      } else if (factor != 1) {
         multiply(column, heads, panels, factor);
+      }
     }
     meet();
     if (works) weights_[slot] = source.weight(tops_[query], shift);
@@ -46,7 +53,7 @@ class HeadTile {
       std::conditional_t<std::is_same_v<Element, Float16>, __half2_raw, __nv_bfloat162_raw>;
   static constexpr int kBarrierId = 4;
   static constexpr int kWidth = Source::kWidth;
-  static constexpr int kPanelVectors = kPanelColumns / kWidth;
+  static constexpr int kPanelVectors = kPanelRowBytes / 16;
 
   static ATTENTILE_DEVICE Pair pair_in(uint32_t word) {
     return PairBits{static_cast<uint16_t>(word), static_cast<uint16_t>(word >> 16)};
@@ -95,12 +102,21 @@ class HeadTile {
   }
 
   static ATTENTILE_DEVICE float largest_in(int column, unsigned char* heads, int panels) {
-    Pair largest{Element(0.0F), Element(0.0F)};
-    for_each_vector(column, heads, panels, [&](uint4 words) {
-      for (const uint32_t word : {words.x, words.y, words.z, words.w})
-        largest = __hmax2(largest, __habs2(pair_in(word)));
-    });
-    return fmaxf(static_cast<float>(largest.x), static_cast<float>(largest.y));
+    if constexpr (kIsSplit<Element>) {
+      float largest = 0;
+      for_each_vector(column, heads, panels, [&](uint4 words) {
+        for (const uint32_t word : {words.x, words.y, words.z, words.w})
+          largest = fmaxf(largest, fabsf(__uint_as_float(word)));
+      });
+      return largest;
+    } else {
+      Pair largest{Element(0.0F), Element(0.0F)};
+      for_each_vector(column, heads, panels, [&](uint4 words) {
+        for (const uint32_t word : {words.x, words.y, words.z, words.w})
+          largest = __hmax2(largest, __habs2(pair_in(word)));
+      });
+      return fmaxf(static_cast<float>(largest.x), static_cast<float>(largest.y));
+    }
   }
 
   static ATTENTILE_DEVICE void multiply(int column, unsigned char* heads, int panels,
@@ -113,6 +129,20 @@ class HeadTile {
     for_each_vector(column, heads, panels, [&](uint4& stored) {
       const uint4 words = stored;
       stored = {times(words.x), times(words.y), times(words.z), times(words.w)};
+    });
+  }
+
+  static ATTENTILE_DEVICE void split(int column, unsigned char* heads, int panels, float factor) {
+    const auto times = [&](uint32_t word) {
+      return __float_as_uint(__uint_as_float(word) * factor);
+    };
+    for_each_vector(column, heads, panels, [&](uint4& stored) {
+      const uint4 words = stored;
+      Tf32Parts parts{{times(words.x), times(words.y), times(words.z), times(words.w)}, {}};
+      parts.split_high();
+      stored = {parts.high[0], parts.high[1], parts.high[2], parts.high[3]};
+      (&stored)[panels * kColumns * kPanelVectors] = {parts.low[0], parts.low[1], parts.low[2],
+                                                      parts.low[3]};
     });
   }
 

@@ -3,6 +3,7 @@
 // multiplies.
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/runtime/tensor_map.hpp"
+#include "base/cuda/tile/operand_tile.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 #include "select/hopper/head_tile.cuh"
 
@@ -26,10 +27,11 @@ struct Parameters {
 };
 
 // The heads come first in the pool, and stages of whole tiles of keys fill the rest. Their number
-// depends on the features, so they are no Ring.
+// depends on the features, so they are no Ring. If it is odd, the consumers share the stages, and
+// only their turns keep one from mistaking an older phase of a barrier for its own.
 template <typename Element, int kColumns>
 struct Shared {
-  static constexpr int kHeadPanelBytes = kColumns * kPanelRowBytes;
+  static constexpr int kHeadPanelBytes = kPartsOf<Element> * kColumns * kPanelRowBytes;
 
   alignas(1024) unsigned char pool[kPoolBytes];
   HeadTile<Element, kColumns> heads;
@@ -97,6 +99,50 @@ ATTENTILE_DEVICE void multiply(Accumulator<kColumns>& products, Shared<Element, 
   products.finish();
 }
 
+// Each product is three of TF32 parts, and the keys are split in registers. The tensor cores
+// truncate their sums, so a panel starts from zero, and ordinary arithmetic adds it. The consumers
+// then alternate from panel to panel by themselves, and the turn only keeps their tiles in order.
+template <int kColumns>
+ATTENTILE_DEVICE void multiply(Accumulator<kColumns>& products, Shared<float, kColumns>& shared,
+                               int stage, int panels, const Turns<kGroups>& turns) {
+  constexpr int kSteps = kPanelColumns / 16;
+  constexpr int kWidth = 64;  // of one instruction
+  OperandView<Float16, kKeys, 0, false> keys{shared_address(shared.keys(stage, panels)),
+                                             thread_row(0) & -16, 0};
+  SharedOperand<kColumns, kPanelColumns, false> high{shared_address(shared.pool)};
+  turns.wait();
+  turns.pass();
+  products.clear();
+#pragma unroll 1
+  for (int panel = 0; panel < panels; ++panel) {
+    const decltype(high) low{high.address + panels * high.kPanelBytes};
+    Tf32Parts left[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      keys.load_left(left[step].high, 0, 0, step);
+      left[step].split_high();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pin(left[step].high[i]), pin(left[step].low[i]);
+    }
+    Accumulator<kColumns> terms;
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 3 * kSteps; ++i) {
+      const int term = i / kSteps, step = i % kSteps;
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kWidth) {
+        wgmma_tf32(terms.values + first / 2, term == 0 ? left[step].low : left[step].high,
+                   (term == 1 ? low : high).descriptor(step) + first * kPanelRowBytes / 16, i > 0);
+      }
+    }
+    wgmma_commit();
+    terms.finish();
+    products.for_each([&](float& sum, int r, int column) { sum += terms.at(r, column); });
+    keys.address += kKeyPanelBytes;
+    high.address += high.kPanelBytes;
+  }
+}
+
 template <typename Element, int kColumns>
 ATTENTILE_DEVICE void consume(const Parameters& parameters, int warp,
                               Shared<Element, kColumns>& shared) {
@@ -145,25 +191,30 @@ __global__ void __launch_bounds__(Roles::kThreads, 1)
       [&](int warp) { consume(parameters, warp, shared); });
 }
 
+template <typename Element, int kColumns>
+void launch(const Scoring& scoring, void* stream) {
+  using Memory = Shared<Element, kColumns>;
+  const int panels = ceil_div<int>(scoring.padded_features * sizeof(Element), kPanelRowBytes);
+  const int stages = (kPoolBytes / panels - Memory::kHeadPanelBytes) / kKeyPanelBytes;
+  const RowMap keys(scoring.slab.items, 1, scoring.slab.keys, scoring.padded_features,
+                    {.batch = scoring.key_item_stride, .row = scoring.key_stride}, sizeof(Element),
+                    kKeys);
+  const bool read_once = scoring.slab.tiles(scoring.slots) == 1 &&
+                         (scoring.slab.items == 1 || scoring.key_item_stride != 0);
+  launch_kernel<select_hopper_scoring<Element, kColumns>, sizeof(Memory)>(
+      scoring.blocks(), Roles::kThreads, stream,
+      Parameters{encode_tensor_map(scoring.keys, keys), scoring, panels,
+                 smaller(stages, kMostStages), read_once});
+}
+
 }  // namespace
 
 void launch_hopper_scoring(const Scoring& scoring, void* stream) {
-  const int columns = scoring.slots.tile_columns;
-  const int panels = ceil_div(scoring.padded_features, kPanelColumns);
-  const int stages = (kPoolBytes / panels - columns * kPanelRowBytes) / kKeyPanelBytes;
-  const RowMap keys(scoring.slab.items, 1, scoring.slab.keys, scoring.padded_features,
-                    {.batch = scoring.key_item_stride, .row = scoring.key_stride}, 2, kKeys);
-  const Parameters parameters{encode_tensor_map(scoring.keys, keys), scoring, panels,
-                              smaller(stages, kMostStages),
-                              scoring.slab.tiles(scoring.slots) == 1 &&
-                                  (scoring.slab.items == 1 || scoring.key_item_stride != 0)};
-  with_kernel<2>(
-      scoring.problem.type(), columns == selection::kHopperColumns ? 0 : 1,
-      [&]<typename Element, int kHalved>() {
-        constexpr int kColumns = selection::kHopperColumns >> kHalved;
-        launch_kernel<select_hopper_scoring<Element, kColumns>, sizeof(Shared<Element, kColumns>)>(
-            scoring.blocks(), Roles::kThreads, stream, parameters);
-      });
+  with_any_element(scoring.problem.type(), [&]<typename Element>() {
+    constexpr int kColumns = selection::hopper_columns(sizeof(Element));
+    scoring.slots.tile_columns == kColumns ? launch<Element, kColumns>(scoring, stream)
+                                           : launch<Element, kColumns / 2>(scoring, stream);
+  });
 }
 
 }  // namespace attentile::cuda::select_kernels

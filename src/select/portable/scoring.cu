@@ -1,11 +1,10 @@
 // Scores a slab with mma.sync. The keys and the heads both pass through two stages of shared memory
 // a panel at a time, so they may have any number of features.
-#include <cfloat>
-
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/tile_product.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 #include "select/gpu/score_writer.cuh"
+#include "select/gpu/tf32_parts.cuh"
 
 namespace attentile::cuda::select_kernels {
 namespace {
@@ -25,22 +24,6 @@ struct Shared {
     OperandTile<Float16, kColumns<Element>, kPanelColumns> heads;
   } stages[2];
   BlockWork work;
-};
-
-// Four float32 numbers, each as the sum of two TF32 ones. An infinity lies in the low part alone,
-// which meets only high parts, and so makes NaN only where it should.
-struct Tf32Parts {
-  uint32_t high[4];
-  uint32_t low[4];
-
-  ATTENTILE_DEVICE void split_high() {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float whole = __uint_as_float(high[i]);
-      high[i] = __float_as_uint(fminf(fmaxf(whole, -FLT_MAX), FLT_MAX)) & 0xffffe000U;
-      low[i] = __float_as_uint(whole - __uint_as_float(high[i]));
-    }
-  }
 };
 
 // The tensor cores truncate their sums, so a panel starts from zero, and ordinary arithmetic adds

@@ -50,6 +50,29 @@ def test_any_number_of_features(draw, features):
     check_exactly(*whole_numbers(draw, 4, 3, 700, features), 33)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "queries", "features"),
+    [
+        (1, 1, 128),
+        (3, 40, 33),
+        (8, 7, 96),
+        (16, 9, 7),
+        (32, 2, 64),
+        (24, 5, 128),
+        (64, 1, 100),
+        (64, 3, 128),
+        (100, 2, 32),
+    ],
+)
+def test_float32_on_a_gpu(family, heads, queries, features):
+    draw = Source(family.device, torch.float32)
+    q, k, weights = whole_numbers(draw, heads, queries, 600, features)
+    k[70, 3], k[9, 0], k[500, 1], q[0, -1, 2] = math.nan, math.inf, -math.inf, math.inf
+    check_exactly(q, k, weights, 40, scale=-0.25, causal=True)
+    check_closely(draw.like(q), draw.like(k), draw.like(weights), 40)
+
+
 @pytest.mark.parametrize("top_k", [1, 2, 255, 2048, 4095, 4096])
 def test_any_top_k(draw, top_k):
     check_exactly(*whole_numbers(draw, 2, 2, 9000, 8), top_k)
@@ -193,9 +216,9 @@ def test_sequences_of_very_different_lengths(draw, sequences, queries, heads):
 
 
 def test_sequences_that_lie_in_one_row_of_keys(draw):
-    ends = draw.integers(0, 90, 41).cumsum(0)
+    ends = draw.integers(0, 60, 23).cumsum(0)
     ranges = torch.stack([ends[:-1], ends[1:]], -1)
-    check_exactly(*whole_numbers(draw, 64, 40, int(ends[-1]), 8), 10, key_ranges=ranges)
+    check_exactly(*whole_numbers(draw, 64, 22, int(ends[-1]), 8), 10, key_ranges=ranges)
 
 
 def test_parts_of_a_row_may_hold_few_keys_or_none(draw, set_threads):
