@@ -33,6 +33,8 @@ SparseKernels plan_with(const Problem& problem, const GpuInfo& gpu, SparseCommon
 constexpr std::array<Family, std::variant_size_v<SparseKernels>> kFamilies = {
     Family{"sm90 (listed blocks)", blocks_objection, plan_with<plan_blocks>, /*scans_mask=*/true},
     Family{"sm90 (latent)", latent_objection, plan_with<plan_listed_latent>},
+    Family{"sm90 (key-major)", key_major_objection, plan_with<plan_key_major>},
+    Family{"sm90 (query-major)", query_major_objection, plan_with<plan_query_major>},
     Family{"sm80", nullptr, plan_with<plan_portable_sparse>},
 };
 

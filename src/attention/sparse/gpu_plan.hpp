@@ -12,14 +12,17 @@
 #include "attention/plans/gpu_plan.hpp"
 #include "attention/sparse/blocks_plan.hpp"
 #include "attention/sparse/gpu_common_plan.hpp"
+#include "attention/sparse/key_major_plan.hpp"
 #include "attention/sparse/latent_plan.hpp"
 #include "attention/sparse/portable_plan.hpp"
 #include "attention/sparse/problem.hpp"
+#include "attention/sparse/query_major_plan.hpp"
 
 namespace attentile {
 
 // In the order of kFamilies in gpu_plan.cpp.
-using SparseKernels = std::variant<BlocksPlan, ListedLatentPlan, PortableSparsePlan>;
+using SparseKernels = std::variant<BlocksPlan, ListedLatentPlan, KeyMajorSparsePlan,
+                                   QueryMajorSparsePlan, PortableSparsePlan>;
 
 struct GpuSparsePlan {
   explicit GpuSparsePlan(const SparseAttentionProblem& problem) : staged(problem) {}

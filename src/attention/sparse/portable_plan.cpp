@@ -26,11 +26,10 @@ class Planner {
   ListLaunch list_launch(SparseKernel kernel) {
     ListLaunch launch;
     launch.block = block_for(kernel, list_rows(problem_));
-    launch.row_tiles = tiles_of(launch.block, list_rows(problem_));
-    launch.split_positions = static_cast<int>(list_positions(problem_));
-    const double blocks = require_few_blocks(work_of(lists_, launch.row_tiles));
+    launch.tiling = {problem_, launch.block.kept_rows()};
+    const double blocks = require_few_blocks(work_of(lists_, launch.tiling.row_tiles));
     if (kernel == SparseKernel::forward) split_lists(launch);
-    lay_out_stages(launch.block, kernel, blocks * launch.splits);
+    lay_out_stages(launch.block, kernel, blocks * launch.tiling.splits);
     return launch;
   }
 
@@ -103,20 +102,11 @@ class Planner {
 
   // Into enough parts to fill the card twice, while a part reads more than it writes.
   void split_lists(ListLaunch& launch) {
-    constexpr int64_t kMostSplits = 128;
     constexpr int64_t kLeastKeysPerSlab = 64;
-    const int64_t positions = list_positions(problem_);
     const int64_t wanted = ceil_div(2 * resident_blocks(launch.block, SparseKernel::forward),
-                                    lists_ * launch.row_tiles);
-    const int64_t splits =
-        smaller(smaller(wanted, kMostSplits), positions / (kLeastKeysPerSlab * launch.block.slabs));
-    if (splits <= 1) return;
-    launch.split_positions = static_cast<int>(round_up(ceil_div(positions, splits), kRows));
-    launch.splits = static_cast<int>(ceil_div<int64_t>(positions, launch.split_positions));
-    const int64_t rows = common_.dense.items * dense_.query_heads * dense_.queries;
-    launch.totals_offset = workspace_.reserve({rows, launch.splits, 2, sizeof(float)});
-    launch.outputs_offset =
-        workspace_.reserve({rows, launch.splits, dense_.value_features, sizeof(float)});
+                                    lists_ * launch.tiling.row_tiles);
+    const int64_t most = list_positions(problem_) / (kLeastKeysPerSlab * launch.block.slabs);
+    launch.tiling.split(problem_, common_, smaller(wanted, most), kRows, workspace_);
   }
 
   KeyLaunch key_tiles(int64_t keys) const {
@@ -222,7 +212,9 @@ std::string describe(const PortableSparsePlan& plan) {
   std::string text = "kernel: cuda sm80 (portable)\n";
   if (const auto& launch = plan.forward) {
     text += describe("forward", launch->block, "rows");
-    text += launch->splits > 1 ? concatenate(", each list in ", launch->splits, " parts\n") : "\n";
+    text += launch->tiling.splits > 1
+                ? concatenate(", each list in ", launch->tiling.splits, " parts\n")
+                : "\n";
   }
   if (plan.query_gradient) text += describe("dQ", plan.query_gradient->block, "rows") + "\n";
   if (const auto& launch = plan.key_gradients) {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "attention/sparse/gpu_common_plan.hpp"
+#include "attention/sparse/list_tiling.hpp"
 #include "base/swizzle.hpp"
 
 namespace attentile {
@@ -49,12 +49,7 @@ struct GatherBlock {
 // A launch whose blocks keep the rows of a list.
 struct ListLaunch {
   GatherBlock block;
-  int row_tiles = 1;  // of each list
-  // In the forward pass, few lists are each cut into parts, whose results a second kernel joins.
-  int splits = 1;
-  int split_positions = 0;
-  int64_t totals_offset = 0;
-  int64_t outputs_offset = 0;
+  ListTiling tiling;
 };
 
 // A launch whose blocks keep keys. If the common plan sums keys, those are a part of one list.

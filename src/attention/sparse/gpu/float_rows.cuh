@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/gpu/alarm.cuh"
+#include "base/cuda/tile/register_tile.cuh"
 
 namespace attentile::cuda::listed {
 
@@ -10,6 +11,19 @@ inline constexpr int kQuad = 4;  // floats in a vector
 ATTENTILE_DEVICE void add_to(float4& sum, float4 term, float weight = 1) {
   sum = {fmaf(term.x, weight, sum.x), fmaf(term.y, weight, sum.y), fmaf(term.z, weight, sum.z),
          fmaf(term.w, weight, sum.w)};
+}
+
+// Stores this thread's r-th row of a tile as it is, from `first_column` of the row on.
+template <int kColumns>
+ATTENTILE_DEVICE void store_unrounded(float* row, int columns, const Accumulator<kColumns>& tile,
+                                      int r, int first_column) {
+  const int first = first_column + thread_first_column();
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 8) {
+    if (first + column < columns)
+      *reinterpret_cast<float2*>(row + first + column) = {tile.at(r, column),
+                                                          tile.at(r, column + 1)};
+  }
 }
 
 // Rounds and stores four neighbouring results, and raises the alarm unless they are finite.

@@ -5,6 +5,7 @@
 #include "attention/gpu/passes.hpp"
 #include "attention/sparse/gpu/passes.hpp"
 #include "attention/sparse/hopper/blocks/launches.hpp"
+#include "attention/sparse/hopper/gathered/launches.hpp"
 #include "attention/sparse/hopper/latent/launch.hpp"
 #include "attention/sparse/plan.hpp"
 #include "attention/sparse/portable/launches.hpp"

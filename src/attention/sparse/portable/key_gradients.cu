@@ -180,8 +180,8 @@ class KeyGradients {
     for (int r = 0; r < kThreadRows; ++r) {
       if (own_keys_[r] < 0) continue;
       float* const row = work().terms + warp_.row(r) * inputs_.term_columns();
-      warp_.store_unrounded(row, inputs_.k.columns, grad_k_, r);
-      warp_.store_unrounded(row + inputs_.k.columns, inputs_.v.columns, grad_v_, r);
+      store_unrounded(row, inputs_.k.columns, grad_k_, r, warp_.first_column());
+      store_unrounded(row + inputs_.k.columns, inputs_.v.columns, grad_v_, r, warp_.first_column());
     }
   }
 
@@ -291,7 +291,7 @@ void launch_portable_key_gradients(const Arguments& args, const KeyLaunch& launc
   const LaunchArguments& dense = args.dense;
   const int64_t matrices = count_lists(args.problem, args.plan) / args.lists.query_blocks;
   const KeyInputs inputs{
-      Inputs(args),
+      RowInputs(args),
       launch.block,
       Divisor(launch.key_tiles),
       Divisor(static_cast<int>(list_rows(args.problem))),

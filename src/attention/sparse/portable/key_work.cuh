@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/sparse/gpu/key_terms.hpp"
-#include "attention/sparse/portable/inputs.cuh"
+#include "attention/sparse/portable/kernel.cuh"
 
 namespace attentile::cuda::listed::portable {
 
@@ -27,7 +27,7 @@ struct Piece {
   int count;  // 0 if the slot has no piece
 };
 
-struct KeyInputs : Inputs {
+struct KeyInputs : RowInputs {
   GatherBlock block;
   Divisor key_tiles;
   Divisor list_rows;

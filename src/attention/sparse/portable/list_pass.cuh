@@ -1,33 +1,11 @@
-// The work of a block that keeps some rows of one list while the list's keys pass by.
+// How a block keeps some rows of one list while the list's keys pass by.
 #pragma once
 
-#include "attention/sparse/portable/inputs.cuh"
+#include "attention/sparse/gpu/list_work.cuh"
+#include "attention/sparse/portable/kernel.cuh"
 #include "base/cuda/tile/warp_reductions.cuh"
 
 namespace attentile::cuda::listed::portable {
-
-struct ListInputs : Inputs {
-  GatherBlock block;
-  Divisor row_tiles;
-  Divisor splits;
-  int split_positions;
-  bool masks_lists;  // all the rows of a list share their row of the mask
-  bool masks_rows;
-
-  ListInputs(const Arguments& args, const ListLaunch& launch)
-      : Inputs(args),
-        block(launch.block),
-        row_tiles(launch.row_tiles),
-        splits(launch.splits),
-        split_positions(launch.split_positions),
-        masks_lists(mask.present() && (group_heads.value() == 1 || mask.strides.head == 0) &&
-                    (lists.block_queries.value() == 1 || mask.strides.row == 0)),
-        masks_rows(mask.present() && !masks_lists) {}
-};
-
-inline int64_t count_blocks(const Arguments& args, const ListLaunch& launch) {
-  return count_lists(args.problem, args.plan) * launch.splits * launch.row_tiles;
-}
 
 // The keys that pass by, in the order of the list, but without those that no kept row sees. The
 // first warp finds them, some steps ahead of the copies. After the last come void ones.
@@ -45,35 +23,13 @@ struct KeyQueue {
 static_assert(sizeof(KeyQueue) <= GatherBlock::kOwnBytes);
 
 template <typename Element>
-class ListPass {
+class ListPass : public ListWork {
  public:
-  // Neighbouring blocks share their keys, and the longest lists of a causal call go first.
-  ATTENTILE_DEVICE explicit ListPass(const ListInputs& inputs)
-      : inputs_(inputs), warp_(inputs.block) {
-    const auto [part, row_tile] = inputs.row_tiles.divide(blockIdx.x);
-    const auto [list, split] = inputs.splits.divide(part);
-    const auto [matrix, rank] = inputs.query_blocks.divide(list);
-    matrix_ = inputs.matrix_at(matrix);
-    query_block_ = inputs.lists.query_blocks - 1 - rank;
-    first_row_ = row_tile * inputs.block.kept_rows();
-    split_ = split;
-  }
+  ATTENTILE_DEVICE ListPass(const ListInputs& inputs, const GatherBlock& block)
+      : ListWork(inputs), block_(block), warp_(block) {}
 
   ATTENTILE_DEVICE const Warp<Element>& warp() const { return warp_; }
-  ATTENTILE_DEVICE int item() const { return matrix_.item; }
-  ATTENTILE_DEVICE int split() const { return split_; }
-  ATTENTILE_DEVICE Row row_at(int row) const {
-    return inputs_.row_at(matrix_, query_block_, first_row_ + row);
-  }
   ATTENTILE_DEVICE Row own_row(int r) const { return row_at(warp_.row(r)); }
-
-  // From the block's first on. It may be more than the block keeps, or negative.
-  ATTENTILE_DEVICE int rows() const {
-    const int queries = inputs_.lists.block_queries.value();
-    return smaller(queries, inputs_.geometry.queries - query_block_ * queries) *
-               inputs_.group_heads.value() -
-           first_row_;
-  }
   ATTENTILE_DEVICE bool has_row(int r) const { return warp_.row(r) < rows(); }
 
   ATTENTILE_DEVICE void keep(KeptSlice<Element>& kept, const GlobalRows& tensor) const {
@@ -97,9 +53,9 @@ class ListPass {
   // For the whole block. Calls use(step, stage) for each step of keys.
   template <typename Use>
   ATTENTILE_DEVICE void sweep(Use use) const {
-    const Element* const keys = inputs_.k.row<Element>(item(), inputs_.key_head(matrix_), 0);
-    const Element* const values = inputs_.v.row<Element>(item(), inputs_.value_head(matrix_), 0);
-    int position = split_ * inputs_.split_positions;
+    const Element* const keys = inputs_.k.row<Element>(item(), inputs_.key_head(matrix()), 0);
+    const Element* const values = inputs_.v.row<Element>(item(), inputs_.value_head(matrix()), 0);
+    int position = positions().begin;
     int queued = 0;
     __syncthreads();
     warp_.run_steps(
@@ -151,54 +107,33 @@ class ListPass {
   }
 
  private:
-  ATTENTILE_DEVICE KeyQueue& queue() const {
-    return *in_shared<KeyQueue>(inputs_.block.own_offset);
-  }
+  ATTENTILE_DEVICE KeyQueue& queue() const { return *in_shared<KeyQueue>(block_.own_offset); }
 
   // For the first warp.
   ATTENTILE_DEVICE void queue_more(int& position, int& queued) const {
-    const Lists& lists = inputs_.lists;
     int* const ring = queue().keys;
-    const int end = smaller((split_ + 1) * inputs_.split_positions, lists.positions());
-    if (position >= end) {
+    if (position >= positions().end) {
       ring[(queued + lane_index()) & KeyQueue::kSize - 1] = Lists::kVoid;
       queued += kWarpThreads;
       return;
     }
-    const Row first = row_at(0);
-    const int64_t list = lists.list_of(item(), first.head, query_block_);
-    int keys[KeyQueue::kBatch];
-#pragma unroll
-    for (int i = 0; i < KeyQueue::kBatch; ++i)
-      keys[i] = lists.key_at(list, smaller(position + i * kWarpThreads + lane_index(), end - 1));
     Range<int> seen;
 #pragma unroll 1
-    for (int slab = 0; slab < inputs_.block.slabs; ++slab)
-      seen = seen.bounding_range(queue().seen[slab]);
-    bool wanted[KeyQueue::kBatch];
+    for (int slab = 0; slab < block_.slabs; ++slab) seen = seen.bounding_range(queue().seen[slab]);
+    int keys[KeyQueue::kBatch];
+    look_up(keys, position, seen);
 #pragma unroll
-    for (int i = 0; i < KeyQueue::kBatch; ++i) {
-      wanted[i] = position + i * kWarpThreads + lane_index() < end && holds(seen, keys[i]);
-      if (wanted[i] && inputs_.masks_lists)
-        wanted[i] = inputs_.mask.at(item(), first.head, first.query, keys[i]) != 0;
-    }
-#pragma unroll
-    for (int i = 0; i < KeyQueue::kBatch; ++i) {
-      if (keys[i] == Lists::kPastTheEnd) raise_alarm(inputs_.alarm);
-      const unsigned lanes = __ballot_sync(kWholeWarp, wanted[i]);
+    for (const int key : keys) {
+      const unsigned lanes = __ballot_sync(kWholeWarp, key >= 0);
       const int place = queued + __popc(lanes & (1U << lane_index()) - 1);
-      if (wanted[i]) ring[place & KeyQueue::kSize - 1] = keys[i];
+      if (key >= 0) ring[place & KeyQueue::kSize - 1] = key;
       queued += __popc(lanes);
     }
     position += KeyQueue::kBatch * kWarpThreads;
   }
 
-  const ListInputs& inputs_;
+  const GatherBlock& block_;
   Warp<Element> warp_;
-  Matrix matrix_;
-  int query_block_;
-  int first_row_;
-  int split_;
   Range<int> ranges_[kThreadRows];
 };
 

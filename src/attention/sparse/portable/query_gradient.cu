@@ -7,6 +7,7 @@ namespace {
 
 struct QueryGradientParameters {
   ListInputs inputs;
+  GatherBlock block;
   ResultRows grad_q;
   Strided<const float> grad_lse;
 };
@@ -89,7 +90,7 @@ class QueryGradient {
 
   const Parameters& parameters_;
   const ListInputs& inputs_ = parameters_.inputs;
-  ListPass<Element> pass_{inputs_};
+  ListPass<Element> pass_{inputs_, parameters_.block};
   KeptSlice<Element> queries_;
   KeptSlice<Element> grad_out_;
   SliceSums<Element> grad_q_;
@@ -107,11 +108,12 @@ void launch_portable_query_gradient(const Arguments& args, const ListLaunch& lau
   using namespace portable;
   const LaunchArguments& dense = args.dense;
   const QueryGradientParameters parameters{
-      {args, launch},
+      {args, launch.tiling},
+      launch.block,
       dense.grad_q(),
       dense.view<const float>(dense.data.grad_lse, dense.problem.layouts.grad_lse)};
   launch_blocks<QueryGradient, SparseKernel::query_gradient>(
-      args, launch.block, count_blocks(args, launch), parameters);
+      args, launch.block, parameters.inputs.block_count, parameters);
 }
 
 }  // namespace attentile::cuda::listed

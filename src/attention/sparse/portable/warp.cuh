@@ -146,19 +146,6 @@ class Warp {
         first_column());
   }
 
-  // Stores this thread's r-th row as it is, in float32.
-  ATTENTILE_DEVICE void store_unrounded(float* row, int columns, const SliceSums<Element>& sums,
-                                        int r) const {
-    const int first = first_column() + thread_first_column();
-#pragma unroll
-    for (int column = 0; column < kSliceFeatures<Element>; column += 8) {
-      if (first + column < columns) {
-        *reinterpret_cast<float2*>(row + first + column) = {sums.at(r, column),
-                                                            sums.at(r, column + 1)};
-      }
-    }
-  }
-
  private:
   const GatherBlock& block_;
   int slab_;

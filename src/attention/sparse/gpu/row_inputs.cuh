@@ -1,15 +1,13 @@
-// What all three kernels are given, how they make logits and their gradients, and how one is
-// launched.
+// What the kernels that gather their own rows are given, and how they make logits and their
+// gradients.
 #pragma once
 
 #include "attention/gpu/kernel_inputs.cuh"
 #include "attention/gpu/modifiers.cuh"
-#include "attention/plans/portable_tiles.hpp"
-#include "attention/sparse/portable/launches.hpp"
-#include "attention/sparse/portable/warp.cuh"
-#include "base/cuda/runtime/launch.cuh"
+#include "attention/sparse/gpu/launch_arguments.hpp"
+#include "base/cuda/tile/register_tile.cuh"
 
-namespace attentile::cuda::listed::portable {
+namespace attentile::cuda::listed {
 
 struct Row {
   int head;
@@ -22,7 +20,7 @@ struct Matrix {
   int group;
 };
 
-struct Inputs : KernelInputs {
+struct RowInputs : KernelInputs {
   Lists lists;
   GlobalRows q, k, v, grad_out;
   Strided<const uint8_t> mask;
@@ -30,7 +28,7 @@ struct Inputs : KernelInputs {
   Divisor groups;
   Divisor query_blocks;
 
-  explicit Inputs(const Arguments& args)
+  explicit RowInputs(const Arguments& args)
       : KernelInputs(args.dense),
         lists(args.lists),
         mask(args.mask()),
@@ -78,8 +76,8 @@ ATTENTILE_DEVICE bool holds(Range<int> keys, int key) {
 
 // Turns products into logits. on_slope(r, column, derivative) hears of the softcap. A product that
 // has overflowed would look like a hidden key, so it becomes NaN, which leads to the exact route.
-template <typename Element, typename OnSlope>
-ATTENTILE_DEVICE void make_logits(Scores& scores, const ScoreModifiers& modifiers,
+template <typename Element, int kColumns, typename OnSlope>
+ATTENTILE_DEVICE void make_logits(Accumulator<kColumns>& scores, const ScoreModifiers& modifiers,
                                   OnSlope on_slope) {
   constexpr float kLargestQuickCap = 256;
   scores.for_each(
@@ -94,7 +92,7 @@ ATTENTILE_DEVICE void make_logits(Scores& scores, const ScoreModifiers& modifier
       on_slope(r, column, capped.derivative);
     });
   };
-  if (!kIsFloat32<Element> && softcap.cap >= 1 && softcap.cap <= kLargestQuickCap) {
+  if (sizeof(Element) == 2 && softcap.cap >= 1 && softcap.cap <= kLargestQuickCap) {
     cap_with([&](float logit) { return softcap.apply_quickly(logit); });
   } else {
     cap_with([&](float logit) { return softcap.apply(logit); });
@@ -109,32 +107,4 @@ ATTENTILE_DEVICE void differentiate(float& logit, float& gradient, float referen
   gradient = hidden ? 0 : logit * gradient;
 }
 
-// A Block has the type Parameters, is made from those, and has run().
-template <typename Block, int kMostWarps, typename SpillPolicy>
-__global__ void __launch_bounds__(kMostWarps* kWarpThreads, 1)
-    sparse_portable(const __grid_constant__ typename Block::Parameters parameters) {
-  Block(parameters).run();
-}
-
-template <template <typename> class Block, SparseKernel kKernel, typename Parameters>
-void launch_blocks(const Arguments& args, const GatherBlock& block, int64_t blocks,
-                   const Parameters& parameters) {
-  const LaunchConfig config{.blocks = blocks,
-                            .threads = block.warps() * kWarpThreads,
-                            .shared_bytes = static_cast<size_t>(block.shared_bytes()),
-                            .shared_limit = kPortableLeastSharedBytes};
-  void* const stream = args.dense.stream;
-  with_any_element(args.problem.dense.type(), [&]<typename Element>() {
-    constexpr int kWarps = GatherBlock::most_warps(kKernel);
-    if constexpr (kIsFloat32<Element> && kWarps < GatherBlock::kMostSlices) {
-      // Past 512 features, one more slice leaves each thread a third fewer registers.
-      if (block.warps() > kWarps) {
-        return launch_kernel<sparse_portable<Block<Element>, GatherBlock::kMostSlices, MaySpill>>(
-            config, stream, parameters);
-      }
-    }
-    launch_kernel<sparse_portable<Block<Element>, kWarps, void>>(config, stream, parameters);
-  });
-}
-
-}  // namespace attentile::cuda::listed::portable
+}  // namespace attentile::cuda::listed

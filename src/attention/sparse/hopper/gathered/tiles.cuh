@@ -1,0 +1,179 @@
+// How rows reach a tile in shared memory, which of its keys they see, and how a tile of results is
+// added to global memory.
+#pragma once
+
+#include "attention/gpu/global_rows.cuh"
+#include "attention/sparse/gpu/row_inputs.cuh"
+#include "attention/sparse/hopper/gathered/launches.hpp"
+#include "base/cuda/ptx/async_copy.cuh"
+#include "base/cuda/ptx/dependent_launch.cuh"
+#include "base/cuda/ptx/vector_add.cuh"
+#include "base/cuda/runtime/launch.cuh"
+#include "base/cuda/tile/warp_roles.cuh"
+
+namespace attentile::cuda::listed::gathered {
+
+using gathered_tiles::kGroups;
+using gathered_tiles::kRows;
+inline constexpr int kThreads = kGroups * kGroupThreads;
+inline constexpr int kWarpRows = kRows / kGroupWarps;
+inline constexpr int kRowLanes = kPanelRowBytes / 16;  // that copy one row of a panel
+inline constexpr int kMostPanels = gathered_tiles::kMostFeatures / kPanelColumns;
+inline constexpr int kPanelBytes = kRows * kPanelRowBytes;
+
+// Each lane follows one of its warp's 16 rows of a tile. A row that does not exist has a negative
+// query.
+ATTENTILE_DEVICE int followed_row() {
+  const unsigned thread = fresh_thread_index();
+  return thread % kGroupThreads / kWarpThreads * kWarpRows + thread % kWarpRows;
+}
+
+// What the lane that follows this thread's r-th row of the scores holds.
+template <typename T>
+ATTENTILE_DEVICE T of_row(T value, int r) {
+  return __shfl_sync(kWholeWarp, value, lane_index() / 4 + r * 8);
+}
+
+// Lets the tensor cores see what any thread of the block has written to shared memory.
+ATTENTILE_DEVICE void share_writes() {
+  fence_shared_writes();
+  __syncthreads();
+}
+
+// For eight lanes. The features from `columns` on become zeros, and are not read.
+template <typename Element, int kTileRows, int kPanels>
+ATTENTILE_DEVICE void copy_row(uint32_t tile, int panels, int row, const Element* source,
+                               int columns) {
+  const int vector = lane_index() % kRowLanes;
+  const uint32_t target = tile + swizzled_offset(kTileRows, row, vector);
+  const int columns_left = columns - vector * 8;
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+    if (panel > 0 && panel >= panels) break;
+    copy_vector(target + panel * kTileRows * kPanelRowBytes,
+                source + vector * 8 + panel * kPanelColumns, panel * kPanelColumns < columns_left);
+  }
+}
+
+// For a warp: the rows that its lanes follow.
+template <typename Element, int kPanels>
+ATTENTILE_DEVICE void gather_rows(uint32_t tile, int panels, const GlobalRows& tensor, int item,
+                                  Row own) {
+  const auto address = reinterpret_cast<uint64_t>(
+      own.query >= 0 ? tensor.row<Element>(item, own.head, own.query) : nullptr);
+  const int first = threadIdx.x % kGroupThreads / kWarpThreads * kWarpRows;
+#pragma unroll
+  for (int pass = 0; pass < kWarpRows; pass += kWarpThreads / kRowLanes) {
+    const int row = pass + lane_index() / kRowLanes;
+    const auto* const source =
+        reinterpret_cast<const Element*>(__shfl_sync(kWholeWarp, address, row));
+    copy_row<Element, kRows, kPanels>(tile, panels, first + row, source,
+                                      source != nullptr ? tensor.columns : 0);
+  }
+}
+
+// Q K^T for any number of panels. It waits for each, and leaves the tensor cores to other groups.
+template <typename Element, int kKeys>
+ATTENTILE_DEVICE Accumulator<kKeys> find_scores(uint32_t queries, uint32_t keys, int panels) {
+  Accumulator<kKeys> scores;
+  const auto multiply = [&](Into into, int panel) {
+    start_product<Element>(
+        scores, into, SharedOperand<kRows, kPanelColumns, false>{queries + panel * kPanelBytes},
+        SharedOperand<kKeys, kPanelColumns, false>{keys + panel * kKeys * kPanelRowBytes});
+    scores.finish();
+  };
+  multiply(Into::overwrite, 0);
+#pragma unroll 1
+  for (int panel = 1; panel < panels; ++panel) multiply(Into::add, panel);
+  return scores;
+}
+
+// Which of kKeys keys this thread's two rows of the scores see: a bit for each of its columns.
+template <int kKeys>
+class ShownKeys {
+ public:
+  // For the keys from `first_key` on. `keys` are those that the row may see.
+  ATTENTILE_DEVICE void find_in_run(int r, const RowInputs& inputs, int item, Row row,
+                                    Range<int> keys, int first_key) {
+    const int own_key = first_key + fresh_thread_index() % 4 * 2;
+    const auto bits_before = [&](int key) {
+      const unsigned column = clamped(key - own_key, 0, kKeys);
+      return static_cast<uint32_t>((uint64_t{1} << column / 8 * 2 + smaller(column % 8, 2U)) - 1);
+    };
+    bits_[r] = bits_before(keys.end) & ~bits_before(keys.begin);
+    if (inputs.mask.present()) [[unlikely]]
+      apply_mask(r, inputs, item, row, [&](int column) { return own_key + column; });
+  }
+
+  // Likewise for any keys, of which the void ones are negative.
+  ATTENTILE_DEVICE void find_in_list(int r, const RowInputs& inputs, int item, Row row,
+                                     Range<int> keys, const int* listed, bool masks) {
+    bits_[r] = 0;
+#pragma unroll
+    for (int bit = 0; bit < kKeys / 4; ++bit)
+      bits_[r] |= holds(keys, column_entry(listed, column_of(bit))) ? 1U << bit : 0;
+    if (!masks) [[likely]]
+      return;
+    apply_mask(r, inputs, item, row,
+               [&](int column) { return listed[thread_first_column() + column]; });
+  }
+
+  ATTENTILE_DEVICE bool all(int r) const { return bits_[r] == ~0U >> (32 - kKeys / 4); }
+
+  ATTENTILE_DEVICE void hide_others(Accumulator<kKeys>& logits) const {
+    logits.for_each([&](float& logit, int r, int column) {
+      if ((bits_[r] & 1U << (column / 8 * 2 + column % 2)) == 0) logit = -kInfinity;
+    });
+  }
+
+ private:
+  static ATTENTILE_DEVICE int column_of(unsigned bit) { return bit / 2 * 8 + bit % 2; }
+
+  template <typename KeyOf>
+  ATTENTILE_DEVICE void apply_mask(int r, const RowInputs& inputs, int item, Row row,
+                                   KeyOf key_of) {
+    const uint32_t wanted = bits_[r];
+    const uint8_t* const bytes = &inputs.mask.at(item, row.head, row.query);
+#pragma unroll 4
+    for (unsigned bit = 0; bit < kKeys / 4; ++bit) {
+      const uint8_t byte =
+          (wanted >> bit & 1) != 0 ? bytes[key_of(column_of(bit)) * inputs.mask.column] : 0;
+      bits_[r] &= ~(uint32_t{byte == 0} << bit);
+    }
+  }
+
+  uint32_t bits_[kThreadRows];
+};
+
+// Adds the first `columns` of each row to the floats at place_of(row), unless that is null. The
+// threads of two neighbouring rows first trade values, because the L2 cache adds fastest to whole
+// lines of 128 bytes.
+template <int kColumns, typename PlaceOf>
+ATTENTILE_DEVICE void add_rows(const Accumulator<kColumns>& terms, int columns, PlaceOf place_of) {
+  const unsigned thread = fresh_thread_index();
+  const int first = thread % 2 * 8 + thread / 2 % 2 * 4 + thread / 4 % 2 * 16;
+#pragma unroll
+  for (int r = 0; r < kThreadRows; ++r) {
+    float* const rows[] = {place_of(thread_row(r) & ~1), place_of(thread_row(r) | 1)};
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 32) {
+      uint32_t words[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        words[i / 4][i % 4] = __float_as_uint(terms.at(r, column + i / 2 * 8 + i % 2));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) exchange(words[i / 2][i % 2], words[i / 2][i % 2 + 2], thread, 1);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) exchange(words[0][i], words[1][i], thread, 4);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (rows[i] == nullptr || first + column >= columns) continue;
+        add_to_global(reinterpret_cast<float4*>(rows[i] + first + column),
+                      {__uint_as_float(words[i][0]), __uint_as_float(words[i][1]),
+                       __uint_as_float(words[i][2]), __uint_as_float(words[i][3])});
+      }
+    }
+  }
+}
+
+}  // namespace attentile::cuda::listed::gathered
