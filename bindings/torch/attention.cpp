@@ -229,8 +229,9 @@ void use_pytorchs_layout(Args& args) {
   if (args.q.device_type == ATTENTILE_CPU) {
     if (fused && of_q == of_v && args.mask.rank % 2 == 0 && args.bias.rank % 2 == 0) return;
   } else if (fused) {
-    if (!wide && std::max(of_q, of_v) <= 256) return;
-    token_major = args.q.shape[1] == args.k.shape[1] && (of_q | of_v) % (wide ? 4 : 8) == 0;
+    const bool aligned = (of_q | of_v) % (wide ? 4 : 8) == 0;
+    if (aligned && !wide && std::max(of_q, of_v) <= 256) return;
+    token_major = aligned && args.q.shape[1] == args.k.shape[1];
   }
   int64_t stride = 1;
   for (int64_t place = args.out.rank - 1; place >= 0; --place) {

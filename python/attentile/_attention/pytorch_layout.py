@@ -2,7 +2,8 @@
 
 They depend on its back end. Flash attention and cuDNN follow q, as we do. The memory-efficient
 kernel, which takes the GPU's calls in float32 or with many features, puts tokens before heads. The
-unfused back end takes the rest, and its result is contiguous.
+unfused back end takes the rest, and its result is contiguous. Flash attention pads rows that are no
+multiple of 16 bytes, and keeps the axes of a contiguous result then.
 """
 
 import torch
@@ -31,9 +32,9 @@ def in_pytorchs_layout(
         flash = of_q[3] == of_v[3] and (mask is None or mask.dim() % 2 == 0)
         return out if flash else out.contiguous()
     size = out.element_size()
-    if size == 2 and of_q[3] <= _FLASH_FEATURES and of_v[3] <= _FLASH_FEATURES:
-        return out
     aligned = of_q[3] * size % 16 == 0 and of_v[3] * size % 16 == 0
+    if aligned and size == 2 and of_q[3] <= _FLASH_FEATURES and of_v[3] <= _FLASH_FEATURES:
+        return out
     if aligned and of_q[1] == of_k[1] and out.dtype != torch.float64:
         return out.transpose(1, 2).contiguous().transpose(1, 2)
     return out.contiguous()

@@ -106,6 +106,7 @@ def test_every_way_to_a_hessian(family, name):
 
 
 @pytest.mark.parametrize("name", MULTILINEAR)
+@pytest.mark.card  # the emulator cannot run its reference, in float64
 def test_tangents_in_the_devices_own_type(draw, name):
     def tangent(function, inputs):
         return func.jvp(function, inputs, tuple(x.flip(-1) for x in inputs))[1]

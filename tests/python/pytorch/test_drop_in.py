@@ -36,7 +36,13 @@ def test_a_result_can_be_viewed_although_q_is_transposed(draw):
 def test_the_result_has_pytorchs_strides(draw, call):
     layouts = [LAYOUTS[name] for name in ("contiguous", "token-major", "column-major")]
     for dtype, leading, features, key_batch, key_heads, of_q, of_v in itertools.product(
-        {draw.dtype, torch.float32}, [(2,), ()], [8, (8, 16)], [2, 1], [4, 2], layouts, layouts[1:]
+        {draw.dtype, torch.float32},
+        [(2,), ()],
+        [8, 5, (8, 16)],
+        [2, 1],
+        [4, 2],
+        layouts,
+        layouts[1:],
     ):
         q, k, v = draw.qkv(
             5, 8, batch=leading, heads=(4, key_heads), features=features, dtype=dtype
@@ -48,7 +54,11 @@ def test_the_result_has_pytorchs_strides(draw, call):
             options["attn_mask"] = draw.flags(*[1] * key_batch, 5, 8)[0]
         if call == "bias":
             options["attn_mask"] = draw.normal(5, 8, dtype=dtype).requires_grad_()
-        if q.is_cuda and dtype != torch.float32 and (call in ("mask", "bias") or features != 8):
+        if (
+            q.is_cuda
+            and dtype != torch.float32
+            and (call in ("mask", "bias") or features == (8, 16))
+        ):
             continue  # whether cuDNN takes these depends on its version and on the card
         with Recorder() if call == "watched" else contextlib.nullcontext():
             out, expected = sdpa(*inputs, **options), pytorchs(*inputs, **options)

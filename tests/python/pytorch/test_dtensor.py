@@ -179,6 +179,7 @@ def _by_heads(x):
     return distribute_tensor(x, _mesh(4), [HEADS], src_data_rank=None)
 
 
+@pytest.mark.long
 def test_under_the_override_and_compiled(world):
     world.run(_under_the_override)
 

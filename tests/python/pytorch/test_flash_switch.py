@@ -102,6 +102,7 @@ def _one_by_one(q, k, v, lengths=None, slopes=None, **options):
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (6, 2)], ids=str)
+@pytest.mark.card  # the emulator cannot run its reference, in float64
 def test_varlen_attn(draw, window):
     inputs = draw.normal(60, 2, 64), *draw.normal(2, 47, 2, 64)
     offsets = [draw.int32(each) for each in _OFFSETS]
@@ -115,6 +116,7 @@ def test_varlen_attn(draw, window):
         assert_accurate("varlen_attn", *pair, gradient=True)
 
 
+@pytest.mark.card  # the emulator cannot run its reference, in float64
 def test_seqused_k_and_slopes(draw):
     inputs, lengths = (draw.normal(60, 2, 64), *draw.normal(2, 47, 2, 64)), [4, 3, 20, 0]
     slopes = draw.normal(4, 2, dtype=torch.float32).abs() / 8
@@ -135,6 +137,7 @@ _HAS_CACHES = pytest.mark.skipif(
 
 @_HAS_CACHES
 @pytest.mark.parametrize("num_splits", [None, 1])
+@pytest.mark.card  # the emulator cannot run its reference, in float64
 def test_varlen_attn_over_pages_and_into_out(draw, num_splits):
     q, pools, lengths = draw.normal(60, 2, 64), draw.normal(2, 8, 16, 2, 64), [4, 3, 30, 0]
     table = draw.int32(range(8)).flip(0).view(4, 2)
@@ -193,6 +196,16 @@ def test_the_backward_pass_takes_a_share_of_the_keys(draw):
     assert_follows_formula(
         [out, sum(grad_q), torch.cat(grad_k, 2), torch.cat(grad_v, 2)], inputs, q
     )
+
+
+@pytest.mark.slow
+@pytest.mark.per_device("cuda")
+def test_inductor_accepts_the_results(draw):
+    attend = functools.partial(scaled_dot_product_attention, is_causal=True)
+    inputs = [LAYOUTS["token-major"](x) for x in draw.qkv(70, 70, heads=(2, 2))]
+    results, operators = _our_operators(torch.compile(attend, fullgraph=True), *inputs)
+    assert operators == ["attentile::attention", "attentile::attention_backward"]
+    assert_follows_formula(results, inputs, inputs[0], causal=True)
 
 
 class _FlashCalls(Recorder):

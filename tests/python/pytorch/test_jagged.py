@@ -59,6 +59,7 @@ def test_the_drop_in(draw, is_causal):
     ]
 
 
+@pytest.mark.card  # the emulator cannot run its reference, in float64
 def test_gaps_between_the_sequences_may_hold_anything(draw):
     packed = draw.normal(3, 12, 2, 16)
     packed[:, [0, 4, 5, 11]] = torch.nan
@@ -95,6 +96,7 @@ def test_the_result_is_padded_to_the_longest_sequence(draw, how):
     assert torch.nested.to_padded_tensor(attend(x), 0).shape == (2, 5, 2, 16)
 
 
+@pytest.mark.card  # the emulator cannot run its reference, in float64
 def test_linear_attention_and_the_delta_rule(draw):
     qkv, gate = draw.normal(3, 10, 2, 16), draw.normal(10, 2).sigmoid()
 
