@@ -107,7 +107,12 @@ class ListedCase(Case):
         lists = torch.nn.functional.pad(lists, (0, self.keys // self.block_size[1] - self.entries))
         mask = BlockMask.from_kv_blocks(counts * 0, lists * 0, counts, lists, self.block_size)
         grouped = self.heads != self.key_heads
-        return lambda q, k, v, _: compiled(q, k, v, block_mask=mask, enable_gqa=grouped)
+        # Its tiles must divide the blocks. Its backward pass ignores these, and so refuses.
+        small: Any = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4}
+        options = small if min(self.block_size) < 128 else None
+        return lambda q, k, v, _: compiled(
+            q, k, v, block_mask=mask, enable_gqa=grouped, kernel_options=options
+        )
 
     def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
         """The first few blocks of the result, or the whole of each gradient."""

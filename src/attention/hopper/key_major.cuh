@@ -31,9 +31,10 @@ struct alignas(16) DropoutPair {
   DropoutRow<uint32_t> of[2];
 };
 
-// The inputs say which queries see a tile of keys.
+// The inputs say which queries see a tile of keys, and the roles how many consumers there are.
 template <int kIndex, const auto& kList = hopper_tiles::kKeyMajorTiles,
-          typename InputsType = KeyMajorInputs>
+          typename InputsType = KeyMajorInputs,
+          typename RolesType = WarpRoles<KeyMajorTiles::kGroups>>
 struct KeyMajorPipeline {
   static constexpr KeyMajorTiles kTiles = kList[kIndex];
   static constexpr bool kModified = kTiles.score_features != hopper_tiles::kPlain;
@@ -41,7 +42,8 @@ struct KeyMajorPipeline {
   static constexpr bool kNonlinear =
       (kTiles.score_features & hopper_tiles::kSoftcapAndDropout) != 0;
   static constexpr bool kDQ = (kTiles.results & hopper_tiles::kDQ) != 0;
-  static constexpr int kKeys = kTiles.keys();
+  static constexpr int kGroups = RolesType::kConsumerWarps / kGroupWarps;
+  static constexpr int kKeys = kTiles.keys() * kGroups / KeyMajorTiles::kGroups;
   static constexpr int kQueries = kTiles.queries;
   static constexpr int kFeatures = kTiles.features;
   static constexpr int kBlocks = kQueries / QueryBlock::kQueries;
@@ -49,7 +51,7 @@ struct KeyMajorPipeline {
   // Where shared memory is full, dropout's rows take the place of each block's ranges of keys. The
   // few tiles that need those read them from global memory.
   static constexpr bool kRowsReplaceRanges = kLoadsDropoutRows && kDQ && kFeatures > kPanelColumns;
-  using Roles = WarpRoles<KeyMajorTiles::kGroups>;
+  using Roles = RolesType;
   using KeyTile = SharedTile<kKeys, kFeatures>;
   using QueryTile = SharedTile<kQueries, kFeatures>;
   using ValueTile = SharedTile<kKeys, kTiles.value_features>;
@@ -128,7 +130,7 @@ struct KeyMajorPipeline {
     uint32_t bias_step = 0;
     follow_work(works, work_ring, [&](const Work& work, uint32_t round) {
       const uint32_t notice_step = step + larger(work.steps - Inputs::kStepsOfNotice, 0);
-      work.for_each_tile(inputs, [&](int head, int query, int flags) {
+      work.for_each_tile(inputs, step, [&](int head, int query, int flags) {
         if (elect_one()) {
           if (step == notice_step) {
             nearly_done_works = round + 1;

@@ -115,7 +115,7 @@ class KeyMajorConsumer {
 
   // For the step before step_; in a block's first step the result is garbage that nobody adds.
   ATTENTILE_DEVICE void start_query_gradient(QuerySums::Tile& grad_q, uint32_t round) {
-    static_assert(Shared::kBlocks * Shared::KeyTile::kPanels == KeyMajorTiles::kGroups);
+    static_assert(Shared::kBlocks * Shared::KeyTile::kPanels == Shared::kGroups);
     start_product<Element>(grad_q, Into::overwrite,
                            shared_.grad_scores[(step_ - 1) % 2].over_rows(own_block()),
                            keys(round).over_rows(own_panel()));
@@ -165,7 +165,7 @@ class KeyMajorConsumer {
   Shared& shared_;
   const Parameters& parameters_;
   const int group_;
-  Turns<KeyMajorTiles::kGroups> turns_;
+  Turns<Shared::kGroups> turns_;
 
   uint32_t round_ = 0;  // work items before this one
   uint32_t step_ = 0;   // query tiles before this one, in all rounds

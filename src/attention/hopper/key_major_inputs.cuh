@@ -47,7 +47,8 @@ struct KeyMajorInputs : KernelInputs {
   // For a whole warp. Calls visit(head, tile, offered) for every 32 of the query tiles that may see
   // a work's keys, one in each lane. A group's heads follow each other at every position, or works
   // of different lengths would drift apart.
-  ATTENTILE_DEVICE void offer_query_tiles(const auto& work, auto visit) const {
+  ATTENTILE_DEVICE void offer_query_tiles(const auto& work, uint32_t /*steps_before*/,
+                                          auto visit) const {
     const unsigned heads = heads_per_group;
     const unsigned count = work.tiles.size() * heads;
 #pragma unroll 1

@@ -50,7 +50,7 @@ struct KeyWork {
     tiles = {queries.begin / kQueries, ceil_div(queries.end, kQueries)};
     int live_tiles = 0;
     Range<int> all_seen;
-    search(inputs, [&](int, int, Range<int> tile_sees, int flags) {
+    search(inputs, 0, [&](int, int, Range<int> tile_sees, int flags) {
       live_tiles += __popc(__ballot_sync(kWholeWarp, flags != 0));
       if (flags != 0) all_seen = all_seen.bounding_range(tile_sees);
     });
@@ -59,10 +59,11 @@ struct KeyWork {
   }
 
   // Calls visit(head, query, flags) for each step, with the first query and the TileFlags of its
-  // tile.
+  // tile. The block has taken `steps_before` in earlier works.
   template <typename Visit>
-  ATTENTILE_DEVICE void for_each_tile(const auto& inputs, Visit visit) const {
-    search(inputs, [&](int head, int query, Range<int>, int flags) {
+  ATTENTILE_DEVICE void for_each_tile(const auto& inputs, uint32_t steps_before,
+                                      Visit visit) const {
+    search(inputs, steps_before, [&](int head, int query, Range<int>, int flags) {
       for_each_lane_with(flags != 0, [&](int lane) {
         visit(__shfl_sync(kWholeWarp, head, lane), __shfl_sync(kWholeWarp, query, lane),
               __shfl_sync(kWholeWarp, flags, lane));
@@ -99,9 +100,9 @@ struct KeyWork {
   // Calls visit(head, query, seen, flags) for every 32 of the query tiles, one in each lane, with
   // the keys that the tile sees and its TileFlags, which are 0 if it sees none.
   template <typename Visit>
-  ATTENTILE_DEVICE void search(const auto& inputs, Visit visit) const {
+  ATTENTILE_DEVICE void search(const auto& inputs, uint32_t steps_before, Visit visit) const {
     const Geometry& geometry = inputs.geometry;
-    inputs.offer_query_tiles(*this, [&, visit](int head, int tile, bool offered) {
+    inputs.offer_query_tiles(*this, steps_before, [&, visit](int head, int tile, bool offered) {
       const int query = tile * kQueries;
       Range<int> sees = seen;
       int flags = offered ? kTileLive : 0;

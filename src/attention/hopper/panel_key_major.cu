@@ -74,7 +74,7 @@ struct PanelKeyShared {
     uint32_t step = 0;
     follow_work(works, work_ring, [&](const Work& work, uint32_t) {
       const uint32_t notice_step = step + larger(work.steps - kStepsOfNotice, 0);
-      work.for_each_tile(inputs, [&](int head, int query, int flags) {
+      work.for_each_tile(inputs, 0, [&](int head, int query, int flags) {
         const RowSpan tokens{work.item, head, work.query_origin + query, kGroupRows};
         const PanelSource q{inputs.maps.q, tokens, parameters.panels.keys};
         const PanelSource grad_out{inputs.maps.grad_out, tokens, parameters.panels.values};

@@ -4,6 +4,7 @@
 
 #include "attention/sparse/blocks_tiles.hpp"
 #include "base/failure.hpp"
+#include "base/planning.hpp"
 
 namespace attentile {
 namespace {
@@ -17,6 +18,12 @@ int64_t padded_block(int64_t block, int64_t tokens) {
   return block < tokens ? block : round_up<int64_t>(block, kTileQueries);
 }
 
+template <typename Tiles>
+bool fits(const Tiles& tiles, int key_features, const AttentionProblem& problem) {
+  return problem.key_features <= key_features && problem.value_features <= tiles.value_features &&
+         (tiles.score_features != kPlain) == (problem.softcap > 0);
+}
+
 class Planner {
  public:
   Planner(const SparseAttentionProblem& problem, const GpuInfo& gpu, SparseCommonPlan& common,
@@ -24,6 +31,7 @@ class Planner {
       : sparse_(problem),
         problem_(problem.dense),
         multiprocessors_(gpu.multiprocessors),
+        l2_bytes_(gpu.l2_bytes),
         common_(common),
         workspace_(workspace) {
     plan_.pass = problem_.pass;
@@ -41,9 +49,7 @@ class Planner {
     const AttentionLayouts& layouts = problem_.layouts;
     const bool wants_dq = layouts.grad_q.present();
     const bool wants_dkv = layouts.grad_k.present() || layouts.grad_v.present();
-    // As in the dense plan: for short rows, dQ's sums cost more than two more products.
-    const bool sums_pay = listed_keys() > 4 * problem_.most_features();
-    if (wants_dq && wants_dkv && !problem_.deterministic && sums_pay) plan_key_major(kDQKV);
+    if (wants_dq && wants_dkv && !problem_.deterministic && sums_pay()) plan_key_major(kDQKV);
     if (plan_.key_major) return plan_;
     if (wants_dq) plan_query_major(kQueryGradientTiles);
     if (wants_dkv) plan_key_major(kDKV);
@@ -52,8 +58,18 @@ class Planner {
   }
 
  private:
-  // If no entry is void.
-  int64_t listed_keys() const { return sparse_.lists.entries * sparse_.lists.block_keys; }
+  // dQ's sums cost more than two more products do if the rows are short, as in the dense plan, or
+  // if most additions would miss the L2 cache.
+  bool sums_pay() const {
+    constexpr double kFewestSharers = 3;  // of a tile of queries, among the works that run together
+    const int64_t listed = list_positions(sparse_);
+    const double stream_bytes =
+        work_of(sparse_.group_heads(), problem_.queries,
+                problem_.key_bytes() + problem_.key_features * size_of(ElementType::float32));
+    return listed >= 4 * problem_.most_features() &&
+           (stream_bytes <= work_of(l2_bytes_) ||
+            work_of(multiprocessors_, listed) >= kFewestSharers * work_of(problem_.keys));
+  }
 
   bool hides_keys_by_head() const {
     return problem_.query_heads > 1 &&
@@ -68,18 +84,22 @@ class Planner {
 
   template <typename List>
   void plan_query_major(const List& list) {
-    const auto found = std::ranges::find_if(list, [&](const QueryMajorTiles& tiles) {
-      return problem_.key_features <= tiles.key_features &&
-             problem_.value_features <= tiles.value_features;
-    });
     const int64_t items = common_.dense.items;
-    // A small call spreads out, with one warpgroup at work in each block.
+    // A small call spreads out, with one consumer at work on each multiprocessor.
     const bool spreads = items * problem_.query_heads * query_tiles(kGroupRows) <= multiprocessors_;
+    const int strips = ceil_div(plan_.block_queries, kGroupRows);
+    const bool odd = !spreads && strips % kGroups != 0;
+    const bool can_pair = sparse_.group_heads() % kGroups == 0 && !hides_keys_by_head();
+    // Lone consumers load every key twice as often, which is worth saving a quarter of the work.
+    const bool alone = odd && !can_pair && strips < 2 * kGroups;
+    const auto found = std::ranges::find_if(list, [&](const QueryMajorTiles& tiles) {
+      return fits(tiles, tiles.key_features, problem_) &&
+             (tiles.groups > 1 || tiles.key_features <= 64 || alone);
+    });
     ChunkListsPlan& lists = plan_.chunk_lists;
-    lists.pairs_heads = !spreads && ceil_div(plan_.block_queries, kGroupRows) % kGroups != 0 &&
-                        sparse_.group_heads() % kGroups == 0 && !hides_keys_by_head();
+    lists.pairs_heads = odd && can_pair && found->groups > 1;
     const int tile_queries =
-        spreads || lists.pairs_heads ? kGroupRows : smaller(plan_.block_queries, kTileQueries);
+        spreads || lists.pairs_heads ? kGroupRows : smaller(plan_.block_queries, found->queries());
     const int64_t tiles = query_tiles(tile_queries);
     lists.heads =
         static_cast<int>(hides_keys_by_head() ? problem_.query_heads : sparse_.lists.heads);
@@ -92,16 +112,15 @@ class Planner {
 
     const int heads_per_work = lists.pairs_heads ? kGroups : 1;
     plan_.query_major = launch(found - list.begin(), problem_.query_heads / heads_per_work, tiles,
-                               problem_.group_heads() / heads_per_work);
+                               problem_.group_heads() / heads_per_work, found->groups);
     plan_.query_major->dense.tile_queries = tile_queries;
   }
 
   // Some kernel for dK and dV alone always fits.
   void plan_key_major(hopper_tiles::Gradients results) {
-    const auto* const found = std::ranges::find_if(kKeyMajorTiles, [&](const KeyMajorTiles& tiles) {
-      return tiles.results == results && problem_.key_features <= tiles.features &&
-             problem_.value_features <= tiles.value_features &&
-             plan_.block_queries % tiles.queries == 0 && plan_.block_keys % tiles.keys() == 0;
+    const auto* const found = std::ranges::find_if(kKeyMajorTiles, [&](const KeyTiles& tiles) {
+      return tiles.results == results && fits(tiles, tiles.features, problem_) &&
+             plan_.block_queries % tiles.queries == 0 && plan_.block_keys % tiles.kept_keys() == 0;
     });
     // A kernel for twice the features would lose more than the separate ones do.
     if (found == kKeyMajorTiles.end() ||
@@ -113,19 +132,24 @@ class Planner {
     }
     common_.reads_inverse_lists = true;
     split_head_groups(*found);
-    plan_.key_major = launch(found - kKeyMajorTiles.begin(), common_.dense.head_groups,
-                             ceil_div<int64_t>(problem_.keys, found->keys()), 1);
+    plan_.key_major =
+        launch(found - kKeyMajorTiles.begin(), common_.dense.head_groups,
+               ceil_div<int64_t>(problem_.keys, found->kept_keys()), 1, found->groups);
+    // Under a causal mask the runs are too unlike each other for that.
+    plan_.rotates_runs =
+        results == kDQKV && plan_.key_major->ordered_works > 0 &&
+        problem_.band.keys_of(problem_.query_offset, problem_.keys).size() == problem_.keys;
   }
 
   // Often all queries list the first keys. Even their work should be no more than a
   // multiprocessor's share, unless the others would become too short to pay for their parts of dK
   // and dV.
-  void split_head_groups(const KeyMajorTiles& tiles) {
+  void split_head_groups(const KeyTiles& tiles) {
     constexpr double kFewestSteps = 32;
-    const int64_t listed = smaller(listed_keys(), problem_.keys);
+    const int64_t listed = smaller(list_positions(sparse_), problem_.keys);
     const auto fills_card = [&](int64_t groups, int64_t keys) {
-      return common_.dense.items * groups * ceil_div<int64_t>(keys, tiles.keys()) >=
-             multiprocessors_;
+      return common_.dense.items * groups * ceil_div<int64_t>(keys, tiles.kept_keys()) >=
+             residents_for(tiles.groups) * multiprocessors_;
     };
     const double steps_of_head = static_cast<double>(problem_.queries * listed) /
                                  static_cast<double>(problem_.keys * tiles.queries);
@@ -145,17 +169,17 @@ class Planner {
   // Heads that stream the same rows run side by side, and the others one after another, since the
   // L2 cache seldom holds more than one head's.
   BlocksLaunch launch(int64_t tiles, int64_t heads, int64_t tiles_per_head,
-                      int64_t heads_per_stream) {
+                      int64_t heads_per_stream, int groups) {
     BlocksLaunch result;
     HopperLaunch& dense = result.dense;
     dense.tiles = static_cast<int>(tiles);
     dense.schedule = {static_cast<int>(common_.dense.items), static_cast<int>(heads),
                       static_cast<int>(tiles_per_head), static_cast<int>(heads_per_stream)};
-    dense.blocks = smaller(dense.schedule.size(), multiprocessors_);
+    dense.blocks = smaller(dense.schedule.size(), residents_for(groups) * multiprocessors_);
     if (dense.schedule.size() > dense.blocks) {
       result.ordered_works = smaller(dense.schedule.size(), BlocksLaunch::kMostOrderedWorks);
       result.order_offset = workspace_.reserve({result.ordered_works, sizeof(int32_t)});
-      result.counter_offset = workspace_.reserve({sizeof(int32_t)});
+      result.state_offset = workspace_.reserve({sizeof(OrderState)});
     }
     return result;
   }
@@ -163,10 +187,21 @@ class Planner {
   const SparseAttentionProblem& sparse_;
   const AttentionProblem& problem_;
   int multiprocessors_;
+  int64_t l2_bytes_;
   SparseCommonPlan& common_;
   WorkspaceLayout& workspace_;
   BlocksPlan plan_;
 };
+
+// A multiprocessor is about six times as fast here as in the portable kernels, which use them all.
+bool has_few_long_lists(const SparseAttentionProblem& problem, const GpuInfo& gpu) {
+  constexpr int64_t kLongList = 2048;
+  const AttentionProblem& dense = problem.dense;
+  return list_positions(problem) >= kLongList &&
+         6 * work_of(dense.batch.count(), dense.query_heads,
+                     ceil_div<int64_t>(dense.queries, kGroupRows)) <=
+             gpu.multiprocessors;
+}
 
 std::string describe(const BlocksLaunch& launch, int queries, const char* heads, int keys,
                      int features) {
@@ -193,9 +228,12 @@ Objection blocks_objection(const SparseAttentionProblem& problem, const GpuTarge
     return Objection("a block has ", lists.block_keys, " keys; expected a multiple of ",
                      int64_t{kChunkKeys});
   }
-  if (const int64_t most = kForwardTiles.back().key_features; dense.most_features() > most)
-    return Objection("there are ", dense.most_features(), " features; the limit is ", most);
-  if (dense.softcap > 0) return Objection("the call has a softcap");
+  if (std::ranges::none_of(kForwardTiles, [&](const QueryMajorTiles& tiles) {
+        return fits(tiles, tiles.key_features, dense);
+      })) {
+    return Objection("there are ", dense.most_features(),
+                     " features; the limit is 256, or 128 with a softcap");
+  }
   if (!backward && !scale_folds(dense.scale))
     return Objection("scale is ", dense.scale, "; expected 1e-20 to 1e20");
   // A work counts its steps in 32 bits, and every entry may name its keys.
@@ -204,6 +242,8 @@ Objection blocks_objection(const SparseAttentionProblem& problem, const GpuTarge
                             kGroupRows;
   if (backward && most_steps > 0x1p30)
     return Objection("a block of keys may be listed for more than 2^30 tiles of queries");
+  if (!backward && target.forced_family != "sm90" && has_few_long_lists(problem, target.gpu))
+    return Objection("the lists are few and long, and only the portable kernels split them");
   return objection(Kernel::hopper, dense, target);
 }
 
@@ -226,9 +266,9 @@ std::string describe(const BlocksPlan& plan) {
                  plan.chunk_lists.pairs_heads ? " x 2 heads" : "", tiles.keys, tiles.key_features);
   }
   if (const auto& launch = plan.key_major) {
-    const KeyMajorTiles& tiles = kKeyMajorTiles.at(static_cast<size_t>(launch->dense.tiles));
+    const KeyTiles& tiles = kKeyMajorTiles.at(static_cast<size_t>(launch->dense.tiles));
     text += tiles.results == kDQKV ? "dQ (atomic sums), dK, dV: " : "dK, dV: ";
-    text += describe(*launch, tiles.queries, "", tiles.keys(), tiles.features);
+    text += describe(*launch, tiles.queries, "", tiles.kept_keys(), tiles.features);
   }
   return text;
 }

@@ -21,9 +21,7 @@ struct BlocksLaunch {
   // So many of the last works are put in order first; none if each has a block to itself.
   int ordered_works = 0;
   int64_t order_offset = 0;
-  int64_t counter_offset = 0;
-  // A work starts at least so many times its own length before the kernel should end.
-  float lead = 2;
+  int64_t state_offset = 0;
 };
 
 // The ListedWorks of the query-major kernel, and their chunks.
@@ -44,6 +42,8 @@ struct BlocksPlan {
   std::optional<BlocksLaunch> query_major;  // the forward pass, or dQ alone
   ChunkListsPlan chunk_lists;
   std::optional<BlocksLaunch> key_major;
+  // Its works start wherever in their queries the others are, which changes the order of the sums.
+  bool rotates_runs = false;
 };
 
 Objection blocks_objection(const SparseAttentionProblem& problem, const GpuTarget& target);

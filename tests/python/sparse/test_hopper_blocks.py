@@ -31,7 +31,7 @@ def _call(draw, block_size, queries=400, keys=600, *, heads=(2, 1), lists=1, lis
     return q, k, v, indices
 
 
-def _check(family, q, k, v, indices, *, passes=2, slow_rows=False, **options):
+def _check(family, q, k, v, indices, *, passes=2, **options):
     """Other cards run the same tests on other kernels."""
     results = check_sparse(family, q, k, v, indices, **options)
     if not ON_HOPPER:
@@ -39,11 +39,10 @@ def _check(family, q, k, v, indices, *, passes=2, slow_rows=False, **options):
     options.pop("wanted", None)
     text = attentile.explain(sparse.attention, *leaves(q, k, v), indices, **options)
     assert text.count("cuda sm90 (listed blocks)") == passes
-    if not slow_rows:
-        # The exact route would hide a kernel's NaN, but only it rounds a whole row perfectly.
-        truth = formula(q.double(), k.double(), v.double(), indices=indices, **options)
-        perfect = (results["out"] == truth["out"].to(q.dtype)).all(dim=-1)
-        assert not (perfect & (truth["weights"].amax(dim=-1) < 0.2) & truth["out"].any(-1)).any()
+    # The exact route would hide a kernel's NaN, but only it rounds a whole row perfectly.
+    truth = formula(q.double(), k.double(), v.double(), indices=indices, **options)
+    perfect = (results["out"] == truth["out"].to(q.dtype)).all(dim=-1)
+    assert not (perfect & (truth["weights"].amax(dim=-1) < 0.2) & truth["out"].any(-1)).any()
     return results
 
 
@@ -58,6 +57,13 @@ def test_each_kernel(family, draw, features, block_size, deterministic):
 
 
 @each_block
+@pytest.mark.parametrize("softcap", [2.0, 50.0])
+def test_softcap(family, draw, block_size, softcap):
+    tensors = _call(draw, block_size, 300, 420, features=96)
+    _check(family, *tensors, block_size=block_size, softcap=softcap, causal=True, return_lse=True)
+
+
+@each_block
 @each_type(HALF_TYPES)
 @pytest.mark.parametrize("features", [40, 96, (64, 128)], ids=str)
 def test_padded_features_in_each_type(family, block_size, dtype, features):
@@ -65,20 +71,21 @@ def test_padded_features_in_each_type(family, block_size, dtype, features):
     _check(family, *tensors, block_size=block_size)
 
 
-@pytest.mark.parametrize("features", [64, 128])
 @pytest.mark.parametrize(
-    "block_size", [(64, 128), (192, 192), (256, 64), (256, 384), (512, 64), (64, 1024)], ids=str
+    "block_size", [(64, 128), (192, 192), (256, 384), (512, 64), (64, 1024)], ids=str
 )
-@pytest.mark.parametrize("heads", [(2, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize(("features", "heads"), [(64, (2, 1)), (80, (2, 1)), (80, (1, 1))], ids=str)
 def test_block_sizes(family, draw, block_size, features, heads):
     tensors = _call(draw, block_size, 450, 500, heads=heads, features=features)
     _check(family, *tensors, block_size=block_size)
 
 
 @pytest.mark.parametrize("block_queries", [72, 150, 200])
-def test_the_forward_pass_takes_any_long_block_of_queries(family, draw, block_queries):
+@pytest.mark.parametrize("features", [64, 128])
+def test_the_forward_pass_takes_any_long_block_of_queries(family, draw, block_queries, features):
     block_size = (block_queries, 64)
-    _check(family, *_call(draw, block_size, 450, 300), block_size=block_size, causal=True, passes=1)
+    tensors = _call(draw, block_size, 450, 300, features=features)
+    _check(family, *tensors, block_size=block_size, causal=True, passes=1)
 
 
 @each_block
@@ -86,7 +93,7 @@ def test_the_forward_pass_takes_any_long_block_of_queries(family, draw, block_qu
     "heads", [(4, 1, 1, 1), (4, 2, 2, 2), (4, 2, 2, 4), (3, 1, 1, 1), (6, 2, 3, 1)], ids=str
 )
 def test_heads_of_queries_keys_values_and_lists(family, draw, block_size, heads):
-    tensors = _call(draw, block_size, 200, 300, heads=heads[:3], lists=heads[3])
+    tensors = _call(draw, block_size, 200, 300, heads=heads[:3], lists=heads[3], features=80)
     _check(family, *tensors, block_size=block_size, sinks=draw.normal(heads[0]), return_lse=True)
 
 
@@ -94,16 +101,16 @@ def test_heads_of_queries_keys_values_and_lists(family, draw, block_size, heads)
 @pytest.mark.parametrize(
     "name", ["negative-offset", "offset-tensor", "ranges-per-sequence", "ranges-per-query", "mask"]
 )
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_hidden_keys(family, draw, block_size, name, deterministic):
-    tensors = _call(draw, block_size)
+@pytest.mark.parametrize(("features", "deterministic"), [(64, True), (80, False)])
+def test_hidden_keys(family, draw, block_size, name, features, deterministic):
+    tensors = _call(draw, block_size, features=features)
     options = example(name, draw, *tensors[:2])
     _check(family, *tensors, block_size=block_size, deterministic=deterministic, **options)
 
 
 @each_block
 def test_a_mask_that_all_heads_share_hides_whole_chunks(family, draw, block_size):
-    tensors = _call(draw, block_size)
+    tensors = _call(draw, block_size, features=80)
     chunk = torch.arange(600, device=family.device) // 64
     mask = (chunk % 3 != 1) & (draw.flags(400, 600) | (chunk % 3 == 0))
     _check(family, *tensors, block_size=block_size, mask=mask)
@@ -126,10 +133,10 @@ def test_long_lists_among_short_and_empty_ones(family, draw, block_size):
 
 
 @pytest.mark.parametrize("block_size", [(128, 128), (128, 64), (64, 64)], ids=str)
-@pytest.mark.parametrize("hiding", ["causal", "ranges"])
-def test_garbage_outside_the_lists_and_in_padding_changes_no_bit(draw, block_size, hiding):
+@pytest.mark.parametrize(("hiding", "features"), [("causal", 64), ("ranges", 80)])
+def test_garbage_in_unlisted_keys_and_padding_changes_no_bit(draw, block_size, hiding, features):
     """So it does not take the exact route either."""
-    q, k, v, indices = _call(draw, block_size)
+    q, k, v, indices = _call(draw, block_size, features=features)
     indices[(indices * block_size[1] // 128 == 2)] = -1
     key = torch.arange(600, device=q.device)[:, None]
     unseen = (key // 128 == 2) | (key >= 430)

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "attention/hopper/query_major.cuh"
+#include "attention/sparse/hopper/blocks/lone_consumer.cuh"
 #include "attention/sparse/hopper/blocks/tile_lists.cuh"
 
 namespace attentile::cuda::listed::blocks {
@@ -91,7 +92,9 @@ struct ChunkPipeline : hopper::QueryMajorPipeline<kList, kIndex, kPass, WorkOf, 
   using Dense = hopper::QueryMajorPipeline<kList, kIndex, kPass, WorkOf, ChunkHeader>;
   using Dense::key_ring, Dense::value_ring, Dense::work_ring, Dense::works;
   static constexpr int kChunks = Dense::kKeys / kChunkKeys;
-  static_assert(kChunks <= 2 && !Dense::kModified && !Dense::kDrops);
+  static constexpr int kResidents = blocks_tiles::residents_for(Dense::kGroups);
+  using Roles = RolesOf<Dense::kGroups>;
+  static_assert(kChunks <= 2 && !Dense::kBiased && !Dense::kDrops);
 
   ATTENTILE_DEVICE void load(const ChunkInputs& inputs, int warp) {
     if (warp == 0) {

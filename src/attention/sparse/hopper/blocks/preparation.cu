@@ -137,6 +137,8 @@ __global__ void __launch_bounds__(kListingWarps* kWarpThreads)
   work.own_tiles[1] = {0, pairs_heads || queries.size() > kGroupRows ? steps : 1};
 }
 
+// A work starts at least so many times its own length before the kernel should end.
+constexpr float kLead = 2;
 constexpr int kOrderingWarps = 32;
 constexpr int kOrderingThreads = kOrderingWarps * kWarpThreads;
 
@@ -162,7 +164,6 @@ __global__ void __launch_bounds__(kOrderingThreads)
   if (thread == 0) longest = 0;
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  if (thread == 0) *works.source.counter = 0;
   __syncthreads();
 
   const int share = ceil_div(works.ordered, kOrderingThreads);
@@ -180,6 +181,8 @@ __global__ void __launch_bounds__(kOrderingThreads)
   own_longest = __reduce_max_sync(kWholeWarp, own_longest);
   if (lane_index() == 0) atomicMax(&longest, own_longest);
   auto [time, end] = block_prefix<kOrderingWarps>(own_total);
+  const auto count = static_cast<float>(works.ordered);
+  if (thread == 0) *works.state = {0, count / fmaxf(end - kExtraSteps * count, 1)};
 
   const float earliest = fminf(end - job.lead * static_cast<float>(longest), 0);
   const float buckets_per_step = kOrderingThreads / (end - earliest);
@@ -203,8 +206,7 @@ void put_in_order(const LaunchArguments& args, const BlocksLaunch& launch, const
   if (launch.ordered_works == 0) return;
   launch_kernel<attention_blocks_ordering<TileLists>>(
       {.blocks = 1, .threads = kOrderingThreads, .early = true}, args.stream,
-      Ordering<TileLists>{
-          lists, {args, launch}, launch.lead * static_cast<float>(launch.dense.blocks)});
+      Ordering<TileLists>{lists, {args, launch}, kLead * static_cast<float>(launch.dense.blocks)});
 }
 
 }  // namespace

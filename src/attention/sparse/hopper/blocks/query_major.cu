@@ -9,7 +9,6 @@ namespace {
 
 using blocks_tiles::kForwardTiles;
 using blocks_tiles::kQueryGradientTiles;
-constexpr int kThreads = WarpRoles<blocks_tiles::kGroups>::kThreads;
 
 template <typename DenseParameters>
 struct Parameters {
@@ -29,13 +28,15 @@ template <int kIndex>
 using GradientPipeline = ChunkPipeline<kQueryGradientTiles, kIndex, Pass::backward>;
 
 template <typename Element, int kIndex>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(ForwardPipeline<kIndex>::Roles::kThreads,
+                                  ForwardPipeline<kIndex>::kResidents)
     attention_blocks_forward(const __grid_constant__ ForwardParameters parameters) {
   hopper::run_forward<Element, ForwardPipeline<kIndex>>(parameters.dense, parameters.inputs());
 }
 
 template <typename Element, int kIndex>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(GradientPipeline<kIndex>::Roles::kThreads,
+                                  GradientPipeline<kIndex>::kResidents)
     attention_blocks_query_gradient(const __grid_constant__ GradientParameters parameters) {
   hopper::run_query_gradient<Element, GradientPipeline<kIndex>>(parameters.dense,
                                                                 parameters.inputs());
@@ -60,9 +61,10 @@ void launch_forward(const Arguments& args, const BlocksPlan& plan) {
       {dense, plan}};
   with_kernel<kForwardTiles.size()>(
       dense.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
-        launch_kernel<attention_blocks_forward<Element, kIndex>, sizeof(ForwardPipeline<kIndex>)>(
-            {.blocks = launch.blocks, .threads = kThreads, .early = true}, dense.stream,
-            parameters);
+        using Shared = ForwardPipeline<kIndex>;
+        launch_kernel<attention_blocks_forward<Element, kIndex>, sizeof(Shared)>(
+            {.blocks = launch.blocks, .threads = Shared::Roles::kThreads, .early = true},
+            dense.stream, parameters);
       });
 }
 
@@ -76,9 +78,9 @@ void launch_query_gradient(const Arguments& args, const BlocksPlan& plan) {
       {dense, plan}};
   with_kernel<kQueryGradientTiles.size()>(
       dense.problem.type(), launch.tiles, [&]<typename Element, int kIndex>() {
-        launch_kernel<attention_blocks_query_gradient<Element, kIndex>,
-                      sizeof(GradientPipeline<kIndex>)>(launch.blocks, kThreads, dense.stream,
-                                                        parameters);
+        using Shared = GradientPipeline<kIndex>;
+        launch_kernel<attention_blocks_query_gradient<Element, kIndex>, sizeof(Shared)>(
+            launch.blocks, Shared::Roles::kThreads, dense.stream, parameters);
       });
 }
 

@@ -12,16 +12,20 @@ namespace attentile::cuda::listed::blocks {
 using blocks_tiles::kChunkKeys;
 using blocks_tiles::kGroupRows;
 using blocks_tiles::ListedWork;
+using blocks_tiles::OrderState;
 
 // Hands out a schedule's works, and its last ones in an order that a pass has left here.
 struct OrderedSource {
   WorkSource source;
+  OrderState* state;
   int* order;
   int ordered;
 
   OrderedSource(const LaunchArguments& args, const BlocksLaunch& launch)
-      : source{launch.dense.schedule,
-               launch.ordered_works > 0 ? args.scratch<int>(launch.counter_offset) : nullptr},
+      : source{launch.dense.schedule, launch.ordered_works > 0
+                                          ? &args.scratch<OrderState>(launch.state_offset)->counter
+                                          : nullptr},
+        state(args.scratch<OrderState>(launch.state_offset)),
         order(args.scratch<int>(launch.order_offset)),
         ordered(launch.ordered_works) {}
 
@@ -74,13 +78,13 @@ struct QueryLists {
 
   QueryLists(const Arguments& args, const BlocksPlan& plan)
       : inverse(args.inverse),
-        tile_keys(tiles_of(plan).keys()),
+        tile_keys(tiles_of(plan).kept_keys()),
         block_keys(plan.block_keys),
         tiles_per_block(plan.block_queries / tiles_of(plan).queries),
         heads_per_group(static_cast<int>(args.dense.query_heads() / args.plan.dense.head_groups)),
         groups_per_list(static_cast<int>(args.plan.dense.head_groups / args.problem.lists.heads)) {}
 
-  static const blocks_tiles::KeyMajorTiles& tiles_of(const BlocksPlan& plan) {
+  static const blocks_tiles::KeyTiles& tiles_of(const BlocksPlan& plan) {
     return blocks_tiles::kKeyMajorTiles[plan.key_major->dense.tiles];
   }
 
