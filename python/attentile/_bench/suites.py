@@ -232,7 +232,10 @@ _LISTED = [
     ListedCase(bfloat16, 12, 12, 32768, 32768, 64, 64, (64, 64), peers=("flex",)),  # video
     ListedCase(bfloat16, 128, 1, 4096, 32768, 576, 2048, latent=512),  # DeepSeek V3.2
     ListedCase(bfloat16, 64, 4, 4096, 32768, 128, 16, (1, 128)),  # MiniMax M3
+    ListedCase(bfloat16, 64, 1, 4096, 32768, 576, 2048, latent=512),  # GLM-5
+    # Steps of decoding, for 32 and 128 sequences in one flat cache.
     ListedCase(bfloat16, 128, 1, 32, 131072, 576, 2048, latent=512, passes=(FORWARD,)),
+    ListedCase(bfloat16, 128, 1, 128, 1048576, 576, 2048, latent=512, passes=(FORWARD,)),
 ]
 _LISTED_ON_CPU = [
     case

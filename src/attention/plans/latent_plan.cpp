@@ -56,9 +56,8 @@ int choose_box_rows(const AttentionProblem& problem) {
 }  // namespace
 
 bool has_latent_shape(const AttentionProblem& problem) {
-  constexpr int64_t kLeastFeatures = 257;
   const AttentionLayouts& layouts = problem.layouts;
-  return problem.values_in_keys && problem.key_features >= kLeastFeatures &&
+  return problem.values_in_keys && problem.key_features >= LatentPlan::kLeastKeyFeatures &&
          problem.value_features > 0 && problem.value_features <= LatentPlan::kValueFeatures &&
          problem.keys > 0 && in_vectors(layouts.q, problem.key_features) &&
          in_vectors(layouts.k, problem.key_features) &&

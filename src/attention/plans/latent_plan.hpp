@@ -15,6 +15,7 @@ struct LatentPlan {
   static constexpr int kRows = 64;  // of a block
   static constexpr int kKeys = 64;  // of a tile
   static constexpr int kKeyFeatures = 576;
+  static constexpr int kLeastKeyFeatures = 257;
   static constexpr int kValueFeatures = 512;
   // A partial result is a row's values, then its reference logit and its sum, and padding.
   static constexpr int kPartialPitch = kValueFeatures + 8;

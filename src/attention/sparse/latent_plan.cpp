@@ -39,6 +39,7 @@ ListedForwardPlan plan_forward(const SparseAttentionProblem& problem, const GpuI
                                WorkspaceLayout& workspace) {
   constexpr int kMostTeamBlocks = 4;
   ListedForwardPlan plan;
+  plan.own_values = !problem.dense.values_in_keys;
   const auto row_blocks = static_cast<int>(row_blocks_of(problem));
   if (row_blocks <= smaller(kMostTeamBlocks, gpu.multiprocessors)) plan.team_blocks = row_blocks;
   plan.list_tasks = row_blocks / plan.team_blocks;
@@ -46,19 +47,22 @@ ListedForwardPlan plan_forward(const SparseAttentionProblem& problem, const GpuI
   plan.partial_rows = static_cast<int>(
       smaller<int64_t>(problem.group_heads(), int64_t{plan.team_blocks} * LatentPlan::kRows));
 
-  // Memory serves whole rows faster, but these will mostly come from the L2 cache.
-  const AttentionProblem& dense = problem.dense;
-  plan.gathers_halves = dense.queries * list_positions(problem) > 2 * dense.keys &&
-                        dense.keys * dense.key_bytes() <= gpu.l2_bytes;
-
-  // Only the last round of tasks is cut, and only if that saves more than it costs.
+  // Only the last round of tasks is cut, and only if that saves more than it costs. Cutting costs
+  // twice as much where teams get parts of two tasks, so equal parts of each are often faster.
   const int most_teams = gpu.multiprocessors / plan.team_blocks;
   const int tasks = lists * plan.list_tasks;
-  const int last_tasks = tasks % most_teams;
+  const int last_tasks = larger(tasks % most_teams, 1);
   plan.share = larger(ceil_div(last_tasks * plan.task_units, most_teams),
                       LatentPlan::least_share_of(plan.partial_rows));
-  const bool cuts =
-      plan.task_units > plan.share + static_cast<int>(LatentPlan::cutting_units(plan.share));
+  const auto cutting = static_cast<int>(LatentPlan::cutting_units(plan.share));
+  const int parts = smaller(most_teams / last_tasks, ceil_div(plan.task_units, plan.share));
+  const int part_units = ceil_div(plan.task_units, parts);
+  const int whole_units = plan.task_units;
+  if (part_units <= plan.share + (parts > 1 ? 1 : 2) * cutting) {
+    plan.share = part_units;
+    plan.task_units = parts * part_units;
+  }
+  const bool cuts = tasks % most_teams > 0 && whole_units > plan.share + cutting;
   plan.whole_tasks = cuts ? tasks - last_tasks : tasks;
   plan.cut_units = (tasks - plan.whole_tasks) * plan.task_units;
   plan.teams = smaller(larger(plan.whole_tasks, ceil_div(plan.cut_units, plan.share)), most_teams);
@@ -71,10 +75,37 @@ ListedForwardPlan plan_forward(const SparseAttentionProblem& problem, const GpuI
   return plan;
 }
 
+// Each chunk takes the sums from memory and back, so it grows with them. Its blocks of the first
+// kernel are whole waves if possible.
+int64_t count_chunk_lists(const AttentionProblem& problem, const GpuInfo& gpu,
+                          const ListedBackwardPlan& plan, int64_t list_bytes) {
+  constexpr int64_t kLeastBytesPerMultiprocessor = 2 << 20;
+  const int64_t sum_bytes =
+      problem.keys * (problem.key_features + problem.value_features) * int64_t{sizeof(float)};
+  const int64_t bytes = smaller(
+      larger(kLeastBytesPerMultiprocessor * gpu.multiprocessors, 2 * sum_bytes), kMostParkedBytes);
+  const int64_t waves =
+      larger<int64_t>(bytes / (gpu.multiprocessors * list_bytes / plan.row_blocks), 1);
+  return clamped<int64_t>(waves * gpu.multiprocessors / plan.row_blocks, 1,
+                          kMostParkedBytes / list_bytes);
+}
+
+// The same part of each sorted list has about the same keys, and a slab of their sums
+// should fit in the L2 cache with room to spare. Parts also let a few lists fill the card.
+int count_list_parts(const AttentionProblem& problem, const GpuInfo& gpu,
+                     const ListedBackwardPlan& plan) {
+  constexpr int kLeastTiles = 8;  // for loading the slab of Q to be worth it
+  constexpr int kMostParts = 64;
+  const int64_t slab_bytes =
+      problem.keys * ListedBackwardPlan::kSlabColumns * int64_t{sizeof(float)};
+  const int64_t for_cache = ceil_div<int64_t>(slab_bytes, larger<int64_t>(gpu.l2_bytes / 3, 1));
+  const int64_t for_card = 4 * gpu.multiprocessors / (int64_t{plan.slabs()} * plan.chunk_lists);
+  return static_cast<int>(clamped<int64_t>(larger(for_cache, for_card), 1,
+                                           clamped(plan.tiles / kLeastTiles, 1, kMostParts)));
+}
+
 ListedBackwardPlan plan_backward(const SparseAttentionProblem& problem, const GpuInfo& gpu,
                                  int lists, SparseCommonPlan& common, WorkspaceLayout& workspace) {
-  // For each multiprocessor. More would leave it idle between kernels less often, and take memory.
-  constexpr int kChunkTiles = 128;
   const AttentionProblem& dense = problem.dense;
   const auto slabs = [](const Layout& gradient, int64_t features) {
     return gradient.present()
@@ -82,6 +113,7 @@ ListedBackwardPlan plan_backward(const SparseAttentionProblem& problem, const Gp
                : 0;
   };
   ListedBackwardPlan plan;
+  plan.own_values = !dense.values_in_keys;
   plan.lists = plan.chunk_lists = lists;
   plan.row_blocks = static_cast<int>(row_blocks_of(problem));
   plan.tiles = static_cast<int>(tiles_of(problem));
@@ -90,16 +122,20 @@ ListedBackwardPlan plan_backward(const SparseAttentionProblem& problem, const Gp
   if (plan.slabs() == 0) return plan;
 
   const int64_t list_bytes = int64_t{plan.row_blocks} * plan.tiles * kParkedTileBytes;
-  const int waves = larger(kChunkTiles / plan.tiles, 1);
-  const int wanted = clamped(waves * gpu.multiprocessors / plan.row_blocks, 1, lists);
-  plan.chunk_lists = static_cast<int>(smaller<int64_t>(wanted, kMostParkedBytes / list_bytes));
+  plan.chunk_lists =
+      static_cast<int>(smaller<int64_t>(count_chunk_lists(dense, gpu, plan, list_bytes), lists));
   common.sums_keys = true;
   if (dense.deterministic) {
     KeyTermsPlan& terms = plan.terms.emplace(plan_key_terms(problem, gpu, common, workspace));
     terms.wave_lists = smaller<int64_t>(terms.wave_lists, plan.chunk_lists);
     plan.chunk_lists -= static_cast<int>(plan.chunk_lists % terms.wave_lists);
+  } else {
+    plan.list_parts = count_list_parts(dense, gpu, plan);
+
+    plan.sorted_offset =
+        workspace.reserve({plan.chunk_lists, list_positions(problem), sizeof(int32_t)});
   }
-  plan.parked_offset = workspace.reserve({plan.chunk_lists, list_bytes});
+  plan.parked_offset = workspace.reserve({2, plan.chunk_lists, list_bytes});
   return plan;
 }
 
@@ -107,7 +143,8 @@ ListedBackwardPlan plan_backward(const SparseAttentionProblem& problem, const Gp
 
 Objection latent_objection(const SparseAttentionProblem& problem, const GpuTarget& target) {
   const AttentionProblem& dense = problem.dense;
-  if (!has_latent_shape(dense)) return Objection("v is not the first features of wide keys");
+  if (dense.key_features < LatentPlan::kLeastKeyFeatures || dense.value_features == 0)
+    return Objection("the keys have at most 256 features, or the values have none");
   if (Objection found = objection(Kernel::latent, as_latent_attention(dense), target)) return found;
   const int64_t heads = problem.group_heads();
   if (heads > 1 && (dense.layouts.mask.head != 0 || dense.layouts.key_ranges.head != 0))
@@ -125,8 +162,8 @@ Objection latent_objection(const SparseAttentionProblem& problem, const GpuTarge
       return Objection("the weights of one list would take more than 1 GB");
   }
   // Kernels that take many queries at once would load each key far fewer times.
-  constexpr int64_t kFewHeads = 8;
-  if (target.forced_family != "sm90" && heads < kFewHeads && problem.lists.block_queries > 1)
+  const int64_t few_heads = dense.pass == Pass::forward ? 8 : 16;
+  if (target.forced_family != "sm90" && heads < few_heads && problem.lists.block_queries > 1)
     return Objection("few heads share a list, and several queries do");
   return {};
 }
@@ -139,9 +176,8 @@ ListedLatentPlan plan_listed_latent(const SparseAttentionProblem& problem, const
 }
 
 std::string describe(const ListedLatentPlan& plan) {
-  const std::string kernel =
-      concatenate("kernel: cuda sm90 (latent)\ntiles: ", LatentPlan::kRows, " heads x ",
-                  LatentPlan::kKeys, " listed keys, which are also the values\n");
+  const std::string kernel = concatenate("kernel: cuda sm90 (latent)\ntiles: ", LatentPlan::kRows,
+                                         " heads x ", LatentPlan::kKeys, " listed keys\n");
   if (const auto* const forward = std::get_if<ListedForwardPlan>(&plan)) {
     return concatenate(kernel, "blocks: ", forward->blocks(), ", in teams of ",
                        forward->team_blocks,

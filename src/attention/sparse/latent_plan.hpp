@@ -19,7 +19,7 @@ struct ListedForwardPlan {
   static constexpr int cluster = 1;
   static constexpr int box_rows = 0;
 
-  bool gathers_halves = false;  // of a tile's rows, each as soon as it has a slot
+  bool own_values = false;  // otherwise they are the keys' first features
   int teams = 0;
   int team_blocks = 1;
   int list_tasks = 1;   // for each list
@@ -43,15 +43,17 @@ struct ListedBackwardPlan {
   static constexpr int kSlabColumns = 192;  // of the sums, that a block of the second kernel takes
   static constexpr int kSlabRowBlocks = 2;  // that it sums over before it adds
 
+  bool own_values = false;
   int lists = 0;
   int chunk_lists = 0;
   int row_blocks = 0;  // of each list
   int tiles = 0;       // of a full list
+  int list_parts = 1;  // for the second kernel, each of which takes an equal run of the tiles
   int key_slabs = 0;   // 0 without that gradient
   int value_slabs = 0;
-  bool evicts_parked_first = true;  // so that the L2 cache keeps the keys, and then the sums
 
-  std::optional<KeyTermsPlan> terms;  // if the call is deterministic; a chunk has whole waves
+  std::optional<KeyTermsPlan> terms;     // if the call is deterministic; a chunk has whole waves
+  std::optional<int64_t> sorted_offset;  // otherwise the kernels read the caller's lists
   int64_t parked_offset = 0;
 
   int slabs() const { return key_slabs + value_slabs; }

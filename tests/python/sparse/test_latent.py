@@ -1,4 +1,4 @@
-"""Listed keys whose first features are the values: Hopper's latent kernels for them."""
+"""Hopper's latent kernels on listed keys, whose first features are usually the values."""
 
 import math
 
@@ -80,6 +80,18 @@ def test_heads_of_queries_keys_and_lists(family, draw, heads):
 def test_feature_sizes(family, draw, features):
     q, k, v = _inputs(draw, 2, features=features)
     _check(family, q, k, v, draw_lists(draw, q, k, 70))
+
+
+@pytest.mark.parametrize(
+    ("heads", "features", "entries"),
+    [((80, 1, 1), (576, 512), 330), ((12, 2, 3), (264, 300), 70), ((4, 1, 1), (512, 72), 900)],
+    ids=str,
+)
+def test_values_of_their_own(family, draw, heads, features, entries):
+    q, k, _ = _inputs(draw, 5, heads=heads[:2], features=features)
+    v = draw.normal(1, heads[2], 200, features[1])
+    indices = _ending_at(draw_lists(draw, q, k, entries), [entries, 0, 64, 130, entries])
+    _check(family, q, k, v, indices, causal=True, query_offset=150, return_lse=True)
 
 
 @pytest.mark.parametrize("block_size", [(1, 3), (1, 64), (1, 128), (2, 1), (3, 16)], ids=str)
@@ -215,8 +227,10 @@ def test_an_entry_past_the_last_key_spoils_its_rows(draw, entries, place):
 
 @pytest.mark.card
 @pytest.mark.parametrize(("heads", "queries"), [(128, 1), (128, 40), (128, 400), (16, 700)])
-def test_a_full_card(family, draw, heads, queries):
+@pytest.mark.parametrize("own_values", [False, True])
+def test_a_full_card(family, draw, heads, queries, own_values):
     q, k, v = _inputs(draw, queries, 3000, heads=(heads, 1))
+    v = draw.like(v) if own_values else v
     lengths = 2048 - torch.arange(queries) * 37 % 2100
     _check(family, q, k, v, _ending_at(draw_lists(draw, q, k, 2048, void=0.001), lengths))
 

@@ -3,7 +3,8 @@
 // A row of 576 features is a front half, a back half and a tail of 64, which holds no value. Halves
 // pass through one ring: for each piece of work first the queries' front, which goes on into
 // registers, and then the front and the back of each tile of keys. The keys' tail travels with
-// their back, and once the scores are known the tile's weights take its place.
+// their back, and once the scores are known the tile's weights take its place. Listed keys may have
+// values of their own, whose front and back then follow those of each tile.
 #pragma once
 
 #include <cstdint>

@@ -18,7 +18,9 @@ class Loader {
       const int slot = acquire();
       rows_.start(query_address(work), call_.q.row_bytes, 0, block_.halves[slot]);
       publish_gathered(slot);
-      if constexpr (Call::kListed) prefetch_rest_of_queries(work);
+      // The rest can be loaded only once the scorer is idle, which with short lists happens often.
+      if constexpr (Call::kListed)
+        rows_.prefetch(query_address(work), call_.q.row_bytes, 2 * kHalfColumns);
       const int steps = warp_uniform(work.steps);
       evicts_first_ = warp_uniform(work.evicts_first);
 #pragma unroll 1
@@ -28,8 +30,8 @@ class Loader {
           if (step == 0) start_rest_of_queries(work, round, with_slot);
         };
         if constexpr (Call::kListed) {
-          call_.plan.gathers_halves ? gather_halves(source.address(), add_queries)
-                                    : gather_tile(source.address(), add_queries);
+          gather_tile(source.address(), add_queries);
+          if constexpr (Call::kOwnValues) gather_values(source.value_address());
         } else if (call_.plan.box_rows > 0 && __all_sync(kWholeWarp, source.suits_boxes())) {
           copy_tile(source.origin(), step, add_queries);
         } else {
@@ -62,14 +64,6 @@ class Loader {
     const char* const row =
         call_.q.data + call_.q.strides.offset(task.item, place.head, place.token);
     return rows_.own_row() < task.rows ? row : nullptr;
-  }
-
-  // They can be loaded only once the scorer is idle, which with short lists happens often.
-  ATTENTILE_DEVICE void prefetch_rest_of_queries(const Work& work) const {
-    const char* const address = query_address(work);
-#pragma unroll
-    for (int byte = 2 * kHalfColumns; byte < 2 * LatentPlan::kKeyFeatures; byte += kPanelRowBytes)
-      prefetch_line(address + byte, address != nullptr && byte < call_.q.row_bytes);
   }
 
   ATTENTILE_DEVICE void start_rest_of_queries(const Work& work, uint32_t round, int slot) {
@@ -117,18 +111,13 @@ class Loader {
     arrive_as_warp(landed(back));
   }
 
-  // For listed keys. The front sets out half a tile's time earlier than it would with its back.
-  ATTENTILE_DEVICE void gather_halves(const char* address, auto add_queries) {
-    const int tile = tiles_.take().slot;
-    const int front = acquire();
-    rows_.mark(block_.seen[tile], address != nullptr);
-    rows_.start(address, call_.k.row_bytes, 0, block_.halves[front]);
-    publish_gathered(front);
-    const int back = acquire();
-    rows_.start(address, call_.k.row_bytes, 2 * kHalfColumns, block_.halves[back],
-                block_.tails[tile]);
-    add_queries(back);
-    publish_gathered(back);
+  ATTENTILE_DEVICE void gather_values(const char* address) {
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const int slot = acquire();
+      rows_.start(address, call_.keys.v.row_bytes, half * 2 * kHalfColumns, block_.halves[slot]);
+      publish_gathered(slot);
+    }
   }
 
   ATTENTILE_DEVICE NarrowHalf& narrow_half(int slot) {

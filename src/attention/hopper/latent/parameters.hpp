@@ -27,6 +27,7 @@ RowSource row_source(const LaunchArguments& args, const Layout& layout, const vo
 
 struct Parameters {
   static constexpr bool kListed = false;
+  static constexpr bool kOwnValues = false;
 
   CUtensorMap key_map;  // if the plan has boxes
   LatentPlan plan;

@@ -41,10 +41,13 @@ class Scorer {
       const bool gathered =
           !call_.float8 && (call_.plan.box_rows == 0 || held < 0 || first_key == last);
       Scores scores;
-      const Half& front = block_.halves[wait_for_half(gathered, landed)];
-      start_product<Element>(scores, Into::overwrite, queries, front.over_columns());
+      const int front = wait_for_half(gathered, landed);
+      start_product<Element>(scores, Into::overwrite, queries, block_.halves[front].over_columns());
       const uint64_t seen = Call::kListed ? block_.seen[tile] : 0;
-      finish_scores(scores, tile, held);
+      finish_scores(scores, front, tile, held);
+      if constexpr (Call::kListed) {
+        if (first_key == last) arrive_as_warp(block_.queries_read);  // a softmax's time sooner
+      }
       landed = has_ended(block_.full[halves_.slot], halves_.parity);
       float scale = plain_scale;
       if constexpr (Call::kListed) {
@@ -57,7 +60,7 @@ class Scorer {
       send_weights(softmax, scores, scale, tile, held < 0);
       held = tile;
     }
-    arrive_as_warp(block_.queries_read);
+    if constexpr (!Call::kListed) arrive_as_warp(block_.queries_read);
     arrive_as_warp(block_.back_due[held]);
     finish_rows(work, softmax, saw_listed_key);
   }
@@ -81,19 +84,22 @@ class Scorer {
 
   // The back's product with the weights before is held until these products end, so that the
   // tensor cores have work during the softmax.
-  ATTENTILE_DEVICE void finish_scores(Scores& scores, int tile, int held) {
-    bool gathered = held < 0;
-    if constexpr (Call::kListed) gathered |= call_.plan.gathers_halves;
-    const Half& back = block_.halves[wait_for_half(gathered)];
+  ATTENTILE_DEVICE void finish_scores(Scores& scores, int front, int tile, int held) {
+    const int back = wait_for_half(held < 0);
     start_product<Element>(scores, Into::add, block_.query_tail.over_columns(),
                            block_.tails[tile].over_columns());
     start_product<Element>(scores, Into::add, block_.query_back.over_columns(),
-                           back.over_columns());
+                           block_.halves[back].over_columns());
     // No warp may write weights over the tail while another still reads it.
     wgmma_wait<1>();
     named_barrier_sync(kBarrierId, kGroupThreads);
     if (held >= 0 && lane_index() == 0) block_.back_due[held].arrive();
+    if constexpr (Call::kOwnValues) arrive_as_warp(block_.empty[front]);
     scores.finish();
+    if constexpr (Call::kOwnValues) {
+      arrive_as_warp(block_.empty[back]);
+      for (int half = 0; half < 2; ++half) halves_.take();  // which only the summers read
+    }
   }
 
   // Returns the scale that is still to be applied.

@@ -59,6 +59,7 @@ class Summer {
 
   // Works and tiles are counted from the block's first. Each work's queries take one slot.
   ATTENTILE_DEVICE Block::HalfCursor half_of(uint32_t round, int tile) const {
+    if constexpr (Call::kOwnValues) tile = 2 * tile + 1;
     return Block::HalfCursor::at(round + 1 + 2 * tile + half_);
   }
 
@@ -84,13 +85,14 @@ class Summer {
 
   ATTENTILE_DEVICE void add_tile(Sums& sums, uint32_t round, int number) {
     const auto [tile, parity] = Block::TileCursor::at(number);
-    const int slot = half_of(round, number).slot;
+    const auto [slot, slot_parity] = half_of(round, number);
     block_.weighed[tile].wait(parity);
+    if constexpr (Call::kOwnValues) block_.full[slot].wait(slot_parity);
     const float2 corrections = row_pair(block_.corrections[tile]);
     fence_shared_writes();  // on behalf of the scorer, which has no time to spare
     if (__any_sync(kWholeWarp, corrections.x != 1 || corrections.y != 1)) [[unlikely]]
       multiply(sums, corrections);
-    if (half_ == 1) block_.back_due[tile].wait(parity);
+    if (half_ == 1 && !Call::kOwnValues) block_.back_due[tile].wait(parity);
     add_half_product<Element>(sums, block_.tails[tile], block_.halves[slot]);
     block_.release_half(slot, call_.plan.cluster);
   }

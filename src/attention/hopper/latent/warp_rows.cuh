@@ -36,6 +36,13 @@ class WarpRows {
     });
   }
 
+  // Brings the rows that are not null into the L2 cache.
+  ATTENTILE_DEVICE void prefetch(const char* own_address, int bytes, int first_byte = 0) const {
+#pragma unroll
+    for (int byte = first_byte; byte < 2 * LatentPlan::kKeyFeatures; byte += kPanelRowBytes)
+      prefetch_line(own_address + byte, own_address != nullptr && byte < bytes && has_own_row());
+  }
+
   // Sets the bits of the warp's rows, which are whole bytes.
   ATTENTILE_DEVICE void mark(uint64_t& bits, bool own_bit) const {
     const unsigned votes = __ballot_sync(kWholeWarp, own_bit);

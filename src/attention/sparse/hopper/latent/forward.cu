@@ -2,38 +2,20 @@
 // the positions of that query's list. See docs/internals/latent.md.
 #include "attention/hopper/latent/join.cuh"
 #include "attention/hopper/latent/roles.cuh"
-#include "attention/sparse/hopper/latent/key_list.cuh"
+#include "attention/sparse/hopper/latent/key_stream.cuh"
 #include "base/cuda/runtime/launch.cuh"
 
 namespace attentile::cuda::hopper::latent {
 namespace {
 
-// One lane's key of each tile in turn, as KeySource gives it.
-class ListSource {
- public:
+struct ListSource : KeyStream {
   ATTENTILE_DEVICE ListSource(const ListedForward& call, const Work& work, int row)
-      : list_(call.keys, owner_of(call, work.segment.task)),
-        position_(work.first_key + row),
-        end_(work.segment.keys.end),
-        key_(list_.key_at(position_, end_)) {}
+      : KeyStream(call.keys, owner_of(call, work.segment.task), work.first_key + row,
+                  work.segment.keys.end) {}
 
-  ATTENTILE_DEVICE const char* address() const { return list_.address(key_); }
-  ATTENTILE_DEVICE bool is_missing() const { return key_ == listed::Lists::kPastTheEnd; }
-
-  ATTENTILE_DEVICE void advance() {
-    position_ += kKeys;
-    key_ = list_.key_at(position_, end_);
-  }
-
- private:
   static ATTENTILE_DEVICE ListOwner owner_of(const ListedForward& call, const Task& task) {
     return call.keys.owner(task.item, task.group, task.sequence.first_token);
   }
-
-  KeyList list_;
-  int position_;
-  int end_;
-  int key_;
 };
 
 // For a whole warp. Teams take the whole tasks in turn, so lists that grow from query to query
@@ -94,9 +76,15 @@ class ListSchedule {
   Range<int> run_;  // what is left of its units of the others
 };
 
-template <typename Element>
+// The ring of halves has another order if the values are not in the keys.
+template <bool kOwn>
+struct ListedCall : ListedForward {
+  static constexpr bool kOwnValues = kOwn;
+};
+
+template <typename Element, bool kOwnValues>
 __global__ void __launch_bounds__(kThreads, 1)
-    attention_listed_latent(const __grid_constant__ ListedForward call) {
+    attention_listed_latent(const __grid_constant__ ListedCall<kOwnValues> call) {
   run_block<Element, ListSource, ListSchedule>(
       call, [&](const ListSchedule&, const Segment& segment, Work& work) {
         work.segment = segment;
@@ -127,8 +115,11 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, kHelpers)
 void launch_forward(const ListedForward& call, void* stream) {
   const int blocks = call.plan.blocks();
   with_element(call.out.type, [&]<typename Element>() {
-    launch_kernel<attention_listed_latent<Element>, sizeof(Block)>(
-        {.blocks = blocks, .threads = kThreads, .early = true}, stream, call);
+    with_flag(call.plan.own_values, [&]<bool kOwnValues>() {
+      launch_kernel<attention_listed_latent<Element, kOwnValues>, sizeof(Block)>(
+          {.blocks = blocks, .threads = kThreads, .early = true}, stream,
+          ListedCall<kOwnValues>{call});
+    });
     if (call.plan.cut_units == 0) return;
     launch_kernel<attention_listed_latent_join<Element>, sizeof(Report)>(
         {.blocks = blocks * kHelpers, .threads = kWarps * kWarpThreads, .early = true}, stream,

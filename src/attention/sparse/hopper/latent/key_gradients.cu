@@ -1,12 +1,12 @@
-// The second backward kernel on listed keys. A block takes one list and one slab of columns of
-// either dK = scale * dS^T Q or dV = P^T dO, and adds each listed key's terms to that key's sums.
-// See docs/internals/latent.md.
+// The second backward kernel on listed keys. A block takes a part of one list and one slab of
+// columns of either dK = scale * dS^T Q or dV = P^T dO, and adds each listed key's terms to that
+// key's sums. See docs/internals/latent.md.
+#include "attention/gpu/global_rows.cuh"
 #include "attention/hopper/latent/warp_rows.cuh"
 #include "attention/sparse/hopper/latent/head_rows.cuh"
 #include "attention/sparse/hopper/latent/key_list.cuh"
-#include "base/cuda/ptx/bulk_add.cuh"
-#include "base/cuda/ptx/bulk_store.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
+#include "base/cuda/ptx/vector_add.cuh"
 #include "base/cuda/runtime/launch.cuh"
 #include "base/cuda/tile/warp_roles.cuh"
 
@@ -14,36 +14,49 @@ namespace attentile::cuda::hopper::latent {
 namespace {
 
 constexpr int kGroups = 2;  // which take alternate tiles of the list
+// Of a multiprocessor. While one starts or multiplies, the other keeps the L2 cache adding.
+constexpr int kResidentBlocks = 2;
 constexpr int kSlabColumns = ListedBackwardPlan::kSlabColumns;
 constexpr int kRowBlocks = ListedBackwardPlan::kSlabRowBlocks;
 constexpr int kWarpKeys = kKeys / kGroupWarps;
 
+// The slab in the sums, which have a row for each key, or in the list's stored terms, which have
+// one for each position.
+struct Target {
+  float* first;
+  int pitch;
+  int columns;  // that the tensor has, from the slab's first on
+};
+
 struct Shared {
   SharedTile<kRows, kSlabColumns> slab[kRowBlocks];  // of Q or dO
   Tail parked[kGroups][kRowBlocks];                  // dS or P
-  // The padding puts four neighbouring rows on different banks.
-  float terms[kGroups * kGroupWarps][kWarpKeys][kSlabColumns + 8];
   Barrier landed[kGroups];
+  Target target;
 };
 
-// All lists have their turn at one slab before any starts the next, so that the L2 cache has to
-// hold only that slab of the sums.
+// All lists have their turn at one slab and one part before any starts the next, so that the L2
+// cache has to hold only that piece of the sums.
 struct SlabTask {
   HeadRows rows;  // its first block of them
   int row_blocks;
   bool of_values;
   int first_column;
+  int part;
 
   static ATTENTILE_DEVICE SlabTask of_block(const ListedBackward& call) {
+    const unsigned block = blockIdx.x;
     const unsigned turns = ceil_div<unsigned>(call.plan.row_blocks, kRowBlocks);
-    const int first_block = blockIdx.x % turns * kRowBlocks;
-    const int slab = blockIdx.x / turns / call.lists.size();
+    const int first_block = block % turns * kRowBlocks;
+    const unsigned piece = block / turns / call.lists.size();
+    const int slab = piece / call.plan.list_parts;
     const bool of_values = slab >= call.plan.key_slabs;
-    return {{call, call.lists.begin + static_cast<int>(blockIdx.x / turns % call.lists.size()),
-             first_block},
-            smaller(call.plan.row_blocks - first_block, kRowBlocks),
-            of_values,
-            (of_values ? slab - call.plan.key_slabs : slab) * kSlabColumns};
+    return {
+        {call, call.lists.begin + static_cast<int>(block / turns % call.lists.size()), first_block},
+        smaller(call.plan.row_blocks - first_block, kRowBlocks),
+        of_values,
+        (of_values ? slab - call.plan.key_slabs : slab) * kSlabColumns,
+        static_cast<int>(piece % call.plan.list_parts)};
   }
 
   ATTENTILE_DEVICE HeadRows block(const ListedBackward& call, int index) const {
@@ -61,31 +74,36 @@ class TermAdder {
     start_slab();
     const KeyList list(call_.keys, task_.rows.owner);
     const int length = list.length();
-    const int tiles = ceil_div<unsigned>(length, kKeys);
-    if (group_ < tiles) start_tile(group_);
+    const unsigned tiles = ceil_div<unsigned>(length, kKeys);
+    const int first_tile = tiles * task_.part / call_.plan.list_parts + group_;
+    const int end_tile = tiles * (task_.part + 1) / call_.plan.list_parts;
+    if (first_tile < end_tile) start_tile(first_tile);
+    if (threadIdx.x == 0) shared_.target = find_target();
     wait_for_all_copies();
     fence_shared_writes();
     __syncthreads();
     // Stored terms must be there for hidden keys too.
-    const int end = stores() ? call_.keys.lists.positions() : length;
+    const int end = stores() ? call_.keys.lists.positions() : smaller(length, end_tile * kKeys);
+    uint32_t parity = 0;
 #pragma unroll 1
-    for (int tile = group_; tile * kKeys < end; tile += kGroups) {
-      const int first = tile * kKeys + warp_ % kGroupWarps * kWarpKeys;
-      const int position = first + lane_index() % kWarpKeys;
-      const int key = stores() ? list.named_key(position, end) : list.key_at(position, end);
+    for (int tile = first_tile; tile * kKeys < end; tile += kGroups, parity ^= 1) {
+      const int position =
+          tile * kKeys + warp_ % kGroupWarps * kWarpKeys + lane_index() % kWarpKeys;
+      const int named = list.key_of(list.entry_at(position, end), position);
+      const int key = stores() ? named : list.unless_hidden(named);
       Terms terms;
       terms.clear();
-      if (tile < tiles) multiply(terms, tile, tiles);
-      if (__any_sync(kWholeWarp, key >= 0)) send(terms, first, key);
+      if (tile < end_tile) {
+        multiply(terms, parity);
+        if (tile + kGroups < end_tile) start_tile(tile + kGroups);
+      }
+      if (__any_sync(kWholeWarp, key >= 0)) send(terms, stores() && key >= 0 ? position : key);
     }
-    if (lane_index() == 0) wait_for_bulk_reads();
   }
 
  private:
   using Terms = Accumulator<kSlabColumns>;
   static constexpr int kFirstBarrierId = 1;
-
-  ATTENTILE_DEVICE bool stores() const { return call_.terms.data != nullptr; }
 
   // Each warpgroup brings one block of rows.
   ATTENTILE_DEVICE void start_slab() {
@@ -106,14 +124,14 @@ class TermAdder {
       for (int block = 0; block < task_.row_blocks; ++block) {
         copy_box(&shared_.parked[group_][block], call_.parked,
                  task_.block(call_, block).parked(call_, kind, tile), landed,
-                 CachePolicy(call_.plan.evicts_parked_first));
+                 CachePolicy(/*evict_first=*/true));
       }
     }
     __syncwarp();
   }
 
-  ATTENTILE_DEVICE void multiply(Terms& terms, int tile, int tiles) {
-    shared_.landed[group_].wait(tile / kGroups % 2);
+  ATTENTILE_DEVICE void multiply(Terms& terms, uint32_t parity) {
+    shared_.landed[group_].wait(parity);
 #pragma unroll 1
     for (int block = 0; block < task_.row_blocks; ++block) {
       start_product<Element>(terms, Into::add, shared_.parked[group_][block].over_rows(),
@@ -121,42 +139,65 @@ class TermAdder {
       terms.finish();
     }
     named_barrier_sync(kFirstBarrierId + group_, kGroupThreads);
-    if (tile + kGroups < tiles) start_tile(tile + kGroups);
   }
 
-  // For a warp, whose lane i has the key of its i-th row.
-  ATTENTILE_DEVICE void send(const Terms& terms, int first_position, int own_key) {
-    auto& staged = shared_.terms[warp_];
-    if (lane_index() == 0) wait_for_bulk_reads();
-    __syncwarp();
+  ATTENTILE_DEVICE bool stores() const { return call_.terms.data != nullptr; }
+
+  ATTENTILE_DEVICE Target find_target() const {
+    const GlobalRows& sums = task_.of_values ? call_.sums.values : call_.sums.keys;
+    const int columns = sums.columns - task_.first_column;
+    if (stores()) {
+      const listed::KeyTerms& terms = call_.terms;
+      return {terms.row(task_.rows.list, 0) +
+                  (task_.of_values ? terms.columns - columns : task_.first_column),
+              terms.columns, columns};
+    }
+    const ListOwner& owner = task_.rows.owner;
+    const int head = task_.of_values ? owner.value_head : owner.key_head;
+    return {sums.row<float>(owner.item, head, 0) + task_.first_column, sums.columns, columns};
+  }
+
+  // For a warp, whose lane i has the target of its i-th row, or a negative number for none. The L2
+  // cache adds whole lines fastest, so lanes trade terms until eight of them have a line of one
+  // row.
+  ATTENTILE_DEVICE void send(const Terms& terms, int own_row) const {
+    constexpr int kLineColumns = 32;
+    const unsigned lane = fresh_thread_index() % kWarpThreads;
+    const int own_column = (lane & 1) * 8 + (lane & 2) * 2 + (lane & 4) * 4;
+    const Target target = shared_.target;
+    const int columns_left = target.columns - own_column;
+    const auto place_of = [&](int row) {
+      return target.first + int64_t{row} * target.pitch + own_column;
+    };
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      float* const row = staged[lane_index() / 4 + r * 8] + thread_first_column();
+      const int rows[2] = {__shfl_sync(kWholeWarp, own_row, r * 8 + lane / 8 * 2),
+                           __shfl_sync(kWholeWarp, own_row, r * 8 + lane / 8 * 2 + 1)};
+      float* const targets[2] = {place_of(rows[0]), place_of(rows[1])};
 #pragma unroll
-      for (int column = 0; column < kSlabColumns; column += 8)
-        *reinterpret_cast<float2*>(row + column) = {terms.at(r, column), terms.at(r, column + 1)};
-    }
-    fence_shared_writes();
-    __syncwarp();
-    const GlobalRows& sums = task_.of_values ? call_.sums.values : call_.sums.keys;
-    const ListOwner& owner = task_.rows.owner;
-    float* const first = sums.row<float>(owner.item, owner.key_head, 0) + task_.first_column;
-    const int bytes = smaller(sums.columns - task_.first_column, kSlabColumns) * sizeof(float);
-    const int term_column =
-        task_.first_column + (task_.of_values ? call_.terms.columns - sums.columns : 0);
-#pragma unroll 1
-    for (int row = 0; row < kWarpKeys; ++row) {
-      const int key = __shfl_sync(kWholeWarp, own_key, row);
-      if (lane_index() != 0 || key < 0) continue;
-      if (stores()) {
-        store_bytes(call_.terms.row(task_.rows.list, first_position + row) + term_column,
-                    shared_address(staged[row]), bytes);
-      } else {
-        add_bytes(first + key * sums.strides.row, staged[row], bytes);
+      for (int column = 0; column < kSlabColumns; column += kLineColumns) {
+        uint32_t words[2][4];
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          words[i / 4][i % 4] = __float_as_uint(terms.at(r, column + i / 2 * 8 + i % 2));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) exchange(words[i / 2][i % 2], words[i / 2][i % 2 + 2], lane, 1);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) exchange(words[0][i], words[1][i], lane, 4);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (rows[i] < 0 || column >= columns_left) continue;
+          auto* const place = reinterpret_cast<float4*>(targets[i] + column);
+          const float4 quad{__uint_as_float(words[i][0]), __uint_as_float(words[i][1]),
+                            __uint_as_float(words[i][2]), __uint_as_float(words[i][3])};
+          if (stores()) {
+            *place = quad;
+          } else {
+            add_to_global(place, quad);
+          }
+        }
       }
     }
-    if (lane_index() == 0) commit_bulk_stores();
-    __syncwarp();
   }
 
   const ListedBackward& call_;
@@ -167,7 +208,7 @@ class TermAdder {
 };
 
 template <typename Element>
-__global__ void __launch_bounds__(kGroups* kGroupThreads, 1)
+__global__ void __launch_bounds__(kGroups* kGroupThreads, kResidentBlocks)
     attention_listed_latent_key_gradients(const __grid_constant__ ListedBackward call) {
   Shared& shared = dynamic_shared_memory<Shared>();
   if (threadIdx.x == 0) {
@@ -183,8 +224,8 @@ __global__ void __launch_bounds__(kGroups* kGroupThreads, 1)
 }  // namespace
 
 void launch_key_gradients(const ListedBackward& call, ElementType type, void* stream) {
-  const int64_t blocks =
-      int64_t{call.plan.slabs()} * call.lists.size() * ceil_div(call.plan.row_blocks, kRowBlocks);
+  const int64_t blocks = int64_t{call.plan.slabs()} * call.plan.list_parts * call.lists.size() *
+                         ceil_div(call.plan.row_blocks, kRowBlocks);
   with_element(type, [&]<typename Element>() {
     launch_kernel<attention_listed_latent_key_gradients<Element>, sizeof(Shared)>(
         {.blocks = blocks, .threads = kGroups * kGroupThreads, .early = true}, stream, call);

@@ -16,9 +16,11 @@ class KeyList {
   ATTENTILE_DEVICE KeyList(const ListedKeys& call, const ListOwner& owner)
       : call_(call),
         list_(call.lists.list_of(owner.item, owner.first_head,
-                                 call.lists.block_queries.divide(owner.query).quotient)),
+                                 call.lists.block_queries.divide(owner.query).quotient) -
+              call.first_entry),
         mask_row_(call.mask.strides.offset(owner.item, owner.first_head, owner.query)),
         first_key_(call.k.data + call.k.strides.offset(owner.item, owner.key_head, 0)),
+        first_value_(call.v.data + call.v.strides.offset(owner.item, owner.value_head, 0)),
         visible_(call.geometry.keys_of(owner.item, owner.first_head, owner.query)) {}
 
   // For a whole warp: the positions that are left without the last entries, as far as those are
@@ -28,24 +30,53 @@ class KeyList {
     return entries * call_.lists.block_keys.value();
   }
 
-  // Hidden or not.
-  ATTENTILE_DEVICE int named_key(int position, int end) const {
-    return position < end ? call_.lists.key_at(list_, position) : Lists::kVoid;
+  // An entry as it was loaded: even widening it would wait for the load.
+  struct Entry {
+    int32_t low = -1;
+    int32_t high = -1;  // of an int64
+  };
+
+  ATTENTILE_DEVICE Entry entry_at(int position, int end) const {
+    const Lists& lists = call_.lists;
+    const int64_t offset = list_ + lists.block_keys.divide(position).quotient * lists.column;
+    const int32_t* const words = static_cast<const int32_t*>(lists.data) + (offset << lists.wide);
+    Entry entry;
+    if (position < end) entry.low = words[0];
+    if (position < end && lists.wide) entry.high = words[1];
+    return entry;
   }
 
-  // A key that the query sees, kVoid or kPastTheEnd.
-  ATTENTILE_DEVICE int key_at(int position, int end) const {
-    const int key = named_key(position, end);
-    if (key < 0) return key;
+  // A key, hidden or not, or else kVoid or kPastTheEnd.
+  ATTENTILE_DEVICE int key_of(Entry entry, int position) const {
+    const Lists& lists = call_.lists;
+    const int32_t high = lists.wide ? entry.high : entry.low >> 31;
+    if (high < 0) return Lists::kVoid;
+    if (high > 0 || entry.low < 0 || entry.low >= lists.key_blocks) return Lists::kPastTheEnd;
+    return entry.low * lists.block_keys.value() + lists.block_keys.divide(position).remainder;
+  }
+
+  ATTENTILE_DEVICE int within_range(int key) const {
+    return key < 0 || visible_.covers(key, 1) ? key : Lists::kVoid;
+  }
+
+  // 0 if it is a key that the mask hides.
+  ATTENTILE_DEVICE uint32_t mask_at(int key) const {
     const auto& mask = call_.mask;
-    const bool seen = visible_.begin <= key && key < visible_.end &&
-                      (!mask.present() || mask.data[mask_row_ + key * mask.column] != 0);
-    return seen ? key : Lists::kVoid;
+    return key >= 0 && mask.present() ? mask.data[mask_row_ + key * mask.column] : 1;
+  }
+
+  ATTENTILE_DEVICE int unless_hidden(int key) const {
+    key = within_range(key);
+    return mask_at(key) != 0 ? key : Lists::kVoid;
   }
 
   // Null unless it is a key.
   ATTENTILE_DEVICE const char* address(int key) const {
     return key < 0 ? nullptr : first_key_ + key * call_.k.strides.row;
+  }
+
+  ATTENTILE_DEVICE const char* value_address(int key) const {
+    return key < 0 ? nullptr : first_value_ + key * call_.v.strides.row;
   }
 
   // For a whole warp: brings the first entries into the L2 cache.
@@ -90,6 +121,7 @@ class KeyList {
   int64_t list_;
   int64_t mask_row_;
   const char* first_key_;
+  const char* first_value_;
   Range<int> visible_;
 };
 

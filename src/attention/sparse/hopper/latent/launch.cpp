@@ -12,13 +12,16 @@ using namespace hopper::latent;
 ListedKeys listed_keys(const Arguments& args) {
   const AttentionProblem& problem = args.problem.dense;
   const auto heads = static_cast<int>(args.problem.group_heads());
+  const int groups = args.dense.query_heads() / heads;
   return {.lists = args.lists,
           .geometry = args.dense.geometry(),
           .mask = args.mask(),
           .k = row_source(args.dense, problem.layouts.k, args.dense.data.k, problem.key_features),
+          .v = row_source(args.dense, problem.layouts.v, args.dense.data.v, problem.value_features),
           .queries = Divisor(static_cast<int>(problem.queries)),
-          .groups = Divisor(args.dense.query_heads() / heads),
-          .key_head_groups = Divisor(static_cast<int>(problem.group_heads() / heads)),
+          .groups = Divisor(groups),
+          .key_head_groups = Divisor(static_cast<int>(groups / problem.key_heads)),
+          .value_head_groups = Divisor(static_cast<int>(groups / problem.value_heads)),
           .group_heads = heads};
 }
 
@@ -55,6 +58,27 @@ CUtensorMap parked_map(const LaunchArguments& args, const ListedBackwardPlan& pl
                                   size_of(args.problem.type()), LatentPlan::kRows));
 }
 
+// Returns the keys as the sorted lists name them.
+ListedKeys sort_lists(const Arguments& args, Range<int> lists, int32_t* sorted) {
+  ListedKeys keys = listed_keys(args);
+  const auto count = static_cast<int>(args.problem.dense.keys);
+  launch_sorting({keys, count, lists, sorted, args.dense.alarm()}, args.dense.stream);
+  const int positions = keys.lists.positions();
+  const int64_t group = int64_t{keys.queries.value()} * positions;
+  keys.lists = {.data = sorted,
+                .strides = {keys.groups.value() * group, group, positions},
+                .column = 1,
+                .entries = positions,
+                .query_blocks = keys.queries.value(),
+                .key_blocks = count,
+                .block_queries = Divisor(1),
+                .block_keys = Divisor(1),
+                .heads_served = Divisor(keys.group_heads)};
+  keys.first_entry = int64_t{lists.begin} * positions;
+  keys.mask = {};
+  return keys;
+}
+
 void launch_pass(const Arguments& args, const ListedBackwardPlan& plan) {
   const LaunchArguments& dense = args.dense;
   const AttentionProblem& problem = dense.problem;
@@ -75,6 +99,8 @@ void launch_pass(const Arguments& args, const ListedBackwardPlan& plan) {
   const auto start_chunk = [&](int first) {
     call.first_of_chunk = first;
     call.lists = {first, smaller(first + plan.chunk_lists, plan.lists)};
+    if (plan.sorted_offset)
+      call.keys = sort_lists(args, call.lists, dense.scratch<int32_t>(*plan.sorted_offset));
     launch_query_gradient(call, problem.type(), dense.stream);
   };
   if (plan.terms) {

@@ -19,21 +19,30 @@ struct ListOwner {
   int query;
   int first_head;
   int key_head;
+  int value_head;
 };
 
 // What says which keys each ListOwner sees.
 struct ListedKeys {
   listed::Lists lists;
+  int64_t first_entry = 0;  // that `lists` holds, if it has only some of them
   Geometry geometry;
   Strided<const uint8_t> mask;
   RowSource k;
+  RowSource v;
   Divisor queries;
   Divisor groups;
   Divisor key_head_groups;
+  Divisor value_head_groups;
   int group_heads;
 
   ATTENTILE_HOST_DEVICE ListOwner owner(int item, int group, int query) const {
-    return {item, group, query, group * group_heads, key_head_groups.divide(group).quotient};
+    return {item,
+            group,
+            query,
+            group * group_heads,
+            key_head_groups.divide(group).quotient,
+            value_head_groups.divide(group).quotient};
   }
 
   // Neighbouring queries are neighbours in this order, as they tend to list the same keys.
@@ -93,6 +102,15 @@ struct ListedBackward {
   listed::KeyTerms terms;  // if present, the terms go here and not to the sums
 };
 
+struct ListSorting {
+  ListedKeys keys;
+  int key_count;
+  Range<int> lists;
+  int32_t* sorted;  // a row of positions for each of those
+  Alarm alarm;
+};
+
+void launch_sorting(const ListSorting& job, void* stream);
 void launch_forward(const ListedForward& call, void* stream);
 void launch_query_gradient(const ListedBackward& call, ElementType type, void* stream);
 void launch_key_gradients(const ListedBackward& call, ElementType type, void* stream);

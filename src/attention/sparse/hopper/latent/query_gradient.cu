@@ -2,7 +2,7 @@
 // parks dS and P for the second. See docs/internals/latent.md.
 #include "attention/hopper/latent/roles.cuh"
 #include "attention/sparse/hopper/latent/head_rows.cuh"
-#include "attention/sparse/hopper/latent/key_list.cuh"
+#include "attention/sparse/hopper/latent/key_stream.cuh"
 #include "base/cuda/runtime/launch.cuh"
 
 namespace attentile::cuda::hopper::latent {
@@ -30,12 +30,17 @@ struct Shared {
   Barrier full[2];
   Barrier empty[2];
   Barrier weighed;
+  // Values of their own pass through the keys' slots, ahead of the keys.
+  Barrier values_landed[2];
+  Barrier values_read[2];
 
   ATTENTILE_DEVICE void init() {
     for (Barrier& barrier : full) barrier.init(kCopyingWarps);
     empty[kFront].init(kGroupWarps);
     empty[kBack].init(2 * kGroupWarps + 1);  // its summer, the scorer, and the parking thread
     weighed.init(kGroupWarps);
+    for (Barrier& barrier : values_landed) barrier.init(kCopyingWarps);
+    for (Barrier& barrier : values_read) barrier.init(kGroupWarps);
   }
 
   // For a whole warp.
@@ -82,29 +87,40 @@ ATTENTILE_DEVICE void start_rows(const ListedBackward& call, Shared& shared, int
 
 ATTENTILE_DEVICE void load_keys(const ListedBackward& call, Shared& shared, int warp) {
   const WarpRows own(warp);
-  const KeyList list(call.keys, block_rows(call).owner);
   const int length = warp_uniform(shared.length);
+  KeyStream keys(call.keys, block_rows(call).owner, own.own_row(), length);
   const int bytes = call.keys.k.row_bytes;
-  const auto publish = [&](int half) {
-    extend_until_copied(shared.full[half]);
-    arrive_as_warp(shared.full[half]);
+  const bool own_values = call.plan.own_values;
+  const auto publish = [](Barrier& barrier) {
+    extend_until_copied(barrier);
+    arrive_as_warp(barrier);
   };
 #pragma unroll 1
-  for (int tile = 0; tile * kKeys < length; ++tile) {
-    const int key = list.key_at(tile * kKeys + own.own_row(), length);
-    if (key == listed::Lists::kPastTheEnd) raise_alarm(call.grad_q.alarm);
+  for (int tile = 0; tile * kKeys < length; ++tile, keys.advance()) {
+    if (keys.is_missing()) raise_alarm(call.grad_q.alarm);
     // The products will wait for these copies, which should not have to wait for memory.
-    const char* const address = list.address(key);
-#pragma unroll
-    for (int byte = 0; byte < 2 * LatentPlan::kKeyFeatures; byte += kPanelRowBytes)
-      prefetch_line(address + byte, key >= 0 && byte < bytes && own.has_own_row());
-    shared.empty[kFront].wait(tile % 2 ^ 1);
-    own.mark(shared.seen, key >= 0);
+    const char* const address = keys.address();
+    own.prefetch(address, bytes);
+    if (own_values) {
+      const char* const values = keys.value_address();
+      own.prefetch(values, call.keys.v.row_bytes);
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        shared.empty[half].wait(tile % 2 ^ 1);
+        own.start(values, call.keys.v.row_bytes, half * 2 * kHalfColumns, shared.keys[half]);
+        publish(shared.values_landed[half]);
+      }
+    }
+    const auto acquire = [&](int half) {
+      own_values ? shared.values_read[half].wait(tile % 2) : shared.empty[half].wait(tile % 2 ^ 1);
+    };
+    acquire(kFront);
+    own.mark(shared.seen, address != nullptr);
     own.start(address, bytes, 0, shared.keys[kFront]);
-    publish(kFront);
-    shared.empty[kBack].wait(tile % 2 ^ 1);
+    publish(shared.full[kFront]);
+    acquire(kBack);
     own.start(address, bytes, 2 * kHalfColumns, shared.keys[kBack], shared.key_tail);
-    publish(kBack);
+    publish(shared.full[kBack]);
   }
   wait_for_all_copies();
 }
@@ -113,7 +129,7 @@ ATTENTILE_DEVICE void park(const ListedBackward& call, Shared& shared) {
   const int tiles = shared.tiles();
   if (lane_index() != 0) return;
   const HeadRows rows = block_rows(call);
-  const CachePolicy policy(call.plan.evicts_parked_first);
+  const CachePolicy policy(/*evict_first=*/true);  // so that the L2 cache keeps the keys
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile) {
     shared.weighed.wait(tile % 2);
@@ -129,7 +145,7 @@ ATTENTILE_DEVICE void park(const ListedBackward& call, Shared& shared) {
 }
 
 // The warpgroup that computes P and dS, and the tail of dQ.
-template <typename Element>
+template <typename Element, bool kOwnValues>
 class GradientScorer {
  public:
   ATTENTILE_DEVICE GradientScorer(const ListedBackward& call, Shared& shared)
@@ -157,7 +173,7 @@ class GradientScorer {
       Scores scores;
       Scores grad_scores;
       const uint64_t seen = start_products(scores, grad_scores, tile % 2);
-      scores.template finish<1>();
+      scores.template finish<kOwnValues ? 0 : 1>();
       Rounded rounded;
       if (call_.modifiers.softcap.present()) {
         weigh_capped(scores, seen, rounded);
@@ -189,16 +205,28 @@ class GradientScorer {
     const auto multiply = [](Scores& result, Into into, const auto& rows, const auto& keys) {
       start_product<Element>(result, into, rows.over_columns(), keys.over_columns());
     };
+    if constexpr (kOwnValues) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        shared_.values_landed[half].wait(parity);
+        fence_shared_writes();
+        multiply(grad_scores, half == kFront ? Into::overwrite : Into::add, shared_.grad_out[half],
+                 shared_.keys[half]);
+        grad_scores.finish();
+        arrive_as_warp(shared_.values_read[half]);
+      }
+    }
     shared_.full[kFront].wait(parity);
     fence_shared_writes();
     const uint64_t seen = shared_.seen;
     multiply(scores, Into::overwrite, shared_.queries[kFront], shared_.keys[kFront]);
-    multiply(grad_scores, Into::overwrite, shared_.grad_out[kFront], shared_.keys[kFront]);
+    if (!kOwnValues)
+      multiply(grad_scores, Into::overwrite, shared_.grad_out[kFront], shared_.keys[kFront]);
     shared_.full[kBack].wait(parity);
     fence_shared_writes();
     multiply(scores, Into::add, shared_.query_tail, shared_.key_tail);
     multiply(scores, Into::add, shared_.queries[kBack], shared_.keys[kBack]);
-    multiply(grad_scores, Into::add, shared_.grad_out[kBack], shared_.keys[kBack]);
+    if (!kOwnValues) multiply(grad_scores, Into::add, shared_.grad_out[kBack], shared_.keys[kBack]);
     return seen;
   }
 
@@ -271,7 +299,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     warp < kCopyingWarps ? load_keys(call, shared, warp) : park(call, shared);
   } else if (warp < 2 * kGroupWarps) {
     grow_registers<kGradientScorerRegisters>();
-    GradientScorer<Element>(call, shared).run();
+    call.plan.own_values ? GradientScorer<Element, true>(call, shared).run()
+                         : GradientScorer<Element, false>(call, shared).run();
   } else {
     grow_registers<kSummerRegisters>();
     sum_half<Element>(call, shared, warp / kGroupWarps - 2);
