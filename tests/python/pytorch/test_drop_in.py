@@ -62,8 +62,9 @@ def test_the_result_has_pytorchs_strides(draw, call):
             continue  # whether cuDNN takes these depends on its version and on the card
         with Recorder() if call == "watched" else contextlib.nullcontext():
             out, expected = sdpa(*inputs, **options), pytorchs(*inputs, **options)
-        # Only the newest releases run three axes fused.
-        assert out.stride() == (expected if leading else expected.contiguous()).stride()
+        # PyTorch may pad the rows, and only its newest releases run three axes fused.
+        expected = torch.empty_like(expected) if leading else expected.contiguous()
+        assert out.stride() == expected.stride(), [(x.shape, x.stride(), dtype) for x in inputs]
 
 
 @pytest.mark.parametrize("watched", [False, True])
