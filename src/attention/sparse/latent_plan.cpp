@@ -90,8 +90,8 @@ int64_t count_chunk_lists(const AttentionProblem& problem, const GpuInfo& gpu,
                           kMostParkedBytes / list_bytes);
 }
 
-// The same part of each sorted list has about the same keys, and a slab of their sums
-// should fit in the L2 cache with room to spare. Parts also let a few lists fill the card.
+// The same part of each sorted list has about the same keys, and a slab of their sums should fit in
+// the L2 cache with room to spare. Parts also let a few lists fill the card.
 int count_list_parts(const AttentionProblem& problem, const GpuInfo& gpu,
                      const ListedBackwardPlan& plan) {
   constexpr int kLeastTiles = 8;  // for loading the slab of Q to be worth it
@@ -131,11 +131,10 @@ ListedBackwardPlan plan_backward(const SparseAttentionProblem& problem, const Gp
     plan.chunk_lists -= static_cast<int>(plan.chunk_lists % terms.wave_lists);
   } else {
     plan.list_parts = count_list_parts(dense, gpu, plan);
-
     plan.sorted_offset =
         workspace.reserve({plan.chunk_lists, list_positions(problem), sizeof(int32_t)});
   }
-  plan.parked_offset = workspace.reserve({2, plan.chunk_lists, list_bytes});
+  plan.parked_offset = workspace.reserve({plan.chunk_lists, list_bytes});
   return plan;
 }
 
@@ -185,7 +184,8 @@ std::string describe(const ListedLatentPlan& plan) {
   }
   const auto& backward = std::get<ListedBackwardPlan>(plan);
   return concatenate(kernel, "chunks: ", ceil_div(backward.lists, backward.chunk_lists), ", of ",
-                     backward.chunk_lists, " lists\n",
+                     backward.chunk_lists, " lists",
+                     backward.list_parts > 1 ? ", each in several parts" : "", "\n",
                      backward.terms ? "dK and dV: summed in the order of the lists\n" : "");
 }
 
