@@ -1,7 +1,7 @@
 """Times attentile_jax beside jax.nn's two implementations, and beside our kernels from PyTorch.
 
 The cases are those of the benchmark's dense and masks suites, on a GPU if JAX has one. On the CPU
-they are smaller, and in float32.
+they are smaller, and in float32. On a GPU the host's time is left out, as in that benchmark.
 """
 
 import argparse
@@ -10,7 +10,8 @@ import functools
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,6 +20,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # or the largest scores fi
 import jax
 import jax.numpy as jnp
 import torch
+from torch.profiler import DeviceType, ProfilerActivity
 
 import attentile_jax
 from attentile._bench.attention import AttentionCase
@@ -116,17 +118,40 @@ def _from_pytorch(case: AttentionCase, inputs: Sequence[Any], grad_out: Any) -> 
     return lambda: torch.autograd.grad(attend(*inputs), learned, grad_out)
 
 
-def _turn(call: Callable[[], Any], count: int) -> tuple[float, Any]:
-    """Nothing waits between calls, so the host's time counts only where it starves the device."""
-    if not ON_GPU:
-        time.sleep(0.1)  # XLA frees the last turn's memory on another thread
-    start = time.perf_counter()
-    for _ in range(count - 1):
-        call()
-    results = jax.block_until_ready(call())
+def _wait(results: Any) -> Any:
+    jax.block_until_ready(results)
     if ON_GPU:
         torch.cuda.synchronize()
-    return (time.perf_counter() - start) / count, results
+    return results
+
+
+def _seconds_on_cpu(turns: Sequence[Callable[[], Any]]) -> Iterator[float]:
+    for turn in turns:
+        time.sleep(0.1)  # XLA frees the last turn's memory on another thread
+        start = time.perf_counter()
+        _wait(turn())
+        yield time.perf_counter() - start
+
+
+def _seconds_on_gpu(turns: Sequence[Callable[[], Any]]) -> Iterator[float]:
+    """How long each turn keeps the GPU busy, with all of its kernels, copies and fills.
+
+    Events cannot be recorded on XLA's stream, but PyTorch's profiler sees every stream.
+    """
+    marker = torch.zeros(1, device=DEVICE)
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profile:
+        for turn in turns:
+            _wait(turn())
+            _wait(marker.cos_())
+    events = (each for each in profile.events() if each.device_type == DeviceType.CUDA)
+    busy = latest = 0.0
+    for event in sorted(events, key=lambda each: each.time_range.start):
+        if "cos_kernel" in event.name:
+            yield busy * 1e-6
+            busy = 0.0
+        elif event.time_range.end > latest:
+            busy += event.time_range.end - max(event.time_range.start, latest)
+            latest = event.time_range.end
 
 
 def _largest_error(ours: Any, theirs: Any) -> float:
@@ -142,17 +167,18 @@ def measure(row: Row, programs: dict[str, Any], options: Any) -> dict[str, float
     calls = {name: functools.partial(program, *arguments) for name, program in programs.items()}
     if PYTORCH in options.peers:
         calls[PYTORCH] = _from_pytorch(row[0], *tensors)
-    ours = _turn(calls[OURS], 1)[1]
-    for name in calls.keys() - {OURS}:
-        theirs = _turn(calls[name], 1)[1]
-        if name != PYTORCH and not _largest_error(ours, theirs) <= (0.03 if ON_GPU else 1e-4):
-            print(f"In the next row, {name} differs from us by {_largest_error(ours, theirs):.2g}")
-    count = max(round(options.seconds / _turn(calls[OURS], 1)[0]), 1)
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for first in range(options.rounds):
-        for name in ([*calls] * (first + 1) * 2)[first : first + len(calls)]:
-            times[name].append(_turn(calls[name], -(-count // 8) if name == "xla" else count)[0])
-    return {name: statistics.median(each) for name, each in times.items()}
+    results = {name: _wait(call()) for name, call in calls.items()}
+    for name in results.keys() - {OURS, PYTORCH}:
+        if not (gap := _largest_error(results[OURS], results[name])) <= (0.03 if ON_GPU else 1e-4):
+            print(f"In the next row, {name} differs from us by {gap:.2g}")
+    order = deque(calls)
+    names: list[str] = []
+    for _ in range(options.rounds):
+        names += order
+        order.rotate()
+    seconds = (_seconds_on_gpu if ON_GPU else _seconds_on_cpu)([calls[name] for name in names])
+    times = list(zip(names, seconds, strict=True))
+    return {name: statistics.median(t for each, t in times if each == name) for name in calls}
 
 
 def report(title: str, rows: Sequence[Row], programs: Sequence[Any], options: Any) -> None:
@@ -173,8 +199,7 @@ def main() -> None:
     suites = ["dense", "masks"]
     parser.add_argument("--suite", nargs="+", choices=suites, default=suites)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--rounds", type=int, default=len(PEERS) + 1)
-    parser.add_argument("--seconds", type=float, default=0.015, help="the length of our turn")
+    parser.add_argument("--rounds", type=int, default=5 if ON_GPU else 3)
     parser.add_argument("--autotune", action="store_true", help="let XLA tune its GPU kernels")
     options = parser.parse_args()
 
