@@ -124,8 +124,10 @@ def dot_product_attention(
     q = query if isinstance(query, jax.Array) else jnp.asarray(query)
     factor: Any = scale
     if isinstance(scale, jax.core.Tracer):  # the kernels take only a constant
+        if scale.shape:
+            raise TypeError(f"{_NAME}: scale has shape {scale.shape}; expected a number")
         wide = jnp.promote_types(q.dtype, jnp.float32)
-        q, factor = (q.astype(wide) * scale).astype(q.dtype), 1.0
+        q, factor = (q.astype(wide) * scale.astype(wide)).astype(q.dtype), 1.0
     if bias is not None and jnp.asarray(bias).dtype not in (q.dtype, jnp.float32):
         bias = jnp.asarray(bias, jnp.promote_types(q.dtype, jnp.float32))
     window = _pair(local_window_size)
@@ -168,7 +170,7 @@ def _pair(size: Any) -> Any:
 def _key_ranges(q: jax.Array, query_lengths: Any, key_lengths: Any, window: Any) -> jax.Array:
     """Each query sees the keys in its window and before its sequence's length, unless padded."""
     *batch, queries, _, _ = (1,) * (3 - q.ndim) + q.shape
-    rows = jnp.arange(queries)
+    rows = jnp.arange(queries).reshape(*(1 for _ in batch or (1,)), 1, queries)
 
     def checked(name: str, given: ArrayLike) -> jax.Array:
         lengths, shape = jnp.asarray(given), tuple(batch) or (1,)

@@ -69,6 +69,8 @@ def test_bad_arguments_of_jax_nn(options, kind, message):
 def test_a_traced_option_is_named():
     with pytest.raises(TypeError, match="softcap is traced"):
         jax.eval_shape(lambda softcap: attention(X, X, X, softcap=softcap), 1.0)
+    with pytest.raises(TypeError, match=re.escape("scale has shape (8, 1)")):
+        jax.eval_shape(lambda scale: dot_product_attention(X, X, X, scale=scale), X[0, 0, :, :1])
 
 
 def test_a_bad_value_raises_when_the_call_runs(devices, monkeypatch):
