@@ -57,7 +57,7 @@ def tangents(saved: Tensors, given: Sequence[Any], moved: Tensors) -> list[Tenso
     """The tangents of out, lse and weights. `saved` is the Inputs, then out and row_stats."""
     options = Options(*given)
     tensors = (*saved, *Tangents.among(moved))
-    out, lse = TANGENT(
+    out, lse = TANGENT.compute(
         tensors, options._replace(return_lse=options.return_lse or options.return_weights)
     )
     weights = None

@@ -12,6 +12,7 @@ from attentile._errors import UnsupportedError
 from attentile._explain import current_report, explain_fallback, explaining
 from attentile._layout import Spec, dense_like
 from attentile._native.derivative import Derivative as Derivative
+from attentile._native.jvp import Jvp
 from attentile._native.mapping import Axes, Fold, MappedCall, into_batch_or_heads
 from attentile._native.no_derivative import refuse_backward
 from attentile._native.operator import (
@@ -101,6 +102,7 @@ class Operation(Operator):
             refuse_backward(self, self.label)
         else:
             LIBRARY.impl(name, self._differentiate, "Autograd", with_keyset=True)
+        self._jvp = Jvp(self) if derivative is not None and derivative.tangents else None
         self._pytorchs_transform: Any = torch.library.get_kernel(self.traced, TRANSFORMS)
         LIBRARY.impl(name, self._transform, TRANSFORMS, with_keyset=True)
 
@@ -199,6 +201,9 @@ class Operation(Operator):
         """The default overload's kernel under `torch.func`."""
         tensors, options = self.split(arguments)
         try:
+            jvp = self._jvp if in_forward_mode() and not _is_compiling() else None
+            if jvp is not None and (duals := jvp(keys, tensors, options)):
+                return self.as_returned(duals)
             return self.as_returned(self.transformed(tensors, options))
         except RuntimeError as error:
             if not is_functionalizing(error):
@@ -209,7 +214,9 @@ class Operation(Operator):
         return Call(self, options).results(tensors)
 
     def compute(self, tensors: Tensors, options: Options) -> Sequence[Any]:
-        return as_tuple(self.traced(*tensors, *options))
+        """For a pass, which nothing differentiates, so that plain tensors can skip autograd."""
+        plain = type(tensors[0]) is Tensor and not _is_compiling() and kernel_device(tensors[0])
+        return as_tuple((self._run_traced if plain else self.traced)(*tensors, *options))
 
     def axes_of(self, tensors: Tensors) -> Axes:
         return self._axes(tensors) if callable(self._axes) else self._axes

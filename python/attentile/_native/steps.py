@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -103,6 +104,10 @@ class _Function(torch.autograd.Function):
             tuple(x.tensor if isinstance(x, Shared) else x for x in outputs),
             tuple(0 if isinstance(x, Tensor) else None for x in outputs),
         )
+
+
+# Every `apply` asks for it.
+_Function.forward.__signature__ = inspect.signature(_Function.forward)  # type: ignore[attr-defined]
 
 
 def total(count: int, *parts: Sequence[Any]) -> list[Any]:
