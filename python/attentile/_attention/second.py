@@ -21,7 +21,7 @@ from attentile._native.operator import Tensors
 from attentile._products.operations import BATCHED
 
 # A block has about this many scores. A GPU then takes longer over it than the host does.
-_GPU_SCORES = 1 << 25
+_GPU_SCORES = 1 << 26
 _CPU_SCORES = 1 << 21
 # With fewer queries, adding to the gradients of k and v would cost more than the block's scores.
 _LEAST_QUERIES = 128

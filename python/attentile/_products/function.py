@@ -105,7 +105,7 @@ def batched_matmul(
         plain := blas.try_plain_product(x, y)
     ) is not None:
         return plain
-    out: Tensor = BATCHED((x, y), (axes, False))
+    out: Tensor = BATCHED((x, y), (axes, True))
     return out
 
 

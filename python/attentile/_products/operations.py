@@ -93,7 +93,7 @@ def copy_into(out: Tensor, result: Tensor, product: Operation, options: Options)
 
 
 def _settle_blas(tensors: Tensors, options: Options) -> Options:
-    return options[0], blas.suits(tensors[0]), *options[2:]
+    return options[0], options[1] and blas.suits(tensors[0]), *options[2:]
 
 
 def _scores_terms(tensors: Tensors, options: Options, moved: Tensors) -> list[Term]:
@@ -128,7 +128,7 @@ SCORES = _product(
 SCORES_INTO = _Into(SCORES)
 TRIANGULAR = _product("triangular_matmul", _triangular_layout, fallback.triangular, axes=_BY_HEADS)
 TRIANGULAR_INTO = _Into(TRIANGULAR)
-# Its options are the list of axes, and a place for whether BLAS may run.
+# Its options are the list of axes, and whether BLAS may run where it suits.
 BATCHED = _product(
     "batched_matmul",
     _batched_layout,
