@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "attention/capabilities.hpp"
+#include "attention/plans/hopper_schedule.hpp"
 #include "attention/plans/hopper_tiles.hpp"
 #include "base/failure.hpp"
 
@@ -73,26 +74,26 @@ class Planner {
     HopperAttentionPlan plan;
     plan.in_panels = true;
     if (problem_.pass == Pass::forward) {
-      plan.forward = panel_query_major();
+      plan.forward = query_tiles(0, kGroupRows);
       return plan;
     }
-    if (layouts.grad_q.present()) plan.query_gradient = panel_query_major();
+    if (layouts.grad_q.present()) plan.query_gradient = query_tiles(0, kGroupRows);
     if (layouts.grad_k.present()) plan.key_major[0] = launch(0, key_workload(kGroupRows, 0));
     if (layouts.grad_v.present()) plan.key_major[1] = launch(0, key_workload(kGroupRows, 0));
     return plan;
   }
 
- private:
-  HopperLaunch panel_query_major() {
+  HopperLaunch query_tiles(size_t index, int queries) {
     HopperLaunch result =
-        launch(0, {.heads = problem_.query_heads,
-                   .tiles_per_head = count_tiles(problem_, problem_.queries, kGroupRows),
-                   .heads_per_stream = problem_.group_heads(),
-                   .stream_bytes = problem_.keys * problem_.key_bytes()});
-    result.tile_queries = kGroupRows;
+        launch(index, {.heads = problem_.query_heads,
+                       .tiles_per_head = count_tiles(problem_, problem_.queries, queries),
+                       .heads_per_stream = problem_.group_heads(),
+                       .stream_bytes = problem_.keys * problem_.key_bytes()});
+    result.tile_queries = queries;
     return result;
   }
 
+ private:
   // As far as the band tells.
   int64_t keys_seen_by(int64_t query) const {
     return problem_.band.keys_of(problem_.query_offset + query, problem_.keys).size();
@@ -371,6 +372,12 @@ HopperAttentionPlan plan_hopper_attention(const AttentionProblem& problem, const
                                                              : planner.backward();
   if (plan.query_gradient && plan.key_major[0]) plan.key_major[0]->overlaps_query_gradient = true;
   return plan;
+}
+
+HopperLaunch schedule_query_tiles(const AttentionProblem& problem, const GpuInfo& gpu,
+                                  CommonGpuPlan& common, WorkspaceLayout& workspace, size_t index,
+                                  int tile_queries) {
+  return Planner(problem, gpu, common, workspace).query_tiles(index, tile_queries);
 }
 
 std::string describe(const HopperAttentionPlan& plan) {

@@ -6,12 +6,9 @@
 
 namespace attentile::tangent {
 
-// Whether a row's tangent is to be summed again, with its logits' tangents centred on their mean.
-// The first sum subtracts mean * out at its end, which is safe unless that dwarfs what is left.
-template <typename Real>
-ATTENTILE_HOST_DEVICE bool cancels(Real largest_subtracted, Real largest_result) {
-  return largest_subtracted > 2 * largest_result;
-}
+// A row's sum subtracts mean * out at its end. If that is more than this many times what is left,
+// the row is summed again, with its logits' tangents centred on their mean.
+inline constexpr float kMostCancellation = 2;
 
 // The tangent of a softcap's derivative, from the capped logit and its tangent.
 template <typename Number, typename Real>

@@ -20,7 +20,9 @@ struct GpuTangentPlan {
   std::optional<CommonGpuPlan> common;  // absent if there is no result
   Side primal;
   Side tangent;
-  PortableLaunch launch;  // of an entry in tiles.hpp
+  std::optional<HopperLaunch> hopper;  // of an entry in hopper_tiles.hpp
+  int64_t centres_offset = 0;          // for Hopper: a float for each row
+  PortableLaunch launch;               // otherwise, of an entry in tiles.hpp
   int64_t workspace_bytes = 0;
 };
 

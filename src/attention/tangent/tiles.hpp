@@ -24,13 +24,12 @@ struct ScoreTangentTiles : PortableTiles {
 namespace portable_tiles {
 
 inline constexpr std::array kTangent = {
-    TangentTiles{{kWgmma, 64, 128, 64, 8, 1}},
-    TangentTiles{{kWgmma, 128, 128, 64, 8, 1}},
     TangentTiles{{kPlain, 64, 128, 32, 4, 2}},
     TangentTiles{{kGeneral, 64, 64, 64, 4, 1}},
     TangentTiles{{kGeneral, 128, 64, 32, 4, 1}},
     TangentTiles{{kGeneral | kWide, 256, 128, 32, 8, 1}},
     TangentTiles{{kSplit | kWgmma, 64, 128, 64, 8, 1}},
+    TangentTiles{{kSplit | kWgmma, 128, 128, 32, 8, 1}},
     TangentTiles{{kSplit | kGeneral | kWide, 128, 64, 32, 4, 1}},
 };
 

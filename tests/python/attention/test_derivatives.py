@@ -44,7 +44,7 @@ def test_options(family, draw, name):
 
 
 @each_type()
-@pytest.mark.parametrize("features", [(5, 3), 64, (72, 128), (200, 264)], ids=str)
+@pytest.mark.parametrize("features", [(5, 3), 72, (72, 128), (256, 136), (200, 264)], ids=str)
 @pytest.mark.parametrize("capped", [False, True])
 def test_types_and_features(family, dtype, features, capped):
     if dtype not in family.dtypes:
@@ -110,6 +110,14 @@ def test_tangents_that_cancel_keep_the_usual_accuracy(family, draw, cause):
     else:
         options, moved = {"bias": 14 * torch.eye(130, 150).to(q)}, {"q": draw.like(q)}
     check_derivatives(q, k, v, moved=moved, of=tangents, **options)
+
+
+def test_blocks_return_to_the_tiles_that_cancel(family, draw):
+    """There are several tiles for each block of a persistent kernel, and only some cancel."""
+    heads = 700 if family.device == "cuda" else 20
+    q, k, v = draw.qkv(20, 30, batch=(), heads=(heads, heads), features=16)
+    moved = {"k": draw.like(k) + 25 * draw.flags(heads, 1, 1, chance=0.5)}
+    check_derivatives(q, k, v, moved=moved, of=tangents, return_lse=True)
 
 
 def test_large_logits(family, draw):
@@ -255,6 +263,23 @@ def test_a_step_trains_through_the_result_and_its_tangent(family, draw):
         assert_accurate("gradient", actual, truth, gradient=True)
 
 
+@pytest.mark.per_device
+def test_jvp_inside_other_transforms(family, draw):
+    def results(attend, q, k, v):
+        def tangent(q, direction):
+            return torch.func.jvp(lambda q: attend(q, k, v), (q,), (direction,))[1]
+
+        mapped = torch.vmap(tangent, (None, 0))(q, torch.stack([q, q.flip(-1)]))
+        return mapped, *torch.func.grad(lambda *x: tangent(*x).square().sum(), (0, 1))(
+            q, q.flip(-1)
+        )
+
+    inputs = draw.qkv(20, 30, features=16)
+    expected = results(lambda *qkv: formula(*qkv)["out"], *(x.double() for x in inputs))
+    for actual, truth in zip(results(attentile.attention, *inputs), expected, strict=True):
+        assert_accurate("derivative", actual, truth, gradient=True)
+
+
 def test_what_has_no_derivative_is_named():
     q, k, v = (x.requires_grad_() for x in Source("cpu", torch.float32).qkv(5, 7, features=8))
     _, weights = attentile.attention(q, k, v, return_weights=True)
@@ -269,7 +294,7 @@ def test_what_has_no_derivative_is_named():
         result.square().sum().backward()
 
     starts, x = torch.tensor([0, 1, 4]), q.detach()[0]
-    with pytest.raises(NotImplementedError, match="attention_varlen: .* with dropout_p"):
+    with pytest.raises(NotImplementedError, match=r"attention_varlen: .* with dropout_p"):
         torch.func.jvp(
             lambda x: attentile.attention_varlen(x, x, x, starts, starts, dropout_p=0.5), (x,), (x,)
         )

@@ -128,7 +128,7 @@ class TangentBlock {
         subtracted = at_least(subtracted, absolute(term));
         left = at_least(left, absolute(result));
       }
-      if (recentres && tangent::cancels(largest_lane(subtracted), largest_lane(left))) {
+      if (recentres && largest_lane(subtracted) > tangent::kMostCancellation * largest_lane(left)) {
         centres_[row] = residual;
         moved = true;
       }

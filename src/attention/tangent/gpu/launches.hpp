@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/gpu/launch_arguments.hpp"
+#include "attention/plans/hopper_plan.hpp"
 #include "attention/plans/portable_plan.hpp"
 #include "attention/tangent/problem.hpp"
 
@@ -29,3 +30,11 @@ void launch_exact_route(const TangentProblem& problem, const TangentData& data,
                         const LaunchArguments& whole);
 
 }  // namespace attentile::cuda::tangent_kernels
+
+namespace attentile::cuda::hopper {
+
+// `centres` has room for a number for each row of the slice.
+void launch_tangent(const LaunchArguments& primal, const LaunchArguments& tangent,
+                    const HopperLaunch& launch, float* centres);
+
+}  // namespace attentile::cuda::hopper

@@ -41,6 +41,10 @@ ScoreOperands<Numbers> scores_of_slice(const ValidatedTangent& call, const Launc
 
 void launch_kernels(const GpuTangentPlan& plan, const Launch& launch) {
   launch_scans(launch.primal);
+  if (plan.hopper) {
+    return hopper::launch_tangent(launch.primal, launch.tangent, *plan.hopper,
+                                  launch.primal.scratch<float>(plan.centres_offset));
+  }
   if (plan.primal.portable.splits) {
     portable::launch_splits(launch.primal, plan.primal.portable);
     const AttentionLayouts& moving = plan.tangent.staged.layouts;

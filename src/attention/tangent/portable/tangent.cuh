@@ -1,22 +1,15 @@
-// The tangents of `out` and `lse`. With P for the weights, T for the logits' tangents and any
-// centre c of a row,
-//   residual = sum of P (T - c)
-//   out'     = (P (T - c)) V + P V' - residual * out
-//   lse'     = c + residual
-// As in the forward kernel, the keys' and the values' buffers are each refilled while the other is
-// in use.
+// The portable kernel for the tangents of `out` and `lse`. As in the forward kernel, the keys' and
+// the values' buffers are each refilled while the other is in use.
 #pragma once
 
+#include "attention/tangent/gpu/row_tangents.cuh"
 #include "attention/tangent/portable/products.cuh"
 
 namespace attentile::cuda::tangent_kernels {
 
 struct TangentParameters {
   TangentInputs inputs;
-  Numbers sink_tangents;
-  GlobalRows out;
-  ResultRows out_tangent;
-  Strided<float> lse_tangent;
+  TangentResults results;
 };
 
 template <typename Element, typename Shape>
@@ -24,8 +17,6 @@ class Tangent {
   using Tile = TangentTile<Element, Shape>;
   using Grid = typename Shape::Grid;
   static constexpr int kSlabs = Grid::kSlabs;
-  // The weights of a long row would be denormal in float16.
-  static constexpr int kGainExponent = std::is_same_v<Element, Float16> ? 6 : 0;
 
  public:
   static constexpr int kThreads = Shape::kThreads;
@@ -45,7 +36,7 @@ class Tangent {
 
   ATTENTILE_DEVICE void run() {
     if (threadIdx.x < Shape::kKept) shared_.centres[threadIdx.x] = 0;
-    folded_ = work_.prepare(kGainExponent);
+    folded_ = work_.prepare(kGainExponent<Element>);
     if constexpr (!Shape::kWide) {
       shared_.scores.queries.template load<kThreads>(work_.queries());
       shared_.scores.query_tangents.template load<kThreads>(work_.query_tangents());
@@ -60,18 +51,12 @@ class Tangent {
     }
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      store_rows<Element>(parameters_.out_tangent,
-                          slab_span(work_.rows(), Grid::first_row() + slab * kSlabRows),
-                          sums_.slabs[slab], {1, 1}, work_.first_column());
+      store_rows<Element>(parameters_.results.out_tangent, span_of(slab), sums_.slabs[slab], {1, 1},
+                          work_.first_column());
     }
   }
 
  private:
-  struct RowSums {
-    float weights = 0;  // over this thread's columns
-    float residual = 0;
-  };
-
   ATTENTILE_DEVICE void sweep() {
     sums_.clear();
 #pragma unroll
@@ -160,81 +145,29 @@ class Tangent {
     });
   }
 
-  // Turns the sums into the result. If `recentres`, a row whose terms cancel is given its mean as
-  // its centre, and the return value says whether this thread has such a row.
+  // Returns whether the warp's rows have been given new centres, which happens only if `recentres`.
   ATTENTILE_DEVICE bool finish_rows(int slab, bool recentres) {
-    bool recentred = false;
+    TangentRow rows[kThreadRows];
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const int row = row_of(slab, r);
       const int entry = entry_of(slab, r);
-      const bool blind = facts().key_end[entry] <= facts().key_begin[entry];
-      const float centre = shared_.centres[row];
-      const RowSums sink = sink_terms(entry, centre);
-      const float weights = row_total(row_sums_[slab][r].weights) + sink.weights;
-      const float of_keys = row_total(row_sums_[slab][r].residual);
-      // The weights add up to the gain, but for a logit that the forward kernel rounded otherwise.
-      // If they are lost, as when products overflow, NaN sends the row along the exact route.
-      constexpr float kLeastWeights = (1 << kGainExponent) / 16.0F;
-      const float inverse = weights > kLeastWeights ? 1 / weights : blind ? 0 : NAN;
-      const float residual = ((blind ? 0 : of_keys) + sink.residual) * inverse;
-      const bool cancels = subtract_out(slab, r, blind, inverse, residual) && recentres;
-      if (lane_index() % 4 == 0) {
-        if (cancels) shared_.centres[row] = residual;
-        store_lse(row, centre + residual);
-      }
-      recentred |= cancels;
+      rows[r] = {row_sums_[slab][r],
+                 {facts().reference[entry], facts().shift[entry]},
+                 shared_.centres[row_of(slab, r)],
+                 facts().key_end[entry] <= facts().key_begin[entry]};
     }
-    return recentred;
-  }
-
-  ATTENTILE_DEVICE RowSums sink_terms(int entry, float centre) const {
-    const RowSpan& rows = work_.rows();
-    const float sink = sink_of(inputs_.modifiers, rows.item, rows.head);
-    if (sink == -kInfinity) return {};
-    const Numbers& moving = parameters_.sink_tangents;
-    const float tangent =
-        moving.present() ? read_number(moving, moving.offset(rows.item, rows.head, 0)) : 0;
-    const float weight = exp2f(fmaf(sink - facts().reference[entry], kLog2E, facts().shift[entry]));
-    return {weight, weight * (tangent - centre)};
-  }
-
-  // Returns whether the subtraction cancelled.
-  ATTENTILE_DEVICE bool subtract_out(int slab, int r, bool blind, float inverse, float residual) {
-    struct alignas(2 * sizeof(Element)) Pair {
-      Element items[2];
-    };
-    const RowSpan& rows = work_.rows();
-    const int first = work_.first_column() + thread_first_column();
-    const auto* const out = reinterpret_cast<const Pair*>(
-        parameters_.out.row<Element>(rows.item, rows.head, rows.first + row_of(slab, r)) + first);
-    const int columns = blind ? 0 : parameters_.out.columns - first;
-    const float factor = inverse * inputs_.modifiers.dropout.gain;
-    float subtracted = 0;
-    float left = 0;
+    const bool cancelled = parameters_.results.finish<Element>(
+        sums_.slabs[slab], rows, inputs_.modifiers, span_of(slab), work_.first_column());
+    if (!cancelled || !recentres) return false;
+    __syncwarp();
 #pragma unroll
-    for (int column = 0; column < Shape::kFeatures; column += 8) {
-      const Pair pair = column < columns ? out[column / 2] : Pair{};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float& sum = sums_.at(slab, r, column + i);
-        const float term = residual * static_cast<float>(pair.items[i]);
-        sum = blind ? 0 : fmaf(sum, factor, -term);
-        subtracted = fmaxf(subtracted, fabsf(term));
-        left = fmaxf(left, fabsf(sum));
-      }
-    }
-    return tangent::cancels(row_maximum(subtracted), row_maximum(left));
+    for (int r = 0; r < kThreadRows; ++r) shared_.centres[row_of(slab, r)] = rows[r].centre;
+    return true;
   }
 
-  ATTENTILE_DEVICE void store_lse(int row, float tangent) const {
-    const RowSpan& rows = work_.rows();
-    if (!parameters_.lse_tangent.present() || row >= rows.count || work_.first_column() != 0)
-      return;
-    parameters_.lse_tangent.at(rows.item, rows.head, rows.first + row) = tangent;
-    check_finite(inputs_.alarm, tangent);
+  ATTENTILE_DEVICE RowSpan span_of(int slab) const {
+    return slab_span(work_.rows(), Grid::first_row() + slab * kSlabRows);
   }
-
   static ATTENTILE_DEVICE int row_of(int slab, int r) {
     return Grid::first_row() + slab_row(slab, r);
   }
@@ -256,22 +189,9 @@ class Tangent {
 
 template <Products kProducts>
 void launch_tangent(const Launch& launch) {
-  const LaunchArguments& primal = launch.primal;
-  const TangentParameters parameters{TangentInputs(launch), launch.tangent.modifiers().sinks,
-                                     primal.out(), launch.tangent.out(),
-                                     launch.tangent.statistics().lse};
-  launch_listed<Tangent, portable_tiles::kTangent, kProducts>(primal, launch.tiles.tiles,
+  const TangentParameters parameters{TangentInputs(launch), {launch.primal, launch.tangent}};
+  launch_listed<Tangent, portable_tiles::kTangent, kProducts>(launch.primal, launch.tiles.tiles,
                                                               launch.tiles.blocks(), parameters);
 }
 
 }  // namespace attentile::cuda::tangent_kernels
-
-namespace attentile::cuda::portable {
-
-// One block's products then run while the other takes exponentials or waits for its copies.
-template <typename Element, typename Shape>
-inline constexpr int kResidentBlocksOf<tangent_kernels::Tangent<Element, Shape>> =
-    Shape::kTiles.products() == Products::wgmma && !kIsSplit<Element> && Shape::kFeatures == 64 ? 2
-                                                                                                : 1;
-
-}  // namespace attentile::cuda::portable

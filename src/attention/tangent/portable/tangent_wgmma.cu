@@ -1,4 +1,4 @@
-// The plain kernels of tangent.cuh. Compiled for Hopper, their products are wgmma's.
+// The plain float32 kernels of tangent.cuh. Compiled for Hopper, their products are wgmma's.
 #include "attention/tangent/portable/tangent.cuh"
 
 namespace attentile::cuda::tangent_kernels {
