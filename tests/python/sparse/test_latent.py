@@ -164,6 +164,14 @@ def test_lists_that_end_early(family, draw, heads, lengths, index_type):
     _check(family, q, k, v, indices, return_lse=True, sinks=draw.normal(heads))
 
 
+def test_unsorted_lists_that_are_added_in_parts(family, draw):
+    q, k, v = _inputs(draw, 2, 23000, heads=(2, 1), features=(264, 8))
+    indices = draw_lists(draw, q, k, 1100, heads=2)
+    if EMULATED:
+        assert "in several parts" in attentile.explain(sparse.attention, *leaves(q, k, v), indices)
+    _check(family, q, k, v, indices, causal=True, query_offset=20000)
+
+
 @pytest.mark.parametrize("block_keys", [1, 48])
 @pytest.mark.parametrize("wanted", ["qkv", "v"])
 def test_deterministic_gradients(family, draw, block_keys, wanted):
