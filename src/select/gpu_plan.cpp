@@ -22,7 +22,6 @@ constexpr int64_t kLeastPartKeys = 8192;
 constexpr int64_t kLeastCutKeys =
     64 << 10;  // one block searches shorter rows sooner than two steps do
 constexpr int kMostChainsAbreast = 4;
-constexpr int64_t kMostDecodedRows = 512;
 
 // The size of equal pieces of `count`. It is a multiple of `step` if `most` allows that.
 int64_t balanced(int64_t count, int64_t most, int64_t step = 1) {
@@ -59,6 +58,7 @@ void choose_tiles(const Problem& problem, const GpuInfo& gpu, GpuPlan& plan) {
   plan.tile_keys = hopper ? kHopperKeys : kPortableKeys;
   plan.padded_features = static_cast<int>(padded_columns(problem.features, problem.type()));
   plan.resident_blocks = gpu.multiprocessors * (hopper ? 1 : kPortableResidentBlocks);
+  plan.cached_keys = gpu.l2_bytes / 4 / (plan.padded_features * size_of(problem.type()));
   plan.startup_tiles = hopper ? 6 : 1;
 }
 
@@ -68,17 +68,26 @@ void choose_slabs(const Problem& problem, const GpuInfo& gpu, int64_t keys, GpuP
       plan.hopper_objection == nullptr ? 0 : plan.slots.count * (key_bytes + 4);
   const int64_t run = problem.batch.sizes[problem.batch.axes - 1];
   const bool staged = plan.key_obstacle != nullptr;
+  // Rows whose lengths the host does not know need a slab that schedule_for can put in chains.
+  const bool chained = problem.key_ranges.layout.present() ||
+                       (problem.causal && problem.query_offsets.layout.present());
   const auto fit_rows = [&](int64_t row_bytes) {
     const int64_t step = plan.slots.tile_queries();
-    const int64_t rows = std::min(kSlabBytes / (row_bytes + head_bytes), kMostSlabRows);
+    const int64_t cached_items = plan.cached_keys / plan.slab_keys;
+    // One chain is faster than many short ones, even at the price of more slabs.
+    const int64_t rows = std::min(kSlabBytes / (row_bytes + head_bytes),
+                                  cached_items == 0 ? kMostChainTiles * step : kMostSlabRows);
     plan.slab_queries = std::min(balanced(problem.queries, rows, step), problem.queries);
     int64_t items = kSlabBytes / (plan.slab_queries * row_bytes +
                                   round_up(plan.slab_queries, step) * head_bytes);
     if (staged) items = std::min(items, kStagedKeyBytes / key_bytes / plan.slab_keys);
+    if (const int64_t tiles = ceil_div(plan.slab_queries, step);
+        chained && tiles > kMostChainsAbreast)
+      items = std::min(items, std::max(kMostChainTiles / tiles, cached_items));
     plan.slab_items = balanced(run, items);
   };
 
-  int64_t most_keys = std::max(kUsualSlabKeys, kSlabBytes / 8 / run / problem.queries);
+  int64_t most_keys = std::max(kUsualSlabKeys, kSlabBytes / 5 / run / problem.queries);
   if (staged) most_keys = std::min(most_keys, kStagedKeyBytes / key_bytes);
   plan.slab_keys = balanced(keys, most_keys, plan.tile_keys);
   fit_rows(4 * plan.slab_keys);
@@ -150,29 +159,36 @@ GpuPlan plan_for(const Problem& problem, const GpuTarget& target) {
 }
 
 Schedule schedule_for(const Problem& problem, const GpuPlan& plan, const Slab& slab) {
-  const int tiles = slab.items * slab.tiles(plan.slots);
-  const bool ranges = problem.key_ranges.layout.present();
-  Schedule schedule{.abreast = slab.tiles(plan.slots)};
-  // A few queries with ranges are usually sequences that lie in one row of keys, and share none.
-  if (ranges && schedule.abreast > kMostChainsAbreast && problem.queries <= kMostDecodedRows &&
-      tiles <= kMostChainTiles)
-    schedule.abreast = 1;
-  // Long chains even out sequences of different lengths.
-  const bool chained = schedule.abreast <= kMostChainsAbreast;
-  if (chained)
-    schedule.chain_tiles = static_cast<int>(balanced(tiles / schedule.abreast, kMostChainTiles));
+  const int item_tiles = slab.tiles(plan.slots);
+  const int tiles = slab.items * item_tiles;
+  Schedule schedule{.abreast = item_tiles};
+  // Long chains even out tiles of different lengths, but their blocks keep in step less well.
+  bool alike = true;
+  if (item_tiles <= kMostChainsAbreast) {
+    schedule.chain_tiles = static_cast<int>(balanced(slab.items, kMostChainTiles));
+  } else if (tiles <= kMostChainTiles) {
+    schedule = {.abreast = 1, .chain_tiles = tiles, .in_step = true};
+  } else if (int64_t{slab.items} * slab.keys <= plan.cached_keys) {
+    schedule.abreast = ceil_div(tiles, kMostChainTiles);
+    while (schedule.abreast < plan.resident_blocks && plan.resident_blocks % schedule.abreast != 0)
+      ++schedule.abreast;
+    schedule.chain_tiles = ceil_div(tiles, schedule.abreast);
+  } else {
+    alike = !problem.causal || slab.queries < slab.keys / 8;
+  }
 
-  // Where chains differ in length, the last block to start may be one of the longest.
-  const bool alike =
-      chained || (!ranges && (!problem.causal || (!problem.query_offsets.layout.present() &&
-                                                  slab.queries < slab.keys / 8)));
   const int chains = schedule.chains(tiles);
   const int key_tiles = schedule.chain_tiles * ceil_div(slab.keys, plan.tile_keys);
+  const int64_t fewest = ceil_div(chains, plan.resident_blocks);
+  // A chain may need far fewer keys than it could, so further waves are only for a card that the
+  // first would leave partly idle.
+  const bool filled = 10 * (plan.resident_blocks % chains) < plan.resident_blocks;
+  const int64_t most = schedule.chain_tiles > 1 && filled ? fewest : fewest + 16;
   int64_t least = INT64_MAX;
-  for (int64_t waves = ceil_div(chains, plan.resident_blocks), last = waves + 16; waves < last;
-       ++waves) {
+  for (int64_t waves = fewest; waves <= most; ++waves) {
     const int shares =
         static_cast<int>(std::min<int64_t>(waves * plan.resident_blocks / chains, key_tiles));
+    // Where chains differ in length, the last block to start may be one of the longest.
     const int64_t time =
         (waves + (alike ? 0 : 1)) * (ceil_div(key_tiles, shares) + plan.startup_tiles);
     if (time < least) schedule.shares = shares, least = time;

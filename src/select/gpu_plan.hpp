@@ -18,6 +18,7 @@ struct GpuPlan {
   int tile_keys = 0;
   int padded_features = 0;
   int resident_blocks = 0;  // of the kernel that scores, on the whole card
+  int64_t cached_keys = 0;  // so many stay in the L2 cache, in whatever order they are read
   int startup_tiles = 0;    // what starting such a block costs, in tiles of keys
 
   // The largest slab. Its items are neighbours on the last batch axis.

@@ -49,6 +49,7 @@ struct Schedule {
   int abreast = 1;
   int chain_tiles = 1;
   int shares = 1;
+  bool in_step = false;  // tiles of one chain may need the same keys
 
   int chains(int tiles) const { return ceil_div(tiles, abreast * chain_tiles) * abreast; }
 };

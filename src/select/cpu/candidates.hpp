@@ -40,7 +40,8 @@ class Candidates {
     for (int64_t at = 0; at < kTileKeys<Real>; at += kLanes<Real>) {
       hits |= lanes_above(load(scores + at), splat(header_.cutoff_score)) << at;
     }
-    if ((hits &= visible) == 0) return;
+    hits &= visible;
+    if (hits == 0) return;
     int64_t count = header_.count;
     ATTENTILE_UNROLL
     for (int64_t at = 0; at < kTileKeys<Real>; at += kLanes<Real>) {

@@ -47,14 +47,18 @@ class BlockWork {
     find_ranges(scoring, tiles, tile_keys);
     __syncthreads();
     if (threadIdx.x < kWarpThreads)
-      keep_share(tiles, block / schedule.abreast % schedule.shares, schedule.shares);
+      keep_share(tiles, block / schedule.abreast % schedule.shares, schedule.shares,
+                 schedule.in_step);
     __syncthreads();
   }
 
   ATTENTILE_DEVICE int count() const { return count_; }
-  ATTENTILE_DEVICE Segment operator[](int index) const { return segments_[index]; }
+  // The last comes first; see keep_share.
+  ATTENTILE_DEVICE Segment operator[](int index) const { return segments_[count_ - 1 - index]; }
 
  private:
+  static constexpr int kLeastWrapped = 32 * selection::kHeadsCostInKeyTiles;
+
   ATTENTILE_DEVICE void find_ranges(const Scoring& scoring, int tiles, int tile_keys) {
     const selection::Slab& slab = scoring.slab;
     const int most = smaller(scoring.slots.tile_queries(), slab.queries);
@@ -74,8 +78,10 @@ class BlockWork {
     }
   }
 
-  // For a warp.
-  ATTENTILE_DEVICE void keep_share(int tiles, int share, int shares) {
+  // For a warp. Blocks of one chain that need the same keys should read them at the same time. So a
+  // block starts where one of its segments begins a tile's keys, or else at a multiple of the
+  // shares' length, and wraps round.
+  ATTENTILE_DEVICE void keep_share(int tiles, int share, int shares, bool in_step) {
     const int gap = tiles > 1 ? selection::kHeadsCostInKeyTiles : 0;
     const auto cost = [&](Range<int> keys) { return keys.empty() ? 0 : gap + keys.size(); };
     int total = 0;
@@ -99,7 +105,17 @@ class BlockWork {
       count += __popc(kept);
       ahead -= prefix.total;
     }
-    if (lane_index() == 0) count_ = count;
+    __syncwarp();
+    if (lane_index() != 0) return;
+    if (Range<int>& keys = segments_[0].key_tiles;
+        in_step && count == 1 && keys.size() >= kLeastWrapped) {
+      const int middle = round_up(keys.begin, length);
+      if (keys.begin < middle && middle < keys.end) {
+        segments_[count++] = {segments_[0].tile, {middle, keys.end}};
+        keys.end = middle;
+      }
+    }
+    count_ = count;
   }
 
   Segment segments_[selection::kMostChainTiles];

@@ -10,6 +10,7 @@ import torch
 
 import attentile
 from attentile.sparse import select
+from support.emulator import EMULATED
 from support.families import each_type
 from support.selection import (
     assert_nearly_best,
@@ -213,6 +214,20 @@ def test_sequences_of_very_different_lengths(draw, sequences, queries, heads):
     ranges = draw.integers(0, 90, sequences, queries, 2).sort().values
     ranges[2, :, 1] = 700
     check_exactly(q, k, weights, 10, key_ranges=ranges)
+
+
+@pytest.mark.gpu
+def test_more_tiles_of_queries_than_one_chain_holds(draw):
+    check_exactly(*whole_numbers(draw, 128, 135, 140, 8, (2,)), 10, causal=True)
+
+
+@pytest.mark.gpu
+def test_blocks_that_start_in_the_middle_of_their_keys(draw):
+    """One query has nearly all the work, so that each block's share lies within its tile."""
+    ranges = draw.int32([[0, 30]] * 19 + [[3000, 62_000 if EMULATED else 2_500_000]])
+    q, k, weights = whole_numbers(draw, 64, 20, int(ranges.max()), 8)
+    found = run_select(q, k, weights, 20, key_ranges=ranges)
+    assert torch.equal(found[19:], check_exactly(q[:, 19:], k[3000:], weights[:, 19:], 20) + 3000)
 
 
 def test_sequences_that_lie_in_one_row_of_keys(draw):
