@@ -21,6 +21,8 @@ def check_storage(operation: str, names: Sequence[str], tensors: Sequence[object
     for name, tensor in zip(names, tensors, strict=True):
         if tensor is None or not isinstance(tensor, Tensor) or type(tensor) not in _PLAIN_TYPES:
             continue
+        if torch.func.debug_unwrap(tensor, recurse=False) is not tensor:  # quicker than raising
+            continue
         try:
             held = (
                 tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize

@@ -359,6 +359,7 @@ _DERIVATIVES = _derivatives(
     (bfloat16, 4, 16, 2048, 64),
     (bfloat16, 2, 16, 2048, 128, True),
     (bfloat16, 16, 16, 1024, 72),
+    (bfloat16, 2, 16, 2048, 256),
     (float32, 4, 16, 2048, 64),
 )
 _DERIVATIVES_ON_CPU = _derivatives(

@@ -15,6 +15,7 @@ from attentile._arguments import needs_gradient
 from attentile._native.library import SCHEMAS
 from attentile._native.operator import LIBRARY, TRANSFORMS, Options, Tensors
 from attentile._native.passes import Call, is_transformed
+from attentile._recurrence import without_autocast
 
 
 class Jvp:
@@ -32,9 +33,10 @@ class Jvp:
 
     def __call__(self, keys: Any, tensors: Tensors, options: Options) -> Sequence[Any] | None:
         """The results as dual tensors, or None if the innermost transform needs more than that."""
-        if any(x is not None and _is_mapped(x) for x in tensors):
+        if any(_is_mapped(x) for x in tensors if x is not None):
             return None
-        moved = [None if x is None else forward_ad.unpack_dual(x).tangent for x in tensors]
+        duals = [(None, None) if x is None else forward_ad.unpack_dual(x) for x in tensors]
+        tensors, moved = zip(*duals, strict=True)
         if all(x is None for x in moved) or needs_gradient((*tensors, *moved)):
             return None
         found = self._take_off_transform.call_boxed(keys, *tensors, *options, moved)
@@ -46,11 +48,19 @@ class Jvp:
         return results
 
     def _differentiate(self, keys: Any, *arguments: Any) -> Any:
-        if not is_transformed(arguments[:1]):
+        if is_transformed(arguments[:1]):
+            return self._overload.redispatch(keys.remove(keys.highestPriorityTypeId()), *arguments)
+        operation, moved = self._operation, arguments[-1]
+        tensors, options = operation.split(arguments[:-1])
+        if torch.is_grad_enabled() and needs_gradient((*tensors, *moved)):
             return self._run(*arguments)
-        return self._overload.redispatch(keys.remove(keys.highestPriorityTypeId()), *arguments)
+        results = operation.compute(tensors, options)
+        saved = operation.derivative.save(tensors, options, results)
+        with without_autocast(tensors[0]):
+            return [*results, *operation.derivative.tangents(saved, options, moved)]
 
     def _run(self, *arguments: Any) -> list[Any]:
+        """As passes, which autograd and the outer transforms can follow."""
         tensors, options = self._operation.split(arguments[:-1])
         call = Call(self._operation, options)
         results = call.results(tensors)

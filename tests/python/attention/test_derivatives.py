@@ -280,6 +280,17 @@ def test_jvp_inside_other_transforms(family, draw):
         assert_accurate("derivative", actual, truth, gradient=True)
 
 
+def test_jvp_around_a_vmap_that_maps_none_of_the_inputs():
+    q, k, v = Source("cpu", torch.float64).qkv(5, 7, features=8)
+    moved = directions({"q": q})
+
+    def scaled(q):
+        return torch.vmap(lambda gain: attentile.attention(q, k, v) * gain)(q.new_ones(2))
+
+    _, found = torch.func.jvp(scaled, (q,), (moved["q"],))
+    assert_accurate("tangent", found[1], tangents(formula, _named(q, k, v), moved)["out"])
+
+
 def test_what_has_no_derivative_is_named():
     q, k, v = (x.requires_grad_() for x in Source("cpu", torch.float32).qkv(5, 7, features=8))
     _, weights = attentile.attention(q, k, v, return_weights=True)
