@@ -5,6 +5,7 @@
 #include <array>
 
 #include "attention/capabilities.hpp"
+#include "attention/sparse/quick_cap.hpp"
 
 namespace attentile::gathered_tiles {
 
@@ -12,14 +13,13 @@ inline constexpr int kRows = 64;   // of queries in a tile, and the keys in a na
 inline constexpr int kGroups = 2;  // in a block, but for the query-major forward kernel's one
 inline constexpr int kMostFeatures = 256;
 
+// The first two have 64 keys, and only the key-major kernel has the third.
 struct BackwardTiles {
   int keys;
   int features;
-  int stages;  // of rows
-  int resident_blocks;
 };
 inline constexpr std::array<BackwardTiles, 3> kBackwardTiles = {
-    {{kRows, 128, 1, 2}, {kRows, kMostFeatures, 2, 1}, {2 * kRows, 128, 2, 1}}};
+    {{kRows, 128}, {kRows, kMostFeatures}, {2 * kRows, 128}}};
 
 // The index of the tiles that have 64 keys.
 inline int narrow_backward_tiles(const AttentionProblem& problem) {
@@ -32,6 +32,8 @@ inline Objection objection(const AttentionProblem& problem) {
       problem.value_features == 0) {
     return Objection("expected 1 to ", int64_t{kMostFeatures}, " features");
   }
+  if (problem.softcap > 0 && !is_quick_cap(static_cast<float>(problem.softcap)))
+    return Objection("softcap is ", problem.softcap, "; expected 1 to 256");
   if (problem.pass == Pass::backward && problem.deterministic)
     return Objection("the call is deterministic");
   return {};

@@ -68,9 +68,10 @@ void plan_key_gradient_passes(const SparseAttentionProblem& problem, const GpuIn
   if (!layouts.grad_k.present() && !layouts.grad_v.present()) return;
   plan.inverse = plan_inverse_lists(problem, gpu, plan.reads_inverse_entries, workspace);
   if (!plan.sums_keys) return;
+  const int64_t sum_size = dense.type() == ElementType::float32 ? sizeof(double) : sizeof(float);
   const auto reserve = [&](const Layout& gradient, int64_t heads, int64_t features) {
     return workspace.reserve(
-        {gradient.present() ? plan.dense.items : 0, heads, dense.keys, features, sizeof(float)});
+        {gradient.present() ? plan.dense.items : 0, heads, dense.keys, features, sum_size});
   };
   plan.key_sums_offset = reserve(layouts.grad_k, dense.key_heads, dense.key_features);
   plan.value_sums_offset = reserve(layouts.grad_v, dense.value_heads, dense.value_features);

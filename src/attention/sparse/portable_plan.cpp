@@ -128,15 +128,15 @@ class Planner {
                          work_of(lists_, problem_.lists.entries, list_rows(problem_)));
   }
 
-  // A row of sums is zeroed and read once. An atomic addition counts as two accesses, and a term
-  // that passes through the workspace as four.
+  // A row of sums has twice the bytes of a gathered one, and is zeroed and read once. An atomic
+  // addition counts as two accesses, and a term that passes through the workspace as four.
   double cost_by_lists(const KeyLaunch& launch) const {
     const double accesses =
         work_of(lists_, list_positions(problem_), dense_.deterministic ? 4 : 2) +
         work_of(common_.dense.items, dense_.key_heads, dense_.keys, 2);
     return cost_of_tiles(launch, work_of(lists_),
                          work_of(lists_, round_up(list_rows(problem_), kRows))) +
-           accesses * sizeof(float) / work_of(size_of(dense_.type()));
+           2 * accesses;
   }
 
   KeyLaunch by_lists(KeyLaunch launch) {
@@ -151,7 +151,8 @@ class Planner {
   KeyLaunch by_blocks(KeyLaunch launch) {
     constexpr int64_t kPiecesPerResidentBlock = 8;
     constexpr int64_t kLeastPieceRows = 1024;
-    constexpr int64_t kMostPieceRows = 1 << 29;
+    // A piece is summed in one float32 number, whose roundings a float32 result would show.
+    const int64_t most_piece_rows = dense_.type() == ElementType::float32 ? 1 << 14 : 1 << 29;
     common_.reads_inverse_lists = true;
     const int64_t rows = list_rows(problem_);
     const int64_t entries = problem_.query_blocks() * problem_.lists.entries;
@@ -159,7 +160,7 @@ class Planner {
                         work_of(kPiecesPerResidentBlock,
                                 resident_blocks(launch.block, SparseKernel::key_gradients));
     const auto piece_rows =
-        static_cast<int64_t>(clamped(even, work_of(kLeastPieceRows), work_of(kMostPieceRows)));
+        static_cast<int64_t>(clamped(even, work_of(kLeastPieceRows), work_of(most_piece_rows)));
     launch.piece_entries = static_cast<int>(larger<int64_t>(piece_rows / rows, 1));
     const int64_t pieces = entries / launch.piece_entries;
     const int64_t slots = pieces > 1 ? pieces : 0;

@@ -53,6 +53,11 @@ QueryMajorSparsePlan plan_query_major(const SparseAttentionProblem& problem, con
   while (Plan::kForwardTiles.at(plan.tiles).value_features < dense.value_features) ++plan.tiles;
   const int64_t tiles = count_lists(problem, common) * plan.tiling.row_tiles;
   plan.tiling.split(problem, common, count_parts(problem, gpu, plan, tiles), kRows, workspace);
+  // Decoding reads each key once. Far past the size of the cache, saying so no longer helps.
+  const double bytes = work_of(tiles, list_positions(problem),
+                               dense.key_features + dense.value_features, size_of(dense.type()));
+  plan.evicts_first =
+      problem.query_blocks() * plan.tiling.row_tiles == 1 && bytes <= work_of(4, gpu.l2_bytes);
   return plan;
 }
 

@@ -21,6 +21,7 @@ struct QueryMajorSparsePlan {
   bool forward = false;
   int tiles = 0;  // an index
   ListTiling tiling;
+  bool evicts_first = false;  // the keys and values, from the L2 cache
 };
 
 Objection query_major_objection(const SparseAttentionProblem& problem, const GpuTarget& target);

@@ -78,7 +78,7 @@ def test_the_bits_repeat(draw, way):
 
 def test_several_waves(family):
     draw = Source(family.device, torch.bfloat16)
-    q, k, v = draw.qkv(2 if EMULATED else 50, 300, batch=(1,), heads=(16, 1), features=576)
+    q, k, v = draw.qkv(2 if EMULATED else 50, 300, batch=(1,), heads=(64, 1), features=576)
     options = {"indices": draw_lists(draw, q, k, 700, heads=2), "deterministic": True}
     lists = int(_explain(q, k, v, **options).partition("in waves of ")[2].split()[0])
     assert lists < 2 * q.shape[-2]
@@ -111,7 +111,8 @@ def test_an_entry_past_the_last_key_spoils_a_row_that_lists_nothing_else(draw, w
     for result in (out, lse[..., None], dq):
         assert result[..., :rows, :].isnan().all()
         assert result[..., rows:, :].isfinite().all()
-    assert dk.isfinite().all() and dv.isfinite().all()
+    assert dk.isfinite().all()
+    assert dv.isfinite().all()
 
 
 @each_arithmetic
@@ -149,6 +150,15 @@ def test_float32_with_large_means(draw):
     assert_follows_formula(results, inputs, grad_out, indices=indices)
 
 
+def test_float32_weights_of_one_come_back_exactly(draw):
+    q, k, v = draw.qkv(40, 40, batch=(1,), heads=(1, 1), features=8)
+    inputs, grad_out, indices = (q, k, v), draw.like(q), draw.int32([[key] for key in range(40)])
+    results = with_gradients(
+        lambda *qkv: sparse.attention(*qkv, indices, scale=100.0), inputs, grad_out
+    )
+    torch.testing.assert_close(results[3], grad_out, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("gains", [[1e-36] * 8, [1e9] + [1] * 7], ids=["tiny", "uneven"])
 def test_float32_keeps_each_features_bits(draw, gains):
     q, k, v = draw.qkv(8, 60, batch=(1,), heads=(4, 1), features=8)
@@ -180,3 +190,13 @@ def test_real_sizes(family, heads, block_size, entries, deterministic):
     indices[..., 0] = 0
     options = {"block_size": block_size, "causal": True, "deterministic": deterministic}
     check_sparse(family, q, k, v, indices, **options)
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("block_keys", [1, 16])
+def test_float32_keys_that_very_many_lists_name(family, block_keys, deterministic):
+    draw = Source(family.device, torch.float32)
+    q, k, v = draw.qkv(8000, 8 * block_keys, batch=(1,), heads=(32, 1), features=32)
+    options = {"block_size": (1, block_keys), "deterministic": deterministic}
+    check_sparse(family, q, k, v, draw_lists(draw, q, k, 60, block_size=(1, block_keys)), **options)

@@ -6,6 +6,7 @@
 #include "attention/gpu/exact/forward.cuh"
 #include "attention/gpu/exact/gradients.cuh"
 #include "attention/sparse/gpu/passes.hpp"
+#include "base/cuda/ptx/cache.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
 
 namespace attentile::cuda::exact {
@@ -203,6 +204,7 @@ template <Step kStep, typename = MaySpill>
 __global__ void __launch_bounds__(kThreads, CommonGpuPlan::kExactBlocksPerMultiprocessor)
     sparse_exact(const __grid_constant__ ListedCall call) {
   let_next_kernel_start();
+  prefetch_line(call.alarm.word, threadIdx.x == 0);
   wait_for_earlier_kernels();
   if (!(kStep == Step::records ? is_raised(call.alarm) : answer(call.alarm))) return;
   if constexpr (kStep == Step::gradients) {
@@ -231,8 +233,15 @@ void launch_step(const listed::Arguments& whole, bool early) {
                         whole.inverse,
                         whole.plan.inverse.runs,
                         static_cast<int>(whole.problem.group_heads())};
-  launch_kernel<sparse_exact<kStep>>(
-      {.blocks = dense.plan.exact_blocks, .threads = kThreads, .early = early}, dense.stream, call);
+  // A step of decoding has few rows, and would wait for blocks that have none.
+  const AttentionProblem& problem = dense.problem;
+  int64_t blocks = dense.plan.exact_blocks;
+  if (kStep == Step::outputs) {
+    const int64_t rows = problem.batch.count() * problem.query_heads * problem.queries;
+    blocks = smaller(blocks, ceil_div<int64_t>(rows, kThreads / kWarpThreads));
+  }
+  launch_kernel<sparse_exact<kStep>>({.blocks = blocks, .threads = kThreads, .early = early},
+                                     dense.stream, call);
 }
 
 }  // namespace

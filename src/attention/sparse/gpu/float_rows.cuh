@@ -1,10 +1,17 @@
 // The last step for results that were added up in float32 in the workspace.
 #pragma once
 
+#include <type_traits>
+
 #include "attention/gpu/alarm.cuh"
 #include "base/cuda/tile/register_tile.cuh"
 
 namespace attentile::cuda::listed {
+
+// The type of the KeySums. Every query may add to one key, and the roundings of so many additions
+// in float32 would be too much for a float32 result.
+template <typename Element>
+using KeySum = std::conditional_t<sizeof(Element) == 4, double, float>;
 
 inline constexpr int kQuad = 4;  // floats in a vector
 

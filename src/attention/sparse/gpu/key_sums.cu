@@ -1,4 +1,4 @@
-// The float32 sums of dK and dV: adding a wave's terms to them, and rounding them.
+// The sums of dK and dV: adding a wave's terms to them, and rounding them.
 #include "attention/sparse/gpu/float_rows.cuh"
 #include "attention/sparse/gpu/key_terms.hpp"
 #include "attention/sparse/gpu/passes.hpp"
@@ -10,6 +10,11 @@ namespace {
 
 constexpr int kLoopWarps = kLoopThreads / kWarpThreads;
 constexpr int kWarpColumns = kWarpThreads * kQuad;
+
+template <typename Sum>
+struct alignas(16) SumQuad {
+  Sum x, y, z, w;
+};
 
 struct Rounding {
   GlobalRows sums;
@@ -32,14 +37,23 @@ __global__ void __launch_bounds__(kLoopThreads)
     const auto first = static_cast<int>(task % job.runs() * Rounding::kWarpKeys);
     const int item = matrix / job.heads;
     const int head = matrix % job.heads;
+    using Quad = SumQuad<KeySum<Element>>;
     const auto* const sums =
-        reinterpret_cast<const float4*>(job.sums.row<float>(item, head, first));
+        reinterpret_cast<const Quad*>(job.sums.row<KeySum<Element>>(item, head, first));
     const int quads = smaller(job.keys - first, int{Rounding::kWarpKeys}) * job.row_quads.value();
-#pragma unroll 4
-    for (int index = lane_index(); index < quads; index += kWarpThreads) {
-      const auto [row, quad] = job.row_quads.divide(index);
-      store_quad(job.gradient.row<Element>(item, head, first + row) + quad * kQuad,
-                 __ldg(sums + index), job.factor, job.gradient.alarm);
+    constexpr int kBatch = 4;  // whose loads are in flight together
+    for (int own = lane_index(); own < quads; own += kBatch * kWarpThreads) {
+      Quad some[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) some[i] = sums[smaller(own + i * kWarpThreads, quads - 1)];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (own + i * kWarpThreads >= quads) break;
+        const auto [row, quad] = job.row_quads.divide(own + i * kWarpThreads);
+        store_quad(job.gradient.row<Element>(item, head, first + row) + quad * kQuad,
+                   make_float4(some[i].x, some[i].y, some[i].z, some[i].w), job.factor,
+                   job.gradient.alarm);
+      }
     }
   });
 }
@@ -75,7 +89,8 @@ ATTENTILE_DEVICE int64_t first_from(const InverseLists& inverse, Range<int64_t> 
 }
 
 // For a warp. `first_list` is that of the group's first block of queries.
-ATTENTILE_DEVICE void add_terms(const TermSums& job, float* sums, Range<int64_t> places,
+template <typename Sum>
+ATTENTILE_DEVICE void add_terms(const TermSums& job, Sum* sums, Range<int64_t> places,
                                 int first_list, int key_in_block) {
   constexpr int kMostQuads = ceil_div(576, kWarpColumns);
   const int columns_left = job.sums.columns - lane_index() * kQuad;
@@ -85,21 +100,26 @@ ATTENTILE_DEVICE void add_terms(const TermSums& job, float* sums, Range<int64_t>
       if (i * kWarpColumns < columns_left) visit(i, i * kWarpThreads + lane_index());
     }
   };
-  float4 totals[kMostQuads];
-  for_each_quad([&](int i, int quad) { totals[i] = reinterpret_cast<float4*>(sums)[quad]; });
+  SumQuad<Sum> totals[kMostQuads];
+  for_each_quad([&](int i, int quad) { totals[i] = reinterpret_cast<SumQuad<Sum>*>(sums)[quad]; });
 #pragma unroll 2
   for (int64_t place = places.begin; place < places.end; ++place) {
     const int position = job.inverse.entries[place] * job.lists.block_keys.value() + key_in_block;
     const auto* const terms = reinterpret_cast<const float4*>(
         job.terms.row(first_list + job.inverse.query_blocks[place], position) + job.first_column);
-    for_each_quad([&](int i, int quad) { add_to(totals[i], terms[quad]); });
+    for_each_quad([&](int i, int quad) {
+      const float4 term = terms[quad];
+      SumQuad<Sum>& total = totals[i];
+      total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
+    });
   }
-  for_each_quad([&](int i, int quad) { reinterpret_cast<float4*>(sums)[quad] = totals[i]; });
+  for_each_quad([&](int i, int quad) { reinterpret_cast<SumQuad<Sum>*>(sums)[quad] = totals[i]; });
 }
 
 // A lane finds the wave's terms of one key, and then the warp adds them in the order of the lists.
 // Those of a key that one list names twice are equal, so their order does not matter.
-__global__ void __launch_bounds__(kLoopThreads)
+template <typename Sum>
+__global__ void __launch_bounds__(kLoopThreads, 2)
     sparse_add_terms(const __grid_constant__ TermSums job) {
   const int query_blocks = job.lists.query_blocks;
   const Range<int> wave = job.terms.lists;
@@ -124,7 +144,7 @@ __global__ void __launch_bounds__(kLoopThreads)
       for_each_lane_with(!own.empty(), [&](int lane) {
         const int key = first_key + lane;
         add_terms(
-            job, job.sums.row<float>(item, matrix % job.heads, key),
+            job, job.sums.row<Sum>(item, matrix % job.heads, key),
             {__shfl_sync(kWholeWarp, own.begin, lane), __shfl_sync(kWholeWarp, own.end, lane)},
             first_list, job.lists.block_keys.divide(key).remainder);
       });
@@ -175,8 +195,10 @@ void launch_term_sums(const Arguments& args, const KeyTerms& terms) {
         {terms.lists.begin / matrix_lists, (terms.lists.end - 1) / matrix_lists + 1},
         static_cast<int>(problem.keys),
         static_cast<int>(clamped<int64_t>(4 * problem.keys / matrix_terms, 1, kWarpThreads))};
-    launch_for<sparse_add_terms, kLoopWarps>(job.matrices.size() * job.runs(), args.dense.stream,
-                                             job);
+    with_any_element(problem.type(), [&]<typename Element>() {
+      launch_for<sparse_add_terms<KeySum<Element>>, kLoopWarps>(job.matrices.size() * job.runs(),
+                                                                args.dense.stream, job);
+    });
   };
   add(args.sums.keys, 0, problem.key_heads);
   add(args.sums.values, problem.key_features, problem.value_heads);

@@ -9,8 +9,9 @@
 
 namespace attentile::cuda::listed {
 
-// dK and dV in float32, with the tensors' own heads. Kernels find them zeroed, and dK is multiplied
-// by the scale as it is rounded. Either is absent if its gradient is.
+// dK and dV in float32, or in float64 for a float32 call, with the tensors' own heads. Kernels find
+// them zeroed, and dK is multiplied by the scale as it is rounded. Either is absent if its gradient
+// is.
 struct KeySums {
   GlobalRows keys;
   GlobalRows values;

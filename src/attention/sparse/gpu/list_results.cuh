@@ -53,65 +53,99 @@ struct ListResults {
 
 namespace {  // each family compiles its own
 
-// A warp takes 32 columns of a row, and each eight of its lanes every fourth split.
-constexpr int kJoinLanes = 8;
-constexpr int kJoinColumns = kJoinLanes * kQuad;
+// A warp takes some columns of a row. Where there are many splits, each eight of its lanes take
+// every fourth, so that few loads follow each other.
+struct Join {
+  static constexpr int kFewLanes = 8;
+  static constexpr int kBatch = 8;  // splits whose loads are in flight together
+
+  ListResults results;
+  Divisor lanes;   // that share a split
+  Divisor chunks;  // of a row
+  Divisor queries;
+  Divisor heads;
+
+  explicit Join(const ListResults& all)
+      : results(all),
+        lanes(all.inputs.splits.value() > kBatch ? kFewLanes : kWarpThreads),
+        chunks(ceil_div(larger(all.out.columns, 1), lanes.value() * kQuad)),
+        queries(all.inputs.geometry.queries),
+        heads(all.inputs.query_heads) {}
+};
 
 template <typename Element>
-__global__ void __launch_bounds__(kLoopThreads)
-    sparse_join(const __grid_constant__ ListResults results) {
+__global__ void __launch_bounds__(kLoopThreads, 3) sparse_join(const __grid_constant__ Join join) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  const ListInputs& inputs = results.inputs;
+  const ListResults& results = join.results;
   const ResultRows& out = results.out;
-  const int splits = inputs.splits.value();
-  const int chunks = ceil_div(out.columns, kJoinColumns);
-  for_each_warp_task(results.rows * chunks, [&](int64_t task) {
-    // Only calls with few rows are split.
-    const int row = static_cast<int>(task) / chunks;
-    const int column =
-        static_cast<int>(task) % chunks * kJoinColumns + lane_index() % kJoinLanes * kQuad;
-    const float2* const totals = results.totals + int64_t{row} * splits;
-    const float* const outputs = results.outputs + int64_t{row} * splits * out.columns +
-                                 smaller(column, out.columns - kQuad);
-    float reference = -kInfinity;
-    for (int split = lane_index(); split < splits; split += kWarpThreads)
-      reference = fmaxf(reference, totals[split].x);
-    reference = warp_maximum(reference);
+  // Only calls with few rows are split.
+  const auto [row, chunk] =
+      join.chunks.divide((blockIdx.x * kLoopThreads + threadIdx.x) / kWarpThreads);
+  if (row >= results.rows) return;
+  const int splits = results.inputs.splits.value();
+  const auto [own_split, quad] = join.lanes.divide(lane_index());
+  const int step = join.lanes.divide(kWarpThreads).quotient;
+  const int column = (chunk * join.lanes.value() + quad) * kQuad;
+  const float2* const totals = results.totals + int64_t{row} * splits;
+  const float* const outputs = results.outputs + int64_t{row} * splits * out.columns + column;
 
-    float sum = 0;
-    float4 output{};
-#pragma unroll 8
-    for (int split = lane_index() / kJoinLanes; split < splits;
-         split += kWarpThreads / kJoinLanes) {
-      const float2 part = totals[split];
-      const float weight = part.x == reference ? 1 : fast_exp2((part.x - reference) * kLog2E);
-      sum = fmaf(part.y, weight, sum);
-      add_to(output, *reinterpret_cast<const float4*>(outputs + split * out.columns), weight);
+  float reference = -kInfinity;
+  float sum = 0;
+  float4 output{};
+  const auto move_reference = [&](float larger_one) {
+    const float weight = weight_of_part(reference, larger_one);
+    sum *= weight;
+    output = {output.x * weight, output.y * weight, output.z * weight, output.w * weight};
+    reference = larger_one;
+  };
+#pragma unroll 1
+  for (int first = own_split; first < splits; first += Join::kBatch * step) {
+    float2 parts[Join::kBatch];
+    float4 terms[Join::kBatch];
+    float largest = reference;
+#pragma unroll
+    for (int i = 0; i < Join::kBatch; ++i) {
+      const int split = first + i * step;
+      parts[i] = split < splits ? totals[split] : float2{-kInfinity, 0};
+      terms[i] = split < splits && column < out.columns
+                     ? *reinterpret_cast<const float4*>(outputs + split * out.columns)
+                     : float4{};
     }
-    const auto total = [](float value) { return warp_total(value, kWarpThreads, kJoinLanes); };
+#pragma unroll
+    for (const float2& part : parts) largest = fmaxf(largest, part.x);
+    move_reference(largest);
+#pragma unroll
+    for (int i = 0; i < Join::kBatch; ++i) {
+      const float weight = weight_of_part(parts[i].x, reference);
+      sum = fmaf(parts[i].y, weight, sum);
+      add_to(output, terms[i], weight);
+    }
+  }
+  if (step > 1) {
+    move_reference(warp_maximum(reference));
+    const auto total = [](float value) { return warp_total(value, kWarpThreads, Join::kFewLanes); };
     output = {total(output.x), total(output.y), total(output.z), total(output.w)};
+    sum = total(sum);
+  }
 
-    const int query = row % inputs.geometry.queries;
-    const int head = row / inputs.geometry.queries % inputs.query_heads;
-    const int item = row / inputs.geometry.queries / inputs.query_heads;
-    const RowResult result = finish_row(inputs.modifiers, item, head, reference, total(sum));
-    if (lane_index() >= kJoinLanes || column >= out.columns) return;
-    if (column == 0)
-      results.statistics.write(item, head, query, result.reference, result.log_sum());
+  const auto [matrix, query] = join.queries.divide(row);
+  const auto [item, head] = join.heads.divide(matrix);
+  const RowResult result = finish_row(results.inputs.modifiers, item, head, reference, sum);
+  if (own_split > 0) return;
+  if (column == 0) results.statistics.write(item, head, query, result.reference, result.log_sum());
+  if (column < out.columns)
     store_quad(out.row<Element>(item, head, query) + column, output, result.factor, out.alarm);
-  });
 }
 
 template <typename Element>
 void launch_join(const ListResults& results, bool early, void* stream) {
   if (results.inputs.splits.value() == 1) return;
-  const int64_t warps = results.rows * ceil_div(results.out.columns, kJoinColumns);
+  const Join join(results);
+  const int64_t threads = results.rows * join.chunks.value() * kWarpThreads;
   launch_kernel<sparse_join<Element>>(
-      {.blocks = ceil_div<int64_t>(warps, kLoopThreads / kWarpThreads),
-       .threads = kLoopThreads,
-       .early = early},
-      stream, results);
+      {.blocks = ceil_div<int64_t>(threads, kLoopThreads), .threads = kLoopThreads, .early = early},
+      stream, join);
 }
 
 }  // namespace

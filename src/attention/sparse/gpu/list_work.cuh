@@ -4,6 +4,7 @@
 #include "attention/gpu/alarm.cuh"
 #include "attention/sparse/gpu/row_inputs.cuh"
 #include "attention/sparse/list_tiling.hpp"
+#include "base/cuda/ptx/cache.cuh"
 
 namespace attentile::cuda::listed {
 
@@ -59,6 +60,16 @@ class ListWork {
   ATTENTILE_DEVICE Range<int> positions() const {
     const int first = split_ * inputs_.split_positions;
     return {first, smaller(first + inputs_.split_positions, inputs_.lists.positions())};
+  }
+
+  // For the whole block: has the first entries brought to the L2 cache.
+  ATTENTILE_DEVICE void prefetch_entries() const {
+    const Lists& lists = inputs_.lists;
+    const int position = positions().begin + threadIdx.x * 8;
+    const int64_t offset = lists.list_of(item(), row_at(0).head, query_block_) +
+                           lists.block_keys.divide(position).quotient * lists.column;
+    prefetch_line(static_cast<const char*>(lists.data) + offset * (lists.wide ? 8 : 4),
+                  position < positions().end);
   }
 
   // For a warp, from the position `first` on. A key that is outside `seen`, or that the mask hides

@@ -14,6 +14,6 @@ void launch_sum_rounding(const Arguments& args);
 
 // `whole` has the caller's own problem and tensors.
 void launch_exact_route(const Arguments& whole);
-void launch_early_exact_route(const Arguments& whole);
+void launch_early_exact_route(const Arguments& whole);  // what that calls on Hopper, forward
 
 }  // namespace attentile::cuda::listed

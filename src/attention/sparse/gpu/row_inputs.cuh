@@ -5,6 +5,7 @@
 #include "attention/gpu/kernel_inputs.cuh"
 #include "attention/gpu/modifiers.cuh"
 #include "attention/sparse/gpu/launch_arguments.hpp"
+#include "attention/sparse/quick_cap.hpp"
 #include "base/cuda/tile/register_tile.cuh"
 
 namespace attentile::cuda::listed {
@@ -74,12 +75,19 @@ ATTENTILE_DEVICE bool holds(Range<int> keys, int key) {
   return static_cast<unsigned>(key - keys.begin) < static_cast<unsigned>(keys.end - keys.begin);
 }
 
+// What a part of a softmax is multiplied by to join the whole. Both references may be -inf.
+ATTENTILE_DEVICE float weight_of_part(float own_reference, float reference) {
+  return own_reference == reference ? 1 : fast_exp2((own_reference - reference) * kLog2E);
+}
+
+// Whether a kernel has the accurate tanh, the hardware's, or both.
+enum class Caps { accurate, quick, either };
+
 // Turns products into logits. on_slope(r, column, derivative) hears of the softcap. A product that
 // has overflowed would look like a hidden key, so it becomes NaN, which leads to the exact route.
-template <typename Element, int kColumns, typename OnSlope>
+template <Caps kCaps, int kColumns, typename OnSlope>
 ATTENTILE_DEVICE void make_logits(Accumulator<kColumns>& scores, const ScoreModifiers& modifiers,
                                   OnSlope on_slope) {
-  constexpr float kLargestQuickCap = 256;
   scores.for_each(
       [&](float& score, int, int) { score = fmaf(score, 0, __fmul_rn(score, modifiers.scale)); });
   const Softcap& softcap = modifiers.softcap;
@@ -92,7 +100,7 @@ ATTENTILE_DEVICE void make_logits(Accumulator<kColumns>& scores, const ScoreModi
       on_slope(r, column, capped.derivative);
     });
   };
-  if (sizeof(Element) == 2 && softcap.cap >= 1 && softcap.cap <= kLargestQuickCap) {
+  if (kCaps == Caps::quick || (kCaps == Caps::either && is_quick_cap(softcap.cap))) {
     cap_with([&](float logit) { return softcap.apply_quickly(logit); });
   } else {
     cap_with([&](float logit) { return softcap.apply(logit); });

@@ -29,16 +29,31 @@ class Forward {
     pass_.sweep([&](int step, int stage) { add_step(step, stage); });
 
     const float(&partial_sums)[kThreadRows] = softmax_.totals().partial_sum;
-    const float sums[kThreadRows] = {row_total(partial_sums[0]), row_total(partial_sums[1])};
+    float sums[kThreadRows] = {row_total(partial_sums[0]), row_total(partial_sums[1])};
     clear_rows(output_, sums[0] == 0, sums[1] == 0);
+    if constexpr (kIsFloat32<Element>) undo_folding(sums);
     store_results(sums);
   }
 
  private:
+  // The softmax rounds its reference times log2(e), which leaves one factor in all of a row's
+  // weights. The output loses it, but the saved sum would pass it on to float32 gradients.
+  ATTENTILE_DEVICE void undo_folding(float (&sums)[kThreadRows]) {
+    float factors[kThreadRows];
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      const float reference = softmax_.totals().reference[r];
+      const float rounding = fmaf(-reference, kLog2E, __fmul_rn(reference, kLog2E));
+      factors[r] = fabsf(reference) <= kLargestFoldedReference ? fmaf(rounding, kLn2, 1) : 1;
+      sums[r] *= factors[r];
+    }
+    output_.for_each([&](float& value, int r, int) { value *= factors[r]; });
+  }
+
   ATTENTILE_DEVICE void add_step(int step, int stage) {
     Scores scores[] = {queries_.times(pass_.warp().keys_in(stage))};
     pass_.warp().add_slices(scores);
-    make_logits<Element>(scores[0], inputs_.modifiers, [](int, int, float) {});
+    make_logits<kCapsOf<Element>>(scores[0], inputs_.modifiers, [](int, int, float) {});
     pass_.hide(scores[0], step);
     float correction[kThreadRows];
     if (softmax_.update(scores[0], 1, correction)) [[unlikely]]

@@ -9,6 +9,9 @@
 
 namespace attentile::cuda::listed::portable {
 
+template <typename Element>
+inline constexpr Caps kCapsOf = kIsFloat32<Element> ? Caps::accurate : Caps::either;
+
 // A Block has the type Parameters, is made from those, and has run().
 template <typename Block, int kMostWarps, typename SpillPolicy>
 __global__ void __launch_bounds__(kMostWarps* kWarpThreads, 1)

@@ -140,8 +140,9 @@ class KeyGradients {
     const RowFacts& facts = facts_in(stage);
     gradients.for_each(
         [&](float& gradient, int, int column) { gradient -= column_entry(facts.delta, column); });
-    make_logits<Element>(scores, inputs_.modifiers,
-                         [&](int r, int column, float slope) { gradients.at(r, column) *= slope; });
+    make_logits<kCapsOf<Element>>(scores, inputs_.modifiers, [&](int r, int column, float slope) {
+      gradients.at(r, column) *= slope;
+    });
     hide(scores, facts);
     scores.for_each([&](float& logit, int r, int column) {
       differentiate(logit, gradients.at(r, column), column_entry(facts.reference, column),
@@ -197,8 +198,9 @@ class KeyGradients {
     for (int r = 0; r < kThreadRows; ++r) {
       const int keys[] = {__shfl_sync(kWholeWarp, own_keys_[r], lane_index() & ~kRowBit),
                           __shfl_sync(kWholeWarp, own_keys_[r], lane_index() | kRowBit)};
-      float* const rows[] = {sums.row<float>(work().matrix.item, head, keys[0]) + first,
-                             sums.row<float>(work().matrix.item, head, keys[1]) + first};
+      using Sum = KeySum<Element>;
+      Sum* const rows[] = {sums.row<Sum>(work().matrix.item, head, keys[0]) + first,
+                           sums.row<Sum>(work().matrix.item, head, keys[1]) + first};
 #pragma unroll
       for (int column = 0; column < kSliceFeatures<Element>; column += 8) {
         uint32_t pair[] = {__float_as_uint(terms.at(r, column)),
@@ -207,7 +209,7 @@ class KeyGradients {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           if (keys[i] >= 0 && first + column < sums.columns)
-            atomicAdd(rows[i] + column, __uint_as_float(pair[i]));
+            atomicAdd(rows[i] + column, Sum{__uint_as_float(pair[i])});
         }
       }
     }

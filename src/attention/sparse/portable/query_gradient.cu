@@ -53,7 +53,7 @@ class QueryGradient {
     Scores& scores = products[0];
     Scores& gradients = products[1];
     gradients.for_each([&](float& gradient, int r, int) { gradient -= delta_[r]; });
-    make_logits<Element>(scores, inputs_.modifiers, [&](int r, int column, float slope) {
+    make_logits<kCapsOf<Element>>(scores, inputs_.modifiers, [&](int r, int column, float slope) {
       gradients.at(r, column) *= refines ? 1 : slope;
     });
     pass_.hide(scores, step);

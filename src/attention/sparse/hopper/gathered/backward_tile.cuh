@@ -17,14 +17,12 @@ struct RowFacts {
   Row rows[kRows];
 };
 
-// `Own` is what else the kernel keeps in shared memory.
-template <typename Element, int kIndex, typename Own>
+// The rows have kStages buffers. `Own` is what else the kernel keeps in shared memory.
+template <typename Element, int kIndex, int kStages, typename Own>
 class BackwardTile {
  public:
   static constexpr int kKeys = gathered_tiles::kBackwardTiles[kIndex].keys;
   static constexpr int kFeatures = gathered_tiles::kBackwardTiles[kIndex].features;
-  static constexpr int kStages = gathered_tiles::kBackwardTiles[kIndex].stages;
-  static constexpr int kResidentBlocks = gathered_tiles::kBackwardTiles[kIndex].resident_blocks;
   static constexpr int kPanels = kFeatures / kPanelColumns;
   static constexpr int kOwnKeys = kKeys / kGroups;
   static constexpr int kOwnFeatures = kFeatures / kGroups;
@@ -58,8 +56,8 @@ class BackwardTile {
 
   // `row` is the one that this lane follows.
   ATTENTILE_DEVICE void gather(int stage, int item, Row row) const {
-    gather_rows<Element, kPanels>(shared_.grad_out_and_queries[stage][group_].address(), kPanels,
-                                  group_ == 0 ? inputs_.grad_out : inputs_.q, item, row);
+    gather_rows<Element>(shared_.grad_out_and_queries[stage][group_].address(), kPanels,
+                         group_ == 0 ? inputs_.grad_out : inputs_.q, item, row);
     if (lane_index() >= kWarpRows) return;
     RowFacts& facts = shared_.facts[stage];
     const int own = followed_row();
@@ -113,7 +111,7 @@ class BackwardTile {
         gradients.at(r, column) *= weight;
       });
     } else {
-      make_logits<Element>(weights, inputs_.modifiers, [&](int r, int column, float slope) {
+      make_logits<Caps::quick>(weights, inputs_.modifiers, [&](int r, int column, float slope) {
         gradients.at(r, column) *= slope;
       });
       shown.hide_others(weights);
@@ -166,9 +164,10 @@ class BackwardTile {
   const int group_ = warp_index() / kGroupWarps;
 };
 
-// A Block has the types Parameters and Tile, is made from the parameters, and has run().
+// A Block has the types Parameters and Tile, is made from the parameters, and has kResidentBlocks
+// and run().
 template <typename Block>
-__global__ void __launch_bounds__(kThreads, Block::Tile::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, Block::kResidentBlocks)
     sparse_gathered_backward(const __grid_constant__ typename Block::Parameters parameters) {
   let_next_kernel_start();
   wait_for_earlier_kernels();

@@ -62,17 +62,11 @@ class KeyChunk {
   ATTENTILE_DEVICE const int* of_step(int step) const { return keys_ + step * kRows; }
 
   // For a warpgroup. `first` is the row of key 0.
-  template <typename Element, int kPanels>
+  template <typename Element, typename Copy>
   ATTENTILE_DEVICE void gather(int step, uint32_t tile, int panels, const GlobalRows& tensor,
-                               const Element* first) const {
-    const unsigned own = fresh_thread_index() % kGroupThreads / kRowLanes;
-#pragma unroll
-    for (int pass = 0; pass < kRows; pass += kGroupThreads / kRowLanes) {
-      const int key = of_step(step)[own + pass];
-      copy_row<Element, kRows, kPanels>(tile + pass * kPanelRowBytes, panels, own,
-                                        first + static_cast<unsigned>(key) * tensor.strides.row,
-                                        key >= 0 ? tensor.columns : 0);
-    }
+                               const Element* first, Copy copy) const {
+    gather_keys<Element, kRows>(
+        tile, 0, panels, tensor, first, [&](int row) { return of_step(step)[row]; }, copy);
   }
 
  private:

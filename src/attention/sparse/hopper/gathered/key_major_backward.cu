@@ -47,7 +47,10 @@ template <typename Element, int kIndex>
 class KeyMajor {
  public:
   using Parameters = KeyMajorParameters;
-  using Tile = BackwardTile<Element, kIndex, KeyWork>;
+  // The smallest tiles let two blocks share a multiprocessor, and hide each other's waits.
+  static constexpr int kResidentBlocks = kIndex == 0 ? 2 : 1;
+  static constexpr int kStages = kIndex == 0 ? 1 : 2;
+  using Tile = BackwardTile<Element, kIndex, kStages, KeyWork>;
 
   ATTENTILE_DEVICE explicit KeyMajor(const Parameters& parameters) : parameters_(parameters) {}
 
@@ -57,9 +60,8 @@ class KeyMajor {
     const int steps = warp_uniform(ceil_div(work_.rows, int{kRows}));
     if (steps == 0 || work_.keys.empty()) return;
     entry_ = work_.own_entry(inputs_, 0);
-    copy_keys<Element, Tile::kKeys, Tile::kPanels>(tile_.key_tile(), Tile::kPanels,
-                                                   tile_.key_tensor(),
-                                                   tile_.key_head(work_.window.matrix), work_);
+    copy_keys<Element, Tile::kKeys>(tile_.key_tile(), Tile::kPanels, tile_.key_tensor(),
+                                    tile_.key_head(work_.window.matrix), work_);
     gather(0);
 #pragma unroll
     for (auto& gradient : gradients_) gradient.clear();
@@ -81,7 +83,6 @@ class KeyMajor {
   }
 
  private:
-  static constexpr int kStages = Tile::kStages;
   static constexpr int kKeyPanels = Tile::kKeys / kRows;
 
   ATTENTILE_DEVICE void gather(int step) {

@@ -16,7 +16,7 @@ struct ForwardParameters {
   WindowInputs inputs;
   int key_panels;
   int value_panels;
-  bool plain;      // no softcap, and a scale that the softmax can fold
+  bool plain;      // no mask or softcap, and a scale that the softmax can fold
   float2* totals;  // the reference and the sum of the weights
   uint4* partials;
   Divisor strips;
@@ -51,24 +51,26 @@ class Forward {
     entry_ = work().own_entry(inputs_, group_);
     const Matrix matrix = work().window.matrix;
     const bool of_keys = group_ == 0;
-    copy_keys<Element, kKeys, kMostPanels>(
-        of_keys ? key_panel(0) : value_panel(0),
-        of_keys ? parameters_.key_panels : parameters_.value_panels,
-        of_keys ? inputs_.k : inputs_.v,
-        of_keys ? inputs_.key_head(matrix) : inputs_.value_head(matrix), work());
+    copy_keys<Element, kKeys>(of_keys ? key_panel(0) : value_panel(0),
+                              of_keys ? parameters_.key_panels : parameters_.value_panels,
+                              of_keys ? inputs_.k : inputs_.v,
+                              of_keys ? inputs_.key_head(matrix) : inputs_.value_head(matrix),
+                              work());
     PassingRow row = gather(group_);
     wait_for_all_copies();
     share_writes();
 #pragma unroll 1
     for (int step = group_; step < steps; step += kGroups) {
-      const ShownKeys<kKeys> shown = keys_shown_to(row);
+      Range<int> keys;
+      if (row.query >= 0)
+        keys = inputs_.geometry.keys_of(work().item(), row.head, row.query).intersect(work().keys);
       auto scores = find_scores<Element, kKeys>(queries(), key_panel(0), parameters_.key_panels);
-      named_barrier_sync(1 + group_, kGroupThreads);
+      __syncwarp();
       const PassingRow next = gather(step + kGroups);
-      attend(scores, row, shown);
+      attend(scores, row, keys);
       row = next;
       wait_for_all_copies();
-      share_writes_in_group(group_);
+      __syncwarp();
     }
   }
 
@@ -91,31 +93,28 @@ class Forward {
 
   ATTENTILE_DEVICE PassingRow gather(int step) {
     const PassingRow row = work().own_row(inputs_, step, entry_);
-    gather_rows<Element, kMostPanels>(queries(), parameters_.key_panels, inputs_.q, work().item(),
-                                      row);
+    gather_rows<Element>(queries(), parameters_.key_panels, inputs_.q, work().item(), row);
     entry_ = work().own_entry(inputs_, step + kGroups);
     return row;
   }
 
-  ATTENTILE_DEVICE ShownKeys<kKeys> keys_shown_to(const PassingRow& row) const {
-    Range<int> keys;
-    if (row.query >= 0)
-      keys = inputs_.geometry.keys_of(work().item(), row.head, row.query).intersect(work().keys);
+  ATTENTILE_DEVICE void hide(Accumulator<kKeys>& logits, Row row, Range<int> keys) const {
     ShownKeys<kKeys> shown;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       shown.find_in_run(r, inputs_, work().item(), {of_row(row.head, r), of_row(row.query, r)},
                         {of_row(keys.begin, r), of_row(keys.end, r)}, work().keys.begin);
     }
-    return shown;
+    shown.hide_others(logits);
   }
 
   ATTENTILE_DEVICE void attend(Accumulator<kKeys>& scores, const PassingRow& row,
-                               const ShownKeys<kKeys>& shown) const {
-    const bool plain = __all_sync(kWholeWarp, parameters_.plain && shown.all(0) && shown.all(1));
+                               Range<int> keys) const {
+    const bool plain =
+        __all_sync(kWholeWarp, parameters_.plain && (keys.size() == kKeys || row.query < 0));
     if (!plain) {
-      make_logits<Element>(scores, inputs_.modifiers, [](int, int, float) {});
-      shown.hide_others(scores);
+      make_logits<Caps::quick>(scores, inputs_.modifiers, [](int, int, float) {});
+      hide(scores, row, keys);
     }
     OnlineSoftmax softmax;
     float factors[kThreadRows];
@@ -189,15 +188,12 @@ struct JoinedVector {
     const float earlier = reference;
 #pragma unroll
     for (const float2& total : totals) reference = fmaxf(reference, total.x);
-    const auto weight_of = [&](float own) {
-      return own == reference ? 1 : fast_exp2((own - reference) * kLog2E);
-    };
-    sum *= weight_of(earlier);
+    sum *= weight_of_part(earlier, reference);
 #pragma unroll
-    for (float& value : output) value *= weight_of(earlier);
+    for (float& value : output) value *= weight_of_part(earlier, reference);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = totals[i].y * weight_of(totals[i].x);
+      const float weight = totals[i].y * weight_of_part(totals[i].x, reference);
       const uint32_t words[] = {vectors[i].x, vectors[i].y, vectors[i].z, vectors[i].w};
       sum += weight;
 #pragma unroll
@@ -300,15 +296,16 @@ void launch_key_major_forward(const Arguments& args, const KeyMajorSparsePlan& p
   const LaunchArguments& dense = args.dense;
   const AttentionProblem& problem = dense.problem;
   const WindowInputs inputs(args, plan);
-  ForwardParameters parameters{inputs,
-                               ceil_div(inputs.k.columns, kPanelColumns),
-                               ceil_div(inputs.v.columns, kPanelColumns),
-                               problem.softcap == 0 && scale_folds(problem.scale),
-                               dense.scratch<float2>(plan.totals_offset),
-                               dense.scratch<uint4>(plan.partials_offset),
-                               Divisor(plan.partial_columns / kStripColumns),
-                               dense.out(),
-                               dense.statistics()};
+  ForwardParameters parameters{
+      inputs,
+      ceil_div(inputs.k.columns, kPanelColumns),
+      ceil_div(inputs.v.columns, kPanelColumns),
+      !inputs.mask.present() && problem.softcap == 0 && scale_folds(problem.scale),
+      dense.scratch<float2>(plan.totals_offset),
+      dense.scratch<uint4>(plan.partials_offset),
+      Divisor(plan.partial_columns / kStripColumns),
+      dense.out(),
+      dense.statistics()};
   for (int first = 0; first < plan.windows; first += plan.wave_windows) {
     parameters.inputs.windows = {first, smaller(first + plan.wave_windows, plan.windows)};
     with_kernel<2>(problem.type(), plan.tile_keys / 128, [&]<typename Element, int kIndex>() {

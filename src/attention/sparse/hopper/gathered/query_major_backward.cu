@@ -17,7 +17,8 @@ class QueryMajor {
  public:
   using Parameters = QueryMajorParameters;
   using Chunk = KeyChunk<kGroups * kGroupWarps>;
-  using Tile = BackwardTile<Element, kIndex, Chunk>;
+  using Tile = BackwardTile<Element, kIndex, 1, Chunk>;
+  static constexpr int kResidentBlocks = kIndex == 0 ? 2 : 1;
 
   ATTENTILE_DEVICE explicit QueryMajor(const Parameters& parameters) : parameters_(parameters) {}
 
@@ -49,8 +50,8 @@ class QueryMajor {
  private:
   ATTENTILE_DEVICE void gather_keys(int step) const {
     const GlobalRows& tensor = tile_.key_tensor();
-    chunk_.template gather<Element, Tile::kPanels>(step, tile_.key_tile(), Tile::kPanels, tensor,
-                                                   tensor.row<Element>(work_.item(), head_, 0));
+    chunk_.gather(step, tile_.key_tile(), Tile::kPanels, tensor,
+                  tensor.row<Element>(work_.item(), head_, 0), copy_vector);
   }
 
   ATTENTILE_DEVICE void add_step(int step, int steps) {

@@ -13,6 +13,7 @@ struct Parameters {
   ListResults results;
   int key_panels;
   bool plain;  // no softcap, and a scale that the softmax can fold
+  bool evicts_first;
 };
 
 // Shared memory has the values, the keys, the queries and the Chunk.
@@ -28,10 +29,11 @@ class Forward {
   ATTENTILE_DEVICE explicit Forward(const Parameters& parameters) : parameters_(parameters) {}
 
   ATTENTILE_DEVICE void run() {
+    work_.prefetch_entries();
+    wait_for_earlier_kernels();
     if (work_.rows() <= 0) return;
     const Row row = kept_row(work_, followed_row());
-    gather_rows<Element, kMostPanels>(queries(), parameters_.key_panels, inputs_.q, work_.item(),
-                                      row);
+    gather_rows<Element>(queries(), parameters_.key_panels, inputs_.q, work_.item(), row);
     keys_ = keys_of(inputs_, work_.item(), row);
     chunk().set_ranges(keys_);
     output_.clear();
@@ -61,18 +63,18 @@ class Forward {
 
   ATTENTILE_DEVICE void gather_keys(int step, int steps) const {
     if (step < steps) {
-      chunk().template gather<Element, kMostPanels>(
-          step, keys(), parameters_.key_panels, inputs_.k,
-          inputs_.k.row<Element>(work_.item(), key_head_, 0));
+      chunk().gather(step, keys(), parameters_.key_panels, inputs_.k,
+                     inputs_.k.row<Element>(work_.item(), key_head_, 0),
+                     StreamingCopy(parameters_.evicts_first));
     }
     commit_copies();
   }
 
   ATTENTILE_DEVICE void gather_values(int step, int steps) const {
     if (step < steps) {
-      chunk().template gather<Element, kValuePanels>(
-          step, values(), kValuePanels, inputs_.v,
-          inputs_.v.row<Element>(work_.item(), value_head_, 0));
+      chunk().gather(step, values(), kValuePanels, inputs_.v,
+                     inputs_.v.row<Element>(work_.item(), value_head_, 0),
+                     StreamingCopy(parameters_.evicts_first));
     }
     commit_copies();
   }
@@ -89,7 +91,7 @@ class Forward {
                                    common.covers(listed[kWarpThreads + lane_index()], 1));
     const bool plain = all_shown && parameters_.plain;
     auto scores = find_scores<Element, kRows>(queries(), keys(), parameters_.key_panels);
-    if (!plain) make_logits<Element>(scores, inputs_.modifiers, [](int, int, float) {});
+    if (!plain) make_logits<Caps::quick>(scores, inputs_.modifiers, [](int, int, float) {});
     if (!all_shown) hide(scores, listed);
     has_plain_step_ |= plain;
     float correction[kThreadRows];
@@ -158,7 +160,6 @@ template <typename Block, int kResidentBlocks>
 __global__ void __launch_bounds__(kGroupThreads, kResidentBlocks)
     sparse_query_major_forward(const __grid_constant__ Parameters parameters) {
   let_next_kernel_start();
-  wait_for_earlier_kernels();
   Block(parameters).run();
 }
 
@@ -172,7 +173,8 @@ void launch_query_major_forward(const Arguments& args, const QueryMajorSparsePla
   const AttentionProblem& problem = args.dense.problem;
   const ListResults results(args, plan.tiling);
   const Parameters parameters{results, ceil_div(results.inputs.k.columns, kPanelColumns),
-                              problem.softcap == 0 && scale_folds(problem.scale)};
+                              problem.softcap == 0 && scale_folds(problem.scale),
+                              plan.evicts_first};
   with_kernel<QueryMajorSparsePlan::kForwardTiles.size()>(
       problem.type(), plan.tiles, [&]<typename Element, int kIndex>() {
         constexpr auto kTiles = QueryMajorSparsePlan::kForwardTiles[kIndex];

@@ -40,45 +40,94 @@ ATTENTILE_DEVICE void share_writes() {
   __syncthreads();
 }
 
-// For eight lanes. The features from `columns` on become zeros, and are not read.
-template <typename Element, int kTileRows, int kPanels>
-ATTENTILE_DEVICE void copy_row(uint32_t tile, int panels, int row, const Element* source,
-                               int columns) {
-  const int vector = lane_index() % kRowLanes;
-  const uint32_t target = tile + swizzled_offset(kTileRows, row, vector);
-  const int columns_left = columns - vector * 8;
-#pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    if (panel > 0 && panel >= panels) break;
-    copy_vector(target + panel * kTileRows * kPanelRowBytes,
-                source + vector * 8 + panel * kPanelColumns, panel * kPanelColumns < columns_left);
+// A thread's share of the copies into a tile: one vector in every panel of four rows.
+template <typename Element>
+class RowCopies {
+ public:
+  static constexpr int kCount = 4;
+
+  // A row that is not present becomes zeros, and is not read.
+  ATTENTILE_DEVICE void set(int i, const Element* row, bool present) {
+    rows_[i] = row + own_column();
+    present_[i] = present;
   }
-}
+
+  // The rows go to `first_row` and every kRowStep-th after it. So do zeros, from `columns` on.
+  template <int kTileRows, int kRowStep, typename Copy>
+  ATTENTILE_DEVICE void start(uint32_t tile, int first_row, int panels, int columns,
+                              Copy copy) const {
+    // As StreamingCopy needs it.
+    const uint32_t first =
+        unhoisted(tile + swizzled_offset(kTileRows, first_row, lane_index() % kRowLanes));
+#pragma unroll
+    for (int panel = 0; panel < kMostPanels; ++panel) {
+      if (panel > 0 && panel >= panels) break;
+      const bool has_column = own_column() + panel * kPanelColumns < columns;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int row = i * kRowStep;
+        copy((first ^ row % 8 * 16) + (panel * kTileRows + row) * kPanelRowBytes,
+             rows_[i] + panel * kPanelColumns, present_[i] & has_column);
+      }
+    }
+  }
+
+ private:
+  static ATTENTILE_DEVICE int own_column() { return lane_index() % kRowLanes * 8; }
+
+  const Element* rows_[kCount];
+  bool present_[kCount];
+};
 
 // For a warp: the rows that its lanes follow.
-template <typename Element, int kPanels>
+template <typename Element>
 ATTENTILE_DEVICE void gather_rows(uint32_t tile, int panels, const GlobalRows& tensor, int item,
                                   Row own) {
+  constexpr int kRowStep = kWarpThreads / kRowLanes;
   const auto address = reinterpret_cast<uint64_t>(
       own.query >= 0 ? tensor.row<Element>(item, own.head, own.query) : nullptr);
-  const int first = threadIdx.x % kGroupThreads / kWarpThreads * kWarpRows;
+  RowCopies<Element> copies;
 #pragma unroll
-  for (int pass = 0; pass < kWarpRows; pass += kWarpThreads / kRowLanes) {
-    const int row = pass + lane_index() / kRowLanes;
-    const auto* const source =
-        reinterpret_cast<const Element*>(__shfl_sync(kWholeWarp, address, row));
-    copy_row<Element, kRows, kPanels>(tile, panels, first + row, source,
-                                      source != nullptr ? tensor.columns : 0);
+  for (int i = 0; i < copies.kCount; ++i) {
+    const uint64_t row = __shfl_sync(kWholeWarp, address, i * kRowStep + lane_index() / kRowLanes);
+    copies.set(i, reinterpret_cast<const Element*>(row), row != 0);
   }
+  copies.template start<kRows, kRowStep>(
+      tile, threadIdx.x % kGroupThreads / kWarpThreads * kWarpRows + lane_index() / kRowLanes,
+      panels, tensor.columns, copy_vector);
 }
 
-// Q K^T for any number of panels. It waits for each, and leaves the tensor cores to other groups.
+// For a warpgroup: 64 keys or values, to the tile's rows from `first_row` on. `first` is the row of
+// key 0, and key_of(row) is negative where there is none.
+template <typename Element, int kTileRows, typename KeyOf, typename Copy>
+ATTENTILE_DEVICE void gather_keys(uint32_t tile, int first_row, int panels,
+                                  const GlobalRows& tensor, const Element* first, KeyOf key_of,
+                                  Copy copy) {
+  constexpr int kRowStep = kGroupThreads / kRowLanes;
+  const int own = first_row + fresh_thread_index() % kGroupThreads / kRowLanes;
+  RowCopies<Element> copies;
+#pragma unroll
+  for (int i = 0; i < copies.kCount; ++i) {
+    const int key = key_of(own + i * kRowStep);
+    copies.set(i, first + static_cast<unsigned>(key) * tensor.strides.row, key >= 0);
+  }
+  copies.template start<kTileRows, kRowStep>(tile, own, panels, tensor.columns, copy);
+}
+
+// Q K^T for any number of panels. Each warp takes its own rows of Q through registers, so their
+// copies need neither a barrier nor a fence. It waits for each panel, and leaves the tensor cores
+// to other groups.
 template <typename Element, int kKeys>
 ATTENTILE_DEVICE Accumulator<kKeys> find_scores(uint32_t queries, uint32_t keys, int panels) {
+  const uint32_t first = queries + swizzled_offset(kRows, followed_row(), lane_index() / kWarpRows);
   Accumulator<kKeys> scores;
   const auto multiply = [&](Into into, int panel) {
+    Fragments<Element, kPanelColumns> rows;
+#pragma unroll
+    for (int step = 0; step < rows.kSteps; ++step)
+      load_matrices(rows.words + 4 * step, (first ^ step * 32) + panel * kPanelBytes);
     start_product<Element>(
-        scores, into, SharedOperand<kRows, kPanelColumns, false>{queries + panel * kPanelBytes},
+        scores, into, rows,
         SharedOperand<kKeys, kPanelColumns, false>{keys + panel * kKeys * kPanelRowBytes});
     scores.finish();
   };

@@ -93,16 +93,15 @@ struct KeyWork {
 };
 
 // For a warpgroup: the work's keys or values.
-template <typename Element, int kKeys, int kPanels>
+template <typename Element, int kKeys>
 ATTENTILE_DEVICE void copy_keys(uint32_t tile, int panels, const GlobalRows& tensor, int head,
                                 const KeyWork& work) {
 #pragma unroll 1
-  for (int row = threadIdx.x % kGroupThreads / kRowLanes; row < kKeys;
-       row += kGroupThreads / kRowLanes) {
-    const int key = work.keys.begin + row;
-    copy_row<Element, kKeys, kPanels>(tile, panels, row,
-                                      tensor.row<Element>(work.item(), head, key),
-                                      key < work.keys.end ? tensor.columns : 0);
+  for (int first = 0; first < kKeys; first += kRows) {
+    gather_keys<Element, kKeys>(
+        tile, first, panels, tensor, tensor.row<Element>(work.item(), head, 0),
+        [&](int row) { return row < work.keys.size() ? work.keys.begin + row : Lists::kVoid; },
+        copy_vector);
   }
 }
 
