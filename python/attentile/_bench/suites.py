@@ -236,6 +236,11 @@ _LISTED = [
     # Steps of decoding, for 32 and 128 sequences in one flat cache.
     ListedCase(bfloat16, 128, 1, 32, 131072, 576, 2048, latent=512, passes=(FORWARD,)),
     ListedCase(bfloat16, 128, 1, 128, 1048576, 576, 2048, latent=512, passes=(FORWARD,)),
+    ListedCase(bfloat16, 32, 8, 8, 65536, 128, 2048, passes=(FORWARD,)),  # decoding, grouped heads
+    ListedCase(bfloat16, 64, 4, 2048, 8192, 128, 16, (1, 64)),  # NSA
+    ListedCase(bfloat16, 32, 2, 2048, 16384, 128, 1024),
+    ListedCase(bfloat16, 8, 8, 16384, 16384, 128, 64, (32, 32)),
+    ListedCase(float32, 8, 8, 8192, 8192, 64, 16, (64, 64)),
 ]
 _LISTED_ON_CPU = [
     case
