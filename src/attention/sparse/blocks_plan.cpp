@@ -215,7 +215,7 @@ std::string describe(const BlocksLaunch& launch, int queries, const char* heads,
 
 Objection blocks_objection(const SparseAttentionProblem& problem, const GpuTarget& target) {
   const AttentionProblem& dense = problem.dense;
-  const KeyLists& lists = problem.lists;
+  const ListShape& lists = problem.lists;
   const bool backward = dense.pass == Pass::backward;
   // A tile of queries may start anywhere, but the backward pass keeps records of whole strips.
   if (lists.block_queries < kGroupRows ||

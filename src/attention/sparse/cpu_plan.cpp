@@ -58,7 +58,7 @@ void count_blocks(const SparseAttentionProblem& problem, CpuSparsePlan& plan) {
 
 // No gradient group has more entries in its lists.
 double entries_in_group(const SparseAttentionProblem& problem, const GradientGroupLayout& group) {
-  const KeyLists& lists = problem.lists;
+  const ListShape& lists = problem.lists;
   const int64_t per_list = problem.dense.query_heads / lists.heads;
   // A group may start this far into the heads of a list.
   const int64_t lead = per_list - std::gcd(per_list, group.query_heads);

@@ -8,7 +8,7 @@
 namespace attentile {
 
 // Each block of queries has one list of blocks of keys for each head of the lists.
-struct KeyLists {
+struct ListShape {
   Layout indices;             // head of the lists, block of queries, entry; int32 or int64
   int64_t heads = 0;          // divides the query heads, and is at least 1 if they are
   int64_t entries = 0;        // of each list, void ones included; may be 0
@@ -21,7 +21,7 @@ struct KeyLists {
 // batch axes.
 struct SparseAttentionProblem {
   AttentionProblem dense;
-  KeyLists lists;
+  ListShape lists;
 
   int64_t query_blocks() const { return ceil_div(dense.queries, lists.block_queries); }
   int64_t key_blocks() const { return ceil_div(dense.keys, lists.block_keys); }

@@ -24,7 +24,7 @@ int64_t block_size(const char* name, int64_t given, int64_t tokens) {
 }
 
 void check_shape(const Argument& indices, const Shape& batch, const AttentionProblem& dense,
-                 const KeyLists& lists) {
+                 const ListShape& lists) {
   const int64_t query_blocks = ceil_div(dense.queries, lists.block_queries);
   require_rank(indices, 2, "[..., heads, blocks of queries, entries]");
   if (indices.size_from_end(1) != query_blocks) {
@@ -76,7 +76,7 @@ void ValidatedSparseAttention::read_lists(const attentile_key_lists* given) {
   require_device_of(indices, (*this)[operand::kQ]);
   require_type(indices, {ElementType::int32, ElementType::int64});
 
-  KeyLists& lists = sparse_problem_.lists;
+  ListShape& lists = sparse_problem_.lists;
   lists.heads = indices.size_from_end(2);
   lists.entries = indices.size_from_end(0);
   lists.block_queries = block_size("block_queries", args.block_queries, problem_.queries);

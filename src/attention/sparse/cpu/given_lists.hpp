@@ -10,7 +10,7 @@
 namespace attentile::cpu {
 
 struct GivenLists {
-  const KeyLists& shape;
+  const ListShape& shape;
   const CpuListsPlan& plan;
   AnyIntegers indices;  // none lies past the last block of keys
 

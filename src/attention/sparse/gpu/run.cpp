@@ -23,7 +23,7 @@ using namespace cuda::listed;
 
 Lists lists_of(const LaunchArguments& args, const SparseAttentionProblem& problem,
                const void* indices) {
-  const KeyLists& lists = problem.lists;
+  const ListShape& lists = problem.lists;
   const Layout& layout = lists.indices;
   return {static_cast<const std::byte*>(indices) +
               layout.batch_offset(args.outer, args.index) * size_of(layout.type),
