@@ -139,6 +139,7 @@ void build_sparse_attention(Call& call) {
   args.batch_invariant = args.has_window_left = args.has_window_right = 0;
   const auto& gradients = prepare_training(call, args, rows);
   ATTENTILE_ADD_PASS(call, attentile_sparse_attention, args, lists);
+  call.add_results(attentile_attention_result, args);
   ATTENTILE_ADD_PASS(call, attentile_sparse_attention_backward, args, lists, gradients);
 }
 
