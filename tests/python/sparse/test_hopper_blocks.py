@@ -170,7 +170,7 @@ def test_a_full_card(family, draw, block_size, features, causal):
 
 @pytest.mark.card
 def test_more_works_than_are_put_in_order(family, draw):
-    q, k, v = draw.qkv(256, 256, batch=(600,), heads=(8, 8), features=32)
+    q, k, v = draw.qkv(256, 256, batch=(600,), heads=(8, 8))
     indices = draw_lists(draw, q, k, 3, heads=8, block_size=(128, 128))
     _check(family, q, k, v, indices, block_size=(128, 128))
 
