@@ -92,7 +92,9 @@ def _lowered(row: Row, name: str) -> Any:
 
 def compile_all(rows: Sequence[Row], names: Sequence[str], autotune: bool) -> list[dict[str, Any]]:
     """For each row, the programs of those that take it and have the memory for it."""
-    options = {} if autotune or not ON_GPU else {"xla_gpu_autotune_level": 0}
+    # Untuned, XLA's own kernels for products would be a weaker peer than cuBLAS's.
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    options = untuned if ON_GPU and not autotune else {}
     limit = jax.devices()[0].memory_stats()["bytes_limit"] if ON_GPU else float("inf")
 
     def compiled(row: Row, name: str) -> Any:
