@@ -9,6 +9,8 @@ from attentile._errors import UnsupportedError
 
 # Fetching a listed key takes as long as multiplying it by this many rows of a dense call.
 _ROWS_PER_FETCH = {"cpu": 8, "cuda": 128}
+# Hopper fetches a large block once for many lists, and a score then takes as long as this many.
+_LARGE_BLOCK, _SCORES_PER_SCORE = 64, 5
 # Below this many listed scores, making a mask would take longer than either kernel.
 _FEW_SCORES = 1 << 17
 
@@ -53,12 +55,20 @@ class Selection(NamedTuple):
         fetch = _ROWS_PER_FETCH["cuda" if query.is_cuda else "cpu"]
         sharing_keys = heads // key.shape[1]
         sharing_lists = min(sharing_keys, heads // self.indices.shape[1])
-        sparse = listed * max(fetch // sharing_lists, 1)
-        return sparse <= key.shape[2] * max(fetch // sharing_keys, queries)
+        cost = max(fetch // sharing_lists, 1)
+        if self.block_size >= _LARGE_BLOCK and _has_hoppers_kernels(query):
+            cost = min(cost, _SCORES_PER_SCORE)
+        return listed * cost <= key.shape[2] * max(fetch // sharing_keys, queries)
 
     def _voided(self, keys: int, void: int) -> Tensor:
         in_range = (self.indices >= 0) & (self.indices < -(-keys // self.block_size))
         return torch.where(in_range, self.indices, void)
+
+
+def _has_hoppers_kernels(x: Tensor) -> bool:
+    return (
+        x.is_cuda and x.element_size() == 2 and torch.cuda.get_device_capability(x.device)[0] == 9
+    )
 
 
 def block_size_of(layer: torch.nn.Module) -> int:
