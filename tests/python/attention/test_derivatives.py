@@ -121,7 +121,10 @@ def test_blocks_return_to_the_tiles_that_cancel(family, draw):
 
 
 def test_large_logits(family, draw):
-    q, k, v = draw.qkv(70, 150, batch=(), heads=(2, 2))
+    # All the error is in the few rows whose largest logits nearly tie. On a card the formula's
+    # products round otherwise than ours, so it takes many such rows to compare the two.
+    queries, heads = (1000, 64) if family.device == "cuda" else (70, 2)
+    q, k, v = draw.qkv(queries, 150, batch=(), heads=(heads, heads))
     arguments = _named(q * 300, k, v)
     moved = directions(arguments)
     expected = both(formula, in_float64(arguments), in_float64(moved))

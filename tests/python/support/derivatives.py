@@ -41,14 +41,14 @@ def tangents(function, arguments, moved):
         return {name: torch.zeros_like(x) if t is None else t for name, (x, t) in found.items()}
 
 
-def second_derivatives(function, arguments, moved, given=None):
+def second_derivatives(function, arguments, moved, given=None, seed=1):
     """By reverse over reverse: the Hessian times `moved`, as "ddq" and so on."""
     leaves = {
         name: x.detach().requires_grad_() for name, x in arguments.items() if name in DIFFERENTIABLE
     }
     results = _results(function, arguments | leaves)
     results.pop("weights", None)
-    source = Source("cpu", torch.bfloat16, seed=1)  # every type holds these numbers
+    source = Source("cpu", torch.bfloat16, seed)  # every type holds these numbers
     drawn = {name: source.normal(*x.shape).to(x) for name, x in results.items()}
     gradients = torch.autograd.grad(
         list(results.values()),
@@ -84,9 +84,11 @@ def check_derivatives(q, k, v, *, moved=None, of=both, function=attentile.attent
         results, truths = [result], [expected[name]]
         error = distance(result, expected[name])
         if name in _SUMS_OF_ALL_ROWS and error > TOLERANCES[coarsest] * norm(expected[name]):
-            # A handful of numbers may be near zero by chance, so other tangents add to them.
-            for other in (directions(arguments, moved, seed) for seed in range(3, 7)):
-                results.append(of(function, arguments, other)[name])
-                truths.append(of(oracle, in_float64(arguments), in_float64(other))[name])
+            # A handful of numbers may be near zero by chance, so more are drawn.
+            for seed in range(3, 9):
+                other = directions(arguments, moved, seed)
+                draw = functools.partial(second_derivatives, seed=seed + 10)
+                results.append(draw(function, arguments, other)[name])
+                truths.append(draw(oracle, in_float64(arguments), in_float64(other))[name])
         assert_accurate(name, torch.stack(results), torch.stack(truths), coarsest, gradient=True)
     return actual
