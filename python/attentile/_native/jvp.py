@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from attentile._arguments import needs_gradient
+from attentile._arguments import autocast_type, needs_gradient
 from attentile._native.library import SCHEMAS
 from attentile._native.operator import LIBRARY, TRANSFORMS, Options, Tensors
 from attentile._native.passes import Call, is_transformed
-from attentile._recurrence import without_autocast
 
 
 class Jvp:
@@ -52,12 +51,12 @@ class Jvp:
             return self._overload.redispatch(keys.remove(keys.highestPriorityTypeId()), *arguments)
         operation, moved = self._operation, arguments[-1]
         tensors, options = operation.split(arguments[:-1])
-        if torch.is_grad_enabled() and needs_gradient((*tensors, *moved)):
+        trains = torch.is_grad_enabled() and needs_gradient((*tensors, *moved))
+        if trains or autocast_type(tensors[0]) is not None:
             return self._run(*arguments)
         results = operation.compute(tensors, options)
         saved = operation.derivative.save(tensors, options, results)
-        with without_autocast(tensors[0]):
-            return [*results, *operation.derivative.tangents(saved, options, moved)]
+        return [*results, *operation.derivative.tangents(saved, options, moved)]
 
     def _run(self, *arguments: Any) -> list[Any]:
         """As passes, which autograd and the outer transforms can follow."""

@@ -41,10 +41,13 @@ std::optional<size_t> hopper_kernel(const GpuTangentPlan& plan, const GpuTarget&
       (moving_bias.present() && moving_bias.column == 0)) {
     return {};
   }
+  const int needed = primal.softcap > 0 || primal.dropout_p > 0 ? hopper_tiles::kGeneral
+                     : modifies_scores(primal)                  ? hopper_tiles::kBiased
+                                                                : hopper_tiles::kPlain;
   const auto& list = hopper_tiles::kTangentTiles;
   const auto* const found = std::ranges::find_if(list, [&](const auto& tiles) {
     return primal.most_features() <= tiles.key_features &&
-           (tiles.score_features != hopper_tiles::kPlain || !modifies_scores(primal));
+           (tiles.score_features & needed) == needed;
   });
   if (found == list.end()) return {};
   return static_cast<size_t>(found - list.begin());

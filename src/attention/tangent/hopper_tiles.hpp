@@ -11,12 +11,13 @@ inline constexpr auto kTangentTiles = std::to_array<QueryMajorTiles>({
     {kPlain, 96, 96, 2, 96, 3, 3, 2, 1, true},
     {kPlain, 128, 128, 2, 96, 3, 3, 2, 1, true},
     {kPlain, 256, 256, 2, 64, 2, 1, 2},
+    {kBiased, 64, 64, 3, 64, 4, 4, 2},
     {kGeneral, 64, 64, 2, 64, 4, 4, 2},
     {kGeneral, 128, 128, 2, 64, 3, 3, 2},
     {kGeneral, 256, 256, 2, 32, 2, 2, 2},
 });
 
-// Of 64 columns each. They fill what the other tiles leave of the shared memory.
-constexpr int bias_panels(const QueryMajorTiles& tiles) { return 512 / tiles.key_features; }
+// Of 64 columns each. Four hold a bias and its tangent for two steps, if there is room.
+constexpr int bias_panels(const QueryMajorTiles& tiles) { return tiles.key_features > 128 ? 2 : 4; }
 
 }  // namespace attentile::hopper_tiles

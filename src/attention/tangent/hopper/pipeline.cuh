@@ -28,6 +28,7 @@ struct TangentPipeline {
   };
   static constexpr QueryMajorTiles kTiles = Dense::kTiles;
   static constexpr bool kGeneral = Dense::kModified;
+  static constexpr bool kNonlinear = Dense::kNonlinear;
   static constexpr int kGroups = kTiles.groups;
   static constexpr int kKeys = kTiles.keys;
   static constexpr int kFeatures = kTiles.key_features;
@@ -81,9 +82,9 @@ struct TangentPipeline {
     }
   }
 
-  // A tile of a bias in float32 may take two panels, and then the ring's odd slots are never used.
+  // A tile of a bias may take two panels, and then the ring's odd slots are never used.
   static ATTENTILE_DEVICE int panels_of(const Numbers& bias) {
-    return bias.type == ElementType::float32 ? 2 * kKeys / kPanelColumns : 1;
+    return ceil_div((bias.type == ElementType::float32 ? 2 : 1) * kKeys, kPanelColumns);
   }
   ATTENTILE_DEVICE Biases& biases(int slot) { return reinterpret_cast<Biases&>(bias_panels[slot]); }
 

@@ -101,7 +101,7 @@ class TangentConsumer {
     __syncwarp();
     folded_ = __all_sync(kWholeWarp,
                          rows_[0].exponent.reference == 0 && rows_[1].exponent.reference == 0);
-    if constexpr (Shared::kGeneral) dropout_ = QueryDropout(modifiers(), span);
+    if constexpr (Shared::kNonlinear) dropout_ = QueryDropout(modifiers(), span);
     sums_.clear();
   }
 
@@ -165,12 +165,12 @@ class TangentConsumer {
   }
 
   ATTENTILE_DEVICE bool drops() const {
-    return Shared::kGeneral && modifiers().dropout_seed != nullptr;
+    return Shared::kNonlinear && modifiers().dropout_seed != nullptr;
   }
 
   // A bit for each of this thread's weights that is kept.
   ATTENTILE_DEVICE uint32_t draw_dropout(const KeyHeader& header) const {
-    static_assert(!Shared::kGeneral || Scores::kValues <= 32);
+    static_assert(!Shared::kNonlinear || Scores::kValues <= 32);
     uint32_t kept = 0;
     if (!drops()) return kept;
     uint32_t bit = 1;
@@ -199,7 +199,7 @@ class TangentConsumer {
   ATTENTILE_DEVICE void modify_logits(Scores& logits, Scores& slopes, const KeyHeader& header) {
     logits.for_each([&](float& score, int, int) { score = __fmul_rn(score, modifiers().scale); });
     expose_overflow(logits, modifiers());
-    if (modifiers().softcap.present()) {
+    if (Shared::kNonlinear && modifiers().softcap.present()) {
       logits.for_each([&](float& logit, int r, int column) {
         const Capped capped = modifiers().softcap.apply_quickly(logit);
         logit = capped.logit;
@@ -212,7 +212,7 @@ class TangentConsumer {
   ATTENTILE_DEVICE void modify_tangents(Scores& tangents, const Scores& slopes,
                                         const KeyHeader& header) {
     tangents.for_each([&](float& tangent, int, int) { tangent *= modifiers().scale; });
-    if (modifiers().softcap.present())
+    if (Shared::kNonlinear && modifiers().softcap.present())
       tangents.for_each(
           [&](float& tangent, int r, int column) { tangent *= slopes.at(r, column); });
     add_terms(tangents, inputs().tangent_modifiers, inputs().moves_bias(header.flags), header);
