@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attentile._arguments import HEADS_OF_TOKENS, check_axes, check_tensors, outside_graphs
+from attentile._errors import UnsupportedError
 from attentile._explain import explain
 from attentile._linear import function
 from attentile._linear.function import LinearState
@@ -145,6 +146,8 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(f"{_NAME}: second derivatives are not supported")
         # A reduce-scatter, spelt so that every back end has it and sums in one order.
         received = torch.empty_like(gradient, memory_format=torch.contiguous_format)
         dist.all_to_all_single(received, gradient.contiguous(), group=ctx.ranks.group)

@@ -325,13 +325,31 @@ def _wrapped(function):
         out = attend(*inputs)
     assert torch.equal(out, attend(*(each.bfloat16() for each in inputs)))
     assert "kernel:" in attentile.explain(attend, *inputs)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        torch.autograd.grad(attend(*inputs).sum(), inputs[0], create_graph=True)[0].sum().backward()
+    if function is not ulysses_attention:
+        with pytest.raises(NotImplementedError, match="second derivatives"):
+            torch.autograd.grad(attend(*inputs).sum(), inputs, create_graph=True)
 
 
 @each_function
 def test_checkpointing_compiling_autocast_and_explain(world, function):
     world.run(_wrapped, function)
+
+
+def _penalised():
+    def of_gradients(function, **tensors):
+        loss = function(**tensors, causal=True).square().sum()
+        gradients = torch.autograd.grad(loss, list(tensors.values()), create_graph=True)
+        return [gradients[0] + gradients[1].sum((1, 3), keepdim=True)]
+
+    _compare(
+        functools.partial(of_gradients, ulysses_attention),
+        functools.partial(of_gradients, lambda **given: formula(**given)["out"]),
+        _qkv(tokens=(24, 24)),
+    )
+
+
+def test_second_derivatives_of_ulysses(world):
+    world.run(_penalised)
 
 
 def _disagree(function, mistake):
