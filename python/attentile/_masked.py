@@ -64,8 +64,7 @@ class _MaskedProduct(torch.autograd.Function):
         ctx.save_for_backward(*arguments)
 
     @staticmethod
-    def forward(*arguments: Any) -> Tensor:
-        a, b, a_mask, b_mask, out_mask = arguments
+    def forward(a: Tensor, b: Tensor, a_mask: Any, b_mask: Any, out_mask: Any) -> Tensor:
         a = a if a_mask is None else a.where(a_mask, 0)
         b = b if b_mask is None else b.where(b_mask, 0)
         counts = []

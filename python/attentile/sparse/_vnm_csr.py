@@ -20,12 +20,12 @@ def kept_product(
     """
     finite, lost, signs = _apply(_Split, values)
     counts = multiply(kept.to(lost.dtype), lost), multiply(signs_of(expanded.detach()), signs)
-    whole = []
+    whole = None
     if expanded.requires_grad or (not torch.compiler.is_compiling() and is_transformed([expanded])):
         # Where its gradient is not finite, that needs the values and the result's gradient whole.
         expanded, again = _apply(_Fork, expanded)
-        whole.append(multiply(again, values.detach()))
-    out: Tensor = _apply(_Join, multiply(expanded, finite), *counts, *whole)
+        whole = multiply(again, values.detach())
+    out: Tensor = _apply(_Join, multiply(expanded, finite), *counts, whole)
     return out
 
 
@@ -34,7 +34,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, _: Any) -> None:
-        ctx.inputs = len(inputs)
+        ctx.has_last = inputs[-1] is not None
 
 
 class _Split(_Linear):
@@ -44,17 +44,18 @@ class _Split(_Linear):
 
     @staticmethod
     def backward(_: Any, *products: Tensor) -> Any:
-        return _apply(_Join, *products)
+        return _apply(_Join, *products, None)
 
 
 class _Join(_Linear):
+    # torch.compile counts the parameters to see whether one is a context, so there is no `*`.
     @staticmethod
-    def forward(*products: Tensor) -> Tensor:
-        return join_products(*products[:3])
+    def forward(finite: Tensor, lost: Tensor, signs: Tensor, whole: Tensor | None) -> Tensor:
+        return join_products(finite, lost, signs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return (*_apply(_Split, grad), grad)[: ctx.inputs]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_apply(_Split, grad), grad if ctx.has_last else None
 
 
 class _Fork(_Linear):
@@ -78,6 +79,6 @@ def _with_tangents(function: Any) -> Any:
 _WITH_TANGENTS = {each: _with_tangents(each) for each in (_Split, _Join, _Fork)}
 
 
-def _apply(function: Any, *inputs: Tensor) -> Any:
+def _apply(function: Any, *inputs: Tensor | None) -> Any:
     """torch.compile takes no Function that has a `jvp`."""
     return (function if torch.compiler.is_compiling() else _WITH_TANGENTS[function]).apply(*inputs)

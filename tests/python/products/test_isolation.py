@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from attentile import attention_scores, triangular_matmul
+from attentile._masked import masked_product
 from attentile.sparse import VNM, BatchedCSR, bmm
 from support.accuracy import assert_same_values
+from support.check import with_gradients
 from support.families import each_type
 from support.linear import TYPES
 from support.poison import poisoned_allocations
@@ -141,6 +143,20 @@ def test_vnm_times_csr_when_compiled(draw):
     torch.compiler.reset()
     compiled = torch.compile(bmm, backend="aot_eager", fullgraph=True)
     check_vnm(draw, torch.float32, FORMS["vnm x csr"], compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.per_device("cpu")
+def test_the_fallbacks_product_when_compiled(draw):
+    lower = torch.ones(4, 4, dtype=torch.bool).tril()
+    inputs, grad_out = (draw.normal(4, 4), draw.normal(4, 3)), draw.normal(4, 3)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda a, b: masked_product(a, b, lower, None, None), backend="aot_eager", fullgraph=True
+    )
+    expected = with_gradients(lambda a, b: a.tril() @ b, inputs, grad_out)
+    torch.testing.assert_close(compiled(*inputs), expected[0])
+    torch.testing.assert_close(with_gradients(compiled, inputs, grad_out), expected)
 
 
 def test_a_column_that_no_row_keeps_is_zero_among_nan(draw):
