@@ -137,7 +137,10 @@ void build_sparse_attention(Call& call) {
   set_scalars(call, args);
   args.bias = args.alibi_slopes = {};
   args.batch_invariant = args.has_window_left = args.has_window_right = 0;
-  const auto& gradients = prepare_training(call, args, rows);
+  auto& gradients = prepare_training(call, args, rows);
+  gradients.partial_rows = 0;
+  args.dropout_p = 0;
+  args.dropout_seed = {};
   ATTENTILE_ADD_PASS(call, attentile_sparse_attention, args, lists);
   call.add_results(attentile_attention_result, args);
   ATTENTILE_ADD_PASS(call, attentile_sparse_attention_backward, args, lists, gradients);
