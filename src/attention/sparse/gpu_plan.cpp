@@ -70,14 +70,18 @@ class Planner {
  private:
   // Those of a dense forward pass hold for both passes.
   void require_limits() {
+    constexpr int64_t kMostCount = int64_t{1} << 30;
     const Pass pass = std::exchange(staged_.pass, Pass::forward);
+    // Only the backward pass has tiles of all the keys, which may be a pool that many items share.
+    if (pass == Pass::forward && problem_.keys <= kMostCount) staged_.keys = 0;
     require_gpu_limits(staged_);
+    staged_.keys = problem_.keys;
     require_kernel_takes(Kernel::portable, staged_, target_);
     staged_.pass = pass;
     if (!problem_.has_rows()) return;
     for (const auto& [count, name] :
          {std::pair{list_positions(plan_.staged), "keys"}, {list_rows(plan_.staged), "rows"}}) {
-      if (count > int64_t{1} << 30)
+      if (count > kMostCount)
         fail(Fault::unsupported, "a list has ", count, " ", name, "; the limit is 2^30");
     }
   }

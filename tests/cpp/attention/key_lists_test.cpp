@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "attentile/attentile.hpp"
+#include "attention/sparse/plan.hpp"
 #include "support/attention_case.hpp"
+#include "support/attention_problem.hpp"
 #include "support/failed_with.hpp"
 
 namespace attentile::test {
@@ -17,6 +19,25 @@ TEST(KeyLists, Layout) {
   EXPECT_EQ((std::vector{offsetof(T, size), offsetof(T, indices), offsetof(T, block_queries),
                          offsetof(T, block_keys), sizeof(T)}),
             (std::vector<size_t>{0, 8, 160, 168, 176}));
+}
+
+TEST(KeyLists, DecodingFromASharedPoolPlansAlikeForAnySizeOfPool) {
+  constexpr ElementType kType = ElementType::bfloat16;
+  const auto workspace = [](int64_t slots, int64_t features, const GpuInfo& gpu) {
+    AttentionProblem dense = make_problem(Pass::forward, kType, 1, features, 128, 128);
+    dense.batch.sizes[0] = 256;
+    dense.key_heads = dense.value_heads = 1;
+    dense.keys = slots;
+    dense.layouts.k.batch[0] = dense.layouts.v.batch[0] = 0;
+    const ListShape lists{contiguous(ElementType::int32, 1, 1, 2048), 1, 2048};
+    return plan_for(SparseAttentionProblem{dense, lists}, GpuTarget{gpu, ""}).workspace_bytes;
+  };
+  for (const GpuInfo& gpu : {kH100, kA100}) {
+    for (const int64_t features : {128, 576}) {
+      EXPECT_EQ(workspace(1 << 30, features, gpu), workspace(1 << 12, features, gpu));
+      EXPECT_ANY_THROW(workspace((1 << 30) + 1, features, gpu));
+    }
+  }
 }
 
 // A dense case whose key ranges describe the two blocks that its one list names.
