@@ -6,12 +6,12 @@
 
 namespace attentile::api {
 
-ATTENTILE_DEFINE_PASS(attentile_sparse_select, Operation<selection::Validated>("sparse_select"),
+ATTENTILE_DEFINE_PASS(attentile_sparse_select, Operation<selection::Validated>("sparse.select"),
                       (const attentile_sparse_select_args* args), args)
 
 ATTENTILE_API attentile_status attentile_sparse_select_result(attentile_sparse_select_args* args,
                                                               attentile_tensor* result) {
-  return describe_result("sparse_select", args, result, [&](const auto& known) {
+  return describe_result("sparse.select", args, result, [&](const auto& known) {
     if (result != &args->indices) refuse_result();
     const Argument q = input("q", known.q), k = input("k", known.k);
     const Shape shape =

@@ -3,17 +3,27 @@
 import torch
 
 from attentile._attention.arguments import CachedInputs
-from attentile._native.mapping import Axes, Fold, MappedCall, Operand, into_sequences
+from attentile._layout import broadcast_shape
+from attentile._native.mapping import (
+    Axes,
+    Fold,
+    MappedCall,
+    Operand,
+    into_batch_or_heads,
+    into_sequences,
+)
 from attentile._native.operator import Tensors
 
 DENSE_AXES = {
-    **dict.fromkeys(("q", "k", "v", "out", "weights", "row_stats", "indices"), "...Hld"),
+    **dict.fromkeys(("q", "k", "v", "out", "weights", "row_stats"), "...Hld"),
     **dict.fromkeys(("bias", "mask", "key_ranges"), "...hls"),
     "lse": "...Hl",
     "alibi_slopes": "...h",
     "query_offsets": "...",
     "sinks": "h",
 }
+# The lists always get the new batch axis. Without it their heads might pass for batch items.
+SPARSE_AXES = DENSE_AXES | {"indices": "*Hld"}
 PACKED_AXES = {
     **dict.fromkeys(("q", "k", "v", "out"), "tHd"),
     "lse": "Ht",
@@ -32,6 +42,17 @@ _CACHED_AXES = {
 }
 _CACHES = ("k_cache", "v_cache")
 _POOLS = dict.fromkeys(_CACHES, "pHld")
+
+
+def fold_sparse(call: MappedCall) -> Fold | None:
+    batch = broadcast_shape(*[call.shapes[name][:-3] for name in ("q", "k", "v")])
+    lists = call.shapes["indices"]
+    if not batch or not 2 <= len(lists) < len(batch) + 3:
+        return into_batch_or_heads(call)
+    if len(lists) > 2 and lists[-3] == batch[-1] > 1:  # folding would hide the missing axis
+        return None
+    padded = (*[1] * (len(batch) + 3 - len(lists)), *lists)
+    return into_batch_or_heads(call._replace(shapes={**call.shapes, "indices": padded}))
 
 
 def cached_axes(tensors: Tensors) -> Axes:

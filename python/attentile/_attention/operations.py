@@ -17,7 +17,7 @@ from attentile._attention import (
     tangent,
 )
 from attentile._attention.arguments import DETERMINISTIC, RETURN_LSE, RETURN_WEIGHTS
-from attentile._attention.axes import DENSE_AXES, PACKED_AXES
+from attentile._attention.axes import DENSE_AXES, PACKED_AXES, SPARSE_AXES, fold_sparse
 from attentile._layout import Spec, batch_and_heads, dense, dense_like, wide_type
 from attentile._native.operation import Backward, Derivative, Operation
 from attentile._native.operator import Options, Tensors
@@ -101,7 +101,8 @@ PACKED: Operation = Operation(
 SPARSE = Operation(
     "sparse_attention",
     _dense_layouts,
-    axes=DENSE_AXES,
+    axes=SPARSE_AXES,
+    fold=fold_sparse,
     formula=sparse_fallback.run,
     cast=_cast,
     derivative=_derivative(Backward("sparse_attention", "sparse.attention", _settle_determinism)),

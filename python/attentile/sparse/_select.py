@@ -7,10 +7,11 @@ from torch import Tensor
 
 from attentile._arguments import autocast, autocast_unless_float32, integer, real
 from attentile._layout import Spec, broadcast_shape, dense, wide_type
+from attentile._native.mapping import Fold, MappedCall, into_batch_or_heads
 from attentile._native.operation import Operation
 from attentile._native.operator import Options, Tensors
 
-_NAME = "sparse_select"
+_NAME = "sparse.select"
 _FALLBACK_PRODUCTS = 1 << 25  # how many the formula for other devices holds at once
 
 
@@ -110,6 +111,12 @@ def _formula(tensors: Tensors, options: Options) -> Tensor:
     return torch.nn.functional.pad(torch.cat(lists, -2), (0, max(top_k - keys, 0)), value=-1)
 
 
+def _fold(call: MappedCall) -> Fold | None:
+    """None where folding would hide that k or weights has the wrong axes."""
+    fits = all(2 <= len(call.shapes[name]) < len(call.shapes["q"]) for name in ("k", "weights"))
+    return into_batch_or_heads(call) if fits else None
+
+
 _AXES = {
     "q": "...ild",
     "k": "...sd",
@@ -118,4 +125,6 @@ _AXES = {
     "key_ranges": "...l2",
     "indices": "...ln",
 }
-_SELECT = Operation(_NAME, _layouts, formula=_formula, cast=_cast, axes=_AXES)
+_SELECT = Operation(
+    "sparse_select", _layouts, formula=_formula, cast=_cast, axes=_AXES, fold=_fold, label=_NAME
+)

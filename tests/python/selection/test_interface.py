@@ -35,6 +35,8 @@ def test_vmap(draw):
     q, k, weights = whole_numbers(draw, 3, 4, 50, 16, (2,))
     mapped = torch.vmap(lambda *inputs: select(*inputs, 5), (0, None, 0))(q, k[0], weights)
     assert torch.equal(mapped, select(q, k[0], weights, 5))
+    with pytest.raises(ValueError, match="one axis fewer than q"):
+        torch.vmap(lambda each: select(each, k[:, None], weights, 5))(torch.stack([q, q]))
 
 
 def test_autocast_rounds_all_but_float32_weights(family):
@@ -131,7 +133,7 @@ def test_explain(draw):
 )
 def test_errors(draw, change, kind, words):
     inputs = dict(zip(("q", "k", "weights"), whole_numbers(draw, 3, 4, 50, 16, (2,)), strict=True))
-    with pytest.raises(kind, match=re.escape(words)):
+    with pytest.raises(kind, match=rf"^sparse\.select: .*{re.escape(words)}"):
         select(**{**inputs, "top_k": 5} | change(inputs))
 
 

@@ -47,6 +47,39 @@ def test_bad_types(draw):
         sparse.attention(*inputs, indices, block_size=16)
 
 
+def test_positions_may_be_int64_as_in_select(draw):
+    (*qkv, indices), _ = call_of("keys", draw)
+    offsets = torch.tensor([70, 1 << 32], device=indices.device)
+    ranges = torch.tensor([5 - (1 << 32), 120], device=indices.device)
+    out = sparse.attention(*qkv, indices, causal=True, query_offset=offsets, key_ranges=ranges)
+    hiding = {"query_offset": draw.int32([70, 150]), "key_ranges": draw.int32([0, 120])}
+    expected = formula(*(each.double() for each in qkv), indices=indices, causal=True, **hiding)
+    assert_accurate("out", out, expected["out"])
+
+
+@pytest.mark.parametrize(
+    ("batch", "lists", "mapped"),
+    [((), (2,), "q"), ((2,), (2, 2), "q"), ((2,), (), "sinks"), ((3,), (2,), "sinks")],
+    ids=str,
+)
+def test_vmap_does_not_take_the_heads_of_shared_lists_for_its_items(draw, batch, lists, mapped):
+    q, k, v = draw.qkv(9, 20, batch=batch, heads=(4, 2))
+    fixed = {"q": q, "sinks": draw.normal(4), "indices": draw.integers(0, 20, *lists, 9, 5)}
+    items = draw.normal(2, *fixed[mapped].shape)
+
+    def call(item):
+        return sparse.attention(k=k, v=v, **fixed | {mapped: item})
+
+    expected = torch.stack([call(item) for item in items])
+    assert_accurate("out", torch.vmap(call)(items), expected.double())
+
+
+def test_vmap_does_not_hide_a_missing_axis(draw):
+    qkv = draw.qkv(9, 20)
+    with pytest.raises(ValueError, match="could count heads or batch items"):
+        torch.vmap(lambda lists: sparse.attention(*qkv, lists))(draw.integers(0, 20, 3, 2, 9, 5))
+
+
 def _with_bad_entry(kind, draw, beyond):
     (*qkv, indices), options = call_of(kind, draw, 2, heads=(4, 2), features=32)
     bad = indices.long()
