@@ -15,9 +15,10 @@ from attentile_jax._batching import batchable_call
 from attentile_jax._call import GRAD, Arrays, Call, Operation
 from attentile_jax._structs import STRUCTS
 
-# The arrays that the backward pass reads, and the names of those that need a gradient. Only as the
-# keys of a dictionary do names pass for a pytree.
-_Residuals = tuple[Arrays, dict[str, None]]
+# The arrays that the backward pass reads, and for each argument an empty array whose width says
+# whether it needs a gradient. The pytree's structure must not say that: when JAX reuses an earlier
+# trace of the forward pass, it pairs it with the structure from the latest one.
+_Residuals = tuple[Arrays, Arrays]
 
 
 def run(
@@ -91,15 +92,20 @@ def _forward(call: Call, primals: Mapping[str, Any]) -> tuple[Arrays, _Residuals
     results = batchable_call(replace(call, results=names), arrays)
     results = checkpoint_name(results, "attentile")  # so that a policy can keep them
     gradients = STRUCTS[call.operation.name].gradients
-    wanted = [name for name in arrays if primals[name].perturbed and hasattr(gradients, name)]
+    flags = {
+        name: jnp.zeros((0, int(primal.perturbed)))
+        for name, primal in primals.items()
+        if hasattr(gradients, name)
+    }
     return (
         {name: results[name] for name in call.results},
-        (arrays | {name: results[name] for name in call.saved}, dict.fromkeys(wanted)),
+        (arrays | {name: results[name] for name in call.saved}, flags),
     )
 
 
 def _backward(call: Call, residuals: _Residuals, given: Mapping[str, Any]) -> tuple[Any]:
-    arrays, wanted = residuals
+    arrays, flags = residuals
+    wanted = [name for name, flag in flags.items() if flag.shape[-1]]
     cotangents = {
         GRAD + name: value for name, value in given.items() if not isinstance(value, SymbolicZero)
     }

@@ -137,6 +137,19 @@ def test_only_what_is_needed_is_computed():
     assert _results_of_calls(jax.grad(loss, 3), *arrays) == [2, 1]
 
 
+def test_gradients_do_not_depend_on_those_that_were_taken_before():
+    def gradients(function):
+        return [
+            quick_jit(jax.grad(lambda *arrays: function(*arrays).sum(), places))(*arrays)
+            for places in (1, (0, 1), 0, 1)
+        ]
+
+    arrays = _qkv().values()
+    with jax.default_matmul_precision("highest"):
+        expected = gradients(jax.nn.dot_product_attention)
+    assert_close(gradients(dot_product_attention), expected, TOLERANCE)
+
+
 def test_a_policy_can_keep_the_forward_pass():
     def calls(policy):
         layer = jax.checkpoint(lambda q, k, v: attention(q, k, v).sum(), policy=policy)
