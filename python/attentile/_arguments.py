@@ -119,13 +119,21 @@ def real(operation: str, name: str, value: Any) -> float:
     if isinstance(value, (float, numbers.Real, torch.SymFloat, torch.SymInt)):
         return float(value)
     # PyTorch's functions take a tensor of no axes for a number, unless it needs a gradient.
-    if isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad:
+    if isinstance(value, Tensor) and value.dim() == 0 and not _is_tracked(value):
         refuse_tangents(operation, (value,))
         check_storage(operation, (name,), (value,))
         return float(value)
     raise ArgumentTypeError(
         f"{operation}: {name} is of type {type(value).__name__}; expected a number"
     )
+
+
+def _is_tracked(x: Tensor) -> bool:
+    """Whether it needs a gradient, even if only outside the innermost transform."""
+    if x.requires_grad or torch.compiler.is_compiling():
+        return x.requires_grad
+    inner = torch.func.debug_unwrap(x, recurse=False)
+    return inner is not x and _is_tracked(inner)
 
 
 def integer(operation: str, name: str, value: Any) -> int:

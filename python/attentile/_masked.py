@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attentile._layout import wide_type
+from attentile._native.opaque import opaque
 from attentile._native.steps import total
 
 
@@ -46,9 +47,7 @@ def masked_product(
     """`a @ b`, where only the elements that a mask marks exist, in the gradients too."""
     if a_mask is None and b_mask is None and out_mask is None:
         return a @ b
-    # torch.compile takes no Function that has a `jvp`.
-    function: Any = _MaskedProduct if torch.compiler.is_compiling() else _WithTangent
-    out: Tensor = function.apply(a, b, a_mask, b_mask, out_mask)
+    out: Tensor = _masked_product(a, b, a_mask, b_mask, out_mask)
     return out
 
 
@@ -62,6 +61,8 @@ class _MaskedProduct(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, arguments: Any, _: Any) -> None:
         ctx.save_for_backward(*arguments)
+        ctx.save_for_forward(*arguments)
+        ctx.set_materialize_grads(False)
 
     @staticmethod
     def forward(a: Tensor, b: Tensor, a_mask: Any, b_mask: Any, out_mask: Any) -> Tensor:
@@ -80,28 +81,16 @@ class _MaskedProduct(torch.autograd.Function):
         return out if out_mask is None else out.where(out_mask, 0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
         a, b, a_mask, b_mask, out_mask = ctx.saved_tensors
         grad_a = grad_b = None
-        if ctx.needs_input_grad[0]:
+        if grad is not None and ctx.needs_input_grad[0]:
             grad_a = masked_product(grad, b.mT, out_mask, _flipped(b_mask), a_mask)
             grad_a = grad_a.sum_to_size(a.shape)
-        if ctx.needs_input_grad[1]:
+        if grad is not None and ctx.needs_input_grad[1]:
             grad_b = masked_product(a.mT, grad, _flipped(a_mask), out_mask, b_mask)
             grad_b = grad_b.sum_to_size(b.shape)
         return grad_a, grad_b, None, None, None
-
-
-class _WithTangent(_MaskedProduct):
-    @staticmethod
-    def setup_context(ctx: Any, arguments: Any, _: Any) -> None:
-        ctx.save_for_backward(*arguments)
-        ctx.save_for_forward(*arguments)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        return (None,) * 5 if grad is None else _MaskedProduct.backward(ctx, grad)
 
     @staticmethod
     def jvp(ctx: Any, *moved: Any) -> Any:
@@ -109,3 +98,10 @@ class _WithTangent(_MaskedProduct):
         by_a = None if moved[0] is None else masked_product(moved[0], b, *masks)
         by_b = None if moved[1] is None else masked_product(a, moved[1], *masks)
         return total(1, [by_a], [by_b])[0]
+
+
+_masked_product = opaque(
+    _MaskedProduct,
+    "masked_product(Tensor a, Tensor b, Tensor? a_mask, Tensor? b_mask, Tensor? out_mask)"
+    " -> Tensor",
+)

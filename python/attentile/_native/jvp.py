@@ -38,6 +38,8 @@ class Jvp:
         tensors, moved = zip(*duals, strict=True)
         if all(x is None for x in moved) or needs_gradient((*tensors, *moved)):
             return None
+        if any(t is not None and t.dtype is not x.dtype for x, t in duals):  # type: ignore[union-attr]
+            return None
         found = self._take_off_transform.call_boxed(keys, *tensors, *options, moved)
         count = len(self._operation.result_names)
         results = list(found[:count])

@@ -146,7 +146,9 @@ class IntoHeads(Fold):
         broadcasts = "h" in spelling and self._heads(operand.name) == 1
         if axis is None or (broadcasts and operand.name not in call.varying):
             return operand.tensor  # type: ignore[no-any-return]
-        x = operand.padded(max(len(shape), -axis), call.size)
+        # With fewer axes than the others, its heads could be mistaken for a batch.
+        rank = _batch_rank(call) + len(own_axes(spelling)) if has_batch(spelling) else -axis
+        x = operand.padded(max(len(shape), rank), call.size)
         if broadcasts:
             x = x.expand(*x.shape[:axis], self._heads(call.first), *x.shape[axis:][1:])
         return x.movedim(0, axis - 1).flatten(axis - 1, axis)

@@ -98,6 +98,7 @@ class Operation(Operator):
         self.derivative: Any = derivative
         self.visible = len(self.result_names) - hidden
         self._axes, self.fold, self.splits, self._jagged = axes or {}, fold, splits, jagged
+        self._traced_in_forward_mode = False
         if derivative is None:
             refuse_backward(self, self.label)
         else:
@@ -189,13 +190,22 @@ class Operation(Operator):
         tensors, options = self.split(arguments)
         trains = _is_grad_enabled() and needs_gradient(tensors)
         # A compiler's tensors may have tangents without its having told `forward_ad`.
-        if not (trains or in_forward_mode() or type(tensors[0]) is not Tensor):
+        if type(tensors[0]) is not Tensor:
+            self._traced_in_forward_mode |= in_forward_mode()
+        elif not (trains or in_forward_mode() or self._has_untold_tangent(tensors)):
             return self.traced.redispatch(below_autograd, *arguments)
 
         def kernel(inputs: Tensors) -> Sequence[Any]:
             return as_tuple(self.traced.redispatch(below_autograd, *inputs, *options))
 
         return self.as_returned(apply(Forward(Call(self, options), kernel=kernel), *tensors))
+
+    def _has_untold_tangent(self, tensors: Tensors) -> bool:
+        """A captured graph that runs as it is makes dual tensors behind `forward_ad`'s back too."""
+        return self._traced_in_forward_mode and any(
+            x is not None and forward_ad.unpack_dual(x, level=0).tangent is not None
+            for x in tensors
+        )
 
     def _transform(self, keys: Any, *arguments: Any) -> Any:
         """The default overload's kernel under `torch.func`."""

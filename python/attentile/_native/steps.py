@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attentile._errors import UnsupportedError
+from attentile._native.batched_gradients import apply_function
 from attentile._native.operator import Tensors
 
 
@@ -46,7 +47,7 @@ class Step:
 
 
 def apply(step: Step, *inputs: Any) -> Sequence[Any]:
-    outputs: Sequence[Any] = _Function.apply(step, *inputs)  # type: ignore[no-untyped-call]
+    outputs: Sequence[Any] = apply_function(_Function, step, *inputs)
     return outputs
 
 
@@ -63,6 +64,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, arguments: Sequence[Any], outputs: Tensors) -> None:
         ctx.step, inputs = arguments[0], arguments[1:]
+        ctx.types = [None if x is None else x.dtype for x in inputs]
         saved = ctx.step.save(inputs, outputs)
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
@@ -87,7 +89,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *moved: Any) -> tuple[Any, ...]:
-        found = ctx.step.tangents(ctx.saved_tensors, moved)
+        found = ctx.step.tangents(ctx.saved_tensors, tuple(map(as_type, moved, ctx.types)))
         tangents: list[Any] = [None] * len(ctx.outlines)
         for i, outline in enumerate(ctx.outlines):
             if outline is not None and i < len(found) and found[i] is not None:
@@ -136,6 +138,31 @@ class _Sum(Step):
 
     def tangents(self, saved: Tensors, moved: Tensors) -> Sequence[Any]:
         return total(1, moved[:1], moved[1:])
+
+
+def as_type(tangent: Any, dtype: Any) -> Any:
+    """A tangent may have another type than its tensor, as after `layer_norm` in mixed precision."""
+    return tangent if tangent is None or tangent.dtype is dtype else apply(_Cast(dtype), tangent)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cast(Step):
+    dtype: torch.dtype
+
+    def run(self, inputs: Tensors) -> Sequence[Any]:
+        return [inputs[0].to(self.dtype)]
+
+    def map(self, size: int, inputs: Tensors, mapped: Sequence[bool]) -> Sequence[Any]:
+        return apply(self, *inputs)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return ()
+
+    def backward(self, saved: Tensors, needed: Sequence[bool], given: Tensors) -> Sequence[Any]:
+        return given  # autograd casts it
+
+    def tangents(self, saved: Tensors, moved: Tensors) -> Sequence[Any]:
+        return apply(self, *moved)
 
 
 @dataclasses.dataclass(frozen=True)

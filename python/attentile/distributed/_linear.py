@@ -6,7 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from attentile._arguments import HEADS_OF_TOKENS, check_axes, check_tensors, outside_graphs
+from attentile._arguments import (
+    HEADS_OF_TOKENS,
+    check_axes,
+    check_tensors,
+    outside_graphs,
+    refuse_tangents,
+)
 from attentile._errors import UnsupportedError
 from attentile._explain import explain
 from attentile._linear import function
@@ -58,6 +64,7 @@ def linear_attention(
         whole = {"key_lengths": key_lengths, "initial_state": initial_state}
         with torch.no_grad():
             explain(function.linear_attention, q, k, v, **options, **whole)  # only to validate
+        refuse_tangents(_NAME, (q, k, v, log_decay, *(initial_state or ())))
         keys = k.shape[-2]
         lengths = None if key_lengths is None else (key_lengths - ranks.own * keys).clamp(0, keys)
         return lengths, _summarise(q, k, v, feature_map, log_decay, lengths)

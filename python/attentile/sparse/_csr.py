@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._arguments import check_devices, check_tensors, integer
+from attentile._arguments import check_devices, check_tensors, integer, outside_graphs
 from attentile._errors import ArgumentError
 from attentile._saving import register_for_loading
 from attentile._storage import check_storage
@@ -66,6 +66,7 @@ class BatchedCSR:
         return from_result(to_sparse(Matrix(x)))
 
     @staticmethod
+    @outside_graphs
     def from_torch(tensor_or_list: Tensor | Sequence[Tensor]) -> "BatchedCSR":
         """Copies a CSR or COO tensor with any batch axes, or a list of 2-D ones.
 
@@ -76,10 +77,12 @@ class BatchedCSR:
     def to_dense(self) -> Tensor:
         return to_dense(as_operand(self))
 
+    @outside_graphs
     def to_torch(self) -> list[Tensor]:
         """One 2-D CSR tensor for each item, in row-major order of the batch axes."""
         # Even a coalesced matrix is sorted, which checks it: PyTorch would trust a bad index.
         source = from_result(to_sparse(as_operand(self)))
+        _csr_torch.refuse_second_derivatives("BatchedCSR.to_torch", source.values)
         rows, items = self.shape[-2], range(self.shape[:-2].numel() + 1)
         offsets, columns = source.row_offsets, source.columns.long()
         starts = offsets[[item * rows for item in items]].tolist()

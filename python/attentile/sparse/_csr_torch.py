@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile._errors import ArgumentError, ArgumentTypeError
+from attentile._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from attentile.sparse._csr_calls import to_sparse
 from attentile.sparse._csr_matrix import Matrix
 
@@ -54,6 +54,7 @@ def _read_tensor(label: str, tensor: Any) -> Matrix:
                 f"{_NAME}: {label} has shape {list(shape)} and row pointers of shape "
                 f"{list(pointers.shape)}; expected one more than the rows for each item"
             )
+        refuse_second_derivatives(_NAME, values)
         return Matrix(values.flatten(), pointers, columns.flatten(), shape)
 
     matrix = Matrix(tensor._values(), None, tensor._indices(), shape)
@@ -64,6 +65,20 @@ def _read_tensor(label: str, tensor: Any) -> Matrix:
         to_sparse(matrix)
         tensor = tensor.coalesce()
     return Matrix(tensor.values(), None, tensor.indices(), shape)
+
+
+def refuse_second_derivatives(operation: str, values: Tensor) -> None:
+    """The gradient of a PyTorch CSR tensor has no graph, so its own derivative would be zero."""
+
+    def check(_: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{operation}: second derivatives are not supported through PyTorch's CSR tensors; "
+                "pass create_graph=False, or keep the values in a BatchedCSR"
+            )
+
+    if values.requires_grad:
+        values.register_hook(check)
 
 
 def _join(pointers: Tensor, counts: Sequence[int]) -> Tensor:

@@ -303,3 +303,11 @@ def test_a_graph_captures_products_with_dense_results(draw):
         x.neg_()
         graph.replay()
         assert torch.equal(out, bmm(bmm(matrix.mT, x), matrix))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_reading_pytorchs_tensor_only_breaks_the_graph():
+    tensor, x = torch.eye(2).to_sparse_csr(), torch.ones(2, 3)
+    compiled = torch.compile(lambda x: bmm(BatchedCSR.from_torch(tensor), x * 2), backend="eager")
+    assert torch.equal(compiled(x), x * 2)

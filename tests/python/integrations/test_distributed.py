@@ -325,6 +325,8 @@ def _wrapped(function):
         out = attend(*inputs)
     assert torch.equal(out, attend(*(each.bfloat16() for each in inputs)))
     assert "kernel:" in attentile.explain(attend, *inputs)
+    with pytest.raises(NotImplementedError, match="attention: forward-mode"):
+        torch.func.jvp(attend, tuple(inputs), tuple(inputs))
     if function is not ulysses_attention:
         with pytest.raises(NotImplementedError, match="second derivatives"):
             torch.autograd.grad(attend(*inputs).sum(), inputs, create_graph=True)

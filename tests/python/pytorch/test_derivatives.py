@@ -65,11 +65,12 @@ MULTILINEAR = {
     "vnm-to-dense": (lambda x: _vnm(x).to_dense(), [(2, 4)]),
     "vnm-csr": (lambda a, b: sparse.bmm(_csr(a), _vnm(b)), [(7,), (3, 4)]),
 }
+_SMOOTH = {**MULTILINEAR, "attention": (attentile.attention, [(2, 2, 3), (1, 3, 3), (1, 3, 2)])}
 each_multilinear = pytest.mark.parametrize("name", MULTILINEAR)
 
 
 def _case(name, dtype=torch.float64, device="cpu"):
-    function, shapes = MULTILINEAR[name]
+    function, shapes = _SMOOTH[name]
     draw = Source("cpu", torch.bfloat16)  # numbers that every type holds
     return function, tuple(draw.normal(*shape).to(device, dtype) for shape in shapes)
 
@@ -113,6 +114,68 @@ def test_tangents_in_the_devices_own_type(draw, name):
 
     found = tangent(*_case(name, draw.dtype, draw.device))
     assert_accurate("tangent", found.cpu(), tangent(*_case(name)), gradient=True)
+
+
+@pytest.mark.per_device("cpu")
+@pytest.mark.parametrize("name", _SMOOTH)
+def test_a_vectorised_jacobian_keeps_its_graph(family, name):
+    function, inputs = _case(name)
+    inputs = leaves(*inputs)
+
+    def of_penalty(**options):
+        parts = torch.autograd.functional.jacobian(
+            lambda *x: function(*x).sin().flatten()[:3], tuple(inputs), create_graph=True, **options
+        )
+        return torch.autograd.grad(sum(x.square().sum() for x in parts), inputs)
+
+    torch.testing.assert_close(of_penalty(vectorize=True), of_penalty())
+
+
+@pytest.mark.per_device("cpu")
+@pytest.mark.parametrize("name", ["attention", "linear", "batched"])
+def test_a_tangent_may_have_another_type(family, name):
+    function, inputs = _case(name, torch.float32)
+    wide = tuple(x.double() for x in inputs)
+    for each in (function, func.grad(lambda *x: function(*x).sum())):
+        assert torch.equal(func.jvp(each, inputs, wide)[1], func.jvp(each, inputs, inputs)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.per_device("cpu")
+@pytest.mark.parametrize("name", ["attention", "vnm-csr"])
+def test_a_captured_graph_keeps_both_derivatives(family, name):
+    function, inputs = _case(name)
+
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x * 2), *inputs[1:]))[1]
+
+    captured = functools.partial(torch.compile, backend="eager", fullgraph=True)
+    torch.testing.assert_close(captured(tangent)(inputs[0]), tangent(inputs[0]))
+    assert torch.autograd.gradgradcheck(captured(function), leaves(*inputs), fast_mode=True)
+
+
+@pytest.mark.per_device("cpu")
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_pytorchs_csr_tensors_refuse_second_derivatives(family):
+    (values,) = leaves(torch.ones(7))
+    (tensor,) = leaves(torch.eye(2).to_sparse_csr())
+    for name, leaf, result in (
+        ("to_torch", values, _csr(values).to_torch()[0]),
+        ("from_torch", tensor, sparse.BatchedCSR.from_torch(tensor)),
+    ):
+        with pytest.raises(NotImplementedError, match=f"{name}: second derivatives"):
+            torch.autograd.grad(result.to_dense().sin().sum(), leaf, create_graph=True)
+
+
+def test_a_scale_that_an_outer_transform_follows_is_refused(draw):
+    def gradient(scale):
+        inner = func.grad(lambda x: attentile.attention(x, x, x, scale=scale * 2).sum())
+        return inner(draw.normal(3, 8)).sum()
+
+    gradient(torch.tensor(0.5))
+    with pytest.raises(TypeError, match="scale is of type Tensor"):
+        func.grad(gradient)(torch.tensor(0.5))
 
 
 def test_a_dual_gradient_passes_through_an_ordinary_call(draw):

@@ -301,3 +301,13 @@ def test_sparse_results_need_as_many_entries_in_each_item(draw):
     x[1, 0, 0, 0] = 0
     with pytest.raises(NotImplementedError, match="have from 15 to 16 entries"):
         through_csr(x)
+
+
+def test_lists_without_a_batch_axis_beside_mapped_sinks(draw):
+    q, sinks = draw.normal(2, 4, 3, 8), draw.normal(2, 4)
+    lists = torch.tensor([[[0, 2], [1, -1], [2, 1]]], dtype=torch.int32, device=draw.device)
+
+    def attend(sinks):
+        return attentile.sparse.attention(q, q, q, lists, sinks=sinks)
+
+    torch.testing.assert_close(torch.func.vmap(attend)(sinks), torch.stack([*map(attend, sinks)]))
