@@ -17,6 +17,7 @@ template <typename Real>
 inline constexpr bool kMayTakeOneStrip = kPanelRows<Real> >= 32;
 
 static_assert(kCpuRowGranule % kPanelRows<float> == 0 && kPanelRows<double> >= kCpuMaxDecodeRows);
+static_assert(kPanelRows<float> >= kCpuMaxListedDecodeRows);
 static_assert(kCpuFeatureGranule % kLanes<float> == 0);
 
 // Scores are kept transposed: a vector holds one key's scores for consecutive rows, so the softmax

@@ -172,7 +172,11 @@ void decode_scores(const DecodePass& pass, DecodeQueries<Real> queries, Strip<Re
     if (rows == 2) score = score_step<2, Real, Stored>;
     if (rows == 1) score = score_step<1, Real, Stored>;
     pass.for_each_step([&](const DecodeStep& step, const Lookahead& ahead) {
-      score(step, ahead, pass.features, queries, scores);
+      for (int64_t row = 0; row < rows; row += 8) {
+        score(step, ahead, pass.features,
+              {queries.data + row * queries.pitch, queries.pitch, queries.scales},
+              {scores.data + row, scores.pitch, scores.first_row, scores.keys});
+      }
     });
   });
 }

@@ -74,8 +74,8 @@ void add_decode_output_terms(const Block& block, int64_t worker, Real gain, Real
   out.assign(read(ATTENTILE_OPERAND(call, out, block.item()), plan.scratch.grad_out_rows, 1).tile(),
              {0, block.rows()});
   const Real one = 1;
-  const Strip<Real> products{scratch_at<Real>(call, worker, plan.scratch.scores), kCpuMaxDecodeRows,
-                             0, out.keys};
+  const Strip<Real> products{scratch_at<Real>(call, worker, plan.scratch.scores),
+                             kCpuMaxListedDecodeRows, 0, out.keys};
   read(ATTENTILE_OPERAND(call, grad_out, block.item()), plan.scratch.grad_out, gain)
       .dot(out, out, &one, products);
   for (int64_t row = 0; row < block.rows(); ++row) sums[row] += products.at(row)[row];

@@ -66,7 +66,9 @@ void choose_products(const AttentionProblem& problem, const CpuExtent& extent,
   plan.folded_groups = 1;
   // The backward pass of packed sequences does not tell them apart, and so cannot decode only some.
   const bool may_decode = !problem.batch_invariant || problem.packed_sequences == 0;
-  plan.decode = may_decode && extent.queries <= kCpuMaxDecodeRows / plan.folded_heads;
+  const bool listed = extent.list_heads > 0 && problem.type() == ElementType::float32;
+  const int64_t most_rows = listed ? kCpuMaxListedDecodeRows : kCpuMaxDecodeRows;
+  plan.decode = may_decode && extent.queries <= most_rows / plan.folded_heads;
   if (plan.decode && problem.pass == Pass::forward) {
     plan.folded_groups = groups_to_fold(problem, extent, plan.folded_heads);
     plan.folded_heads *= plan.folded_groups;

@@ -13,6 +13,8 @@ namespace attentile {
 // A row is one query of one head. A block holds rows that share their keys and values.
 inline constexpr int64_t kCpuMaxBlockRows = 256;
 inline constexpr int64_t kCpuMaxDecodeRows = 8;
+// Listed float32 keys take so long to copy that it pays to read them in place for more rows.
+inline constexpr int64_t kCpuMaxListedDecodeRows = 16;
 inline constexpr int64_t kCpuTileKeys = 96;
 // Running sums start afresh after this many tiles, so rounding errors stay small in long rows.
 inline constexpr int64_t kCpuSegmentTiles = 64;
@@ -31,7 +33,7 @@ enum class PairProduct : uint8_t { none, avx512_bf16, amx };
 
 // The rows of one key head are padded to a power of two when decoding.
 ATTENTILE_HOST_DEVICE int64_t padded_decode_rows(int64_t rows) {
-  return rows > 4 ? 8 : rows + (rows == 3 ? 1 : 0);
+  return rows > 8 ? 16 : rows > 4 ? 8 : rows + (rows == 3 ? 1 : 0);
 }
 
 // One worker's buffers, as offsets in bytes. All hold the wide type unless noted.

@@ -65,6 +65,16 @@ def test_decoding_heads_that_lie_side_by_side(family, draw, list_heads):
     check_sparse(family, q, k, v, draw_lists(draw, q, k, 110, heads=list_heads), causal=True)
 
 
+@pytest.mark.parametrize(("heads", "block_queries"), [(9, 1), (16, 1), (3, 5)])
+def test_float32_lists_of_up_to_16_rows_are_read_in_place(family, draw, heads, block_queries):
+    q, k, v = draw.qkv(7, 2000, heads=(2 * heads, 2), features=32, dtype=torch.float32)
+    q, k, v = map(LAYOUTS["token-major"], (q, k, v))
+    block_size = (block_queries, 4)
+    indices = draw_lists(draw, q, k, 30, block_size=block_size)
+    assert "decode" in attentile.explain(sparse.attention, q, k, v, indices, block_size=block_size)
+    check_sparse(family, q, k, v, indices, block_size=block_size, causal=True)
+
+
 def test_a_prime_number_of_heads_on_each_key_head(family, draw):
     """No block holds all 67, so none may go on to the next key head."""
     q, k, v = map(LAYOUTS["token-major"], draw.qkv(1, 300, heads=(134, 2), features=16))
