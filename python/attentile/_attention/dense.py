@@ -6,7 +6,7 @@ from torch import Tensor
 
 from attentile._arguments import check_tensors, real
 from attentile._attention import plain
-from attentile._attention.arguments import DROPOUT_P, draw_seed, read_options
+from attentile._attention.arguments import DROPOUT_P, as_int32, draw_seed, read_options
 from attentile._attention.operations import DENSE
 
 
@@ -44,7 +44,7 @@ def attention(
         window: `(left, right)` keeps `p - left <= j <= p + right`; None is unbounded.
         query_offset: an integer, or an int32 `[B]` tensor. The default, `S - L`, aligns the last
             query with the last key; 0 aligns the first with the first.
-        key_ranges: int32, broadcasts to `[..., Hq, L, 2]`; each query keeps `lo <= j < hi`.
+        key_ranges: integers that broadcast to `[..., Hq, L, 2]`; a query keeps `lo <= j < hi`.
         mask: bool, broadcasts to `[..., Hq, L, S]`; True keeps.
         bias: added to the logits; broadcasts to `[..., Hq, L, S]`; q's type or float32.
         alibi_slopes: `[Hq]` or `[B, Hq]`; subtracts `slope * abs(p - j)`.
@@ -61,6 +61,8 @@ def attention(
         `out`, `[..., Hq, L, Dv]` in q's memory order; or a tuple of it, then `lse` and `weights`
         as asked for. All three carry gradients.
     """
+    if key_ranges is not None:
+        key_ranges = as_int32("attention", "key_ranges", key_ranges, k)
     if (
         bias is alibi_slopes is sinks is None
         and window is None
@@ -85,6 +87,8 @@ def attention(
         return_weights,
         batch_invariant,
     )
+    if offsets is not None:
+        offsets = as_int32("attention", "query_offset", offsets, k)
     if bias is not None:  # a CausalBias would pass for a tensor
         check_tensors("attention", ["bias"], [bias], required=0)
     seed = draw_seed(q) if options[DROPOUT_P] else None

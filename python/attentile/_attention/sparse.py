@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from attentile._arguments import integer, pair
-from attentile._attention.arguments import read_options
+from attentile._attention.arguments import as_int32, read_options
 from attentile._attention.operations import SPARSE
 from attentile._errors import ArgumentError
-from attentile._storage import check_storage
 
 _NAME = "sparse.attention"
-_INT32_MAX = (1 << 31) - 1
 
 
 def attention(
@@ -62,19 +59,9 @@ def attention(
         deterministic=deterministic,
         return_lse=return_lse,
     )
-    offsets = _as_int32("query_offset", offsets, k)
-    key_ranges = _as_int32("key_ranges", key_ranges, k)
+    offsets = as_int32(_NAME, "query_offset", offsets, k)
+    key_ranges = as_int32(_NAME, "key_ranges", key_ranges, k)
     results = SPARSE(
         (q, k, v, None, sinks, offsets, key_ranges, mask, None, None, indices), (*options, *sizes)
     )
     return results[:2] if return_lse else results[0]
-
-
-def _as_int32(name: str, positions: Any, k: Any) -> Any:
-    """The kernels read int32, whose limits mean the same as any position past the keys."""
-    if not (isinstance(positions, Tensor) and positions.dtype == torch.int64):
-        return positions
-    if not torch.compiler.is_compiling() and max(getattr(k, "shape", ()), default=0) > _INT32_MAX:
-        return positions  # for the library to refuse
-    check_storage(_NAME, (name,), (positions,))
-    return positions.clamp(-_INT32_MAX, _INT32_MAX).int()

@@ -123,3 +123,16 @@ def test_one_seed_drops_the_same_weights_on_every_device(draw, batch):
         return DENSE.run(Inputs(q, k, v, dropout_seed=seed), call)[2].cpu() != 0
 
     assert torch.equal(kept("cuda"), kept("cpu"))
+
+
+@pytest.mark.per_device
+def test_positions_may_be_int64(draw):
+    q, k, v = draw.qkv(9, 150)
+    offsets = torch.tensor([70, 1 << 32], device=q.device)
+    ranges = torch.tensor([5 - (1 << 32), 120], device=q.device)
+    narrow = {"query_offset": draw.int32([70, 150]), "key_ranges": draw.int32([0, 120])}
+    for name, wide in (("query_offset", offsets), ("key_ranges", ranges)):
+        torch.testing.assert_close(
+            attentile.attention(q, k, v, causal=True, **{name: wide}),
+            attentile.attention(q, k, v, causal=True, **{name: narrow[name]}),
+        )
