@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "base/workspace.hpp"
+
 namespace attentile {
 namespace {
 
@@ -160,7 +162,9 @@ int64_t split_room(const AttentionProblem& problem, const CpuAttentionPlan& plan
   const int64_t rows = problem.batch_invariant
                            ? (kFixedSegments + 2) * kCpuRowGranule
                            : 2 * round_up(plan.block_queries * plan.folded_heads, kCpuRowGranule);
-  return kItemsPerThread * plan.threads * rows * totals_bytes(problem, plan);
+  WorkspaceLayout room;  // throws before an overflow
+  room.reserve({kItemsPerThread, plan.threads, rows, totals_bytes(problem, plan)});
+  return room.bytes();
 }
 
 }  // namespace attentile
