@@ -13,6 +13,9 @@ from attentile._bench.case import BACKWARD, FORWARD, OURS, Case, Contender, Refe
 
 # PyTorch gathers about this many elements of k at a time, which on a CPU stay in its caches.
 _GATHERED = {"cpu": 1 << 21, "cuda": 1 << 28}
+# Under autograd each part gets a whole gradient, so the parts are as large as is safe. The backward
+# kernels of PyTorch's attention compute some offsets in 32 bits.
+_GATHERED_WITH_GRADIENTS = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,14 @@ class ListedCase(Case):
         return sparse.attention(q, k, v, rest[-1], block_size=self.block_size)
 
     def _gathered(self, q: Tensor, k: Tensor, *rest: Tensor) -> Tensor:
-        """Under autograd the keys are gathered at once, as each part would get a whole gradient."""
-        step = rest[-1].shape[2] if q.requires_grad else self._blocks_at_a_time(q.device)
+        most = _GATHERED_WITH_GRADIENTS if q.requires_grad else _GATHERED[q.device.type]
+        step = self._blocks_within(most)
         parts = zip(q.split(step * self.block_size[0], 2), rest[-1].split(step, 2), strict=True)
         return torch.cat([self._part(rows, lists, k, *rest[:-1]) for rows, lists in parts], dim=2)
 
-    def _blocks_at_a_time(self, device: torch.device) -> int:
+    def _blocks_within(self, elements: int) -> int:
         each = self.key_heads * self.entries * self.block_size[1] * self.features
-        return max(_GATHERED[device.type] // each, 1)
+        return max(elements // each, 1)
 
     def _part(self, q: Tensor, lists: Tensor, *keys_and_values: Tensor) -> Tensor:
         """Each list is a batch item, whose queries are all the rows that share it."""
@@ -116,7 +119,7 @@ class ListedCase(Case):
 
     def reference(self, inputs: Sequence[Tensor], grad_out: Tensor | None) -> Reference:
         """The first few blocks of the result, or the whole of each gradient."""
-        step = self._blocks_at_a_time(inputs[0].device)
+        step = self._blocks_within(_GATHERED[inputs[0].device.type])
         q, *others = (each.detach().double() for each in inputs[:-1])
         parts = q.split(step * self.block_size[0], 2), inputs[-1].split(step, 2)
         if grad_out is None:
