@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attentile._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from attentile._native.passes import is_transformed
 from attentile.sparse._csr_calls import to_sparse
 from attentile.sparse._csr_matrix import Matrix
 
@@ -58,7 +59,8 @@ def _read_tensor(label: str, tensor: Any) -> Matrix:
         return Matrix(values.flatten(), pointers, columns.flatten(), shape)
 
     matrix = Matrix(tensor._values(), None, tensor._indices(), shape)
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
+    # Under `functionalize`, a tensor does not say that it needs a gradient.
+    if not ((tensor.requires_grad or is_transformed([tensor])) and torch.is_grad_enabled()):
         return matrix
     # Autograd reaches a COO tensor only through its coalesced form, which may hide a bad index.
     if not tensor.is_coalesced():

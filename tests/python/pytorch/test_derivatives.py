@@ -221,3 +221,14 @@ def test_no_derivative_is_silently_zero(draw, operation):
                     raise found
             else:
                 assert found.any(), name
+
+
+@pytest.mark.per_device("cpu")
+def test_functionalize_does_not_hide_that_a_coo_tensor_needs_a_gradient(draw):
+    def total(x):
+        return sparse.BatchedCSR.from_torch(x.to_sparse()).values.sum()
+
+    x = draw.normal(2, 3)
+    assert torch.equal(func.grad(total)(x), torch.ones_like(x))
+    with pytest.raises(RuntimeError, match="custom_function_call"):
+        func.grad(func.functionalize(total))(x)
