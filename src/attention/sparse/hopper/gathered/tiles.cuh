@@ -5,6 +5,7 @@
 #include "attention/gpu/global_rows.cuh"
 #include "attention/sparse/gpu/row_inputs.cuh"
 #include "attention/sparse/hopper/gathered/launches.hpp"
+#include "attention/sparse/hopper/whole_lines.cuh"
 #include "base/cuda/ptx/async_copy.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/ptx/vector_add.cuh"
@@ -194,9 +195,7 @@ class ShownKeys {
   uint32_t bits_[kThreadRows];
 };
 
-// Adds the first `columns` of each row to the floats at place_of(row), unless that is null. The
-// threads of two neighbouring rows first trade values, because the L2 cache adds fastest to whole
-// lines of 128 bytes.
+// Adds the first `columns` of each row to the floats at place_of(row), unless that is null.
 template <int kColumns, typename PlaceOf>
 ATTENTILE_DEVICE void add_rows(const Accumulator<kColumns>& terms, int columns, PlaceOf place_of) {
   const unsigned thread = fresh_thread_index();
@@ -207,13 +206,7 @@ ATTENTILE_DEVICE void add_rows(const Accumulator<kColumns>& terms, int columns, 
 #pragma unroll
     for (int column = 0; column < kColumns; column += 32) {
       uint32_t words[2][4];
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        words[i / 4][i % 4] = __float_as_uint(terms.at(r, column + i / 2 * 8 + i % 2));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) exchange(words[i / 2][i % 2], words[i / 2][i % 2 + 2], thread, 1);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) exchange(words[0][i], words[1][i], thread, 4);
+      trade_into_lines(terms, r, column, thread, words);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (rows[i] == nullptr || first + column >= columns) continue;

@@ -5,6 +5,7 @@
 #include "attention/hopper/latent/warp_rows.cuh"
 #include "attention/sparse/hopper/latent/head_rows.cuh"
 #include "attention/sparse/hopper/latent/key_list.cuh"
+#include "attention/sparse/hopper/whole_lines.cuh"
 #include "base/cuda/ptx/dependent_launch.cuh"
 #include "base/cuda/ptx/vector_add.cuh"
 #include "base/cuda/runtime/launch.cuh"
@@ -157,9 +158,7 @@ class TermAdder {
     return {sums.row<float>(owner.item, head, 0) + task_.first_column, sums.columns, columns};
   }
 
-  // For a warp, whose lane i has the target of its i-th row, or a negative number for none. The L2
-  // cache adds whole lines fastest, so lanes trade terms until eight of them have a line of one
-  // row.
+  // For a warp, whose lane i has the target of its i-th row, or a negative number for none.
   ATTENTILE_DEVICE void send(const Terms& terms, int own_row) const {
     constexpr int kLineColumns = 32;
     const unsigned lane = fresh_thread_index() % kWarpThreads;
@@ -177,13 +176,7 @@ class TermAdder {
 #pragma unroll
       for (int column = 0; column < kSlabColumns; column += kLineColumns) {
         uint32_t words[2][4];
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          words[i / 4][i % 4] = __float_as_uint(terms.at(r, column + i / 2 * 8 + i % 2));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) exchange(words[i / 2][i % 2], words[i / 2][i % 2 + 2], lane, 1);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) exchange(words[0][i], words[1][i], lane, 4);
+        trade_into_lines(terms, r, column, lane, words);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           if (rows[i] < 0 || column >= columns_left) continue;
