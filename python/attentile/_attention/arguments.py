@@ -11,7 +11,7 @@ from attentile._explain import current_report
 from attentile._storage import check_storage
 
 _SEED_LIMIT = 1 << 62
-_INT32_MAX = (1 << 31) - 1
+INT32_MAX = (1 << 31) - 1
 
 
 class Inputs(NamedTuple):
@@ -133,7 +133,7 @@ def as_int32(operation: str, name: str, positions: Any, k: Any) -> Any:
     """The kernels read int32, whose limits mean the same as any position past the keys."""
     if not (isinstance(positions, Tensor) and positions.dtype == torch.int64):
         return positions
-    if not torch.compiler.is_compiling() and max(getattr(k, "shape", ()), default=0) > _INT32_MAX:
+    if not torch.compiler.is_compiling() and max(getattr(k, "shape", ()), default=0) > INT32_MAX:
         return positions  # for the library to refuse
     check_storage(operation, (name,), (positions,))
-    return positions.clamp(-_INT32_MAX, _INT32_MAX).int()
+    return positions.clamp(-INT32_MAX, INT32_MAX).int()

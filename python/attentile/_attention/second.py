@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attentile._attention.arguments import Inputs, Options
+from attentile._attention.arguments import INT32_MAX, Inputs, Options
 from attentile._attention.tangent import ROW_ALIGNMENT, SCORE_TANGENTS, TANGENT, Tangents
 from attentile._errors import UnsupportedError
 from attentile._native.operator import Tensors
@@ -26,7 +26,6 @@ _CPU_SCORES = 1 << 21
 # With fewer queries, adding to the gradients of k and v would cost more than the block's scores.
 _LEAST_QUERIES = 128
 _QUERY_TILE = 64
-_INT32_MAX = (1 << 31) - 1
 
 
 class _Block(NamedTuple):
@@ -185,7 +184,7 @@ class _Sums:
         if inputs.query_offsets is None:
             options = options._replace(query_offset=self.offset + first_query - first_key)
         else:
-            offsets = inputs.query_offsets.clamp(max=_INT32_MAX - first_query) + first_query
+            offsets = inputs.query_offsets.clamp(max=INT32_MAX - first_query) + first_query
             inputs = inputs._replace(query_offsets=offsets)
         ranges = block.rows(inputs.key_ranges)
         if ranges is not None and first_key > 0:
