@@ -42,7 +42,7 @@ def attention(
         scale: multiplies q.k; the default is `1 / sqrt(D)`.
         causal: keeps `j <= p`.
         window: `(left, right)` keeps `p - left <= j <= p + right`; None is unbounded.
-        query_offset: an integer, or an int32 `[B]` tensor. The default, `S - L`, aligns the last
+        query_offset: an integer, or an integer `[B]` tensor. The default, `S - L`, aligns the last
             query with the last key; 0 aligns the first with the first.
         key_ranges: integers that broadcast to `[..., Hq, L, 2]`; a query keeps `lo <= j < hi`.
         mask: bool, broadcasts to `[..., Hq, L, S]`; True keeps.
